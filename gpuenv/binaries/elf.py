@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 from struct import Struct
 from typing import NamedTuple
@@ -17,7 +17,7 @@ MAX_CODE_SECTIONS = 16
 
 # machine, program headers, section headers, their counts, the section that holds the sections' names
 _HEADER = Struct("<18xH12xQQ8xH2xHH")
-_SEGMENT = Struct("<I4xQQ8xQ16x")  # type, offset, address, size
+_SEGMENT = Struct("<IIQQ8xQ16x")  # type, flags, offset, address, size
 _SECTION = Struct("<II16xQQ24x")  # name, type, offset, size
 _DYNAMIC = Struct("<qQ")
 SYMBOL = Struct("<IBxH16x")  # name, binding and type, section
@@ -28,8 +28,9 @@ _WORD = Struct("<I")
 
 _CPUS = {62: "x86_64", 183: "aarch64"}
 _CUDA_MACHINE = 190
-_PT_LOAD, _PT_DYNAMIC = 1, 2
-_SHT_NOBITS, _SHT_DYNSYM = 8, 11
+_PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
+_EXECUTABLE = 1
+_SHT_STRTAB, _SHT_NOBITS, _SHT_DYNSYM = 3, 8, 11
 _NEEDED, _STRTAB, _SYMTAB, _STRSZ, _SONAME, _RPATH, _RUNPATH = 1, 5, 6, 10, 14, 15, 29
 _GNU_HASH, _VERNEED = 0x6FFFFEF5, 0x6FFFFFFE
 GLOBAL = 1
@@ -60,7 +61,11 @@ class Elf:
         )
         self.cpu = _CPUS.get(machine)
         self.is_cubin = machine == _CUDA_MACHINE
-        self._segments = unpack_all(_SEGMENT, content, segments, count, "program headers")
+        headers = unpack_all(_SEGMENT, content, segments, count, "program headers")
+        self._segments = [(kind, *place) for kind, _, *place in headers]
+        self.executable_stack = any(
+            kind == _PT_GNU_STACK and flags & _EXECUTABLE for kind, flags, *_ in headers
+        )
         if any(kind == _PT_LOAD and at + size > len(content) for kind, at, _, size in self._segments):
             raise FormatError("it ends before its last segment")
 
@@ -74,7 +79,9 @@ class Elf:
         """Where its GPU code lies, or the inputs of its device link. Without section names, anywhere."""
         if not 0 < self._names_section < len(self._sections):
             return [] if relocatable else [Span(0, len(self._content))]
-        _, _, offset, size = self._sections[self._names_section]
+        _, kind, offset, size = self._sections[self._names_section]
+        if kind != _SHT_STRTAB:  # a copy that stopped early can have its full length, and end in zeros
+            raise FormatError("its section headers are blank or corrupt")
         names = take(self._content, offset, size, "section names")
         wanted = b"__nv_relfatbin\0" if relocatable else b".nv_fatbin\0"
         spans = [
@@ -84,7 +91,9 @@ class Elf:
         ]
         if max([sum(end - start for start, end in spans), *(end for _, end in spans)]) > len(self._content):
             raise FormatError("it ends before its GPU code")
-        return spans[:MAX_CODE_SECTIONS]
+        if len(spans) > MAX_CODE_SECTIONS:
+            raise FormatError(f"it has more than the limit of {MAX_CODE_SECTIONS} sections of GPU code")
+        return spans
 
     @cached_property
     def _dynamic(self) -> list[tuple[int, int]]:
@@ -92,6 +101,8 @@ class Elf:
             if kind == _PT_DYNAMIC:
                 count = min(size // _DYNAMIC.size, MAX_DYNAMIC_ENTRIES)
                 entries = unpack_all(_DYNAMIC, self._content, offset, count, "dynamic section")
+                if entries and not any(entries[0]):
+                    raise FormatError("its dynamic section is blank")
                 return entries[: next((n for n, (tag, _) in enumerate(entries) if tag == 0), count)]
         return []
 
@@ -111,7 +122,11 @@ class Elf:
         return b"" if offset is None else take(self._content, offset, size, "string table")
 
     def _texts(self, wanted: int) -> tuple[str, ...]:
-        return tuple(string_at(self._strings, value) for tag, value in self._dynamic if tag == wanted)
+        offsets = dict.fromkeys(value for tag, value in self._dynamic if tag == wanted)
+        return tuple(_spelled(self._strings, offsets, MAX_NAME_BYTES))
+
+    def _folders(self, tag: int) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(filter(None, ":".join(self._texts(tag)).split(":"))))
 
     def needed(self) -> tuple[str, ...]:
         return self._texts(_NEEDED)
@@ -120,15 +135,15 @@ class Elf:
         return next(iter(self._texts(_SONAME)), None)
 
     def rpath(self) -> tuple[str, ...]:
-        return tuple(folder for text in self._texts(_RPATH) for folder in text.split(":") if folder)
+        return self._folders(_RPATH)
 
     def runpath(self) -> tuple[str, ...]:
-        return tuple(folder for text in self._texts(_RUNPATH) for folder in text.split(":") if folder)
+        return self._folders(_RUNPATH)
 
     def needed_versions(self) -> frozenset[str]:
-        return frozenset(self._versions())
+        return frozenset(_spelled(self._strings, set(self._version_names()), MAX_NAME_BYTES))
 
-    def _versions(self) -> Iterator[str]:
+    def _version_names(self) -> Iterator[int]:
         need, budget = self._offset_of(_VERNEED), MAX_DYNAMIC_ENTRIES
         while need is not None and budget > 0:
             count, step, next_need = unpack(_VERSION_NEED, self._content, need, "symbol versions")
@@ -136,7 +151,7 @@ class Elf:
             for _ in range(min(count, budget)):
                 version += step
                 name, step = unpack(_VERSION, self._content, version, "symbol versions")
-                yield string_at(self._strings, name)
+                yield name
             budget -= count + 1
             need = need + next_need if next_need else None
 
@@ -204,11 +219,17 @@ def _gnu_hash(name: bytes) -> int:
 
 
 def names_at(table: bytes, offsets: set[int]) -> frozenset[str]:
-    # Names may share their ends, but a table that spells out far more than it holds is built to fill memory.
-    names, budget = [], 8 * len(table) + MAX_NAME_BYTES
-    for offset in offsets:
-        names.append(string_at(table, offset))
-        budget -= len(names[-1])
+    return frozenset(_spelled(table, offsets, 8 * len(table) + MAX_NAME_BYTES))
+
+
+def _spelled(table: bytes, offsets: Iterable[int], budget: int) -> Iterator[str]:
+    return within_budget((string_at(table, offset) for offset in offsets), budget)
+
+
+def within_budget(names: Iterable[str], budget: int) -> Iterator[str]:
+    """Names may share their ends, so a small table can spell out enough to fill memory."""
+    for name in names:
+        budget -= len(name)
         if budget < 0:
-            raise FormatError("its symbols' names overlap")
-    return frozenset(names)
+            raise FormatError("its names overlap, or are longer than any linker writes")
+        yield name

@@ -32,6 +32,7 @@ _CUBIN_START, _PTX_START, _ZSTD_BLOCK = 2**12, 2**18, 2**17 + 64
 _PTX_KERNEL = re.compile(rb"\.entry\s")
 _CUBIN_HEADER = Struct("<8xB11xI24xI")  # ABI version, e_version, e_flags
 _FIRST_BLACKWELL = 100
+_NOTE_OF_CUDA_13 = b"\0.note.nv.cuinfo\0"  # 12.8 and 12.9 call this section `.note.nv.cuver`
 _ARCHITECTURES = range(10, 1000)
 
 Form = tuple[int, int, int, int, int]
@@ -54,7 +55,7 @@ class Fatbin(NamedTuple):
     code: GpuCode | None
     """None where the magic number starts no well-formed fatbin."""
     has_kernels: bool = False
-    """Whether it, or an earlier one of the same forms, holds a kernel."""
+    """Whether it, or an earlier one of the same forms, holds a kernel or may hold one."""
 
 
 def walk(content: Content, start: int, end: int) -> Iterator[Fatbin]:
@@ -90,12 +91,10 @@ def _read_entries(content: Content, offset: int, limit: int, entries: list[Entry
         position = payload + size
         if header_size < _ENTRY.size or position > end:
             raise _MalformedError
-        # Other kinds, such as LTO's intermediate code, are of no use to a driver.
-        if kind in (_PTX, _CUBIN):
-            if arch not in _ARCHITECTURES or major > 99 or minor > 99:
-                raise _MalformedError
-            form = (kind, arch, flags & _TELLING_FLAGS, major, minor)
-            entries.append(Entry(form, payload, min(compressed_size or size, size), flags))
+        if kind in (_PTX, _CUBIN) and (arch not in _ARCHITECTURES or major > 99 or minor > 99):
+            raise _MalformedError
+        form = (kind, arch, flags & _TELLING_FLAGS, major, minor)
+        entries.append(Entry(form, payload, min(compressed_size or size, size), flags))
     return int(end)
 
 
@@ -104,16 +103,20 @@ def _arch(number: int, flags: int = 0) -> Arch:
     return Arch(Capability(*divmod(number, 10)), suffix)
 
 
+def _of_kind(entries: list[Entry], kind: int) -> list[Entry]:
+    return [entry for entry in entries if entry.form[0] == kind]
+
+
 def _code_of(content: Content, entries: list[Entry]) -> GpuCode:
-    cubins = [entry for entry in entries if entry.form[0] == _CUBIN]
-    ptx = [entry.form for entry in entries if entry.form[0] == _PTX]
+    """Other kinds of entry, such as LTO's intermediate code, are left out."""
+    cubins, ptx = _of_kind(entries, _CUBIN), _of_kind(entries, _PTX)
     oldest = min(cubins, default=None)
     return GpuCode(
         sass=frozenset(_arch(entry.form[1], entry.flags) for entry in cubins),
-        ptx=frozenset(_arch(arch, flags) for _, arch, flags, _, _ in ptx),
-        cuda=_toolkit_of(_start_of(content, oldest, _CUBIN_HEADER.size), oldest.form[1]) if oldest else None,
-        ptx_isa=max((CudaVersion(major, minor) for *_, major, minor in ptx), default=None),
-        zstd=any(entry.flags & _ZSTD for entry in cubins or entries),
+        ptx=frozenset(_arch(entry.form[1], entry.flags) for entry in ptx),
+        cuda=_toolkit_of(_start_of(content, oldest, _CUBIN_START), oldest.form[1]) if oldest else None,
+        ptx_isa=max((CudaVersion(*entry.form[3:]) for entry in ptx), default=None),
+        zstd=any(entry.flags & _ZSTD for entry in cubins or ptx),
     )
 
 
@@ -130,8 +133,10 @@ def _start_of(content: Content, entry: Entry, size: int) -> bytes:
 
 def _has_kernels(content: Content, entries: list[Entry]) -> bool:
     """Code that is laid out in an unfamiliar way counts as having them."""
-    cubins = [entry for entry in entries if entry.form[0] == _CUBIN]
-    largest = max(cubins or entries, key=lambda entry: entry.size)
+    cubins = _of_kind(entries, _CUBIN)
+    largest = max(cubins or _of_kind(entries, _PTX), key=lambda entry: entry.size, default=None)
+    if largest is None:
+        return True
     if cubins:
         start = _start_of(content, largest, _CUBIN_START)
         return b"\0.text." in start or b"\0.shstrtab\0" not in start
@@ -147,17 +152,20 @@ def _toolkit_of(cubin: bytes, architecture: int) -> CudaVersion | None:
     if abi < 8:
         return CudaVersion(*divmod(version, 10)) if 50 <= version < 1000 else None
     # ABI 8 came with CUDA 12.8 for Blackwell, and with CUDA 13 for all other GPUs.
-    return CudaVersion(13, 0) if architecture < _FIRST_BLACKWELL else CudaVersion(12, 8)
+    is_13 = architecture < _FIRST_BLACKWELL or _NOTE_OF_CUDA_13 in cubin
+    return CudaVersion(13, 0) if is_13 else CudaVersion(12, 8)
 
 
 def gather(registered: Iterable[Fatbin], relocatable: Iterable[Fatbin] = ()) -> tuple[Unit, ...]:
     """The fatbins that a library registers with the CUDA runtime, grouped by their forms.
 
     Relocatable code stands in for them in an object file, where no device link has happened yet.
+    Code in neither SASS nor PTX counts only where there are no other kernels.
     """
     units, inputs = _grouped(registered), _grouped(relocatable)
-    linked = (_relinked(unit, inputs) for unit in units) if units else inputs
-    return tuple(unit for unit in linked if unit.code.sass or unit.code.ptx)
+    linked = [_relinked(unit, inputs) for unit in units] or inputs
+    legible = any(unit.has_kernels and not unit.is_opaque for unit in linked)
+    return tuple(unit for unit in linked if not unit.is_opaque or (unit.has_kernels and not legible))
 
 
 def _grouped(fatbins: Iterable[Fatbin]) -> list[Unit]:
@@ -191,7 +199,7 @@ def _relinked(linked: Unit, inputs: list[Unit]) -> Unit:
 
 def read_cubin(content: Content) -> Unit:
     """A cubin that stands alone in a file."""
-    start = content[0 : _CUBIN_HEADER.size]
+    start = content[0:_CUBIN_START]
     abi, _, flags = _CUBIN_HEADER.unpack_from(start)
     # The newer ABI keeps the suffix in a section of attributes; the notes repeat it as ptxas's command line.
     number = flags & 0xFF if abi < 8 else flags >> 8 & 0xFF

@@ -14,7 +14,7 @@ from gpuenv.binaries.model import Library
 from gpuenv.binaries.reader import open_file, read_library
 from gpuenv.binaries.units import worst
 from gpuenv.binaries.verdict import Verdict, judge_package
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import CudaVersion, Runs
 from gpuenv.index.pages import name_and_version
 from gpuenv.index.urls import as_url, file_name, is_local, local_path
 from gpuenv.reporting import Reporter
@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|file:", re.IGNORECASE)
 _ZIP = b"PK"
+_OTHER_MAKES = {"AMD": ("libamdhip64", "amdhip64"), "Intel": ("libsycl", "sycl")}
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ class Inspection:
     libraries: list[Library]
     """The file itself, or those of a wheel's libraries that hold GPU code."""
     notes: tuple[str, ...] = ()
+    other_make: str | None = None
+    """`AMD` or `Intel`, if it links to that maker's GPU runtime."""
 
     def judge(
         self, machines: Iterable[Machine], torch_cuda: CudaVersion | None = None
@@ -51,12 +54,20 @@ class Inspection:
         for gpu, driver, assumed in dict.fromkeys(devices):
             if gpu.capability is None:
                 continue
-            verdict = judge(gpu.capability, driver)
+            verdict = self._without_kernels(name) or judge(gpu.capability, driver)
             if assumed and verdict.driver_at_fault:
                 warnings.append(f"{verdict.reason}; that driver was assumed, so give yours with `--driver`")
                 verdict = judge(gpu.capability, None)
             verdicts[gpu] = worst([verdicts.get(gpu, verdict), verdict])
         return verdicts, list(dict.fromkeys(warnings))
+
+    def _without_kernels(self, name: str) -> Verdict | None:
+        """Having no CUDA code sets no limit, except in what is meant to drive a GPU."""
+        if any(library.kernels for library in self.libraries):
+            return None
+        if self.other_make:
+            return Verdict(Runs.UNKNOWN, f"{name} is built for {self.other_make} GPUs, and has no CUDA code")
+        return Verdict(Runs.NO, "this build of torch has no CUDA code") if name == "torch" else None
 
     def files_json(self) -> list[dict[str, Any]]:
         return [
@@ -87,8 +98,20 @@ def inspect(source: str, reporter: Reporter, connect: Callable[[], IndexClient])
         with reporter.progress(f"Downloading {name}") as advance:
             client.download(url, copy, advance=advance)
         found = _inspect_local(copy, reporter)
+    libraries = [replace(one, path=name) if one.path == str(copy) else one for one in found.libraries]
+    return replace(found, filename=name, libraries=libraries)
+
+
+def _other_make(libraries: list[Library]) -> str | None:
+    needed = {name for library in libraries for name in library.needed}
+    return next(
+        (make for make, starts in _OTHER_MAKES.items() if any(n.startswith(starts) for n in needed)), None
+    )
+
+
+def _of_wheel(name: str, libraries: list[Library], *notes: str) -> Inspection:
     return Inspection(
-        name, [replace(one, path=name) if one.path == str(copy) else one for one in found.libraries]
+        name, [library for library in libraries if library.units], notes, _other_make(libraries)
     )
 
 
@@ -96,10 +119,11 @@ def _inspect_local(path: Path, reporter: Reporter) -> Inspection:
     with open_file(path) as file:
         is_archive = file.read(len(_ZIP)) == _ZIP
     if not is_archive:
-        return Inspection(path.name, [read_library(path)])
+        libraries = [read_library(path)]
+        return Inspection(path.name, libraries, other_make=_other_make(libraries))
     from gpuenv.binaries.wheel import read_wheel_file
 
-    return Inspection(path.name, [library for library in read_wheel_file(path, reporter) if library.units])
+    return _of_wheel(path.name, read_wheel_file(path, reporter))
 
 
 def _inspect_remote_wheel(url: str, name: str, client: IndexClient) -> Inspection:
@@ -109,6 +133,5 @@ def _inspect_remote_wheel(url: str, name: str, client: IndexClient) -> Inspectio
     with open_wheel(client, url, name) as wheel:
         if name.startswith("torch-") and (libraries := read_torch_kernels(wheel)):
             note = "only the start of torch's own GPU libraries was read; download the wheel to see all"
-            return Inspection(name, [library for library in libraries if library.units], (note,))
-        libraries = wheel.read(wheel.paths, reporter=client.reporter)
-    return Inspection(name, [library for library in libraries if library.units])
+            return _of_wheel(name, libraries, note)
+        return _of_wheel(name, wheel.read(wheel.paths, reporter=client.reporter))

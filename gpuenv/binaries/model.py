@@ -25,6 +25,11 @@ class Unit(NamedTuple):
     has_kernels: bool = True
     """Whether any of them holds a kernel. The others are never launched, so they cannot fail."""
 
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it has neither SASS nor PTX, so that nothing can be said of it."""
+        return not (self.code.sass or self.code.ptx)
+
 
 @dataclass(frozen=True)
 class Library:
@@ -46,6 +51,7 @@ class Library:
     """Whether the strings that it passes to torch are libstdc++'s C++11 kind; None where nothing shows it."""
     cpu: str | None = None
     """`x86_64` or `aarch64`; None for any other."""
+    executable_stack: bool = False
 
     @property
     def filename(self) -> str:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Iterable, Iterator
+from itertools import count, islice
 from struct import Struct
 from typing import Any
 
 from gpuenv.binaries.content import Content, FormatError, take, unpack, unpack_all
-from gpuenv.binaries.elf import MAX_DYNAMIC_ENTRIES, Span, string_at
+from gpuenv.binaries.elf import MAX_DYNAMIC_ENTRIES, Span, string_at, within_budget
 
 MAGIC = b"MZ"
 MAX_SYMBOLS = 2**17
 MAX_NAME_BYTES = 2**12 + 1  # the compiler hashes longer names
+_DLL_NAMES_BYTES = 2**16
 
 _WORD = Struct("<I")
 _HEADER = Struct("<4sHH12xH2xH")  # signature, machine, sections, size and kind of the optional header
@@ -47,9 +48,8 @@ class Pe:
 
     def fatbin_spans(self, *, relocatable: bool = False) -> list[Span]:
         wanted = b"__nv_rel" if relocatable else b".nv_fatb"  # names are cut to eight bytes
-        return [Span(offset, offset + size) for name, *_, size, offset in self._sections if name == wanted][
-            :1
-        ]
+        spans = (Span(offset, offset + size) for name, *_, size, offset in self._sections if name == wanted)
+        return list(islice(spans, 1))  # the linker joins the sections of one name
 
     def _offset_of(self, address: int) -> int:
         for _, _, start, size, offset in self._sections[:96]:
@@ -62,6 +62,9 @@ class Pe:
         return string_at(
             take(self._content, offset, min(MAX_NAME_BYTES, len(self._content) - offset), "names"), 0
         )
+
+    def _names_at(self, addresses: Iterable[int], budget: int) -> Iterator[str]:
+        return within_budget(map(self._name_at, addresses), budget)
 
     def _until_zero(self, layout: Struct, address: int, limit: int) -> Iterator[tuple[Any, ...]]:
         offset = self._offset_of(address)
@@ -77,7 +80,7 @@ class Pe:
         return list(self._until_zero(_IMPORT, self._imports, MAX_DYNAMIC_ENTRIES)) if self._imports else []
 
     def needed(self) -> tuple[str, ...]:
-        return tuple(self._name_at(name) for _, name, _ in self._dlls())
+        return tuple(self._names_at((name for _, name, _ in self._dlls()), _DLL_NAMES_BYTES))
 
     def undefined(self) -> frozenset[str]:
         thunks: list[int] = []
@@ -85,7 +88,8 @@ class Pe:
             thunks += [
                 thunk for (thunk,) in self._until_zero(_THUNK, names or addresses, MAX_SYMBOLS - len(thunks))
             ]
-        return frozenset(self._name_at(thunk + 2) for thunk in sorted(thunks) if not thunk & _BY_NUMBER)
+        addresses = (thunk + 2 for thunk in sorted(set(thunks)) if not thunk & _BY_NUMBER)
+        return frozenset(self._names_at(addresses, len(self._content)))
 
     def exported(self) -> frozenset[str]:
         if not self._exports:
@@ -96,4 +100,4 @@ class Pe:
         addresses = (
             unpack_all(_WORD, self._content, self._offset_of(names), total, "export table") if total else []
         )
-        return frozenset(self._name_at(address) for (address,) in addresses)
+        return frozenset(self._names_at((address for (address,) in addresses), len(self._content)))

@@ -9,12 +9,14 @@ import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
 from gpuenv.binaries import abi, elf, fatbin, pe
 from gpuenv.binaries.content import Content, FormatError
 from gpuenv.binaries.model import DamagedFileError, Library, Unit
+from gpuenv.compat import GpuCode
 from gpuenv.errors import InputError
 
 _LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)
@@ -126,6 +128,7 @@ def parse_library(path: str, content: Content, *, gpu_code: bool = True, forward
         rpath=binary.rpath(),
         runpath=binary.runpath(),
         versions=binary.needed_versions(),
+        executable_stack=binary.executable_stack,
     )
 
 
@@ -136,10 +139,15 @@ def _units(
 
     def within(spans: list[elf.Span]) -> Iterator[fatbin.Fatbin]:
         for start, end in spans:
-            if found is None:
-                yield from fatbin.walk(content, start, end)
-            else:
-                yield from (item for item in found if start <= item.offset < end)
+            inside = (
+                fatbin.walk(content, start, end)
+                if found is None
+                else (item for item in found if start <= item.offset < end)
+            )
+            if first := next(inside, None):
+                yield from chain([first], inside)
+            elif 0 < start < end:  # a section for GPU code, in a format that is newer than this reader
+                yield fatbin.Fatbin(start, GpuCode(), has_kernels=True)
 
     return fatbin.gather(within(binary.fatbin_spans()), within(binary.fatbin_spans(relocatable=True)))
 

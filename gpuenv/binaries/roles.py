@@ -13,7 +13,8 @@ from gpuenv.binaries.model import Library
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import read_table
 
-_CUDA_TAG = re.compile(r"(?<![a-z])cu(?:da)?[_-]?(1\d|[89])[._]?(\d)?x?(?!\d)", re.IGNORECASE)
+# From CUDA 9.2, torch's oldest: in `ops_cuda_86.so` and `ops_cuda_90.so` the number is a GPU's.
+_CUDA_TAG = re.compile(r"(?<![a-z])cu(?:da)?[_-]?(1\d|9(?=[._]?2))[._]?(\d)?x?(?!\d)", re.IGNORECASE)
 _ARCH_TAG = re.compile(r"(?:(?<=sm)|(?<![a-z0-9]))(\d{1,2})(\d)[af]?(?![a-z0-9])", re.IGNORECASE)
 _GENERATION = re.compile("volta|turing|ampere|hopper|blackwell", re.IGNORECASE)
 

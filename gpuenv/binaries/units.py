@@ -58,6 +58,9 @@ def _arrangement(units: list[Unit]) -> Units:
 
 
 def _judge_unit(library: Library, unit: Unit, gpu: Capability, driver: Driver | None) -> Verdict:
+    if unit.is_opaque:
+        reason = f"{library.filename} holds GPU code that is neither SASS nor PTX, or is corrupt"
+        return Verdict(Runs.UNKNOWN, reason, library.path)
     code = unit.code
     runtime = max(filter(None, map(cuda_major_of, library.needed)), default=0)
     if runtime > (code.cuda.major if code.cuda else 0):
@@ -81,16 +84,20 @@ def judge_units(library: Library, units: Units | None, gpu: Capability, driver: 
     kernels = library.kernels
     verdicts = {unit: _judge_unit(library, unit, gpu, driver) for unit in kernels}
     arrangement = units or _arrangement(kernels)
-    if arrangement is Units.ANY:
-        return best(verdicts.values())
     if arrangement is Units.BULK and (bulk := [unit for unit in kernels if unit.copies >= BULK_UNITS]):
         return verdicts[bulk[0]]
-    general = widest(kernels)
-    if arrangement is Units.WIDEST:
-        blocked = [v._replace(runs=Runs.PARTIAL) for v in verdicts.values() if v.driver_at_fault]
-        return worst([verdicts[general], *blocked])
+    if arrangement in (Units.ANY, Units.WIDEST):
+        deciding = best(verdicts.values()) if arrangement is Units.ANY else verdicts[widest(kernels)]
+        failed = [verdict for verdict in verdicts.values() if verdict.runs is Runs.NO]
+        if units:  # the data says that it checks the GPU; only a guess says so of any other
+            failed = [verdict for verdict in failed if verdict.driver_at_fault and units is Units.WIDEST]
+        return worst([deciding, *(verdict._replace(runs=Runs.PARTIAL) for verdict in failed)])
+    general = [unit.code for unit in kernels if not is_specialised(unit)]
     for unit, verdict in verdicts.items():
-        optional = unit != general and is_specialised(unit) and covers(general.code, unit.code)
-        if optional and verdict.runs is Runs.NO:
+        if (
+            verdict.runs is Runs.NO
+            and is_specialised(unit)
+            and any(covers(code, unit.code) for code in general)
+        ):
             verdicts[unit] = verdict._replace(runs=Runs.PARTIAL)
     return worst(verdicts.values())

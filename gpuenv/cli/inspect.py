@@ -86,7 +86,8 @@ def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list["Machine"
 
 def _show_files(found: "Inspection", *, every_unit: bool) -> None:
     if not any(library.units for library in found.libraries):
-        say(f"{found.filename} has no GPU code")
+        unread = f"CUDA code; its code for {found.other_make} GPUs is not read"
+        say(f"{found.filename} has no {unread if found.other_make else 'GPU code'}")
     for library in found.libraries:
         if library.units:
             _show_library(library, every_unit=every_unit)
@@ -108,6 +109,7 @@ def _show_library(library: "Library", *, every_unit: bool) -> None:
         units = library.units if every_unit else library.units[:_UNITS_SHOWN]
         for number, unit in enumerate(units):
             note = "" if unit.has_kernels else " (no kernels)"
-            say(f"  {'units' if number == 0 else '':5}  {unit.copies} for {unit.code}{note}")
+            forms = "unknown GPUs" if unit.is_opaque else unit.code
+            say(f"  {'units' if number == 0 else '':5}  {unit.copies} for {forms}{note}")
         if len(units) < len(library.units):
             say(f"         and {len(library.units) - len(units)} more kinds; -v shows them")

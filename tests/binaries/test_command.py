@@ -86,6 +86,21 @@ def test_without_a_gpu_it_only_lists(gpuenv):
     )
 
 
+@pytest.mark.parametrize(
+    ("name", "needed", "runs", "code"),
+    [
+        ("demo", "libc.so.6", "native", 0),
+        ("demo", "libamdhip64.so.7", "unknown", 0),
+        ("torch", "libc.so.6", "no", 1),
+    ],
+)
+def test_a_wheel_without_cuda_code(gpuenv, name, needed, runs, code):
+    filename, data = make_wheel(name, "2.0", files={"a.so": make_library(needed=[needed])})
+    Path(filename).write_bytes(data)
+    result = gpuenv("inspect", filename, "--gpu", "A100", "--json")
+    assert (result.json["gpus"][0]["runs"], result.code) == (runs, code)
+
+
 def test_the_variant_picks_the_library(gpuenv):
     files = {"libx_cuda118.so": make_library("6.1"), "libx_cuda128.so": make_library("7.5")}
     Path("x.whl").write_bytes(make_wheel("x", "1", files=files)[1])

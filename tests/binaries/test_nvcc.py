@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -156,6 +157,19 @@ def test_files_of_gpu_code_alone(tmp_path, kind, arch):
     (tmp_path / "k.cu").write_text("__global__ void k() {}")
     subprocess.run(["nvcc", f"-{kind}", *options([f"sm_{arch}"]), "k.cu", "-o", "code"], check=True)
     assert [unit.code.sass for unit in read_library("code").kernels] == [{Arch.parse(arch)}]
+
+
+@pytest.mark.compile
+@pytest.mark.parametrize(
+    ("target", "cuda", "runs"), [("sm_120", "12.9", "no"), ("lto_120", "13.0", "unknown")]
+)
+def test_objects_for_blackwell_alone(target, cuda, runs):
+    if not shutil.which("nvcc"):
+        pytest.skip("needs nvcc 13")
+    Path("k.cu").write_text("__global__ void k() {}")
+    subprocess.run(["nvcc", "-dc", *options([target]), "k.cu"], check=True)
+    driver = toolkits().driver(cuda=CudaVersion.parse(cuda))
+    assert judge_package("k", [read_library("k.o")], Capability(12, 0), driver).runs == runs
 
 
 @pytest.mark.gpu

@@ -8,6 +8,7 @@ import pytest
 
 from gpuenv.binaries import abi, fatbin
 from gpuenv.binaries.compression import lz4_start
+from gpuenv.binaries.content import FormatError
 from gpuenv.binaries.glimpse import glimpse_links
 from gpuenv.binaries.model import DamagedFileError
 from gpuenv.binaries.reader import (
@@ -131,6 +132,9 @@ def test_a_library_from_the_real_linker(hashes):
     assert (library.needed, library.soname, library.runpath) == (("libc.so.6",), "a.so", ("$ORIGIN/x",))
     assert (library.glibc[0], library.torch_abi, library.units) == (2, "stable", ())
     assert undefined_symbols("a.so") == {"puts", "aoti_torch_dim"}
+    assert not library.executable_stack
+    subprocess.run(["gcc", "-shared", "-fPIC", "a.c", "-o", "b.so", "-zexecstack"], check=True)
+    assert read_library("b.so").executable_stack
     assert "shown" in exported_symbols("a.so")
     assert exported_among("a.so", ["shown", "show", "puts", "maybe"]) == {"shown"}
     glimpsed = glimpse_links("a.so", Path("a.so").read_bytes()[:4096])
@@ -148,6 +152,16 @@ def damaged_entry():
     return data
 
 
+def zeroed_from(mark):
+    data = make_library("8.0")
+    return data[: data.index(mark)].ljust(len(data), b"\0")
+
+
+def with_overlapping_names():
+    data = make_library(needed=["a" * 60_000, "b"])
+    return data.replace(struct.pack("<qQ", 1, 60_002), struct.pack("<qQ", 1, 2))
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [
@@ -156,6 +170,9 @@ def damaged_entry():
         (b"MZ" + bytes(200), "no PE header"),
         (make_library("8.0")[:-200], "it ends before its section headers"),
         (make_library("8.0")[:300], "it ends before its last segment"),
+        (zeroed_from(fatbin.MAGIC), "section headers are blank"),
+        (with_overlapping_names(), "names overlap"),
+        (make_dll(imports={f"{number:04000}": [] for number in range(17)}), "longer than any linker writes"),
         (make_dll("8.0")[:-8], "it ends before its last section"),
         (make_fatbin("8.0")[:-8], "cut short or corrupt"),
         (damaged_entry(), "cut short or corrupt"),
@@ -167,6 +184,27 @@ def damaged_entry():
 def test_damage_is_named(data, message):
     with pytest.raises(DamagedFileError, match=f"cannot read lib.so: .*{message}"):
         read(data)
+
+
+def test_a_file_that_ends_in_zeros_is_refused_for_its_links_too():
+    Path("lib.so").write_bytes(zeroed_from(fatbin.MAGIC))
+    with pytest.raises(DamagedFileError, match="dynamic section is blank"):
+        read_library("lib.so", gpu_code=False)
+
+
+def test_a_section_of_gpu_code_in_an_unknown_format_is_not_taken_for_none():
+    (unit,) = read(make_library("8.0").replace(fatbin.MAGIC, b"\x50\xed\x55\xba\x02\x00\x10\x00")).kernels
+    assert unit.is_opaque
+
+
+def test_fatbins_inside_each_other_count_against_the_limit(monkeypatch):
+    """Each header claims all the entries after it, so reading on after an error takes quadratic time."""
+    monkeypatch.setattr(fatbin, "MAX_ENTRIES", 1000)
+    data = b"".join(
+        fatbin.MAGIC + struct.pack("<QH2xIQ32x", left * 64 + 48, 9, 64, 0) for left in range(99, 0, -1)
+    )
+    with pytest.raises(FormatError, match="limit of 1,000 entries"):
+        list(fatbin.walk(data + bytes(64), 0, len(data) + 64))
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs named pipes")

@@ -38,9 +38,17 @@ CASES = {
     "a Hopper-only unit with nothing in its place": ({"a.so": ["8.0", "9.0a"]}, "8.0:no 9.0:no"),
     "units for each architecture": (
         {"a.so": ["7.5", "8.0", "9.0a"] * 4},
-        "7.0:no 8.6:native 9.0:native 10.0:no",
+        "7.0:no 8.6:partial 9.0:partial 10.0:no",
     ),
-    "general and special units": ({"a.so": [GENERAL, "8.0", "9.0a"] * 4}, "7.0:no 7.5:native 9.0:native"),
+    "general and special units": ({"a.so": [GENERAL, "8.0", "9.0a"] * 4}, "7.0:no 8.0:partial 9.0:partial"),
+    "units of several kinds that all run": ({"a.so": [GENERAL, "8.0 9.0", "9.0a"] * 4}, "9.0:native"),
+    "a wrong unit before a static library": (
+        {"a.so": ["8.0", *["7.5", "8.0 8.6", "9.0"] * 4]},
+        "9.0:partial",
+    ),
+    "special code that is linked first": ({"a.so": ["9.0a 10.0a", "8.0 ptx8.0"]}, "7.5:no 8.0:partial"),
+    "intermediate code alone": ({"a.so": ["8.0 lto"]}, "7.5:unknown 8.0:unknown"),
+    "intermediate code beside kernels": ({"a.so": ["8.0 lto", "7.5"]}, "7.5:native 8.0:no"),
     "one library for the wrong GPU": ({"p/a.so": [GENERAL], "p/b.so": ["8.0"]}, "8.0:native 9.0:no"),
     "a Hopper-only library": ({"p/a.so": [GENERAL], "p/fast.so": ["9.0a"]}, "7.0:no 8.0:native 9.0:native"),
     "nothing but a Hopper-only library": ({"p/fast.so": ["9.0a"]}, "8.0:no 9.0:native"),
@@ -110,6 +118,16 @@ def test_a_driver_that_is_too_old(data, reason):
     assert (found.runs, found.driver_at_fault) == ("no", True)
     assert reason in found.reason
     assert verdict([parse_library("a.so", data)], "9.0", "580").runs != "no"
+
+
+@pytest.mark.parametrize(("cuda", "runs"), [("12.9", "native"), ("13.0", "no")])
+def test_code_for_blackwell_alone_shows_its_cuda(cuda, runs):
+    assert verdict(libraries({"a.so": [f"12.0 zstd cuda{cuda}"]}), "12.0", "570").runs == runs
+
+
+def test_a_gpus_number_after_the_word_cuda_names_no_cuda():
+    found = libraries({"p/ops_cuda_80.so": ["8.0"], "p/ops_cuda_90.so": ["9.0"]})
+    expect(found, "7.5:no 8.0:native 9.0:native", "580", "12.6")
 
 
 def test_an_optional_library_asked_about_by_itself():

@@ -55,6 +55,13 @@ def test_a_member_reads_like_the_file_itself(method, extra):
     assert [path.name for path in Path().iterdir()] == ["demo.whl"]
 
 
+def test_zip64(monkeypatch):
+    monkeypatch.setattr(zipfile, "ZIP64_LIMIT", 10)
+    data = archive({"a.so": make_library("8.0"), "b.so": make_library("9.0a")})
+    assert b"PK\x06\x06" in data
+    assert [str(library.code) for library in read(data)] == ["8.0", "9.0a"]
+
+
 def test_a_link_that_became_text_is_no_error():
     assert read(archive({"libfoo.so": "libfoo.so.1"}))[0].units == ()
 

@@ -1,7 +1,8 @@
 """Builds small ELF and PE libraries with fatbins, laid out as nvcc and the linkers lay them out.
 
 A unit is text such as `"7.5 8.0 9.0a"` or `"8.0 ptx8.0"`. It may also hold `cuda12.6` (the toolkit,
-which sets the PTX version too), `empty` (no kernels), and `lz4` or `zstd`. The files cannot be loaded.
+which sets the PTX version too), `empty` (no kernels), `lto` (intermediate code in place of SASS), and
+`lz4` or `zstd`. The files cannot be loaded.
 """
 
 import struct
@@ -29,12 +30,14 @@ def _lz4_literals(data):
 
 def make_cubin(arch, cuda=None, *, empty=False):
     number = arch.capability.major * 10 + arch.capability.minor
-    new_abi = cuda is not None and cuda.major >= 13 and number < 100
+    new_abi = cuda is not None and (cuda.major >= 13 or number >= 100)
+    note = b"" if not new_abi else b".note.nv.cuinfo\0" if cuda.major >= 13 else b".note.nv.cuver\0"
     version = 1 if cuda is None or new_abi else cuda.major * 10 + cuda.minor
     flags = number << 8 if new_abi else number | 0x800 * (arch.suffix == "a")
     header = b"\x7fELF\x02\x01\x01\x33" + bytes([8 if new_abi else 7]) + bytes(7)
     header += struct.pack("<HHI24xI12x", 2, 190, version, flags)
-    return header + b"\0.shstrtab\0.strtab\0.symtab\0.nv.info\0" + (b"" if empty else b".text.kernel\0")
+    names = b"\0.shstrtab\0.strtab\0.symtab\0" + note + b".nv.info\0"
+    return header + names + (b"" if empty else b".text.kernel\0")
 
 
 def make_fatbin(unit, cuda=None):
@@ -56,7 +59,7 @@ def make_fatbin(unit, cuda=None):
         packed = {"lz4": _lz4_literals, "zstd": zstd.compress, "": bytes}[packing](code)
         entries += struct.pack(
             "<HHIQIIHHI8xQ8xQ",
-            1 if is_ptx else 2,
+            1 if is_ptx else 8 if "lto" in words else 2,
             0x101,
             64,
             len(_padded(packed)),
@@ -94,6 +97,7 @@ def make_library(
     rodata=b"",
     cpu="x86_64",
     patched=False,
+    executable_stack=False,
 ):
     """An ELF library. `glibc` is like `"2.28"`; `cuda`, like `"12.6"`, is the toolkit of every unit.
 
@@ -120,7 +124,7 @@ def make_library(
     ]
     if patched:
         sections.append(sections.pop(1))
-    body, placed = bytearray(64 + 2 * 56), {}
+    body, placed = bytearray(64 + 3 * 56), {}
 
     def place(name, kind, data):
         placed[name] = (kind, len(body), len(data))
@@ -135,6 +139,7 @@ def make_library(
     _, dynamic, dynamic_size = placed[".dynamic"]
     segments = struct.pack("<IIQQQQQQ", 1, 4, 0, 0, 0, len(body), len(body), 4096)
     segments += struct.pack("<IIQQQQQQ", 2, 6, dynamic, dynamic, dynamic, dynamic_size, dynamic_size, 8)
+    segments += struct.pack("<II48x", 0x6474E551, 6 + executable_stack)
 
     names = _Strings()
     offsets = {name: names.add(name) for name in [*placed, ".shstrtab"]}
@@ -144,7 +149,7 @@ def make_library(
         for name, (kind, offset, size) in placed.items()
     )
     machine, count = {"x86_64": 62, "aarch64": 183}[cpu], len(placed) + 1
-    header = struct.pack("<HHIQQQI6H", 3, machine, 1, 0, 64, len(body), 0, 64, 56, 2, 64, count, count - 1)
+    header = struct.pack("<HHIQQQI6H", 3, machine, 1, 0, 64, len(body), 0, 64, 56, 3, 64, count, count - 1)
     body[: 64 + len(segments)] = b"\x7fELF\x02\x01\x01" + bytes(9) + header + segments
     return bytes(body) + table
 

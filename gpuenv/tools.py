@@ -106,6 +106,18 @@ def run_uv(
     )
 
 
+def may_download_python(variables: Mapping[str, str]) -> bool:
+    """`uv python list` shows the downloads whatever the user's settings say about them."""
+    settings = _user_settings()
+    downloads = variables.get("UV_PYTHON_DOWNLOADS") or settings.get("python-downloads")
+    preference = variables.get("UV_PYTHON_PREFERENCE") or settings.get("python-preference")
+    return (
+        str(downloads).lower() not in ("never", "manual", "false", "0")
+        and preference != "only-system"
+        and variables.get("UV_NO_MANAGED_PYTHON", "").lower() not in ("1", "true", "yes", "on")
+    )
+
+
 def pip_environment(sources: Sources) -> dict[str, str]:
     """The whole environment for a run of pip."""
     indexed = sources.index_url is not None and not sources.offline

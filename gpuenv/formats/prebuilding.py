@@ -39,7 +39,7 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
     fill_wheelhouse(_without_builds(plan), folder, client)
     with (
         tempfile.TemporaryDirectory(prefix=".building-", dir=folder) as work,
-        new_venv(Path(work).absolute(), python, client.sources, with_pip=False) as env,
+        new_venv(Path(work).absolute(), python, client, with_pip=False) as env,
     ):
         install_plan(from_wheelhouse(_without_builds(here), folder), env, client)
         built = [build_wheel(as_copy(package), env, here.target, client) for package in builds]

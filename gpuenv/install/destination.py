@@ -12,6 +12,7 @@ from gpuenv.hardware.system import this_glibc, this_platform
 from gpuenv.install.environment import Environment, find_environment
 from gpuenv.install.pythons import BasePython, Pythons, same_python
 from gpuenv.install.venvs import existing_venv
+from gpuenv.reporting import Reporter
 from gpuenv.target import PythonVersion, Target
 
 
@@ -32,12 +33,12 @@ class Destination:
         return self.env.python if self.env else self.base.version if self.base else None
 
 
-def find_destination(python: str | None, venv: Path | None) -> Destination:
+def find_destination(python: str | None, venv: Path | None, reporter: Reporter) -> Destination:
     if venv is None:
         return Destination(find_environment(python))
     venv = Path(os.path.abspath(os.path.expanduser(venv)))
     named = None if python is None else find_environment(python)
-    if env := existing_venv(venv):
+    if env := existing_venv(venv, reporter):
         if named and not same_python(named.python, env.python):
             raise InputError(
                 f"{venv} already has Python {env.python}, and `--python` names Python {named.python}",

@@ -123,7 +123,7 @@ class Job:
         assert venv is not None
         assert base is not None
         self.client.reporter.status(f"Creating {venv} with {base}")
-        return new_venv(venv, base, self.client.sources, with_pip=with_pip)
+        return new_venv(venv, base, self.client, with_pip=with_pip)
 
 
 TargetFor = Callable[[PythonVersion], Target]
@@ -210,9 +210,9 @@ def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
 
 
 def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) -> Plan:
-    from gpuenv.resolver import check_packages
+    from gpuenv.formats.checking import check_pins
 
-    findings = check_packages(plan.packages, plan.target, client)
+    findings = check_pins(plan.packages, plan.target, client)
     faults = [problem.message for problem in findings.problems]
     if strict and not faults:
         doubts = (verdict for verdict in findings.gpus if verdict.runs is not Runs.NATIVE)
@@ -242,7 +242,7 @@ def _destination(settings: Settings, pythons: Pythons, reporter: Reporter) -> De
         is_active = pythons.default and same_python(pythons.default.python, wanted)
         destination = Destination(pythons.default if is_active else None)
     else:
-        destination = find_destination(settings.python, settings.venv)
+        destination = find_destination(settings.python, settings.venv, reporter)
     if env := destination.env:
         try:
             if not settings.system:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from gpuenv.compat import Runs
 from gpuenv.install.changes import Changes, is_gpu_runtime
 from gpuenv.install.destination import Destination
 from gpuenv.install.environment import Environment
 from gpuenv.install.verify import Verification, gpus_here, verify
-from gpuenv.plan import Plan, Problem
+from gpuenv.plan import GpuVerdict, Plan, Problem
 from gpuenv.reporting import Reporter
 
 
@@ -45,10 +47,12 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter) -> Outcome:
 
     plan = outcome.plan
     stack = [p.name for p in plan.packages if p.in_stack and not is_gpu_runtime(p.name)]
-    if not stack and "torch" not in env.distributions():
+    stack = stack or ["torch"] * ("torch" in env.distributions())
+    # Without a stack there is nothing to run, but any dependency may have brought GPU code.
+    if not stack and not plan.target.devices:
         return outcome
     with reporter.progress("Checking the installed stack"):
-        verification = verify(env, stack or ["torch"], gpus_here(plan.target, plan.variant))
+        verification = verify(env, stack, gpus_here(plan.target, plan.variant)) if stack else Verification()
         report = examine(env, plan.target)
     planned = {package.name for package in plan.packages}
     found = [p for p in report.problems if p.code != "cpu-build" or plan.variant != "cpu"]
@@ -56,9 +60,18 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter) -> Outcome:
     found += [problem for problem in verification.problems if problem.package not in explained]
     others = [p for p in found if p.package is not None and p.package not in planned]
     warnings = [*verification.warnings, *report.warnings, *(f"{p.message}; fix: {p.fix}" for p in others)]
+    problems = tuple(problem for problem in found if problem not in others)
     return replace(
         outcome,
-        verification=verification,
-        problems=tuple(problem for problem in found if problem not in others),
+        plan=replace(plan, gpus=tuple(_corrected(verdict, problems) for verdict in plan.gpus)),
+        verification=verification if stack else None,
+        problems=problems,
         warnings=(*outcome.warnings, *warnings),
     )
+
+
+def _corrected(verdict: GpuVerdict, problems: Iterable[Problem]) -> GpuVerdict:
+    """The plan's verdict covers only the packages that were read before the download."""
+    faults = (problem for problem in problems if problem.code in ("no-kernel", "driver-too-old"))
+    is_named = any(f" {verdict.gpu}" in fault.message for fault in faults)
+    return verdict._replace(runs=Runs.NO) if is_named else verdict

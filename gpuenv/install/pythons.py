@@ -16,7 +16,7 @@ from gpuenv.errors import InputError
 from gpuenv.index.model import Sources
 from gpuenv.install.environment import Environment, describe, find_environment
 from gpuenv.target import PythonVersion
-from gpuenv.tools import run_uv
+from gpuenv.tools import may_download_python, run_uv
 
 
 class BasePython(NamedTuple):
@@ -89,8 +89,7 @@ class Pythons:
 
     @cached_property
     def _downloads(self) -> list[tuple[PythonVersion, dict[str, Any]]]:
-        forbidden = os.environ.get("UV_PYTHON_DOWNLOADS", "").lower() in ("never", "manual", "false", "0")
-        if forbidden or self._sources.offline:
+        if self._sources.offline or not may_download_python(os.environ):
             return []
         rows = self._ask_uv("--only-downloads")
         return [(version, row) for version, row in rows if re.fullmatch(r"[\d.]+", row["version"])]

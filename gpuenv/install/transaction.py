@@ -17,6 +17,7 @@ from pathlib import Path
 from gpuenv.errors import ToolError
 from gpuenv.files import write_atomic
 from gpuenv.install.environment import Environment
+from gpuenv.install.turns import turn
 from gpuenv.reporting import Reporter
 
 JOURNAL_VERSION = 1
@@ -50,31 +51,11 @@ def recover(env: Environment, reporter: Reporter) -> None:
 @contextlib.contextmanager
 def _exclusive(env: Environment, reporter: Reporter) -> Iterator[None]:
     """Keep other installs out, and undo whatever a killed one left."""
-    import filelock
-
-    home = _home(env)
-    try:
-        home.mkdir(parents=True, exist_ok=True)
-        lock = filelock.FileLock(home / ".gpuenv.lock")
-        try:
-            lock.acquire(blocking=False)
-        except filelock.Timeout:
-            reporter.status(f"Waiting for another install into {env.prefix}")
-            lock.acquire()
-    except OSError as error:
-        raise ToolError(
-            f"cannot write to {home}: {error.strerror}",
-            hints=[
-                "check the free space and the permissions there, or make a new environment with `--venv DIR`"
-            ],
-        ) from error
-    try:
+    with turn(_home(env) / ".gpuenv.lock", env.prefix, reporter):
         for folder in sorted(_work_root(env).glob("*")):
             if Transaction(env, folder).finish():
                 reporter.warn(f"an earlier install into {env.prefix} was interrupted; it is now undone")
         yield
-    finally:
-        lock.release()
 
 
 @contextlib.contextmanager

@@ -3,41 +3,81 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import shutil
 import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from gpuenv.errors import InputError, ToolError
+from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.install.environment import Environment, describe, python_in
-from gpuenv.install.pythons import BasePython
+from gpuenv.install.pythons import BasePython, same_python
+from gpuenv.install.turns import turn
+from gpuenv.reporting import Reporter
 from gpuenv.tools import run_uv
 
 _UNFINISHED = ".gpuenv-unfinished"
 
 
-def existing_venv(folder: Path) -> Environment | None:
-    """The environment in `folder`; None if one can be made there."""
-    if not folder.exists() or (folder / _UNFINISHED).exists():
+def existing_venv(folder: Path, reporter: Reporter) -> Environment | None:
+    """The environment in `folder`; None if one can be made there. Waits for a process that is making it."""
+    with _making(folder, reporter) if _lock_file(folder).exists() else contextlib.nullcontext():
+        return _finished_venv(folder)
+
+
+def _finished_venv(folder: Path) -> Environment | None:
+    if not folder.exists():
         return None
     if folder.is_dir():
-        is_environment = (folder / "pyvenv.cfg").exists() or (folder / "conda-meta").is_dir()
-        if is_environment and (executable := python_in(folder)):
-            return describe(executable)
-        if not any(folder.iterdir()):
+        names = os.listdir(folder)
+        if not names or _UNFINISHED in names:
             return None
+        if ("pyvenv.cfg" in names or "conda-meta" in names) and (executable := python_in(folder)):
+            return describe(executable)
     raise InputError(
         f"{folder} exists and is not a virtual environment", hints=["give `--venv` a new or an empty folder"]
     )
 
 
+def _lock_file(folder: Path) -> Path:
+    """Beside the venv, since a failure deletes all that is in it."""
+    return folder.parent / f".{folder.name[:100]}.gpuenv.lock"
+
+
 @contextlib.contextmanager
-def new_venv(folder: Path, base: BasePython, sources: Sources, *, with_pip: bool) -> Iterator[Environment]:
-    """A venv that is deleted again unless the block ends normally."""
-    if made_meanwhile := existing_venv(folder):
-        yield made_meanwhile
+def _making(folder: Path, reporter: Reporter) -> Iterator[None]:
+    if folder.is_dir() and not os.access(folder.parent, os.W_OK):  # such as a container's volume
+        yield
         return
+    with turn(_lock_file(folder), folder, reporter):
+        try:
+            yield
+        finally:
+            with contextlib.suppress(OSError):
+                _lock_file(folder).unlink()  # while it is held: afterwards it may be the next process's
+
+
+@contextlib.contextmanager
+def new_venv(folder: Path, base: BasePython, client: IndexClient, *, with_pip: bool) -> Iterator[Environment]:
+    """A venv that is deleted again unless the block ends normally, or one that another process just made."""
+    with _making(folder, client.reporter):
+        env = _finished_venv(folder)
+        if env is None:
+            with _created(folder, base, client.sources, with_pip=with_pip) as env:
+                yield env
+        elif same_python(env.python, base.version):
+            yield env
+        else:
+            raise InputError(
+                f"another process has just made {folder} with Python {env.python}, not {base.version}",
+                hints=["give `--venv` another folder"],
+            )
+
+
+@contextlib.contextmanager
+def _created(folder: Path, base: BasePython, sources: Sources, *, with_pip: bool) -> Iterator[Environment]:
     was_there = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     marker = folder / _UNFINISHED

@@ -1,14 +1,17 @@
 """`gpuenv install` from end to end, on the loopback indexes."""
 
+import json
 import shlex
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from gpuenv.hardware.system import this_platform
 from gpuenv.install.environment import find_environment, installed_variant
 from gpuenv.target import Platform
+from tests.support.elf import make_library
 from tests.support.environments import other_python, snapshot, versions
 from tests.support.wheels import make_wheel
 
@@ -155,6 +158,37 @@ def test_a_stack_that_does_not_import_fails_the_command(install, indexes):
     assert [(problem["code"], problem["package"]) for problem in result["problems"]] == [
         ("import-failed", "torchvision")
     ]
+
+
+@pytest.mark.parametrize("beside", [[], ["torch"]])
+def test_gpu_code_that_arrives_as_a_dependency_is_read(install, indexes, beside):
+    files = {"kernels/ops.so": make_library("7.5")}
+    indexes.add(*make_wheel("kernels", "1.0", tag="py3-none-manylinux2014_x86_64", files=files))
+    indexes.add(*make_wheel("model", "1.0", requires=["kernels"]))
+    result = install("model", *beside, *A100, "--json", code=1).json
+    assert [(p["code"], p["package"]) for p in result["problems"]] == [("no-kernel", "kernels")]
+    assert {gpu["runs"] for gpu in result["gpus"]} <= {"no"}
+    assert install("model", "--gpu", "T4", "--driver", "580.95", "--json").json["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("variant", "gpu"),
+    [("rocm7.2", "AMD Instinct MI250"), pytest.param("xpu", "Intel Arc A770", marks=pytest.mark.big)],
+)
+def test_another_makers_build_is_locked_and_installed_as_unknown(install, gpuenv, env, variant, gpu):
+    other = {"name": gpu, "family": variant.rstrip("7.2")}
+    Path("node.json").write_text(json.dumps({"machines": [{"name": "n", "gpus": [], "other_gpus": [other]}]}))
+    target = ("--machine", "node.json", "--json")
+    results = [
+        gpuenv("lock", "torch", "torchvision", "--variant", variant, *target, "-o", "lock.txt").json,
+        gpuenv("check", "lock.txt", *target).json,
+        install("-r", "lock.txt", *target).json,
+        install("torch", "--variant", variant, *target).json,
+    ]
+    for result in results:
+        assert [gpu["runs"] for gpu in result["gpus"]] == ["unknown"]
+        assert any("runs is unknown" in warning for warning in result["warnings"])
+    assert (installed_variant(env), results[-1]["changes"]) == (variant, [])
 
 
 def test_a_new_venv_gets_the_users_python_if_that_will_do(install, env, tmp_path):

@@ -4,12 +4,14 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from gpuenv.errors import InputError
 from gpuenv.install.environment import find_environment, installed_variant, python_in
 from gpuenv.install.vendor import vendor_of
+from gpuenv.tools import may_download_python
 from tests.support.environments import make_venv, other_python, versions
 from tests.support.wheels import metadata_text
 
@@ -162,3 +164,10 @@ def test_the_variant_and_the_maker_of_an_installed_torch(env, version, text, var
     write(env.site_dirs[0] / "torch-1.dist-info/METADATA", metadata_text("torch", version))
     write(env.site_dirs[0] / "torch/version.py", text)
     assert (installed_variant(env), vendor_of(env.distributions()["torch"])) == (variant, vendor)
+
+
+@pytest.mark.parametrize("setting", ['python-downloads = "manual"', 'python-preference = "only-system"', ""])
+def test_uvs_own_settings_can_forbid_downloading_a_python(setting):
+    Path("uv.toml").write_text(setting)
+    assert may_download_python({}) == (not setting)
+    assert not may_download_python({"UV_PYTHON_DOWNLOADS": "never"})

@@ -1,8 +1,10 @@
 """The real command, in its own process, meets a bad network, signals and a full disk."""
 
 import contextlib
+import itertools
 import os
 import random
+import shutil
 import signal
 import subprocess
 import sys
@@ -101,14 +103,98 @@ def test_a_signal_in_mid_download_loses_nothing(gpuenv, server, env, working, nu
     assert not (env.prefix / ".gpuenv").exists()
 
 
-@pytest.mark.big
-def test_two_installs_into_one_environment_take_turns(server, env, working):
+@pytest.mark.parametrize("is_new", [True, pytest.param(False, marks=pytest.mark.big)])
+def test_eight_installs_into_one_environment_take_turns(server, env, working, tmp_path, is_new):
     server.delay = 0.1
-    processes = [start("--python", env.prefix) for _ in range(2)]
+    folder, before = tmp_path / "new" if is_new else env.prefix, set(tmp_path.iterdir())
+    processes = [start("--venv", folder, "--python", env.prefix) for _ in range(8)]
     errors = [process.communicate()[1] for process in processes]
-    assert [process.returncode for process in processes] == [0, 0], errors
+    assert [process.returncode for process in processes] == [0] * 8, errors
     assert sum("Fetching" in error for error in errors) == 1
-    assert [path.name for path in env.site_dirs[0].glob("*-info")] == ["tool-2.dist-info"]
+    assert [path.name for path in folder.glob("lib/*/site-packages/*-info")] == ["tool-2.dist-info"]
+    assert set(tmp_path.iterdir()) == {*before, folder}
+
+
+def test_a_venv_outlives_the_failure_of_the_process_that_began_it(server, env):
+    server.fail(WHEEL, hang(after=2**20))
+    with start("--venv", "new", "--python", env.prefix) as first:
+        wait_for_download(server, first)
+        with start("--venv", "new", "--python", env.prefix) as second:
+            next(line for line in second.stderr if "Waiting for another install" in line)
+            os.killpg(first.pid, signal.SIGINT)
+            assert (first.wait(), second.wait()) == (130, 0)
+    assert versions(find_environment("new")) == {"tool": "2"}
+
+
+# Runs a command line, and sends itself a signal before its nth write below the working folder, or nth child.
+SIGNALLED = """
+import itertools, os, sys
+from gpuenv.cli.main import main
+step, number, counter, here = int(sys.argv.pop(1)), int(sys.argv.pop(1)), itertools.count(), os.getcwd()
+def hook(event, arguments):
+    opens = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    writes = opens or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
+    if event == "subprocess.Popen" or (writes and os.path.abspath(str(arguments[0])).startswith(here)):
+        if next(counter) == step:
+            os.write(2, b"signalled")
+            os.kill(os.getpid(), number)
+sys.addaudithook(hook)
+main()
+"""
+
+
+def stopped_at_each_step(number, arguments, reset):
+    """Yields after each run, until one gets through."""
+    for step in itertools.count():
+        reset()
+        command = [sys.executable, "-c", SIGNALLED, step, int(number), *arguments]
+        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
+        if "signalled" not in done.stderr:
+            assert (done.returncode, step > 3) == (0, True), done.stderr
+            return
+        assert done.returncode == (130 if number == signal.SIGINT else -number), done.stderr
+        assert "Traceback" not in done.stderr
+        yield step
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_new_venv_can_be_stopped_at_any_step(gpuenv, server, env, number):
+    arguments = ("install", "tool==2", "--gpu", "none", "--venv", "new", "--python", env.prefix)
+    for step in stopped_at_each_step(number, arguments, lambda: shutil.rmtree("new", ignore_errors=True)):
+        assert gpuenv(*arguments).code == 0, step
+        assert versions(find_environment("new")) == {"tool": "2"}
+        assert sorted(os.listdir()) == ["my env", "new"]
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_lock_can_be_stopped_at_any_step(gpuenv, server, number):
+    options = ("--gpu", "none", "-o", "lock.txt", "--wheelhouse", "wheels")
+
+    def lock(wish):
+        assert gpuenv("lock", wish, *options).code == 0
+        return Path("lock.txt").read_text()
+
+    def reset():
+        shutil.rmtree("wheels")
+        lock("tool==1")
+
+    old, new = lock("tool==1"), lock("tool==2")
+    for step in stopped_at_each_step(number, ("lock", "tool==2", *options), reset):
+        assert Path("lock.txt").read_text() in (old, new), step
+        assert lock("tool==2") == new
+
+
+@pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.big)])
+def test_a_home_that_cannot_be_written_to_is_no_obstacle(server, env, tmp_path, monkeypatch, installer):
+    monkeypatch.setenv("HOME", "/proc/self")  # unlike a folder's mode, this also stops root
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    for name in ("GPUENV_CACHE_DIR", "UV_CACHE_DIR", "XDG_CACHE_HOME", "XDG_CONFIG_HOME", "XDG_DATA_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    with start("--venv", "new", "--python", env.prefix, "--installer", installer) as process:
+        assert "cannot write to the cache" in process.communicate()[1]
+    assert (process.returncode, versions(find_environment("new"))["tool"]) == (0, "2")
 
 
 @pytest.mark.parametrize("installer", ["uv", pytest.param("pip", marks=pytest.mark.big)])
@@ -124,6 +210,15 @@ def test_a_full_disk_changes_nothing(gpuenv, server, tmp_path, installer):
         result = install(gpuenv, "--python", env.prefix, "--installer", installer)
         assert (result.code, snapshot(env.prefix)) == (3, before)
         assert "the disk is full" in result.err
+        (disk / "lock.txt").write_text("tool==1\n")
+        with contextlib.suppress(OSError):
+            (disk / "filler").write_bytes(bytes(2**20))
+        assert gpuenv("lock", "tool==2", "--gpu", "none", "-o", disk / "lock.txt").code == 3
+        assert install(gpuenv, "--venv", disk / "new", "--python", env.prefix).code == 3
+        assert (sorted(os.listdir(disk)), (disk / "lock.txt").read_text()) == (
+            ["env", "filler", "lock.txt"],
+            "tool==1\n",
+        )
         subprocess.run(["mount", "-o", "remount,size=16m", disk], check=True)
         assert install(gpuenv, "--python", env.prefix, "--installer", installer).code == 0
     finally:

@@ -48,7 +48,9 @@ class Credentials:
         if not known and (scheme, port) == ("https", 443):
             known = self._logins.get(("http", host, 80))
         if known:
-            return known[max(known, key=lambda address: _shared_folders(address, url))]
+            login = known[max(known, key=lambda address: _shared_folders(address, url))]
+            stored = None if login.password else self._netrc.get(host)
+            return stored if stored and stored.user == login.user else login
         # netrc's catch-all entry must not follow a link or a redirect to just any host.
         return self._netrc.get(host) or (self._netrc.get("default") if host in self._index_hosts else None)
 

@@ -1,11 +1,12 @@
 """The index to use where no setting names one. It is taken from uv, so that the two always agree."""
 
 import re
-import subprocess
 import sys
-from functools import cache
+from functools import lru_cache
 
 from gpuenv.errors import ToolError
+
+_KIND, _KEPT_SECONDS = "default-index", 24 * 3600
 
 # The help text answers in milliseconds; an empty resolution is the slower way that cannot be reworded.
 _QUESTIONS = (
@@ -14,8 +15,18 @@ _QUESTIONS = (
 )
 
 
-@cache
+@lru_cache
 def pypi_url() -> str:
+    from gpuenv import cache
+
+    if not isinstance(url := cache.load(_KIND, sys.prefix, _KEPT_SECONDS), str):
+        cache.store(_KIND, sys.prefix, url := _ask_uv())
+    return url
+
+
+def _ask_uv() -> str:
+    import subprocess
+
     from uv import find_uv_bin
 
     for question in _QUESTIONS:

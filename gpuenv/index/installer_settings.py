@@ -127,8 +127,15 @@ def uv_config_tables() -> list[tuple[Path, dict[str, Any]]]:
         paths = [config_home() / "uv" / "uv.toml", *[path for path in system if os.path.isfile(path)][:1]]
     found += [(path, read_tool_table(path, "uv") or {}) for path in paths if os.path.isfile(path)]
     return [
-        (path, table | table["pip"] if isinstance(table.get("pip"), dict) else table) for path, table in found
+        (path, _merged(table["pip"], table) if isinstance(table.get("pip"), dict) else table)
+        for path, table in found
     ]
+
+
+def _merged(first: Settings, second: Settings) -> Settings:
+    """As in uv, lists are joined and `first` settles the rest."""
+    lists = [key for key in first.keys() & second.keys() if type(first[key]) is type(second[key]) is list]
+    return second | first | {key: first[key] + second[key] for key in lists}
 
 
 def _uv_index(name: str | None, location: str, folder: Path | None = None) -> str:
@@ -170,11 +177,10 @@ def _from_uv(table: dict[str, Any], folder: Path) -> Settings:
     extras: list[str] = []
     links = [as_url(link, folder) for link in _uv_list(table, "find-links")]
     for index in _uv_list(table, "index"):
-        if not index.get("explicit"):
-            url = _uv_index(index.get("name"), index["url"], folder)
-            (links if index.get("format") == "flat" else defaults if index.get("default") else extras).append(
-                url
-            )
+        # Even an explicit default index takes PyPI's place.
+        if index.get("default") or not index.get("explicit"):
+            kind = links if index.get("format") == "flat" else defaults if index.get("default") else extras
+            kind.append(_uv_index(index.get("name"), index["url"], folder))
     extras += [as_url(extra, folder) for extra in _uv_list(table, "extra-index-url")]
     if "index-url" in table:
         defaults.append(as_url(table["index-url"], folder))
@@ -188,18 +194,13 @@ def _uv_list(table: dict[str, Any], key: str) -> list[Any]:
 
 
 def uv_file_settings() -> Settings:
-    """As in uv, the files' lists are joined and the most important file settles the rest."""
     settings: Settings = {}
     for path, table in uv_config_tables():
         try:
-            found = _from_uv(table, path.parent)
+            settings = _merged(settings, _from_uv(table, path.parent))
         except (AttributeError, KeyError, TypeError) as error:
             raise InputError(
                 f"the index settings in {path} are not as uv expects them",
                 hints=["correct them, or set UV_NO_CONFIG=1"],
             ) from error
-        for key, value in found.items():
-            settings[key] = (
-                settings.get(key, []) + value if isinstance(value, list) else settings.get(key, value)
-            )
     return settings

@@ -8,6 +8,7 @@ from typing import Any
 from gpuenv.config import load_config
 from gpuenv.errors import InputError
 from gpuenv.index import installer_settings
+from gpuenv.index.defaults import pypi_url
 from gpuenv.index.installer_settings import Settings
 from gpuenv.index.model import TORCH_INDEX, Sources
 from gpuenv.index.urls import absolute_path, as_url, is_local, local_path, split_login
@@ -15,8 +16,8 @@ from gpuenv.text import listing, redact
 
 CHANNELS = ("stable", "test", "nightly")
 _STRATEGIES = ("first-index", "unsafe-first-match", "unsafe-best-match")
-_CERT_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
-_DEFAULTS = Sources()
+_DEFAULTS = Sources(index_url=None)
+_LARGEST_NUMBER = 10**6
 _TORCH_HOSTS = re.compile(r"https?://download(-r2)?\.pytorch\.org(/|$)")
 _TORCH_MIRROR = re.compile(
     r"(?P<root>.*[/._-](?:py)?torch(?:[._-](?:wheels|whl|org|proxy|remote|mirror))*(?:/whl)?)"
@@ -62,6 +63,8 @@ def load_sources(
     config = load_config()
     uv = installer_settings.uv_variable_settings(), installer_settings.uv_file_settings()
     pip = installer_settings.pip_variable_settings(), installer_settings.pip_file_settings()
+    for key in uv[0].keys() & {"extra-index-url", "find-links"}:  # uv's variables add to its files' lists
+        uv[0][key] += uv[1].get(key, [])
     layers = [options, _own_variables(), uv[0], pip[0], dict(config.index), uv[1], pip[1]]
 
     named_torch_index = _first(layers, "torch-index")
@@ -78,7 +81,7 @@ def load_sources(
     strategy = _choice(layers, "index-strategy", _STRATEGIES)
     companions = _choice(layers, "companion-indexes", ("default", "none"))
     return Sources(
-        index_url=_first(layers, "index-url", _DEFAULTS.index_url) if indexed else None,
+        index_url=(_first(layers, "index-url") or pypi_url()) if indexed else None,
         extra_index_urls=_joined(layers, "extra-index-url") if indexed else (),
         find_links=_joined(layers, "find-links"),
         first_index=strategy == "first-index" if strategy else uv_has_extras,
@@ -91,7 +94,9 @@ def load_sources(
         cert=_first(layers, "cert") or _cert_variable(),
         client_cert=_first(layers, "client-cert"),
         proxy=_proxy(_first(layers, "proxy")),
-        trusted_hosts=_joined(layers, "trusted-host"),
+        trusted_hosts=tuple(
+            dict.fromkeys(host for layer in layers for host in layer.get("trusted-host", ()))
+        ),
         timeout=_number(layers, "timeout", _DEFAULTS.timeout, lowest=0.01),
         retries=int(_number(layers, "retries", _DEFAULTS.retries, lowest=0)),
         notes=tuple(notes),
@@ -104,7 +109,11 @@ def _own_variables() -> Settings:
 
 
 def _cert_variable() -> str | None:
-    return next((absolute_path(path) for path in map(os.environ.get, _CERT_VARIABLES) if path), None)
+    """pip stops where one of the first two is missing. A stale SSL_CERT_FILE stops neither it nor uv."""
+    path = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
+    if not path and os.path.exists(os.environ.get("SSL_CERT_FILE", "")):
+        path = os.environ["SSL_CERT_FILE"]
+    return absolute_path(path) if path else None
 
 
 def _existing(location: str, option: str) -> str:
@@ -182,12 +191,12 @@ def _choice(layers: list[Settings], key: str, choices: Sequence[str]) -> str | N
 
 def _number(layers: list[Settings], key: str, default: float, *, lowest: float) -> float:
     value = _first(layers, key, default)
-    if not re.fullmatch(r"\d{1,6}(\.\d*)?", str(value).strip()) or float(value) < lowest:
+    if not re.fullmatch(r"\d+(\.\d*)?", str(value).strip()) or float(value) < lowest:
         raise InputError(
             f"`{value}` is not a valid value for `{key}`",
             hints=["give a positive number in gpuenv's, uv's or pip's settings"],
         )
-    return float(value)
+    return min(float(value), _LARGEST_NUMBER)
 
 
 def _proxy(address: str | None) -> str | None:

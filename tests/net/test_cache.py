@@ -138,7 +138,7 @@ def test_refresh_finds_new_files_and_keeps_the_copy_when_it_fails(gpuenv, server
 
 
 @pytest.mark.parametrize(
-    "arguments", [["purge"], ["clear", ".."], ["show", "index"], ["refresh", "--offline"]]
+    "arguments", [["purge"], ["clear", ".."], ["show", "index"], ["refresh", "--offline", "--no-index"]]
 )
 def test_bad_arguments(gpuenv, filled, arguments):
     assert gpuenv("cache", *arguments).code == 2

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ from gpuenv.index.installer_settings import pip_config_files
 from gpuenv.index.model import TORCH_INDEX, Sources
 from gpuenv.index.settings import is_torch_index, load_sources
 from gpuenv.index.urls import as_url, local_path
-from gpuenv.tools import run_uv
+from gpuenv.tools import run_uv, uv_executable
 
 
 def write(path, text):
@@ -119,6 +121,39 @@ def test_uvs_indexes(monkeypatch, tmp_path):
     assert not load_sources().first_index
     monkeypatch.setenv("UV_NO_CONFIG", "1")
     assert load_sources().extra_index_urls == ("https://pip.test",)
+
+
+def test_uvs_lists_are_joined_as_uv_itself_joins_them(monkeypatch, server):
+    write(
+        "uv.toml",
+        f"""
+        extra-index-url = ["{server.url}/top"]
+        index = [{{ url = "{server.url}/lab" }}, {{ url = "{server.url}/main", default = true }}]
+        pip.extra-index-url = ["{server.url}/pip"]
+        """,
+    )
+    monkeypatch.setenv("UV_INDEX", f"{server.url}/variable")
+    command = [uv_executable(), "pip", "compile", "-", "--no-cache", "--python", sys.executable]
+    subprocess.run(command, input=b"absent", capture_output=True)
+    sources = load_sources()
+    asked = [server.url + path.removesuffix("/absent/") for path in server.paths()]
+    assert asked == [*sources.extra_index_urls, sources.index_url]
+
+
+def test_an_explicit_default_index_keeps_pypi_out():
+    write("uv.toml", "index = [{ name = 'lab', url = 'https://lab.test', default = true, explicit = true }]")
+    assert load_sources().index_url == "https://lab.test"
+
+
+def test_a_host_stays_trusted_whatever_other_settings_trust(monkeypatch, pip_conf):
+    pip_conf("[global]\nindex-url = https://lab.test\ntrusted-host = lab.test")
+    monkeypatch.setenv("UV_INSECURE_HOST", "other.test")
+    assert load_sources().trusted_hosts == ("other.test", "lab.test")
+
+
+def test_a_time_out_may_be_as_good_as_endless(monkeypatch):
+    monkeypatch.setenv("PIP_DEFAULT_TIMEOUT", "1" + "0" * 30)
+    assert load_sources().timeout == 10**6
 
 
 def test_no_index(monkeypatch):

@@ -33,7 +33,7 @@ def decode_text(data: bytes) -> str:
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
-def _read_past(file: BinaryIO, limit: int) -> bytes:
+def read_past(file: BinaryIO, limit: int) -> bytes:
     """To the end, or a little past `limit`. One large `read` would reserve all that memory at once."""
     data = bytearray()
     while len(data) <= limit and (chunk := file.read(2**20)):
@@ -45,10 +45,10 @@ def read_text(path: Path, *, limit: int = MAX_INPUT_BYTES) -> str:
     """The text of a file that the user named; `-` is standard input."""
     try:
         if str(path) == "-":
-            data = _read_past(sys.stdin.buffer, limit)
+            data = read_past(sys.stdin.buffer, limit)
         else:
             with path.open("rb") as file:
-                data = _read_past(file, limit)
+                data = read_past(file, limit)
     except OSError as error:
         raise InputError(
             f"cannot read {path}: {error.strerror}", hints=["check the path and its permissions"]
@@ -69,7 +69,7 @@ def parse_toml(text: str, origin: object) -> dict[str, Any]:
 
     try:
         return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{origin} is not valid TOML: {error}", hints=["correct that line"]) from error
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Callable
 from concurrent.futures import Future
 from pathlib import Path
@@ -28,6 +29,7 @@ __all__ = ["IncompleteListingError", "IndexClient", "RemoteFile"]
 
 T = TypeVar("T")
 METADATA, HASHES, SIZES = "metadata", "hashes", "sizes"
+_LOCAL_REQUIREMENT = r"(?i)[^@;]*@(?!\s*(?:(?:git\+)?https?|git\+ssh)://)"
 
 
 class IncompleteListingError(NetworkError):
@@ -44,6 +46,9 @@ class IndexClient:
         self.reporter = reporter
         self._transport = Transport(sources, reporter)
         self.traffic = self._transport.traffic
+        self.doubt = self._transport.doubt
+        self.doubts = self._transport.doubts
+        """The faults that were worked around. An answer found despite one must say so, and is not kept."""
         self._once = tasks.Once()
         for note in filter(None, (*sources.notes, cache.cache_warning())):
             reporter.warn(note)
@@ -62,12 +67,26 @@ class IndexClient:
         page = self._page(url, quick)
         return page.files(project and normalize(project)) if page.status == 200 else None
 
-    def refresh(self, url: str) -> None:
+    def refresh(self, url: str) -> Page:
         """Ask the server about a page now, whatever the age of the cached copy."""
-        load_page(self._transport, self._address(url), refresh=True)
+        url = self._address(url)
+        if is_local(url):
+            return self._page(url)
+        return self._once(("refresh", url), lambda: load_page(self._transport, url, refresh=True))
 
     def metadata(self, file: DistFile) -> Metadata:
-        return self._once(("metadata", file.url), self._metadata, file)
+        """Without the requirements by which a remote file would have a local one read, or built."""
+        metadata = self._once(("metadata", file.url), self._metadata, file)
+        local = [
+            line for line in metadata.requires_dist if "@" in line and re.match(_LOCAL_REQUIREMENT, line)
+        ]
+        if not local or is_local(file.url):
+            return metadata
+        self.reporter.warn(f"{file.filename} requires a file on this machine, which is ignored: {local[0]}")
+        ignored = set(local)
+        return metadata._replace(
+            requires_dist=tuple(line for line in metadata.requires_dist if line not in ignored)
+        )
 
     def open(self, url: str, size: int | None = None) -> RemoteFile:
         """A seekable file. Knowing its size can save a request."""
@@ -140,7 +159,7 @@ class IndexClient:
     def _linked_files(self, url: str, name: str) -> list[DistFile]:
         page = self._page(url)
         if page.status != 200:
-            self.reporter.warn(f"the find-links page {redact(url)} is missing or refused ({page.status})")
+            self.doubt(f"the find-links page {redact(url)} is missing or refused ({page.status})")
         return page.files(name)
 
     def _index_files(self, url: str, name: str) -> list[DistFile]:

@@ -2,9 +2,11 @@
 
 import base64
 import os
+import re
 import ssl
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import certifi
@@ -16,7 +18,7 @@ from requests.utils import get_environ_proxies, should_bypass_proxies
 from gpuenv._version import __version__
 from gpuenv.errors import InputError
 from gpuenv.index.credentials import authority_files
-from gpuenv.index.faults import FetchError, TimedOutError, TransientError, UnreachableError
+from gpuenv.index.faults import TRUST_AUTHORITY, FetchError, TimedOutError, TransientError, UnreachableError
 from gpuenv.index.model import Sources
 from gpuenv.index.urls import Login, origin
 
@@ -109,7 +111,7 @@ class Connections(HTTPAdapter):
 def is_trusted(url: str, sources: Sources) -> bool:
     _, host, port = origin(url)
     names = {name.lower().rpartition("://")[2].rstrip("/") for name in sources.trusted_hosts}
-    return bool(names & {host, f"{host}:{port}", f"[{host}]", f"[{host}]:{port}"})
+    return bool(names & {"*", host, f"{host}:{port}", f"[{host}]", f"[{host}]:{port}"})
 
 
 def _tls_context(sources: Sources, checked: bool) -> ssl.SSLContext:
@@ -121,13 +123,15 @@ def _tls_context(sources: Sources, checked: bool) -> ssl.SSLContext:
             context.verify_mode = ssl.CERT_NONE
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
         elif sources.cert and os.path.isdir(sources.cert):
-            context.load_verify_locations(capath=sources.cert)
+            _load_folder(context, sources.cert)
         elif sources.cert:
             for path in authority_files(sources.cert):
                 context.load_verify_locations(path)
         else:
             context.load_default_certs()
             context.load_verify_locations(certifi.where())
+            for folder in filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep)):
+                _load_folder(context, folder)
         if loading := sources.client_cert:
             context.load_cert_chain(loading, password="")
     except OSError as error:
@@ -136,6 +140,17 @@ def _tls_context(sources: Sources, checked: bool) -> ssl.SSLContext:
             hints=["name a PEM file in `cert` or `client-cert`, PIP_CERT or SSL_CERT_FILE"],
         ) from error
     return context
+
+
+def _load_folder(context: ssl.SSLContext, folder: str) -> None:
+    """OpenSSL finds only the files that are named by their hash, where uv reads any."""
+    context.load_verify_locations(capath=folder)
+    with suppress(OSError):
+        names = os.listdir(folder)
+        if not any(re.fullmatch(r"[0-9a-f]{8}\.\d+", name) for name in names):
+            for name in names:
+                with suppress(OSError):
+                    context.load_verify_locations(os.path.join(folder, name))
 
 
 def _causes(error: BaseException) -> list[BaseException]:
@@ -159,7 +174,7 @@ def translate(url: str, error: BaseException, timeout: float) -> FetchError:
         return FetchError(
             url,
             f"its certificate is not trusted ({getattr(innermost, 'verify_message', detail)})",
-            hints=["for a private certificate authority, name its PEM file in SSL_CERT_FILE or PIP_CERT"],
+            hints=[TRUST_AUTHORITY],
         )
     if has(urllib3.exceptions.ProxyError):
         return UnreachableError(url, f"the proxy failed ({detail})")

@@ -8,7 +8,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from gpuenv.index.model import Metadata
 
-_TORCH = re.compile(r"torch(?![\w.-])\s*(?:\[[^]]*\])?\s*\(?([^;)]*)\)?\s*(;.*)?", re.IGNORECASE)
+_TORCH = re.compile(r"torch(?![\w.-])(?:\[[^]]*\])?\(?([^;)]*)\)?(;.*)?", re.IGNORECASE)
 _CUDA_PACKAGE = re.compile(r"(nvidia|cuda)[-_]", re.IGNORECASE)
 _TRITON = re.compile(r"triton(?![\w.-])", re.IGNORECASE)
 
@@ -16,7 +16,8 @@ _TRITON = re.compile(r"triton(?![\w.-])", re.IGNORECASE)
 def torch_requirement(metadata: Metadata) -> SpecifierSet:
     """The versions of torch that are accepted; Windows builds' `+cu126` is left to the variant."""
     specifiers = SpecifierSet()
-    for match in filter(None, map(_TORCH.fullmatch, metadata.requires_dist)):
+    lines = ("".join(line.split()) for line in metadata.requires_dist)
+    for match in filter(None, map(_TORCH.fullmatch, lines)):
         if "extra" not in (match[2] or ""):
             try:
                 specifiers &= SpecifierSet(re.sub(r"\+[\w.]+", "", match[1]))

@@ -87,7 +87,7 @@ class _Transfer:
         first = next(chunks, b"")
         if response.status == 200:
             if faults.looks_like_html(first) and not file_name(self._url).endswith((".html", ".xml")):
-                raise faults.intercepted_error(self._url, "the file")
+                raise faults.InterceptedError(self._url, "the file")
             self.restart()
             total = response.length
             tag = response.headers.get("ETag", "W/")

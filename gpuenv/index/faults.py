@@ -7,11 +7,12 @@ from gpuenv.errors import NetworkError
 from gpuenv.text import printable, redact
 
 TRY_AGAIN = "check the network and any proxy (HTTPS_PROXY), then try again"
+TRUST_AUTHORITY = "for a private certificate authority, name its PEM file in SSL_CERT_FILE or PIP_CERT"
 _STATUS_HINTS = {
-    401: "give the index's user name and password in its URL (https://USER:PASSWORD@host/) or in ~/.netrc",
+    401: "give the index's password in ~/.netrc, or put `USER:PASSWORD@` before the host in its URL",
     403: "check the address, your password for it, and whether a firewall blocks its host",
     404: "check the address; if an index listed it, run `gpuenv cache refresh`",
-    407: "give the proxy's user name and password in HTTPS_PROXY (http://USER:PASSWORD@proxy:port)",
+    407: "the proxy wants a password: put `USER:PASSWORD@` before its host in HTTPS_PROXY",
     429: "the server limits requests; try again later",
 }
 
@@ -22,7 +23,18 @@ class FetchError(NetworkError):
     ) -> None:
         self.cause = printable(redact(cause))
         self.status = status
-        super().__init__(f"cannot fetch {printable(redact(url))}: {self.cause}", hints=hints)
+        # A signed address is secret in more ways than `redact` knows.
+        address = printable(redact(url).partition("?")[0])
+        super().__init__(f"cannot fetch {address}: {self.cause}", hints=hints)
+
+
+class InterceptedError(FetchError):
+    def __init__(self, url: str, expected: str) -> None:
+        super().__init__(
+            url,
+            f"the server sent a web page instead of {expected}",
+            hints=["a proxy or a sign-in page may be in the way: open the address in a browser"],
+        )
 
 
 class TransientError(FetchError):
@@ -58,12 +70,13 @@ def unreadable_error(url: str, error: OSError | ValueError) -> FetchError:
     return FetchError(url, cause, hints=["check the path and its permissions"])
 
 
-def intercepted_error(url: str, expected: str) -> FetchError:
-    return FetchError(
-        url,
-        f"the server sent a web page instead of {expected}",
-        hints=["a proxy or a sign-in page may be in the way: open the address in a browser"],
-    )
+def too_large_error(url: str, limit: int) -> FetchError:
+    return FetchError(url, f"it is larger than the limit of {size_text(limit)}", hints=["check the address"])
+
+
+def means_missing(forbidden_body: bytes) -> bool:
+    """S3, which serves PyTorch's index, answers 403 for what it lacks. Any other 403 may be a block."""
+    return b"AccessDenied" in forbidden_body
 
 
 def looks_like_html(start: bytes) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from gpuenv import cache
+from gpuenv.files import read_past
 from gpuenv.index import faults
 from gpuenv.index.faults import FetchError
 from gpuenv.index.model import DistFile
@@ -48,7 +49,9 @@ def read_local_page(url: str) -> Page:
             if not os.path.isfile(path):
                 return Page(url, 200, listing)
         with path.open("rb") as file:
-            body = file.read(MAX_PAGE_BYTES)
+            body = read_past(file, MAX_PAGE_BYTES)
+        if len(body) > MAX_PAGE_BYTES:
+            raise faults.too_large_error(url, MAX_PAGE_BYTES)
         linked = parse_page(body, path.as_uri())
     except (FileNotFoundError, NotADirectoryError):
         return Page(url, 404, {})
@@ -83,8 +86,7 @@ def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: b
         reply = transport.fetch(
             url, {"Accept": _ACCEPT, **(kept.validators if kept else {})}, limit=MAX_PAGE_BYTES, quick=quick
         )
-        # S3, which serves PyTorch's index, says 403 for a missing page. Any other 403 may be a block.
-        blocked = reply.status == 403 and (login is not None or b"AccessDenied" not in reply.body)
+        blocked = reply.status == 403 and (login is not None or not faults.means_missing(reply.body))
         if blocked and kept and kept.status == 200:
             raise faults.status_error(url, reply.status)
         page = _page(url, reply, kept)
@@ -92,14 +94,12 @@ def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: b
         if not kept or kept.status != 200 or refresh or error.status == 401:
             raise
         day = time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.checked))
-        transport.reporter.warn(f"{error.message}; using the copy from {day}, which may be out of date")
+        transport.doubt(f"{error.message}; using the copy from {day}, which may be out of date")
         return kept
     if blocked:
         host = urlsplit(url).netloc
-        transport.reporter.warn(
-            f"{host} answered 403 Forbidden; the pages it refused are taken to be missing"
-        )
-        page = page._replace(lifetime=0)
+        transport.doubt(f"{host} answered 403 Forbidden; the pages it refused are taken to be missing")
+        return page
     if not _holds_secrets(page):
         cache.store(PAGES, key, page)
         return page
@@ -117,10 +117,12 @@ def _page(url: str, reply: Reply, kept: Page | None) -> Page:
         return Page(url, reply.status, {}, now, min(_lifetime(url, reply), MISSING_FRESH_SECONDS))
     if reply.status != 200:
         raise faults.status_error(url, reply.status)
+    if not reply.body.strip():
+        raise FetchError(url, "the server sent an empty answer")
     try:
         listing = parse_page(reply.body, reply.url)
     except NotAnIndexError as error:
-        raise faults.intercepted_error(url, "a list of packages") from error
+        raise faults.InterceptedError(url, "a list of packages") from error
     asked = {"ETag": "If-None-Match"} if "ETag" in reply.headers else {"Last-Modified": "If-Modified-Since"}
     validators = {question: reply.headers[name] for name, question in asked.items() if name in reply.headers}
     return Page(url, 200, listing, now, _lifetime(url, reply), validators)

@@ -14,6 +14,8 @@ from gpuenv.index.urls import escaped, is_local
 
 MAX_PAGE_BYTES = 128 * 2**20
 MAX_FILENAME = 255
+MAX_BASE = 2048
+"""Every link repeats the `<base>` address, so a long one would multiply the size of a page."""
 
 Listing = dict[str, list[DistFile]]
 """A page's files by normalized project name."""
@@ -23,6 +25,7 @@ _TAG = r"""(?i)<(a|base)\s([^<>"']*(?:(?:"[^"]*"|'[^']*')[^<>"']*)*)>"""
 _ATTRIBUTE = r"""([^\s=]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?"""
 _COMMENT = r"(?s)<!--.*?(?:-->|\Z)"
 _EMPTY_INDEX = r"(?i)links for |index of |directory listing|simple index|pypi:repository-version"
+_SENDS_ELSEWHERE = r"(?i)<(?:script|i?frame|form)\b|http-equiv=[\"']?refresh"
 _FILENAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9._+!-]*)\.(whl|tar\.gz|tgz|tar\.bz2|tar\.xz|zip)")
 
 
@@ -91,14 +94,16 @@ def list_folder(folder: Path) -> Listing:
 
 def _is_empty_index(text: str, url: str) -> bool:
     """Whether a page without files still looks like an index: nothing but links and a usual heading."""
+    if re.search(_EMPTY_INDEX, text):
+        return True
     prose = re.sub(r"<[^<>]*>", " ", re.sub(r"(?i)<a\s[^<>]*>[^<]*", "", re.sub(_COMMENT, "", text)))
-    return re.search(_EMPTY_INDEX, text) is not None or all(word in url for word in prose.split()[:20])
+    return not re.search(_SENDS_ELSEWHERE, text) and all(word in url for word in prose.split(None, 20)[:20])
 
 
 def _html_links(text: str, url: str) -> tuple[str, list[_Link]]:
     from html import unescape
 
-    links = []
+    links, base = [], None
     attributes_of = re.compile(_ATTRIBUTE).findall
     for tag, inside in re.findall(_TAG, re.sub(_COMMENT, "", text)):
         found = {
@@ -106,7 +111,9 @@ def _html_links(text: str, url: str) -> tuple[str, list[_Link]]:
         }
         href = unescape(found.get("href", "")).strip()
         if len(tag) > 1:
-            url = _joined(url, href) or url
+            if len(href) > MAX_BASE:
+                raise NotAnIndexError
+            base = base or (href and _joined(url, href))  # as in a browser, only the first counts
             continue
         metadata = found.get("data-core-metadata", found.get("data-dist-info-metadata", "false"))
         size = found.get("data-size", "")
@@ -120,7 +127,7 @@ def _html_links(text: str, url: str) -> tuple[str, list[_Link]]:
                 has_metadata=metadata != "false",
             )
         )
-    return url, links
+    return base or url, links
 
 
 def _json_links(text: str) -> Iterator[_Link]:

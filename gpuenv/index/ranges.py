@@ -109,12 +109,14 @@ def remote_size(transport: Transport, url: str) -> int | None:
 
     def attempt() -> int | None:
         with transport.request(url, {"Range": "bytes=0-0"}, quick=True) as response:
-            if response.status in (403, 404, 410):
+            if response.status in (404, 410):
+                return None
+            if response.status == 403 and faults.means_missing(response.read(MAX_WHOLE_FILE_BYTES)):
                 return None
             if response.status not in (200, 206):
                 raise faults.status_error(url, response.status)
             if faults.looks_like_html(next(response.chunks(), b"")):
-                raise faults.intercepted_error(url, "the file")
+                raise faults.InterceptedError(url, "the file")
             return content_range(response)[1] if response.status == 206 else response.length or 0
 
     return transport.retrying(url, attempt, quick=True)
@@ -158,7 +160,7 @@ class HttpFile(RemoteFile):
             else:
                 raise faults.status_error(self.url, response.status)
         if start == 0 and faults.looks_like_html(data):
-            raise faults.intercepted_error(self.url, "the file")
+            raise faults.InterceptedError(self.url, "the file")
         if start + len(data) == self.size:
             self._tail = data
         else:

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from gpuenv import cache
 from gpuenv.errors import NetworkError
+from gpuenv.index.faults import FetchError, TransientError
 from gpuenv.index.model import DistFile
 from gpuenv.index.shipped import INDEX_WHEELS, shipped_tables
 from gpuenv.index.urls import as_url, is_local, local_path
@@ -27,7 +28,7 @@ _ONE_PAGE = "{project}/"
 _FLAT_PAGE = "torch_stable.html"
 # PyTorch's own pages, those of repository managers, and one flat page for each variant.
 _VARIANT_PAGES = ("{variant}/{project}/", "{variant}/simple/{project}/", "{variant}/")
-_LINKED_FOLDER = re.compile(r"""href=["']?(?:[^"'\s>]*/)?([\w.]+)/?["'\s>]""", re.IGNORECASE)
+_LINKED_FOLDER = re.compile(r"""href=["']?(?:[^"'\s>=]*/)?([\w.]+)/?["'\s>]""", re.IGNORECASE)
 
 
 def channel_root(torch_index: str, channel: str) -> str:
@@ -125,13 +126,20 @@ class TorchIndex:
         key = redact(self.root)
         offline = self._client.sources.offline
         variants: list[str] | None = cache.load("variant-folders", key, None if offline else 600)
-        if variants is None:
+        if variants is None and not offline:
             try:
-                names = _LINKED_FOLDER.findall(self._client.get(f"{self.root}/").decode(errors="replace"))
-            except NetworkError:
-                names = []
-            variants = sorted(set(filter(is_variant, names)))[:MAX_VARIANTS]
-            if not offline:
+                variants = self._linked_variants()
                 cache.store("variant-folders", key, variants)
+            except TransientError as error:
+                self._client.doubt(f"{error.message}; only the variants in gpuenv's data are looked for")
         known = (name for row in shipped_tables().rows(INDEX_WHEELS) for name in row["folders"].split())
         return variants or sorted(set(filter(is_variant, known)))
+
+    def _linked_variants(self) -> list[str]:
+        try:
+            listing = self._client.get(f"{self.root}/").decode(errors="replace")
+        except TransientError:
+            raise
+        except FetchError:  # many mirrors list no folders
+            return []
+        return sorted(set(filter(is_variant, _LINKED_FOLDER.findall(listing))))[:MAX_VARIANTS]

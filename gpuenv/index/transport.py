@@ -81,9 +81,7 @@ class Response:
 
     def read(self, limit: int) -> bytes:
         """The body, decompressed, unless it passes `limit` or merely trickles in."""
-        too_large = FetchError(
-            self.url, f"it is larger than the limit of {size_text(limit)}", hints=["check the address"]
-        )
+        too_large = faults.too_large_error(self.url, limit)
         if (self.length or 0) > limit:
             raise too_large
         body, started = bytearray(), time.monotonic()
@@ -110,12 +108,19 @@ class Transport:
         self.reporter = reporter
         self.credentials = Credentials(sources)
         self.traffic = Traffic()
+        self.doubts: list[str] = []
         self.without_suffix_ranges: set[tuple[str, str, int]] = set()
         self._quick_seconds = _quick_seconds()
         self._once = Once()
         self._counting = threading.Lock()
         self._slots = threading.Semaphore(MAX_PARALLEL_REQUESTS)
         self._given_up: dict[tuple[str, str, int], FetchError] = {}
+
+    def doubt(self, message: str) -> None:
+        """Warn of a fault that was worked around, and may have changed the answer."""
+        if message not in self.doubts:
+            self.doubts.append(message)
+            self.reporter.warn(message)
 
     def fetch(
         self, url: str, headers: Mapping[str, str] | None = None, *, limit: int, quick: bool = False

@@ -19,7 +19,7 @@ MAX_VERSION_FILE_BYTES = 64 * 2**10
 
 _VARIANT = re.compile(r"cu\d{2,3}|rocm\d+(?:\.\d+)*|cpu|xpu", re.ASCII)
 _CUDA_RUNTIME_PIN = re.compile(
-    r"(?:nvidia[-_]cuda[-_]runtime(?:[-_]cu\d+)?|cuda[-_]toolkit(?:\[[^]]*\])?)\s*\(?\s*==\s*(\d+)\.(\d)"
+    r"(?:nvidia[-_]cuda[-_]runtime(?:[-_]cu\d+)?|cuda[-_]toolkit(?:\[[^]]*\])?)[\s(]*==\s*(\d+)\.(\d)"
 )
 _FIRST_WITH_VARIANTS = {"torchvision": Version("0.3"), "torchaudio": Version("0.10")}
 

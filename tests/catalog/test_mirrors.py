@@ -11,6 +11,7 @@ from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.target import Platform
+from tests.support.servers import serve, status
 
 TAG = "cp312-cp312-linux_aarch64"
 FILES = {
@@ -93,3 +94,16 @@ def test_a_folder_on_disk(tmp_path, as_url):
         for name in names:
             (tmp_path / variant / name).touch()
     assert found(tmp_path.as_uri() if as_url else str(tmp_path), "torch") == TORCH
+
+
+def test_a_root_that_fails_for_now_is_warned_of_and_asked_again():
+    with serve() as server:
+        server.add("/whl/", '<a href="cu124/"> <a href="cu140/">')
+        for variant in ("cu124", "cu140"):
+            server.add(f"/whl/{variant}/torch/", f'<a href="../{quote(FILES[variant][0])}">')
+        server.fail("/whl/", status(503))
+        sources = Sources(index_url=None, torch_index=f"{server.url}/whl", retries=0)
+        for variants, doubts in (({"cu124"}, 1), ({"cu124", "cu140"}, 0)):
+            client = IndexClient(sources)
+            builds = Catalog(client, Platform.LINUX_AARCH64).builds("torch")
+            assert ({build.variant for build in builds}, len(client.doubts)) == (variants, doubts)

@@ -1,5 +1,6 @@
 """Passwords, certificates and proxies: the client and uv must both get through, and leak nothing."""
 
+import shutil
 import sys
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from gpuenv import cache
 from gpuenv.errors import InputError, NetworkError
+from gpuenv.text import redact
 from gpuenv.tools import run_uv
 from tests.support.servers import redirect, refusing_url, serve, status
 from tests.support.wheels import make_wheel
@@ -51,7 +53,7 @@ def test_a_missing_or_wrong_password_says_where_to_give_one(server, connect, log
         connect(index_url=server.with_login(server.index_url, login) if login else server.index_url).project(
             "x"
         )
-    assert ".netrc" in caught.value.hints[0]
+    assert "USER:PASSWORD@" in redact(caught.value.hints[0])
     assert "wr0ng" not in str(caught.value)
 
 
@@ -61,6 +63,13 @@ def test_netrc(server, connect, entry):
     server.publish(*DEMO)
     (Path.home() / ".netrc").write_text(f"{entry} login bob password pw\n")
     assert_both_get_through(connect())
+
+
+def test_netrc_has_the_password_of_a_user_named_in_the_url(server, connect):
+    server.login = "bob:pw"
+    server.publish(*DEMO)
+    (Path.home() / ".netrc").write_text("machine 127.0.0.1 login bob password pw\n")
+    assert len(connect(index_url=server.index_url.replace("://", "://bob@")).project("demo")) == 1
 
 
 def test_netrcs_default_entry_is_for_the_users_indexes_only(server, connect):
@@ -110,6 +119,18 @@ def test_a_torch_mirrors_password_serves_for_direct_urls(server, other, connect)
 def test_a_private_authority(connect, certificates, monkeypatch, variable):
     authority, host = certificates
     monkeypatch.setenv(variable, "127.0.0.1" if variable == "PIP_TRUSTED_HOST" else str(authority))
+    with serve(host) as secure:
+        secure.publish(*DEMO)
+        assert_both_get_through(connect(index_url=secure.index_url))
+
+
+def test_a_folder_of_authorities_counts_and_a_stale_file_does_not(
+    connect, certificates, monkeypatch, tmp_path
+):
+    authority, host = certificates
+    shutil.copy(authority, tmp_path)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "gone.pem"))
     with serve(host) as secure:
         secure.publish(*DEMO)
         assert_both_get_through(connect(index_url=secure.index_url))

@@ -6,6 +6,7 @@ from email.utils import formatdate
 import pytest
 
 from gpuenv.errors import InputError, NetworkError
+from gpuenv.index import page_cache
 from gpuenv.index.pages import MAX_PAGE_BYTES
 from tests.support.servers import cut_after, hang, redirect, refusing_url, sign_in_page, status, trickle
 from tests.support.wheels import make_wheel
@@ -108,9 +109,13 @@ def test_quick_survives_a_passing_fault(server, connect):
     assert len(connect().page(f"{server.index_url}/demo/", quick=True)) == 1
 
 
-def test_a_sign_in_page_is_not_an_empty_project(server, connect):
-    server.fail("*", sign_in_page())
-    with pytest.raises(NetworkError, match="a web page instead of a list of packages"):
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [(sign_in_page(), "a web page instead of a list of packages"), (status(200), "an empty answer")],
+)
+def test_what_is_no_index_page_is_not_an_empty_project(server, connect, fault, message):
+    server.fail("*", fault)
+    with pytest.raises(NetworkError, match=message):
         connect().project("demo")
     assert len(connect().project("demo")) == 1
 
@@ -136,3 +141,17 @@ def test_the_limit_counts_decompressed_bytes(server, connect):
     assert connect().get(url, limit=10**6) == bytes(10**6)
     with pytest.raises(NetworkError, match="larger than the limit"):
         connect().get(url, limit=10**5)
+
+
+def test_a_local_page_past_the_limit_is_not_cut_short(connect, tmp_path, monkeypatch):
+    monkeypatch.setattr(page_cache, "MAX_PAGE_BYTES", 30)
+    (tmp_path / "links.html").write_text('<a href="demo-1.0.tar.gz"> <a href="demo-2.0.tar.gz">')
+    with pytest.raises(NetworkError, match="larger than the limit"):
+        connect().page(str(tmp_path / "links.html"))
+
+
+def test_the_query_of_a_signed_address_is_not_shown(server, other, connect):
+    server.fail_always("*", redirect(f"{other.add('/blob', 'x' * 100)}?jwt=s3cret"))
+    other.fail_always("*", cut_after(1))
+    with pytest.raises(NetworkError, match=f"^cannot fetch {other.url}/blob: "):
+        connect().project("demo")

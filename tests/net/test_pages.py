@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from gpuenv.index.model import DistFile
-from gpuenv.index.pages import NotAnIndexError, name_and_version, parse_page
+from gpuenv.index.pages import MAX_BASE, NotAnIndexError, name_and_version, parse_page
 
 PAGE = "https://index.test/whl/cu126/demo/"
 WHEEL = "demo-1.0-py3-none-any.whl"
@@ -127,6 +127,9 @@ def test_an_empty_index_has_no_files(text):
     "text",
     [
         f'<h1>Blocked</h1>{PAGE} is not allowed. <a href="/help">Help</a>',
+        '<html><meta http-equiv="refresh" content="0; url=/login"></html>',
+        '<div id="root"></div><script src="/login.js"></script>',
+        f'<base href="/{"x" * MAX_BASE}/"><a href="{WHEEL}">',
         '{"error": "sign in"}',
         '{"files": [',
         '{"meta": {"api-version": "2.0"}, "files": []}',
@@ -135,6 +138,11 @@ def test_an_empty_index_has_no_files(text):
 def test_other_pages_are_not_taken_for_empty_indexes(text):
     with pytest.raises(NotAnIndexError):
         files_on(text)
+
+
+def test_only_the_first_base_counts():
+    [file] = files_on(f'<base target="x"><base href="/first/"><base href="second/"><a href="{WHEEL}">')
+    assert file.url == f"https://index.test/first/{WHEEL}"
 
 
 PIECES = [

@@ -10,7 +10,7 @@ from gpuenv.index.metadata import parse_metadata
 from gpuenv.index.model import DistFile, Metadata
 from gpuenv.index.ranges import MAX_WHOLE_FILE_BYTES
 from tests.support.servers import cut_after, redirect, sign_in_page, status
-from tests.support.wheels import metadata_text
+from tests.support.wheels import make_wheel, metadata_text, write_wheel
 
 NAME = "demo-1.0-py3-none-any.whl"
 DECLARED = Metadata(("numpy>=1", "torch==2.7.1"), ">=3.9")
@@ -169,3 +169,25 @@ def test_probing_for_a_file_that_no_page_lists(server, other, connect, tmp_path,
     server.fail("/blocked", sign_in_page())
     with pytest.raises(NetworkError, match="a web page"):
         connect().size_of(f"{server.url}/blocked")
+
+
+def test_a_probe_takes_only_s3s_403_for_a_missing_file(server, connect):
+    server.fail("/s3", status(403, b"<Error><Code>AccessDenied</Code></Error>"))
+    assert connect().size_of(f"{server.url}/s3") is None
+    server.fail("/asset", status(403, b"blocked"))
+    url = server.add("/asset", DATA)
+    with pytest.raises(NetworkError, match="403 Forbidden"):
+        connect().size_of(url)
+    assert connect().size_of(url) == len(DATA)
+
+
+@pytest.mark.parametrize("place", ["file:///srv/x", "/srv/x", "../x", "git+file:///srv/x"])
+def test_a_remote_wheel_cannot_require_a_local_file(server, connect, tmp_path, place):
+    harmless = ("a @ https://a.test/a.zip", "b@git+ssh://git@b.test/b", "c ; platform_release == 'x@y'")
+    requires = (*harmless, f"x @ {place}")
+    server.publish(*make_wheel("demo", "1.0", requires=requires))
+    for client in (connect(), connect()):
+        assert client.metadata(client.project("demo")[0]).requires_dist == harmless
+        assert place in client.reporter.warnings[0]
+    local = write_wheel(tmp_path, "demo", "1.0", requires=requires)
+    assert connect().metadata(DistFile(NAME, local.as_uri(), "1.0")).requires_dist == requires

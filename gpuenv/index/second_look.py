@@ -1,0 +1,73 @@
+"""uv takes some faults for missing packages and quietly chooses others. Our own client looks again."""
+
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+
+from gpuenv.errors import NetworkError
+from gpuenv.index.client import IndexClient
+from gpuenv.index.faults import InterceptedError, TransientError, status_error
+from gpuenv.index.pages import normalize
+
+UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug"}
+"""The variable that makes uv tell what it passed over."""
+
+_NO_VERSION = r"(?m)^DEBUG No compatible version found for: ([\w.-]+)"
+_UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
+
+
+def look_again(client: IndexClient, log: str, chosen: Iterable[str] = ()) -> None:
+    """Raise, or add to `client.doubts`, where a fault shaped the outcome of a `uv pip compile`.
+
+    `log` is its standard error under `UV_LOG`, and `chosen` the packages that it took from an index.
+    """
+    sources = client.sources
+    if sources.offline:
+        return
+    unreadable: dict[str, list[str]] = {}
+    for name, version in re.findall(_UNREADABLE, log):
+        unreadable.setdefault(name, []).append(version)
+    missing = dict.fromkeys(re.findall(_NO_VERSION, log))
+    pending = [client.submit(_ask_every_index, client, name) for name in missing]
+    pending += [client.submit(_read_release, client, *releases) for releases in unreadable.items()]
+    if sources.find_links or (sources.extra_index_urls and not sources.first_index):
+        pending += [client.submit(_ask_rivals, client, name) for name in chosen]
+    for future in pending:
+        with suppress(TransientError):  # uv stops at these itself, so it did not meet them
+            future.result()
+
+
+def _page_of(index: str, name: str) -> str:
+    return f"{index.rstrip('/')}/{normalize(name)}/"
+
+
+def _ask_every_index(client: IndexClient, name: str) -> None:
+    """To uv, a 401, a 403 and a sign-in page all mean that the project has no releases."""
+    sources = client.sources
+    for index in filter(None, (*sources.extra_index_urls, sources.index_url)):
+        page = client.refresh(_page_of(index, name))
+        if sources.first_index and page.status == 200:
+            break
+        if sources.first_index and page.status == 403 and index != sources.index_url:
+            raise status_error(page.url, page.status)
+
+
+def _ask_rivals(client: IndexClient, name: str) -> None:
+    """Where one source fails uv takes another's release. What no other has came from the main index."""
+    sources = client.sources
+    pages = [*(_page_of(index, name) for index in sources.extra_index_urls), *sources.find_links]
+    if any(client.refresh(page).files(normalize(name)) for page in pages):
+        _ask_every_index(client, name)
+
+
+def _read_release(client: IndexClient, name: str, versions: list[str]) -> None:
+    """A release may be damaged for good, and then an older one is right; a proxy's page is an error."""
+    try:
+        for wheel in [f for f in client.project(name) if f.is_wheel and f.version == versions[0]][:1]:
+            client.metadata(wheel)
+    except InterceptedError:
+        raise
+    except NetworkError as error:
+        client.reporter.detail(error.message)
+    others = f" and {len(versions) - 1} more of its releases" * (len(versions) > 1)
+    client.doubt(f"uv passed over {name} {versions[0]}{others}, whose metadata it could not read")

@@ -1,0 +1,99 @@
+"""The faults at which the real uv quietly chooses something else."""
+
+import sys
+
+import pytest
+
+from gpuenv.errors import NetworkError
+from gpuenv.index.second_look import UV_LOG, look_again
+from gpuenv.tools import run_uv
+from tests.support.servers import sign_in_page, status
+from tests.support.wheels import make_wheel, write_wheel
+
+
+@pytest.fixture(autouse=True)
+def releases(server):
+    server.publish(*make_wheel("demo", "1.0"))
+    server.publish(*make_wheel("demo", "2.0", requires=["dep"]))
+    for version in ("1.0", "2.0"):
+        server.publish(*make_wheel("dep", version), sidecar=True)
+
+
+def compiled(client):
+    command = [
+        "pip",
+        "compile",
+        "-",
+        "--no-header",
+        "--no-annotate",
+        "--no-cache",
+        "--python",
+        sys.executable,
+    ]
+    done = run_uv(command, client.sources, stdin="demo", environment=UV_LOG)
+    look_again(client, done.stderr, [pin.partition("==")[0] for pin in done.stdout.split()])
+    return done.stdout.split()
+
+
+def test_without_a_fault_nothing_is_asked(connect):
+    client = connect()
+    assert compiled(client) == ["demo==2.0", "dep==2.0"]
+    assert (client.traffic.requests, client.doubts) == (0, [])
+
+
+@pytest.mark.parametrize(
+    ("path", "fault", "message"),
+    [
+        ("/simple/dep/", sign_in_page(), "a web page instead of a list"),
+        ("/simple/dep/", status(401), "401 Unauthorized"),
+        ("/simple/dep/", status(403), "403 Forbidden"),
+        ("/files/dep-2.0*", sign_in_page(), "a web page instead of the file"),
+        ("/files/*", sign_in_page(), "a web page instead of the file"),
+    ],
+)
+def test_a_fault_is_an_error_even_with_a_fresh_copy_of_the_page(server, connect, path, fault, message):
+    connect().project("dep")
+    server.fail_always(path, fault)
+    with pytest.raises(NetworkError, match=message):
+        compiled(connect())
+
+
+@pytest.mark.parametrize("path", ["/files/dep-2.0*", "/files/dep-2.0*.metadata"])
+def test_a_damaged_release_is_passed_over_aloud(server, connect, path):
+    server.fail_always(path, status(200, b"damaged"))
+    client = connect()
+    assert compiled(client) == ["demo==2.0", "dep==1.0"]
+    assert client.doubts == ["uv passed over dep 2.0, whose metadata it could not read"]
+
+
+def test_a_project_that_is_really_missing_is_no_fault(server, connect):
+    server.fail_always("/simple/dep/", status(404))
+    client = connect()
+    assert (compiled(client), client.doubts) == (["demo==1.0"], [])
+
+
+@pytest.mark.parametrize("failing", ["server", "other"])
+def test_one_of_two_indexes_fails(request, other, connect, failing):
+    other.publish(*make_wheel("dep", "1.5"))
+    request.getfixturevalue(failing).fail_always("/simple/dep/", status(403))
+    client = connect(extra_index_urls=[other.index_url])
+    assert len(compiled(client)) == 2
+    assert "403 Forbidden" in client.doubts[0]
+    request.getfixturevalue(failing).fail_always("/simple/dep/", status(401))
+    with pytest.raises(NetworkError, match="401 Unauthorized"):
+        compiled(connect(extra_index_urls=[other.index_url]))
+
+
+def test_an_old_wheel_in_a_folder_does_not_hide_a_fault(server, connect, tmp_path):
+    write_wheel(tmp_path, "dep", "0.1")
+    server.fail_always("/simple/dep/", sign_in_page())
+    with pytest.raises(NetworkError, match="a web page"):
+        compiled(connect(find_links=[str(tmp_path)]))
+
+
+def test_a_private_name_stays_with_the_first_index(server, other, connect, monkeypatch):
+    monkeypatch.setenv("UV_INDEX", other.index_url)
+    other.fail_always("/simple/dep/", status(403))
+    with pytest.raises(NetworkError, match="403 Forbidden"):
+        compiled(connect())
+    assert server.paths("/simple/dep/") == []

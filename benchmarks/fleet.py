@@ -63,6 +63,11 @@ def ssh_rows(folder, env):
             commands = ([GPUENV, "detect", "--ssh", f"{kind}[0-{last}]"] for last in (SSH_HOSTS - 1, 0))
             every, one = (seconds(command, env, runs=3) for command in commands)
             yield f"{SSH_HOSTS} ssh hosts / one, each nvidia-smi call taking {delay} s", every, one, 5
+        # Eight at a time, as sshd drops some of more than ten and nothing here would try them again.
+        bare = ["/bin/sh", "-c", f"seq 0 {SSH_HOSTS - 1} | xargs -P 8 -I N ssh quickN true"]
+        ours = [GPUENV, "detect", "--ssh", f"quick[0-{SSH_HOSTS - 1}]"]
+        every, logins = (seconds(command, env, runs=3) for command in (ours, bare))
+        yield f"{SSH_HOSTS} ssh hosts / {SSH_HOSTS} times `ssh true`", every, logins, None
 
 
 def main():

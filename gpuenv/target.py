@@ -68,6 +68,12 @@ class Machine:
     assumed: frozenset[str] = frozenset()
     """Which of `driver`, `glibc` and `platform` nobody stated."""
 
+    def renamed(self, name: str) -> Machine:
+        """Like `replace`, but several times as quick, for a fleet's thousands of nodes."""
+        machine = object.__new__(Machine)
+        machine.__dict__.update(self.__dict__, name=name)
+        return machine
+
 
 class Device(NamedTuple):
     """One kind of GPU under one driver: the unit that compatibility is judged for."""
@@ -101,14 +107,19 @@ class Target:
         return min((machine.glibc for machine in self.machines if machine.glibc), default=None)
 
     @cached_property
+    def _distinct(self) -> list[Machine]:
+        """One of the machines that share their GPUs and driver, as the nodes of one kind do."""
+        return list({(id(machine.gpus), id(machine.driver)): machine for machine in self.machines}.values())
+
+    @cached_property
     def gpus(self) -> list[Gpu]:
         """Each kind of GPU once."""
-        return list(dict.fromkeys(gpu for machine in self.machines for gpu in machine.gpus))
+        return list(dict.fromkeys(gpu for machine in self._distinct for gpu in machine.gpus))
 
     @cached_property
     def devices(self) -> list[Device]:
         """Each pair of GPU and driver once."""
-        pairs = dict.fromkeys((gpu, machine.driver) for machine in self.machines for gpu in machine.gpus)
+        pairs = dict.fromkeys((gpu, machine.driver) for machine in self._distinct for gpu in machine.gpus)
         return [Device(gpu, gpu.capability, driver) for gpu, driver in pairs if gpu.capability]
 
     def on(self, platform: Platform) -> Target:

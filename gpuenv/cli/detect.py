@@ -52,6 +52,8 @@ def command(
     ] = None,
 ) -> None:
     """Describe this machine, or the machines that the options name."""
+    from gpuenv.hardware.fleet import other_vendor_notes
+
     reporter = output.reporter
     if str(output_file) == "-":
         raise InputError("`-o` needs a file to update", hints=["`--json` prints the machines instead"])
@@ -62,6 +64,7 @@ def command(
         *notes,
         *(f"`{gpu.name}` does not say which GPU it is; name it with `--gpu`" for gpu in unsettled),
     ]
+    warnings += [note for note in other_vendor_notes(machines) if note not in notes]
     if machines[0].login_node:
         warnings.append(
             "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes"

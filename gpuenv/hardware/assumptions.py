@@ -1,7 +1,6 @@
 """From descriptions to machines. Whatever nobody stated is assumed, and every assumption is told."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from gpuenv.compat import Driver, DriverVersion
 from gpuenv.data import toolkits
@@ -16,14 +15,6 @@ from gpuenv.text import listing
 DEFAULT_DRIVER_BRANCH = 535
 # Windows numbers its releases of branch 470 up to 475, and of 580 up to 582.
 _BRANCH_WIDTH = 10
-
-
-class _Completed(NamedTuple):
-    platform: Platform
-    driver: Driver | None
-    glibc: tuple[int, int] | None
-    assumed: frozenset[str]
-    told: tuple[str, ...]
 
 
 def _first_branch(gpu: Gpu) -> int:
@@ -118,7 +109,8 @@ def _assumed_platform(description: Description) -> Platform:
     return here
 
 
-def _complete(name: str, description: Description) -> _Completed:
+def _complete(name: str, description: Description) -> tuple[Machine, list[str]]:
+    """The machine, and what to tell about it. `{for}` marks the place for the machines' names."""
     from gpuenv.tags import DEFAULT_GLIBC  # slow to import, and `detect --json` needs no default
 
     platform = description.platform or _assumed_platform(description)
@@ -142,19 +134,18 @@ def _complete(name: str, description: Description) -> _Completed:
         told.append(f"assuming {listing(assumed.values())}{{for}}; say otherwise with {options}")
     if driver and description.cuda and driver.cuda != description.cuda:
         told.append(f"not using CUDA {description.cuda}{{for}}: {driver} is for CUDA {driver.cuda}")
-    return _Completed(platform, driver, glibc, frozenset(assumed), tuple(told))
+    gpus, others = description.gpus, description.other_gpus
+    return Machine(name, platform, gpus, driver, glibc, other_gpus=others, assumed=frozenset(assumed)), told
 
 
 def complete(hosts: Iterable[Host]) -> tuple[list[Machine], list[str]]:
     """The machines, and a note for each assumption. Each kind of machine is worked out once."""
-    kinds: dict[Description, _Completed] = {}
+    kinds: dict[Description, tuple[Machine, list[str]]] = {}
     concerned: dict[str, list[str]] = {}
     machines = []
     for name, description in hosts:
-        kind = kinds.get(description) or kinds.setdefault(description, _complete(name, description))
-        platform, driver, glibc, assumed, told = kind
-        gpus, others = description.gpus, description.other_gpus
-        machines.append(Machine(name, platform, gpus, driver, glibc, other_gpus=others, assumed=assumed))
+        first, told = kinds.get(description) or kinds.setdefault(description, _complete(name, description))
+        machines.append(first.renamed(name))
         for note in told:
             concerned.setdefault(note, []).append(name)
     return machines, [

@@ -1,5 +1,6 @@
 """The tables of known cards: `gpus.csv` for NVIDIA's, `other_gpus.csv` for AMD's and Intel's."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -7,6 +8,11 @@ from gpuenv.compat import Capability
 from gpuenv.data import read_table
 
 NVIDIA_VENDOR_ID = 0x10DE
+
+
+class PciDevice(NamedTuple):
+    vendor_id: int
+    device_id: int
 
 
 class Card(NamedTuple):
@@ -34,10 +40,17 @@ def cards_with_pci_id(device_id: int) -> list[Card]:
     return [card for card in cards() if wanted in card.pci_ids.split()]
 
 
-def other_card(vendor_id: int, device_id: int) -> tuple[str, str] | None:
-    """The name and torch variant family of an AMD or Intel chip; None for one that only drives a display."""
-    for row in read_table("other_gpus.csv"):
-        ids = range(int(row["first_id"], 16), int(row["last_id"], 16) + 1)
-        if vendor_id == int(row["vendor_id"], 16) and device_id in ids:
-            return row["name"], row["family"]
-    return None
+def other_gpus(devices: Sequence[PciDevice]) -> tuple[tuple[str, str], ...]:
+    """The name and torch variant family of each AMD or Intel chip that somebody may want to compute on.
+
+    Display chips are not in the table, and beside an NVIDIA card an integrated GPU is only that.
+    """
+    others = [device for device in devices if device.vendor_id != NVIDIA_VENDOR_ID]
+    return tuple(
+        (row["name"], row["family"])
+        for device in others
+        for row in read_table("other_gpus.csv")
+        if device.vendor_id == int(row["vendor_id"], 16)
+        and int(row["first_id"], 16) <= device.device_id <= int(row["last_id"], 16)
+        and (len(others) == len(devices) or not row["integrated"])
+    )

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
+import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,8 @@ from gpuenv.errors import ToolError
 from gpuenv.files import decode_text
 
 MAX_OUTPUT_BYTES = 512 * 2**20
+
+_COMPLAINT_LINES = 4
 
 
 class Outcome(NamedTuple):
@@ -40,22 +43,26 @@ def run_command(
             )
         except OSError as error:
             return Outcome(None, "", f"{arguments[0]}: {error.strerror}")
-        try:
-            process.communicate(stdin.encode(), timeout=timeout)
-        except subprocess.TimeoutExpired:
+        if not _finishes(process, stdin, timeout):
             return Outcome(None, "", f"no answer within {timeout:g} s")
-        finally:
-            _stop(process)
         output.seek(0)
         errors.seek(0)
         lines = [line.strip() for line in decode_text(errors.read(2**16)).splitlines() if line.strip()]
-        return Outcome(process.returncode, decode_text(output.read(MAX_OUTPUT_BYTES)), "; ".join(lines[-2:]))
+        complaint = "; ".join(lines[-_COMPLAINT_LINES:])
+        return Outcome(process.returncode, decode_text(output.read(MAX_OUTPUT_BYTES)), complaint)
 
 
-def _stop(process: "subprocess.Popen[bytes]") -> None:
-    """Ask first, so that srun cancels its job."""
-    process.terminate()
+def _finishes(process: "subprocess.Popen[bytes]", stdin: str, timeout: float) -> bool:
+    """Waits in a thread: subprocess's own time-out polls, which adds up over many hosts."""
+    waiter = threading.Thread(target=process.communicate, args=[stdin.encode()], daemon=True)
     try:
-        process.wait(2)
-    except subprocess.TimeoutExpired:
-        process.kill()
+        waiter.start()
+        waiter.join(timeout)
+        return not waiter.is_alive()
+    finally:
+        if process.returncode is None:
+            process.terminate()  # ask first, so that srun cancels its job
+            try:
+                process.wait(2)
+            except subprocess.TimeoutExpired:
+                process.kill()

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gpuenv.compat import Capability, CudaVersion, DriverVersion
 from gpuenv.errors import InputError
-from gpuenv.hardware.names import copies, lookup_gpu, means_no_gpu, other_family, split_count
+from gpuenv.hardware.names import check_gpu_count, copies, lookup_gpu, means_no_gpu, other_family, split_count
 from gpuenv.target import Gpu, Platform
 from gpuenv.text import listing
 
@@ -80,7 +80,7 @@ def platform_of(system: str, cpu: str) -> Platform | None:
 
 def with_system(description: Description, text: str) -> Description:
     """Adds what a text such as `Ubuntu 22.04 (aarch64)` or `Windows 11` says of the platform and glibc."""
-    text = text.lower().replace("x86-64", "x86_64")
+    text = text[:1000].lower().replace("x86-64", "x86_64")
     system = next((name for name, words in _SYSTEMS.items() if re.search(words, text)), "")
     cpu = re.search(r"x86_64|amd64|x64|aarch64|arm64|ppc64\w*|s390x|riscv64|armv7\w*|i686", text)
     if cpu:
@@ -89,7 +89,7 @@ def with_system(description: Description, text: str) -> Description:
             return description._replace(failure=f"gpuenv does not serve {system or 'linux'} on {cpu[0]}")
     else:
         platform = {"windows": Platform.WINDOWS_X86_64, "darwin": Platform.MACOS_ARM64}.get(system)
-    glibc = next((old for name, old in _OLD_GLIBC.items() if re.search(name, text[:200])), description.glibc)
+    glibc = next((old for name, old in _OLD_GLIBC.items() if re.search(name, text)), description.glibc)
     return description._replace(platform=platform, glibc=glibc, linux=system == "linux", wsl="wsl" in text)
 
 
@@ -102,6 +102,7 @@ def with_gpus(description: Description, names: Iterable[str]) -> Description:
             others += ((name, family),)
         elif not means_no_gpu(name):
             gpus += copies(lookup_gpu(name), count)
+        check_gpu_count(len(gpus) + len(others))
     return description._replace(gpus=gpus, other_gpus=others)
 
 
@@ -125,7 +126,7 @@ def reported_cuda(text: str | None) -> CudaVersion | None:
 
 
 def parse_driver(text: str) -> DriverVersion:
-    cleaned = re.sub(r"(?i)^[rv]|(\.x+|\.\*|-open|-server)+$", "", text.strip())
+    cleaned = re.sub(r"(?i)^[rv]|(\.x{1,3}|\.\*|-open|-server){1,4}$", "", text.strip())
     # Windows' Device Manager shows 560.94 as 32.0.15.6094.
     if device_manager := re.fullmatch(r"\d\d\.\d\d?\.1(\d)\.(\d\d)(\d\d)", cleaned, re.ASCII):
         cleaned = "{}{}.{}".format(*device_manager.groups())

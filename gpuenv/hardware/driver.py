@@ -12,6 +12,7 @@ from gpuenv.target import Gpu
 
 SMI_TIMEOUT_SECONDS = 60
 _SMI_FOLDERS = ("/usr/lib/wsl/lib", r"C:\Program Files\NVIDIA Corporation\NVSMI")
+_BLOCKED = "operating system"  # in both wordings of NVML_ERROR_OPERATING_SYSTEM
 
 
 class LocalGpu(NamedTuple):
@@ -28,6 +29,28 @@ class Answer(NamedTuple):
     cuda: CudaVersion | None = None
     error: str = ""
     source: str = ""
+
+
+def proves_a_gpu(error: str, *, wsl: bool) -> bool:
+    """Whether NVML or nvidia-smi gives this error only where there is a GPU, which PCI may not show."""
+    words = ("mismatch", "lost", "permission", "device handle", *[_BLOCKED] * wsl)
+    return any(word in error.lower() for word in words)
+
+
+def hides_gpus(error: str) -> bool:
+    """Whether a job that a scheduler gave no GPU can get this error, or none, from a working driver."""
+    return error in ("", "No devices were found") or _BLOCKED in error
+
+
+def driver_advice(error: str) -> str:
+    """What to do about a driver that gave this error."""
+    if "mismatch" in error.lower():
+        return "the driver was updated while the old one is still loaded: restart the machine"
+    if "permission" in error.lower():
+        return "let your user read and write /dev/nvidia*, usually by joining the `video` group"
+    if _BLOCKED in error:
+        return "allow this process the GPU; under WSL, run `wsl --update` and update the driver in Windows"
+    return "install or repair NVIDIA's driver, until `nvidia-smi` lists the GPU"
 
 
 def _text(value: str | bytes | None) -> str:
@@ -82,8 +105,12 @@ def ask_nvml() -> Answer | None:
         pynvml.nvmlInit()
         gpus = []
         for index in range(pynvml.nvmlDeviceGetCount()):
-            with contextlib.suppress(pynvml.NVMLError_NoPermission):  # a GPU of somebody else's job
+            try:
                 gpus.append(_read_device(pynvml.nvmlDeviceGetHandleByIndex(index)))
+            except pynvml.NVMLError_NoPermission:
+                continue  # a GPU of somebody else's job
+            except pynvml.NVMLError as error:
+                return Answer(error=f"no device handle for GPU {index}: {error}", source="NVML")
         version = reported_driver(_text(_optional(pynvml.nvmlSystemGetDriverVersion)))
         # The second form asks libcuda, and so knows of a forward-compatibility package.
         cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion_v2) or _optional(

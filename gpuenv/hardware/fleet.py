@@ -11,9 +11,14 @@ from gpuenv.text import listing
 def group_machines(machines: Iterable[Machine]) -> list[list[Machine]]:
     """Machines with the same kinds of GPU, driver, platform and glibc together, in their first order."""
     groups: dict[object, list[Machine]] = {}
+    # The nodes of one kind share their objects, so nearly all are placed without hashing a GPU.
+    placed: dict[object, list[Machine]] = {}
     for machine in machines:
-        kind = (frozenset(machine.gpus), machine.driver, machine.platform, machine.glibc, machine.other_gpus)
-        groups.setdefault(kind, []).append(machine)
+        rest = (machine.platform, machine.glibc, machine.other_gpus)
+        shared = (id(machine.gpus), id(machine.driver), rest)
+        if (group := placed.get(shared)) is None:
+            group = placed[shared] = groups.setdefault((frozenset(machine.gpus), machine.driver, rest), [])
+        group.append(machine)
     return list(groups.values())
 
 
@@ -29,6 +34,23 @@ def describe_group(machines: Sequence[Machine]) -> str:
 def describe_gpus(gpus: Iterable[Gpu]) -> list[str]:
     """Each kind once, as in `4 x Tesla P40 (6.1)`."""
     return [f"{count} x {gpu}" if count > 1 else str(gpu) for gpu, count in Counter(list(gpus)).items()]
+
+
+def variant_for(family: str) -> str:
+    return "rocmX.Y" if family == "rocm" else family
+
+
+def other_vendor_notes(machines: Iterable[Machine]) -> list[str]:
+    """A warning for each AMD or Intel GPU in a machine that has no NVIDIA one."""
+    owners: dict[tuple[str, str], list[str]] = {}
+    for machine in machines:
+        for gpu in () if machine.gpus else dict.fromkeys(machine.other_gpus):
+            owners.setdefault(gpu, []).append(machine.name)
+    return [
+        f"{name} on {describe_names(names)} is not an NVIDIA GPU: "
+        f"no CUDA or CPU build uses it, only `--variant {variant_for(family)}`"
+        for (name, family), names in owners.items()
+    ]
 
 
 def require_gpu_choice(target: Target, variant: str | None) -> None:

@@ -10,9 +10,9 @@ from gpuenv.hardware.description import (
     Inventory,
     check_machine_count,
 )
-from gpuenv.hardware.fleet import describe_names
+from gpuenv.hardware.driver import driver_advice
+from gpuenv.hardware.fleet import describe_names, other_vendor_notes
 from gpuenv.hardware.hostlist import expand_hosts
-from gpuenv.hardware.local import driver_advice
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import means_no_gpu, parse_gpu
 from gpuenv.hardware.selection import Fleet, Selection
@@ -156,4 +156,7 @@ def gather(selection: Selection, stated: Description, reporter: Reporter) -> Fle
     machines, assumed = complete(hosts)
     if selection.slurm and not selection.probe and any("driver" in m.assumed for m in machines):
         notes.append("Slurm does not know the nodes' drivers; `--probe` finds them")
+    # Where no machine has an NVIDIA GPU, the resolver says this, knowing the variants that exist.
+    if any(kind.gpus for kind in kinds) and any(kind.other_gpus for kind in kinds):
+        notes += other_vendor_notes(machines)
     return Fleet(tuple(machines), (*notes, *assumed))

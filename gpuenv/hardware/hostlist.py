@@ -1,10 +1,12 @@
 """Lists of host names as Slurm and pdsh write them: `gpu[01-04,07],login`."""
 
 import itertools
-import math
 import re
 
+from gpuenv.errors import InputError
 from gpuenv.hardware.description import check_machine_count
+
+MAX_HOST_LENGTH = 255
 
 _RANGES = re.compile(r"\[(\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*)\]", re.ASCII)
 
@@ -25,8 +27,15 @@ def expand_hosts(text: str) -> list[str]:
         return [text]
     names: list[str] = []
     for item in re.findall(r"(?:[^,\[]|\[[^\[\]]*\]?)+", text):
-        pieces = _RANGES.split(item.strip())
-        choices = [_numbers(piece) if odd % 2 else [piece] for odd, piece in enumerate(pieces)]
-        check_machine_count(len(names) + math.prod(map(len, choices)))
+        choices, count, length = [], 1, 0
+        for odd, piece in enumerate(_RANGES.split(item.strip())):
+            choices.append(_numbers(piece) if odd % 2 else [piece])
+            count, length = count * len(choices[-1]), length + len(choices[-1][-1])
+            check_machine_count(len(names) + count)
+            if count > 1 and length > MAX_HOST_LENGTH:
+                raise InputError(
+                    f"the names in `{item[:40]}...` are longer than the limit of {MAX_HOST_LENGTH}",
+                    hints=["separate the hosts with commas"],
+                )
         names += map("".join, itertools.product(*choices))
     return names

@@ -28,7 +28,10 @@ _PRODUCT_LABELS = (
     "k8s.amazonaws.com/accelerator",
 )
 _CAPACITY = "nvidia.com/gpu"
-_PRESENT_LABELS = ("nvidia.com/gpu.present", "feature.node.kubernetes.io/pci-10de.present")
+_PRESENT_LABELS = (
+    "nvidia.com/gpu.present",
+    *(f"feature.node.kubernetes.io/pci-{kind}10de.present" for kind in ("", "0300_", "0302_")),
+)
 _LABEL = re.compile(
     r"""(?<![\w./-])((?:[\w-]{1,63}\.){1,4}\w{1,63}/[\w.-]{1,63})["']?(?:=|:[ \t]*)["']?([\w.-]*)""", re.ASCII
 )
@@ -113,20 +116,20 @@ def _split_nodes(text: str) -> list[tuple[str, str]]:
             (n, body.partition("\nAllocatable:")[0])
             for n, body in zip(pieces[1::2], pieces[2::2], strict=True)
         ]
-    rows = re.findall(r"(?m)^([\w.-]+) +\S*(?:Ready|Unknown)\S* .*? (\S+=\S*) *$", text)  # --show-labels
+    rows = re.findall(
+        r"(?m)^([\w.-]+) +(?:Ready|NotReady|Unknown)\S* .*? ([^\s=]+=\S*) *$", text
+    )  # --show-labels
     if rows:
         return rows
     if "\n- apiVersion:" in text:  # -o yaml
         return [("", piece) for piece in text.split("\n- apiVersion:")[1:]]
     # Bare labels: a key that comes again with another value starts the next node.
-    pieces, seen = [""], dict[str, str]()
+    nodes: list[dict[str, str]] = [{}]
     for key, value in _LABEL.findall(text):
-        if key in seen and (seen[key] != value or key == next(iter(seen))):
-            pieces.append("")
-            seen.clear()
-        seen[key] = value
-        pieces[-1] += f"{key}={value}\n"
-    return [("", piece) for piece in pieces]
+        if key in nodes[-1] and (nodes[-1][key] != value or key == next(iter(nodes[-1]))):
+            nodes.append({})
+        nodes[-1][key] = value
+    return [("", "\n".join(map("=".join, labels.items()))) for labels in nodes]
 
 
 def read_text(text: str, name: str) -> Inventory | None:

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from gpuenv.data import toolkits
 from gpuenv.errors import ProblemError
 from gpuenv.hardware import system
-from gpuenv.hardware.cards import NVIDIA_VENDOR_ID, cards_with_pci_id, other_card
-from gpuenv.hardware.driver import Answer, LocalGpu, ask_driver
+from gpuenv.hardware.cards import NVIDIA_VENDOR_ID, cards_with_pci_id, other_gpus
+from gpuenv.hardware.driver import Answer, LocalGpu, ask_driver, driver_advice, hides_gpus, proves_a_gpu
 from gpuenv.hardware.names import lookup_gpu
 from gpuenv.hardware.visibility import VARIABLE, visible_gpus
 from gpuenv.reporting import SILENT, Reporter
@@ -39,15 +39,6 @@ def _require_platform() -> Platform:
     return platform
 
 
-def driver_advice(error: str) -> str:
-    """What to do about a driver that gave this error."""
-    if "mismatch" in error.lower():
-        return "the driver was updated while the old one is still loaded: restart the machine"
-    if "permission" in error.lower():
-        return "let your user read and write /dev/nvidia*, usually by joining the `video` group"
-    return "install or repair NVIDIA's driver, until `nvidia-smi` lists the GPU"
-
-
 def _broken_driver(answer: Answer, device_ids: list[int]) -> ProblemError:
     known = [next((card.name for card in cards_with_pci_id(number)), "") for number in device_ids]
     names = list(dict.fromkeys(filter(None, known)))
@@ -74,11 +65,9 @@ def _is_broken(answer: Answer, has_device: bool) -> bool:
         return False
     if answer.gpus:
         return not (answer.driver or answer.cuda)
-    if any(word in answer.error.lower() for word in ("mismatch", "lost", "permission", "device handle")):
+    if proves_a_gpu(answer.error, wsl=system.is_wsl()):
         return True
-    lists_none = bool(answer.source) and answer.error in ("", "No devices were found")
-    # A scheduler hides a node's cards from a job that asked for none.
-    return has_device and not (lists_none and system.is_on_cluster())
+    return has_device and not (answer.source and hides_gpus(answer.error) and system.is_on_cluster())
 
 
 def _ask() -> Answer:
@@ -123,8 +112,6 @@ def examine_local(reporter: Reporter = SILENT) -> Detected:
         notes.append("this machine has an NVIDIA GPU, but it is hidden from this process and is left out")
 
     windows = platform is Platform.WINDOWS_X86_64 or system.is_wsl()
-    others = (other_card(*device) for device in devices if device.vendor_id != NVIDIA_VENDOR_ID)
-    other_gpus = tuple(filter(None, others))
     machine = Machine(
         name=_host_name(),
         platform=platform,
@@ -133,7 +120,7 @@ def examine_local(reporter: Reporter = SILENT) -> Detected:
         glibc=system.this_glibc(),
         local=True,
         login_node=not visible.gpus and system.is_on_cluster(),
-        other_gpus=other_gpus,
+        other_gpus=other_gpus(devices),
     )
     return Detected(machine, tuple(notes))
 

@@ -23,7 +23,7 @@ from gpuenv.hardware.description import (
 )
 from gpuenv.hardware.fleet import describe_gpus
 from gpuenv.hardware.hostlist import expand_hosts
-from gpuenv.hardware.names import lookup_gpu
+from gpuenv.hardware.names import lookup_gpu, other_family
 from gpuenv.target import Gpu, Machine
 from gpuenv.text import listing
 
@@ -195,15 +195,31 @@ def machine_to_json(machine: Machine) -> dict[str, Any]:
     }
 
 
+def _encodable(text: str) -> str:
+    """A name that came from a file's name or an argument may hold bytes that are no text."""
+    return text.encode(errors="replace").decode()
+
+
+def _stored_name(name: str) -> str:
+    """A name that is read back as one machine, not as a list of them."""
+    return _encodable(re.sub(r"\[([\d,-]+)\]", r"(\1)", name).replace(",", ";"))
+
+
 def _shortest(gpu: Gpu) -> Gpu:
     """Without the capability where the name gives it, so that the file reads as people would write it."""
-    return Gpu(gpu.name, None) if lookup_gpu(gpu.name).capability == gpu.capability else gpu
+    name = _encodable(gpu.name)
+    if gpu.capability and (lookup_gpu(name).capability != gpu.capability or other_family(name)):
+        name += f" ({gpu.capability})"
+    return Gpu(name, None)
 
 
 def _toml_values(machine: Machine) -> dict[str, Any]:
     stated = description_of(machine)
     values = {
-        "gpus": [*describe_gpus(map(_shortest, stated.gpus)), *(name for name, _ in stated.other_gpus)],
+        "gpus": [
+            *describe_gpus(map(_shortest, stated.gpus)),
+            *(_encodable(name) for name, _ in stated.other_gpus),
+        ],
         "driver": stated.driver and str(stated.driver),
         "cuda": stated.cuda and str(stated.cuda),
         "platform": stated.platform and str(stated.platform),
@@ -261,7 +277,7 @@ def write_machines(path: Path, machines: Sequence[Machine]) -> None:
     fresh = {}
     for machine in machines:
         kind = description_of(machine)
-        fresh[machine.name] = kinds.get(kind) or kinds.setdefault(kind, _toml_values(machine))
+        fresh[_stored_name(machine.name)] = kinds.get(kind) or kinds.setdefault(kind, _toml_values(machine))
     text = read_text(path) if path.is_file() else ""
     if re.search(r"^[ \t]*[^#\s]", text, re.M) is None:
         text += _PREAMBLE

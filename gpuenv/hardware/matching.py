@@ -21,7 +21,7 @@ _SERIES = frozenset({"quadro", "rtx", "gtx", "gt", "jetson"})
 _SILENT = (
     r"nvidia|nv|geforce|tesla|grid|corporation|gpus?|graphics|cards?|generation|gen|with|design|edition"
     r"|tensor|core|mobile|notebook|desktop|workstation|server|maxq|founders|fe|oc|lhr|oem|gaming|turbo"
-    r"|blower|passive|active|shared|mig|vgpu|vws|dgx|hgx|nvlink|pcie?|sxm\d?|nvl\d*|hbm\d?e?|gddr\dx?"
+    r"|blower|passive|active|shared|mega|mig|me|vgpu|vws|dgx|hgx|nvlink|pcie?|sxm\d?|nvl\d*|hbm\d?e?|gddr\dx?"
     r"|asus|rog|strix|tuf|dual|msi|ventus|suprim|trio|gigabyte|aorus|evga|zotac|pny|palit|gainward|inno3d"
     r"|dell|hpe?|lenovo|\d+(?:gi?b?|mi?b)"
 )
@@ -46,6 +46,7 @@ def _words(name: str) -> _Words:
     text = re.sub(r"(?<=\d) (?=[gm]i?b\b)", "", text)
     text = re.sub(r"\b(mx|[abhklmpt]|(?<!titan )v) +(?=\d+[a-z]?\b(?<!\dg))", r"\1", " ".join(text.split()))
     text = re.sub(r"(?<=\d{4}) d\b", "d", text)
+    text = re.sub(r"\b([ahpv][18]00)(?:dx?|xm?|l)(?= \d+[qcab]\b)", r"\1", text)  # a virtual GPU's profile
     model, suffix, others = "", "", set()
     for word in text.split():
         if re.fullmatch(_SILENT, word) or (model and re.fullmatch(_AFTER_MODEL, word)):

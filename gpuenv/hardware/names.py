@@ -8,6 +8,7 @@ from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import toolkits
 from gpuenv.errors import InputError
 from gpuenv.hardware.cards import Card, cards, cards_with_pci_id
+from gpuenv.hardware.fleet import variant_for
 from gpuenv.hardware.matching import (
     MAX_NAME_LENGTH,
     is_cut_off,
@@ -36,17 +37,26 @@ _OTHER_VENDORS = {
     "rocm": r"(?i)(?<![a-z])(amd|radeon|instinct|mi ?\d{2,3}|gfx\d{3}|rx ?\d{3})",
     "xpu": r"(?i)(?<![a-z])(arc|pvc|intel.*(max|flex))(?![a-z])",
 }
+_DISPLAY_ONLY = (
+    r"intel (u?hd|iris( xe| plus| pro)?|integrated)( graphics)?( p?\d{3,4})?|aspeed( ast\d+)?|matrox g200\w*"
+)
 _NO_GPU = frozenset(
     {"", "-", "--", "\u2013", "\u2014", "0", "no", "none", "no gpu", "cpu", "cpu only", "n/a"}
 )
 
 
 def means_no_gpu(text: str) -> bool:
-    return text.strip().lower().replace("cpu-", "cpu ") in _NO_GPU
+    """Also true for a chip that only drives a display."""
+    text = text.strip().lower().replace("cpu-", "cpu ").replace("(r)", "")
+    return text in _NO_GPU or (
+        text.startswith(("intel", "aspeed", "matrox")) and bool(re.fullmatch(_DISPLAY_ONLY, text))
+    )
 
 
 def other_family(name: str) -> str | None:
-    """`rocm` or `xpu` for the name of an AMD or Intel GPU."""
+    """`rocm` or `xpu` for the name of an AMD or Intel GPU. One with a compute capability is NVIDIA's."""
+    if len(name) > MAX_NAME_LENGTH or re.fullmatch(_WITH_CAPABILITY, name):
+        return None
     return next((family for family, names in _OTHER_VENDORS.items() if re.search(names, name)), None)
 
 
@@ -60,12 +70,16 @@ def split_count(text: str) -> tuple[str, int]:
     return text, 1
 
 
-def copies(gpu: Gpu, count: int) -> tuple[Gpu, ...]:
+def check_gpu_count(count: int) -> None:
     if count > MAX_GPUS_PER_MACHINE:
         raise InputError(
             f"{count} GPUs in one machine are more than the limit of {MAX_GPUS_PER_MACHINE}",
             hints=["check the count; one of each kind is enough to choose a stack"],
         )
+
+
+def copies(gpu: Gpu, count: int) -> tuple[Gpu, ...]:
+    check_gpu_count(count)
     return (gpu,) * count
 
 
@@ -144,9 +158,9 @@ def unsettled_error(name: str, where: str = "") -> InputError:
     if found:
         return InputError(f"{subject} can mean several kinds of GPU", details=_choices(found), hints=[ask])
     if family := other_family(name):
-        variant = "rocmX.Y" if family == "rocm" else family
         return InputError(
-            f"{subject} is not an NVIDIA GPU", hints=[f"use `--gpu none --variant {variant}` for it"]
+            f"{subject} is not an NVIDIA GPU",
+            hints=[f"use `--gpu none --variant {variant_for(family)}` for it"],
         )
     hints = []
     if re.fullmatch(r"\d\d\.\d", name, re.ASCII) and toolkits().get(CudaVersion.parse(name)):

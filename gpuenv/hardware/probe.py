@@ -6,7 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from gpuenv.hardware import smi
+from gpuenv.hardware.cards import NVIDIA_VENDOR_ID, PciDevice, other_gpus
 from gpuenv.hardware.description import Description, reported_driver, with_system
+from gpuenv.hardware.driver import hides_gpus, proves_a_gpu
 from gpuenv.hardware.names import lookup_gpu
 
 MAX_AT_ONCE = 64
@@ -25,7 +27,12 @@ fields=name,driver_version,pci.device_id
 nvidia-smi --query-gpu=$fields,compute_cap --format=csv ||
     { echo @gpuenv query; nvidia-smi --query-gpu=$fields --format=csv; }
 echo @gpuenv kernel; cat /proc/driver/nvidia/version /proc/driver/nvidia/gpus/*/information
-echo @gpuenv devices; grep -l 0x10de /sys/bus/pci/devices/*/vendor | sed s/vendor$/class/ | xargs cat
+echo @gpuenv devices
+for device in /sys/bus/pci/devices/*; do
+    read class <$device/class && case $class in 0x03*|0x12*)
+        [ -e /sys/bus/pci/drivers/vfio-pci/${device##*/} ] || echo $(cat $device/vendor $device/device)
+    esac
+done
 echo @gpuenv jetson; cat /etc/nv_tegra_release
 echo @gpuenv end
 } 2>/dev/null </dev/null
@@ -44,7 +51,9 @@ def read_answer(output: str) -> Description | None:
     glibc = re.match(r"glibc 2\.(\d+)", parts.get("glibc", ""))
     if found.linux and not glibc:
         return found._replace(failure="it has no glibc, which PyTorch's wheels need")
-    found = found._replace(glibc=(2, int(glibc[1])) if glibc else None)
+    ids = re.findall(r"(?m)^0x([0-9a-f]{4}) 0x([0-9a-f]{4})$", parts.get("devices", ""))
+    devices = [PciDevice(int(vendor, 16), int(device, 16)) for vendor, device in ids]
+    found = found._replace(glibc=(2, int(glibc[1])) if glibc else None, other_gpus=other_gpus(devices))
 
     error = smi.find_error(table)
     header = smi.read_table(table)
@@ -54,9 +63,9 @@ def read_answer(output: str) -> Description | None:
     # A job that was given no GPU sees none through nvidia-smi, but the kernel's driver still lists them.
     models = re.findall(r"(?m)^Model:\s+(.+)", kernel)
     version = re.search(r"NVRM version:.*?\s(\d{3}\.[\d.]+)\s", kernel)
-    if models and version and error in ("", "No devices were found"):
+    if models and version and hides_gpus(error):
         return found._replace(gpus=tuple(map(lookup_gpu, models)), driver=reported_driver(version[1]))
-    if "mismatch" in error or re.search(r"(?m)^0x03", parts.get("devices", "")):
+    if proves_a_gpu(error, wsl=found.wsl) or any(device.vendor_id == NVIDIA_VENDOR_ID for device in devices):
         cause = f"nvidia-smi says: {error}" if error else "it has an NVIDIA GPU but no nvidia-smi"
         return found._replace(failure=cause, broken_driver=True)
     if parts.get("jetson", "").strip():

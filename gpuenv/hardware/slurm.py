@@ -1,5 +1,6 @@
 """A Slurm cluster, asked through its own commands."""
 
+import os
 from collections.abc import Collection, Sequence
 
 from gpuenv.errors import InputError, ToolError
@@ -17,6 +18,8 @@ NODES_TRIED_PER_KIND = 2
 
 _ON_LOGIN_NODE = "run this on the cluster's login node, or save the output of sinfo there for `--machine`"
 _USABLE_STATES = ("idle", "mixed", "completing", "allocated", "planned")
+# These say where Slurm is and who pays. srun would take every other one, as set inside a job, for an option.
+_KEPT_VARIABLES = ("CONF", "CONF_SERVER", "CLUSTERS", "JWT", "ACCOUNT", "QOS", "WCKEY", "RESERVATION")
 
 
 def _list_nodes(partitions: Sequence[str]) -> list[Node]:
@@ -42,30 +45,35 @@ def _list_nodes(partitions: Sequence[str]) -> list[Node]:
 
 def _readiness(node: Node) -> int | None:
     """Lower for a node that is likelier to start a job at once; None for one that will not."""
-    state = node.state.rstrip("-~#")
+    state = node.state.rstrip("+-!@~#")
     if state not in _USABLE_STATES:
         return None
     return _USABLE_STATES.index(state) + len(_USABLE_STATES) * node.state.endswith(("~", "#"))
 
 
-def _run_probe(srun: str, node: Node, *extra: str) -> Description:
-    job = [f"--nodelist={node.name}", f"--partition={node.partition}", "--nodes=1", "--ntasks=1", "--time=2"]
+def _run_probe(srun: str, node: str, partitions: list[str], *extra: str) -> Description:
+    """Of several partitions Slurm takes one that is up and open to this user."""
+    job = [f"--nodelist={node}", f"--partition={','.join(partitions)}", "--nodes=1", "--ntasks=1", "--time=2"]
     waiting = [f"--immediate={QUEUE_TIMEOUT_SECONDS}", "--job-name=gpuenv-probe", "--chdir=/", "--quiet"]
     command = [srun, *job, *waiting, *extra, "/bin/sh", "-c", SCRIPT]
-    # Inside a job, srun would try to make a step of it.
-    outcome = run_command(command, timeout=QUEUE_TIMEOUT_SECONDS + 150, unset=["SLURM_JOB_ID", "SLURM_JOBID"])
-    return read_answer(outcome.output) or Description(failure=f"srun on {node.name}: {outcome.complaint}")
+    unset = [
+        name
+        for name in os.environ
+        if name.startswith(("SLURM_", "SRUN_")) and name.removeprefix("SLURM_") not in _KEPT_VARIABLES
+    ]
+    outcome = run_command(command, timeout=QUEUE_TIMEOUT_SECONDS + 150, unset=unset)
+    return read_answer(outcome.output) or Description(failure=f"srun on {node}: {outcome.complaint}")
 
 
 def _probe_kind(srun: str, nodes: list[Node]) -> Description:
-    ranked = sorted((rank, node) for node in nodes if (rank := _readiness(node)) is not None)
-    candidates = list({node.name: node for _, node in reversed(ranked)}.values())[::-1]
+    ranks = {node.name: rank for node in nodes if (rank := _readiness(node)) is not None}
+    partitions = list(dict.fromkeys(node.partition for node in nodes))
     answer = Description(failure=f"no node can run a job (state {nodes[0].state})")
-    for node in candidates[:NODES_TRIED_PER_KIND]:
+    for name in sorted(ranks, key=ranks.__getitem__)[:NODES_TRIED_PER_KIND]:
         # Without a GPU the job need not wait for one; some sites refuse such a job, or hide the driver.
-        answer = _run_probe(srun, node)
+        answer = _run_probe(srun, name, partitions)
         if not answer.gpus:
-            answer = _run_probe(srun, node, "--gres=gpu:1")
+            answer = _run_probe(srun, name, partitions, "--gres=gpu:1")
         if answer.gpus or answer.broken_driver:
             return answer
     return answer if answer.failure else Description(failure="a job there saw no NVIDIA GPU")

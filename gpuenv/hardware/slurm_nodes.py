@@ -10,7 +10,7 @@ from gpuenv.hardware.description import Description, Host, Inventory, check_mach
 from gpuenv.hardware.fleet import describe_names
 from gpuenv.hardware.hostlist import expand_hosts
 from gpuenv.hardware.matching import matching_cards
-from gpuenv.hardware.names import UNNAMED_GPU, copies, lookup_gpu, other_family
+from gpuenv.hardware.names import UNNAMED_GPU, check_gpu_count, copies, lookup_gpu, other_family
 from gpuenv.target import Gpu
 
 SINFO_FORMAT = "%N|%P|%G|%f|%T"
@@ -82,6 +82,7 @@ def _feature_gpu(features: str, *, expected: bool) -> Gpu | None:
 @lru_cache(maxsize=1024)
 def describe_node(gres: str, features: str, cpu: str) -> _Kind:
     entries = [(name, count) for name, count in _gres_gpus(gres) if count]
+    check_gpu_count(sum(count for _, count in entries))
     whole_cards = [entry for entry in entries if not _MIG_PROFILE.fullmatch(entry[0])]
     featured = _feature_gpu(features, expected=bool(entries))
     gpus: tuple[Gpu, ...] = ()

@@ -23,7 +23,7 @@ from gpuenv.hardware.description import (
 from gpuenv.hardware.fleet import describe_names
 from gpuenv.hardware.hostlist import expand_hosts
 from gpuenv.hardware.matching import matching_cards
-from gpuenv.hardware.names import UNNAMED_GPU, copies, means_no_gpu, split_count
+from gpuenv.hardware.names import UNNAMED_GPU, check_gpu_count, copies, means_no_gpu, split_count
 from gpuenv.target import Gpu
 
 MAX_ROWS_BEFORE_HEADER = 50
@@ -144,7 +144,7 @@ def _plain(cell: str) -> str:
 
 
 def _version(cell: str) -> str:
-    return re.sub(r"(?<=\d),(?=\d)", ".", re.sub(r" *\(.*", "", cell))
+    return re.sub(r"(?<=\d),(?=\d)", ".", cell.partition("(")[0].rstrip())
 
 
 def _describe(cells: list[tuple[str, str]]) -> Description | None:
@@ -193,7 +193,7 @@ def _merged(first: Description, second: Description, name: str) -> Description:
                 hints=["correct one of its rows, or give the two machines different names"],
             )
         first = first._replace(**{field: one or other})
-    copies(UNNAMED_GPU, len(first.gpus) + len(second.gpus))
+    check_gpu_count(sum(len(row.gpus) + len(row.other_gpus) for row in (first, second)))
     return first._replace(gpus=first.gpus + second.gpus, other_gpus=first.other_gpus + second.other_gpus)
 
 
@@ -235,6 +235,7 @@ def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> Inventor
     kinds: dict[tuple[str, ...], Description | None] = {}
     hosts: dict[str, Description] = {}
     host, blank, commented = "", [], list[str]()
+    listed_again = 0
     for line, row in _data_rows(text, layout, commented):
         cells = tuple([row[at] for at in positions])
         named = "" if layout.host is None else row[layout.host].strip()
@@ -253,9 +254,12 @@ def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> Inventor
                 or description.driver not in (None, hosts[host].driver)
             ):
                 host = named or f"{origin}:{line}"
-            for name in expand_hosts(host):
+            names, known = expand_hosts(host), len(hosts)
+            for name in names:
                 hosts[name] = _merged(hosts[name], description, name) if name in hosts else description
-            check_machine_count(len(hosts))
+            if len(names) > 1:  # or a short file could repeat a long range without end
+                listed_again += known + len(names) - len(hosts)
+            check_machine_count(len(hosts) + listed_again)
         except InputError as error:
             raise located(error, f"line {line}") from None
     if not hosts:

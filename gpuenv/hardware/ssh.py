@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection, Sequence
 
 from gpuenv.errors import InputError
-from gpuenv.hardware.commands import require_program, run_command
+from gpuenv.hardware.commands import Outcome, require_program, run_command
 from gpuenv.hardware.description import Description, Inventory
 from gpuenv.hardware.fleet import describe_names
 from gpuenv.hardware.probe import SCRIPT, in_parallel, read_answer
@@ -19,16 +19,24 @@ _OPTIONS = ("BatchMode=yes", f"ConnectTimeout={CONNECT_TIMEOUT_SECONDS}", "Clear
 # An sshd, such as a jump host's, drops some connections when more than ten arrive at once.
 _DROPPED = re.compile(r"exchange_identification|Connection (closed|reset) by")
 _RETRY_PAUSES = (0.2, 0.6, 1.5)
+_JUMP_FAILED = "stdio forwarding failed"
+_HAS_OWN_COMMAND = "Cannot execute command-line and remote command"
+
+
+def _run_ssh(program: str, host: str, *more_options: str) -> Outcome:
+    options = [word for option in (*_OPTIONS, *more_options) for word in ("-o", option)]
+    command = [program, "-T", "-x", *options, "--", host, "sh -s"]
+    return run_command(command, timeout=ANSWER_TIMEOUT_SECONDS, stdin=SCRIPT)
 
 
 def _ask(program: str, host: str) -> Description:
-    options = [word for option in _OPTIONS for word in ("-o", option)]
     for pause in (*_RETRY_PAUSES, None):
-        outcome = run_command(
-            [program, "-T", *options, "--", host, "sh -s"], timeout=ANSWER_TIMEOUT_SECONDS, stdin=SCRIPT
-        )
+        outcome = _run_ssh(program, host)
+        if _HAS_OWN_COMMAND in outcome.complaint:  # not always given, as OpenSSH before 7.6 refuses it
+            outcome = _run_ssh(program, host, "RemoteCommand=none")
         answer = read_answer(outcome.output)
-        if answer or pause is None or not _DROPPED.search(outcome.complaint):
+        dropped = _DROPPED.search(outcome.complaint) and _JUMP_FAILED not in outcome.complaint
+        if answer or pause is None or not dropped:
             break
         time.sleep(pause)
     return answer or Description(failure=outcome.complaint or "its shell did not run the questions")

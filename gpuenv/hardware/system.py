@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.compat import CudaVersion
+from gpuenv.hardware.cards import PciDevice
 from gpuenv.hardware.description import platform_of
 from gpuenv.target import Platform
 
@@ -16,11 +17,6 @@ _SLURM_SETTINGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/
 _GPU_CLASSES = ("0x03", "0x12")
 # The CUDA that each release of Jetson Linux came with (recalled from NVIDIA's JetPack archive).
 _JETSON_CUDA = {(32, 4): "10.2", (34, 0): "11.4", (36, 0): "12.2", (36, 4): "12.6", (38, 0): "13.0"}
-
-
-class PciDevice(NamedTuple):
-    vendor_id: int
-    device_id: int
 
 
 class Jetson(NamedTuple):

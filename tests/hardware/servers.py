@@ -45,7 +45,7 @@ def running(command, log):
 
 
 @contextlib.contextmanager
-def ssh_hosts(folder, scripts):
+def ssh_hosts(folder, scripts, settings=""):
     """An sshd that answers for each host with its own nvidia-smi, or none. Yields a folder for PATH.
 
     The `ssh` in it is the real one with a configuration that sends every other name to a closed port.
@@ -61,6 +61,7 @@ def ssh_hosts(folder, scripts):
         f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\n"
         f"PidFile none\nStrictModes no\nPasswordAuthentication no\nAcceptEnv NODE\n"
         f"ForceCommand {folder}/login\nUsePAM no\nKexAlgorithms curve25519-sha256\n"
+        f"SetEnv HOME={folder}\n"  # or the shell reads the developer's own start-up files at each login
     )
     known = ""
     for host, script in scripts.items():
@@ -68,7 +69,7 @@ def ssh_hosts(folder, scripts):
         if script:
             write_program(folder / "hosts" / host / "nvidia-smi", script)
     (folder / "ssh_config").write_text(
-        f"{known}Host *\n  HostName 127.0.0.1\n  Port {free_port()}\n  IdentityFile {folder}/user\n"
+        f"{settings}{known}Host *\n  HostName 127.0.0.1\n  Port {free_port()}\n  IdentityFile {folder}/user\n"
         f"  IdentitiesOnly yes\n  IdentityAgent none\n  UserKnownHostsFile {folder}/known\n"
         "  StrictHostKeyChecking accept-new\n  LogLevel ERROR\n"
     )

@@ -96,6 +96,25 @@ def test_a_lost_gpu_is_an_error_but_a_forbidden_one_is_not(computer):
     assert detect(computer)["capabilities"] == ["8.0"]
 
 
+def test_a_gpu_that_does_not_start_is_an_error_even_where_pci_cannot_be_seen(computer):
+    computer.nvml(A100, RTX._replace(error=nvml.INSUFFICIENT_POWER))
+    assert "GPU 1: Insufficient External Power" in failure(computer)
+
+
+def test_a_gpu_that_wsl_cannot_reach_is_not_a_machine_without_one(computer):
+    computer.file("/proc/sys/kernel/osrelease", "6.6.87.2-microsoft-standard-WSL2")
+    computer.pci("1414", "008e", kind="0x030200")
+    computer.nvml(error=nvml.BLOCKED)
+    assert "`wsl --update`" in failure(computer)
+
+
+def test_a_job_that_is_kept_from_the_driver_has_no_gpu(computer, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    computer.pci("10de", "20b2", kind="0x030200")
+    computer.nvml(error=nvml.BLOCKED)
+    assert "hidden from this process" in detect(computer)["said"]
+
+
 def test_a_login_node_stops_lock_and_install_until_a_variant_is_chosen(computer):
     computer.program("sbatch", "exit 1")
     result = computer.python(
@@ -119,7 +138,20 @@ def test_amd_and_intel_cards_are_named_but_display_chips_are_not(computer):
         computer.pci(vendor, device)
     computer.pci("1002", "74a1", kind="0x120000")
     computer.pci("8086", "56a0")
-    assert [gpu["family"] for gpu in detect(computer)["other_gpus"]] == ["rocm", "xpu"]
+    machine = detect(computer)
+    assert [gpu["family"] for gpu in machine["other_gpus"]] == ["rocm", "xpu"]
+    assert "`--variant rocm" in machine["said"]
+    assert "`--variant xpu`" in machine["said"]
+
+
+@pytest.mark.parametrize(("vendor", "device"), [("8086", "7d55"), ("1002", "150e")])
+def test_integrated_graphics_count_only_without_an_nvidia_card(computer, vendor, device):
+    computer.pci(vendor, device)
+    assert len(detect(computer)["other_gpus"]) == 1
+    computer.pci("10de", "2684")
+    computer.nvml(RTX)
+    laptop = detect(computer)
+    assert (laptop["capabilities"], laptop["other_gpus"], laptop["said"]) == (["8.9"], [], "")
 
 
 def test_indexes_are_cudas_not_nvmls(computer, monkeypatch):

@@ -80,6 +80,23 @@ def test_odd_names_stay_text(gpuenv, paste):
     assert gpuenv("detect", "--json", "--machine", "out.toml").json == original.json
 
 
+@pytest.mark.parametrize("name", ["smi, lab 2", "run[1-3]", "caf\udce9", "-rf", "'$(x)'\n\x1b[2J"])
+def test_an_odd_name_stays_one_machine_however_often_it_is_updated(gpuenv, paste, summary, name):
+    for gpu in ("T4", name):
+        document = {"machines": [{"name": name, "gpus": [{"name": gpu, "capability": "7.5"}]}]}
+        assert paste(json.dumps(document), "-o", "out.toml").code == 0
+    assert [cards for _, cards, _ in summary(paste(Path("out.toml").read_bytes()))] == [["7.5"]]
+    assert "\x1b" not in gpuenv("detect", "--machine", "out.toml").out
+
+
+@pytest.mark.parametrize("name", ["Sample 18.6", "AMD-hosted X", "Proto:2"])
+def test_a_stated_capability_outlives_any_name(paste, name):
+    gpus = [{"name": name, "capability": "8.6"}] * 2
+    for text in (json.dumps({"machines": [{"name": "a", "gpus": gpus}]}), None):
+        result = paste(text or Path("out.toml").read_text(), "-o", "out.toml")
+        assert [gpu["capability"] for gpu in result.json["machines"][0]["gpus"]] == ["8.6"] * 2
+
+
 @pytest.mark.parametrize("content", ["host,gpu\na,T4\n", "[project]\nname = 'x'\n", "version = 2\n"])
 def test_another_kind_of_file_is_not_overwritten(gpuenv, content):
     Path("precious").write_text(content)
@@ -92,6 +109,13 @@ def test_many_alike_tables_read_as_they_would_one_by_one(paste):
     alike = paste("version = 1\n" + "\n".join(tables))
     assert len(alike.json["machines"]) == 30
     assert alike.json == paste("version = 1\n" + "\n".join(tables).replace(" = ", "=")).json
+    tables[7] = tables[7].replace("n7", "m[1-3]")
+    assert [machine["name"] for machine in paste("\n".join(tables)).json["machines"][7:11]] == [
+        "m1",
+        "m2",
+        "m3",
+        "n8",
+    ]
     tables[20] += "driver = 'new'\n"
     assert "machine n20: `new` is not" in paste("\n".join(tables)).err
 

@@ -16,15 +16,16 @@ NAMES = {
     "5.2": "gtx titan x; titan x maxwell; M2000; 960",
     "6.0": "p100; Tesla P100-PCIE...",
     "6.1": "1080ti; titan xp; Titan X Pascal; NVIDIA TITAN X (Pascal); P4; P40; GeForce GTX 108...",
-    "7.0": "V100; v100-32; V100S; TitanV; teslav100; volta",
+    "7.0": "V100; v100-32; V100S; TitanV; teslav100; GRID V100DX-16Q; volta",
     "7.5": "nvidia-tesla-t4; quadro rtx 6000; rtx8000; rtx titan; rtx_2080ti; GeForce RTX 208...; T4G",
     "8.0": "NVIDIA A100-SXM4-80GB; a100 80 GB; tesla_a100; a100_3g.20gb; "
-    "GRID A100-20C; 4x A100; A100 x 8; a100:4",
+    "GRID A100-20C; GRID A100D-40C; GRID A100DX-80C; a100_1g.5gb+me; 4x A100; A100 x 8; a100:4",
     "8.6": "3090; rtx3090; RTX™ 3090; 3050; A10G; A 40; rtxa6000; Quadro RTX A6000; 8.6; sm_86; 86; 8.6+PTX",
     "8.7": "Jetson Orin Nano; Orin (nvgpu)",
     "8.9": "rtx6000ada; L40S; RTX 3050 A Laptop GPU; ASUS ROG Strix RTX 4090 OC 24GB; "
     "4090D; RTX 4070 Ti Super",
-    "9.0": "H100 SXM5; h100nvl; NVIDIA-H100-80GB-HBM3-MIG-1g.10gb; gh200; sm_90a",
+    "9.0": "H100 SXM5; h100nvl; NVIDIA-H100-80GB-HBM3-MIG-1g.10gb; gh200; sm_90a; "
+    "nvidia-h100-mega-80gb; NVIDIA H100XM-80C; H100L-94C",
     "12.0": "RTX 6000D; RTX PRO 6000; NVIDIA GeForce RTX 5070 ...; 12.0; sm_120",
     "12.1": "GB10; DGX Spark",
     "13.0": "sm_130; RTX 6090 (13.0)",

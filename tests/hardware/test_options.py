@@ -125,6 +125,14 @@ def test_options_fill_gaps_in_files_and_say_when_there_are_none(paste, summary):
     assert "skipping b" in result.err
 
 
+def test_an_amd_machine_among_nvidia_ones_is_not_passed_over():
+    Path("lab.csv").write_text("host,gpu\na,A30\nboth,A30 + Arc A380\nm[1-2],4x MI250\n")
+    notes = TargetOptions(machine=[Path("lab.csv")]).target(SILENT, PYTHON).notes
+    (note,) = (note for note in notes if "--variant" in note)
+    assert note.startswith("MI250 on m1 and m2 is not an NVIDIA GPU")
+    assert "`--variant rocm" in note
+
+
 def test_the_settings_name_the_default_fleet():
     Path("lab.csv").write_text("host,gpu,driver\nn[1-40],P40,470\nbig,A30,535\n")
     assert not TargetOptions(python_version="3.12").described
@@ -156,7 +164,7 @@ def test_host_lists():
         "r2x1",
         "cut[1-",
     ]
-    for huge in ("n[1-999999999]", "n[1-1000][1-1000]"):
+    for huge in ("n[1-999999999]", "n[1-1000][1-1000]", "[1-99999]" * 9000, "n" * 300 + "[1-2]"):
         with pytest.raises(InputError, match="limit"):
             expand_hosts(huge)
 

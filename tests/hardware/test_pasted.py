@@ -219,6 +219,10 @@ FORMS = {
         "Capacity:\n  nvidia.com/gpu:  1\n",
         [K1, ("k3", [None], None)],
     ),
+    "feature discovery alone": (
+        "kubernetes.io/hostname=k4\nfeature.node.kubernetes.io/pci-0302_10de.present=true",
+        [("k4", [None], None)],
+    ),
     "cloud label": ("cloud.google.com/gke-accelerator: nvidia-tesla-t4", [("pasted", ["7.5"], None)]),
 }
 
@@ -277,6 +281,11 @@ def test_a_cut_off_name_is_answered_with_the_gpu_option(paste, summary):
         pytest.param('{"a": ' + "[" * 200_000, 2, "not valid JSON", id="deep"),
         pytest.param("x" * 200_000, 2, "a line of more than", id="long"),
         ("n1 gpu:a100:999999", 2, "limit of 1024"),
+        ("n1 gpu:a100:999,gpu:t4:999", 2, "limit of 1024"),
+        ("host,gpu\na,999x T4 + 999x A30", 2, "limit of 1024"),
+        ('[[machine]]\ngpus = ["999 x T4", "999 x A30"]', 2, "limit of 1024"),
+        pytest.param("host,gpu\n" + "a,MI250\n" * 2000, 2, "limit of 1024", id="rows of one host"),
+        pytest.param("host,gpu\n" + "n[1-50000],none\n" * 999, 2, "limit of 200,000", id="one range again"),
     ],
 )
 def test_texts_that_describe_no_working_machine(paste, text, code, message):

@@ -80,6 +80,34 @@ def test_a_probe_runs_on_one_node_of_each_kind(ask, summary, cluster):
 
 
 @pytest.mark.cluster
+@pytest.mark.parametrize(
+    "setting",
+    ["SLURM_JOB_ID=77", "SLURM_JOB_NODELIST=c1", "SLURM_GPUS=8", "SLURM_CPUS_PER_TASK=32", "SLURM_LABELIO=1"],
+)
+def test_a_probe_takes_nothing_from_the_job_that_gpuenv_runs_in(ask, summary, monkeypatch, setting):
+    monkeypatch.setenv(*setting.split("="))
+    assert summary(ask("--probe", "--partition", "old"))[0] == ("p1", ["6.1"] * 2, "470.256.02")
+
+
+@pytest.mark.cluster
+def test_a_probe_uses_whichever_partition_takes_the_job(ask, summary):
+    subprocess.run(["scontrol", "update", "PartitionName=all", "State=DRAIN"], check=True)
+    try:
+        result = ask("--probe")
+    finally:
+        subprocess.run(["scontrol", "update", "PartitionName=all", "State=UP"], check=True)
+    assert [driver for _, _, driver in summary(result)][:2] == ["535.183.01", "470.256.02"]
+
+
+@pytest.mark.parametrize(("state", "code"), [("allocated+", 0), ("mixed-", 0), ("idle!", 0), ("idle*", 3)])
+def test_a_state_with_a_flag_is_probed_unless_it_takes_no_job(computer, state, code):
+    computer.program("sinfo", f"echo 'g1|gpu*|gpu:1|(null)|{state}'")
+    computer.program("srun", 'while [ "$1" != /bin/sh ]; do shift; done; exec "$@"')
+    computer.smi(FakeGpu("NVIDIA A30", "8.0"), driver="535.183.01", cuda="12.2")
+    assert computer.gpuenv("detect", "--slurm", "--probe")[0] == code
+
+
+@pytest.mark.cluster
 def test_a_kind_that_cannot_run_a_job_fails_until_it_is_skipped(ask, summary):
     subprocess.run(["scontrol", "update", "NodeName=x1,p1", "State=DRAIN", "Reason=test"], check=True)
     try:

@@ -20,6 +20,8 @@ SAVED = {
     "count beside model": "Host,GPUs,Model,Driver\nn1,2,P40,470.82\nn2,1,A30,550.90\n",
     "the server's model": "Host,GPUs,Model,Driver\nn1,2x P40,R740,470.82\nn2,A30,R750,550.90\n",
     "own headings": "host,gpu,driver date,installed driver\nn1,2x P40,2021,470.82\nn2,A30,2024,550.90\n",
+    "display chips": "host,gpu,driver\nn1,ASPEED AST2500 + 2x P40,470.82\n"
+    'n2,"A30, Intel(R) UHD Graphics 770",550.90\n',
     "no header": "n1,P40,470.82\nn1,P40,470.82\nn2,A30,550.90\n",
 }
 

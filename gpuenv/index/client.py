@@ -41,7 +41,8 @@ class IncompleteListingError(NetworkError):
 
 
 class IndexClient:
-    def __init__(self, sources: Sources, reporter: Reporter = SILENT) -> None:
+    def __init__(self, sources: Sources, reporter: Reporter = SILENT, *, fresh: bool = False) -> None:
+        """With `fresh`, no page is taken from the cache without asking its server."""
         self.sources = sources
         self.reporter = reporter
         self._transport = Transport(sources, reporter)
@@ -49,6 +50,7 @@ class IndexClient:
         self.doubt = self._transport.doubt
         self.doubts = self._transport.doubts
         """The faults that were worked around. An answer found despite one must say so, and is not kept."""
+        self._fresh = fresh
         self._once = tasks.Once()
         for note in filter(None, (*sources.notes, cache.cache_warning())):
             reporter.warn(note)
@@ -130,6 +132,8 @@ class IndexClient:
         url = self._address(url)
         if is_local(url):
             return self._once(("page", url), read_local_page, url)
+        if self._fresh:
+            return self.refresh(url)
         return self._once(("page", url, quick), lambda: load_page(self._transport, url, quick=quick))
 
     def _project(self, name: str) -> list[DistFile]:

@@ -9,8 +9,6 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
-from gpuenv.binaries.measure import measure_wheels
-from gpuenv.binaries.records import MEASURED_DIR
 from gpuenv.cli.output import ConsoleReporter, print_error, say
 from gpuenv.data import DATA_DIR
 from gpuenv.errors import GpuenvError, InputError
@@ -19,6 +17,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.index.model import TORCH_INDEX, Sources
 from gpuenv.index.shipped import PAIRS
 from gpuenv.index.torch_index import TorchIndex
+from gpuenv.refresh.companions import refresh_companions
 from gpuenv.refresh.job import Job
 from gpuenv.refresh.kernels import refresh_kernels
 from gpuenv.refresh.pypi import refresh_pypi
@@ -27,12 +26,15 @@ from gpuenv.refresh.torch_index import refresh_torch_index
 from gpuenv.text import listing
 
 
-def _release(text: str) -> Requirement:
+def _requirement(text: str) -> Requirement:
     try:
-        release = Requirement(text.lower())
+        return Requirement(text.lower())
     except InvalidRequirement as error:
         raise argparse.ArgumentTypeError(f"{text!r} is not a requirement such as torch>=2.15") from error
-    if release.name not in FAMILY:
+
+
+def _release(text: str) -> Requirement:
+    if (release := _requirement(text)).name not in FAMILY:
         raise argparse.ArgumentTypeError(f"{release.name} is none of {listing(FAMILY)}")
     return release
 
@@ -52,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--measure", action="store_true", help="read the kernels of every build that is not measured yet")
     add("--reread", action="store_true", help="read files again that the tables already describe")
     add("--prune", action="store_true", help="drop the files that an index no longer lists")
-    add("--companions", nargs="*", metavar="NAME", help="also measure new wheels of compiled companions")
+    add("--companions", nargs="*", type=_requirement, metavar="NAME", help="also measure their new wheels")
     return parser
 
 
@@ -63,7 +65,7 @@ def _refresh(options: argparse.Namespace) -> Job:
         )
     root = None if options.torch_index.lower() == "none" else options.torch_index.rstrip("/")
     reporter = ConsoleReporter(quiet=False, verbose=False)
-    client = IndexClient(Sources(index_url=options.index_url, torch_index=root), reporter)
+    client = IndexClient(Sources(index_url=options.index_url, torch_index=root), reporter, fresh=True)
     index = TorchIndex(client, root, quick=False) if root else None
     releases = options.releases or list(map(Requirement, FAMILY))
     job = Job(client, options.folder, releases, options.reread, options.prune)
@@ -73,8 +75,8 @@ def _refresh(options: argparse.Namespace) -> Job:
     if job.covers("torch"):
         refresh_kernels(job, index, everything=options.measure)
     if options.companions is not None:
-        measured = measure_wheels(client, options.companions, options.folder / MEASURED_DIR.name)
-        job.count(len(measured), "companions' wheels measured")
+        refresh_companions(job, options.companions)
+    job.unchecked += client.doubts
     return job
 
 

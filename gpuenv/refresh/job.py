@@ -31,6 +31,11 @@ class Job:
     unchecked: list[str] = field(default_factory=list)
     """What could not be reached or read. Its rows were kept."""
 
+    @property
+    def prunes(self) -> bool:
+        """A page that was refused does not show that its files are gone."""
+        return self.prune and not self.client.doubts
+
     def tables(self) -> Tables:
         return Tables(self.folder)
 

@@ -59,8 +59,8 @@ class _Refresh:
         listed = {file.filename for file in page}
         for wheel in list(self.wheels.values()):
             if wheel.project == name and wheel.filename not in listed and job.covers(name, wheel.version):
-                outcomes["dropped" if job.prune else "no longer listed, and kept"] += 1
-                if job.prune:
+                outcomes["dropped" if job.prunes else "no longer listed, and kept"] += 1
+                if job.prunes:
                     del self.wheels[wheel.filename]
         for outcome, number in outcomes.items():
             job.count(number, f"{name} wheels on PyPI {outcome}")

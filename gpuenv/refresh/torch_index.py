@@ -47,8 +47,8 @@ def refresh_torch_index(job: Job, index: TorchIndex) -> None:
         outcomes: Counter[str] = Counter()
         for key, old in list(wheels.items()):
             if old.project == name and key not in listed and job.covers(name, old.label):
-                outcomes["dropped" if job.prune else "no longer listed, and kept"] += 1
-                if job.prune:
+                outcomes["dropped" if job.prunes else "no longer listed, and kept"] += 1
+                if job.prunes:
                     del wheels[key]
         for key, new in listed.items():
             if key not in wheels or wheels[key].confidence != "read":

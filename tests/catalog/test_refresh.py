@@ -1,9 +1,11 @@
 """`python -m gpuenv.refresh`, on a copy of the tables and against the loopback indexes."""
 
+import re
 import shutil
 
 import pytest
 
+from gpuenv.binaries.records import MeasuredWheels
 from gpuenv.compat import CudaVersion, GpuCode
 from gpuenv.data import DATA_DIR
 from gpuenv.index import shipped
@@ -12,6 +14,7 @@ from gpuenv.refresh.command import main
 from gpuenv.refresh.tables import COLUMNS
 from gpuenv.target import Platform
 from tests.support.elf import make_library
+from tests.support.servers import serve, status
 from tests.support.wheels import make_wheel
 
 LINUX = "cp312-cp312-manylinux_2_28_x86_64"
@@ -132,3 +135,60 @@ def test_a_bad_release(refresh, capsys, release):
 def test_a_folder_without_tables(refresh, tmp_path, capsys):
     assert refresh("--folder", str(tmp_path / "absent")) == 2
     assert "has no pypi_wheels.csv" in capsys.readouterr().err
+
+
+def test_a_refused_page_is_no_reason_to_prune(folder, capsys):
+    with serve() as server:
+        server.add("/whl/cpu/torch/", f'<a href="../torch-2.15.0%2Bcpu-{LINUX}.whl">')
+        server.fail_always("/whl/cu134/*", status(403))
+        indexes = ["--index-url", server.index_url, "--torch-index", f"{server.url}/whl"]
+        assert main(["torch==2.15.0", "--prune", "--folder", str(folder), *indexes]) == 3
+    assert any(wheel.label == "2.15.0+cu134" for wheel in Tables(folder).index_wheels("torch"))
+    assert re.search("not checked: .*403 Forbidden", capsys.readouterr().err)
+
+
+@pytest.fixture
+def companions(refresh, folder):
+    """Refreshes, and gives the exit code with each measured wheel's GPU code by version and CPU."""
+
+    def run(*names):
+        code = refresh("torchtext>=99", "--torch-index", "none", "--companions", *names)
+        shipped = MeasuredWheels(folder / "measured_wheels")
+        return code, {
+            f"{file.version} {file.filename.rpartition('_28_')[2][:-4]}": str(found.libraries[0].code)
+            for file in shipped.files("de-mo")
+            if (found := shipped.find(file))
+        }
+
+    return run
+
+
+def companion_wheel(version, arch, tag=LINUX):
+    return make_wheel("de-mo", version, tag=tag, files={"a.so": make_library(arch)})
+
+
+def test_companions_are_measured_from_each_platforms_newest_release_on(indexes, companions):
+    indexes.add(*companion_wheel("0.9", "6.0"))
+    indexes.add(*companion_wheel("1.0", "7.0"))
+    assert companions("De_Mo") == (0, {"1.0 x86_64": "7.0"})
+
+    indexes.add(*companion_wheel("1.1", "7.5"))
+    indexes.add(*companion_wheel("1.2", "8.0"))
+    indexes.add(*companion_wheel("1.2", "8.0", "cp312-cp312-win_amd64"))
+    indexes.add(*companion_wheel("1.3rc1", "9.0"))
+    for version in ("0.9", "1.0"):
+        indexes.add(*companion_wheel(version, "9.0", LINUX.replace("x86_64", "aarch64")))
+    assert companions()[1] == {
+        "1.0 aarch64": "9.0",
+        "1.0 x86_64": "7.0",
+        "1.1 x86_64": "7.5",
+        "1.2 x86_64": "8.0",
+    }
+    assert {"0.9 aarch64", "0.9 x86_64"} < companions("de-mo<1")[1].keys()
+
+
+def test_what_cannot_be_measured_is_named_and_the_rest_is_written(indexes, companions, capsys):
+    indexes.add(companion_wheel("1.0", "7.0")[0], b"PK damaged", sidecar=False)
+    indexes.add(*companion_wheel("1.1", "7.5"))
+    assert companions("absent", "de-mo>=1") == (3, {"1.1 x86_64": "7.5"})
+    assert re.findall(r"not checked: ([\w.]+(?:-1\.0)?)", capsys.readouterr().err) == ["absent", "de_mo-1.0"]

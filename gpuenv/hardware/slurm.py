@@ -62,7 +62,13 @@ def _run_probe(srun: str, node: str, partitions: list[str], *extra: str) -> Desc
         if name.startswith(("SLURM_", "SRUN_")) and name.removeprefix("SLURM_") not in _KEPT_VARIABLES
     ]
     outcome = run_command(command, timeout=QUEUE_TIMEOUT_SECONDS + 150, unset=unset)
-    return read_answer(outcome.output) or Description(failure=f"srun on {node}: {outcome.complaint}")
+    answer = read_answer(outcome.output) or Description(failure=f"srun on {node}: {outcome.complaint}")
+    refused_list = answer.failure and len(partitions) > 1 and "partition" in outcome.complaint.lower()
+    for partition in partitions if refused_list else ():  # some sites and accounts allow only one
+        answer = _run_probe(srun, node, [partition], *extra)
+        if not answer.failure:
+            break
+    return answer
 
 
 def _probe_kind(srun: str, nodes: list[Node]) -> Description:

@@ -107,6 +107,15 @@ def test_a_state_with_a_flag_is_probed_unless_it_takes_no_job(computer, state, c
     assert computer.gpuenv("detect", "--slurm", "--probe")[0] == code
 
 
+def test_where_a_list_of_partitions_is_refused_each_is_tried(computer):
+    computer.program("sinfo", "echo 'g1|closed|gpu:1||idle'; echo 'g1|open|gpu:1||idle'")
+    refusal = "echo 'Multiple partition job request not supported' >&2; exit 1"
+    run = 'while [ "$1" != /bin/sh ]; do shift; done; exec "$@"'
+    computer.program("srun", f'case "$2" in *,*) {refusal};; *=closed) exit 1;; esac; {run}')
+    computer.smi(FakeGpu("NVIDIA A30", "8.0"), driver="535.183.01", cuda="12.2")
+    assert computer.gpuenv("detect", "--slurm", "--probe")[1]["machines"][0]["driver"] == "535.183.01"
+
+
 @pytest.mark.cluster
 def test_a_kind_that_cannot_run_a_job_fails_until_it_is_skipped(ask, summary):
     subprocess.run(["scontrol", "update", "NodeName=x1,p1", "State=DRAIN", "Reason=test"], check=True)

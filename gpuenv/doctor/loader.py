@@ -16,6 +16,8 @@ from gpuenv.text import quote_argument
 
 LIBRARY_PATH = "LD_LIBRARY_PATH"
 PRELOAD = "LD_PRELOAD"
+EXECUTABLE_STACK_TUNABLE = "glibc.rtld.execstack=2"
+ALLOW_EXECUTABLE_STACK = f"export GLIBC_TUNABLES={EXECUTABLE_STACK_TUNABLE}"
 _CACHE_FILE = "/etc/ld.so.cache"
 _CACHE_MAGIC = b"glibc-ld.so.cache1.1"
 _CACHE_HEADER = struct.Struct("<20xI24x")  # count

@@ -374,6 +374,52 @@ LOGS = {
         "undefined-symbol",
         "torchaudio",
     ),
+    "fbgemm-on-windows": Log(
+        "OSError: [WinError 126] Das angegebene Modul wurde nicht gefunden. Error loading\n"
+        '    "C:\\env\\Lib\\site-packages\\torch\\lib\\fbgemm.dll" or one of its dependencies.\n',
+        "missing-library",
+        "torch",
+        ("libomp140.x86_64.dll", 'gpuenv install "torch!=2.4.0"'),
+    ),
+    "fbgemm-of-2.4.0": Log(
+        "torch==2.4.0+cu121\nOSError: [WinError 126] The specified module could not be found. Error loading "
+        '"C:\\env\\Lib\\site-packages\\torch\\lib\\fbgemm.dll" or one of its dependencies.\n',
+        "missing-library",
+        "torch",
+        ('gpuenv install "torch==2.4.1"',),
+    ),
+    "fbgemm-of-another-release": Log(
+        "torch==2.1.2\nOSError: [WinError 126] The specified module could not be found. Error loading "
+        '"C:\\env\\Lib\\site-packages\\torch\\lib\\fbgemm.dll" or one of its dependencies.\n',
+        "missing-library",
+        "torch",
+        ("Visual C++",),
+    ),
+    "no-visual-c-runtime": Log(
+        "OSError: [WinError 126] The specified module could not be found. Error loading "
+        '"C:\\Program Files\\Python\\Lib\\site-packages\\torch\\lib\\c10.dll" or one of its dependencies.\n',
+        "missing-library",
+        "torch",
+        ("c10.dll", "Visual C++"),
+    ),
+    "executable-stack": Log(
+        f"{IMPORTING_TORCH}ImportError: libtorch_cpu.so: cannot enable executable stack as shared object requires: Invalid argument\n",
+        "glibc",
+        "torch",
+        ("2.41", "1.13.1", "export GLIBC_TUNABLES=glibc.rtld.execstack=2"),
+    ),
+    "executable-stack-under-selinux": Log(
+        f"ImportError: {SITE}/fast_ops/_C.so: cannot enable executable stack as shared object requires: Permission denied\n",
+        "glibc",
+        "fast-ops",
+        ("SELinux", "patchelf --clear-execstack"),
+    ),
+    "cuda-on-an-intel-build": Log(
+        f"torch 2.7.1+xpu\n{IN_TORCH}AssertionError: Torch not compiled with CUDA enabled\n",
+        "variant-mismatch",
+        "torch",
+        ("Intel", '"xpu"'),
+    ),
     "no-driver": Log(
         "RuntimeError: Found no NVIDIA driver on your system. Please check that you have an NVIDIA GPU\n",
         "driver-broken",
@@ -386,6 +432,7 @@ UNRELATED = {
     "assertion": f"{IN_TORCH}RuntimeError: CUDA error: device-side assert triggered\n",
     "opengl": "ImportError: libGL.so.1: cannot open shared object file: No such file or directory\n",
     "another-symbol": f"ImportError: {SITE}/lxml/etree.so: undefined symbol: xmlSchemaFree\n",
+    "windows-out-of-memory": 'OSError: [WinError 1455] The paging file is too small. Error loading "C:\\e\\torch\\lib\\shm.dll" or one of its dependencies.\n',
     "rocm": "RuntimeError: HIP error: invalid device function\n",
     "cufft-on-another-gpu": "NVIDIA A100-SXM4-80GB\nRuntimeError: cuFFT error: CUFFT_INTERNAL_ERROR\n",
     "cufft-with-another-cuda": "RTX 4090, torch 1.12.1+cu116\nRuntimeError: cuFFT error: CUFFT_INTERNAL_ERROR\n",

@@ -6,7 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuenv.doctor.logs.explain import MAX_PROBLEMS, explain
+from gpuenv.doctor.logs.explain import _RULES, MAX_PROBLEMS, explain
+from gpuenv.doctor.logs.facts import _NAMES
+from gpuenv.files import MAX_INPUT_BYTES
 from tests.doctor.logs import LOGS, NO_KERNEL, SITE, UNRELATED
 
 
@@ -147,6 +149,7 @@ def test_torch_is_not_blamed_in_another_programs_log():
         (f'File "/tmp/pip-install-ab_1/my-ops_{"0f" * 16}/setup.py", line 3', "my-ops"),
         ("Building wheel for fvcore (setup.py) ... done", None),
         ("ERROR: Failed to build one or more wheels", None),
+        ("ERROR: Failed building wheel for -U", None),
         ("ERROR: Failed to build 'file:///src/ops' when getting requirements", None),
     ],
 )
@@ -158,3 +161,32 @@ def test_only_the_package_whose_build_failed_is_offered_for_install(lines, packa
 def test_a_package_from_a_folder_is_not_looked_for_on_pypi():
     log = "Processing ./ops\nCUDA_HOME does not exist\nERROR: Failed building wheel for ops\n"
     assert explain(log).problems[0].fix == "gpuenv install ITS_FOLDER_OR_GIT_URL"
+
+
+def test_a_name_in_a_log_never_becomes_an_option():
+    (problem,) = explain("PyTorch and _U were compiled with different CUDA versions").problems
+    assert problem.fix == "gpuenv install torch u"
+
+
+def test_a_character_reference_of_any_length():
+    assert explain(f"&#{'9' * 5000}; {NO_KERNEL}").problems[0].code == "no-kernel"
+
+
+def test_no_pattern_scans_a_whole_log_from_each_of_its_words():
+    """In a log without spaces, an unbounded run of letters or of words takes quadratic time."""
+    sources = [message for rule in _RULES for message in rule.messages] + [each.pattern for each in _NAMES]
+    assert [source for source in sources if re.search(r"(\\w|\\w-\]| \))[*+]", source)] == []
+
+
+def test_a_log_past_the_limit_is_refused(gpuenv):
+    with open("huge.log", "wb") as file:
+        file.truncate(MAX_INPUT_BYTES + 1)
+    result = gpuenv("explain", "huge.log")
+    assert (result.code, "limit of 64 MiB" in result.err) == (2, True)
+
+
+def test_terminal_escapes_in_a_log_are_not_passed_on(gpuenv):
+    log = LOGS["gpu-too-new"].text.replace("RTX", "RTX\x1b]0;title\x07\x1bc\x9b2J")
+    result = gpuenv("explain", stdin=log)
+    assert result.code == 1
+    assert (result.out + result.err).replace("\n", "").isprintable()

@@ -35,7 +35,7 @@ _DISTRIBUTIONS = {
 }
 
 
-def _distribution(module: str) -> str:
+def distribution_of(module: str) -> str:
     return _DISTRIBUTIONS.get(module) or _SUFFIX.sub("", module).strip("_").replace("_", "-").lower()
 
 
@@ -46,11 +46,11 @@ def library_owner(log: str, end: int) -> str | None:
     if library is None:
         return None
     if modules := _SITE.findall(path):
-        return _distribution(modules[-1])
+        return distribution_of(modules[-1])
     folder, stem = library.groups()
     if stem.startswith("lib"):
         return None
-    return _distribution(folder if stem.startswith("_") else stem)
+    return distribution_of(folder if stem.startswith("_") else stem)
 
 
 def _traceback_before(log: str, end: int) -> str:
@@ -63,7 +63,7 @@ def importing_package(log: str, end: int) -> str | None:
     modules = _FRAME.findall(traceback)
     if "load_library" in traceback:
         modules = [module for module in modules if module != "torch"]
-    return _distribution(modules[-1]) if modules else None
+    return distribution_of(modules[-1]) if modules else None
 
 
 def launching_extension(log: str, end: int) -> str | None:
@@ -75,10 +75,10 @@ def launching_extension(log: str, end: int) -> str | None:
     # The innermost frames may be the package's own error handling, so all of its last ones count.
     own = takewhile(lambda frame: frame[1] == frames[-1][1], reversed(frames))
     calls = (traceback[frame.end() :].split("-packages/")[0].split('File "')[0] for frame in own)
-    return _distribution(frames[-1][1]) if any(map(_CALLS_EXTENSION.search, calls)) else None
+    return distribution_of(frames[-1][1]) if any(map(_CALLS_EXTENSION.search, calls)) else None
 
 
 def package_being_built(log: str) -> str | None:
     """The one whose build failed, and not another that was built beside it."""
     found = next(filter(None, (each.search(log) for each in _FAILED_BUILDS)), None)
-    return normalize(found[1]) if found else None
+    return normalize(found[1]) if found and found[1][0].isalnum() else None

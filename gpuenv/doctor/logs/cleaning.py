@@ -22,6 +22,9 @@ _LINE_PREFIX = re.compile(
     r"|(?:ERROR|WARNING|INFO) \d\d-\d\d [\d:]{8} \[?[\w./]{1,80}:\d{1,6}\])){1,6}",
     re.MULTILINE,
 )
+# With a limit on the digits, which `html.unescape` gives to `int` however many there are.
+_CHARACTER_REFERENCE = re.compile(r"&#?\w{1,32};?")
+_MORE_THAN_A_SPACE = re.compile(r"\s\s+|[^\S ]")  # a list of all the words would take ten times the memory
 _WINDOWS_PATH = re.compile(r":\\(?<=\b[A-Za-z]:\\)[^\\]")
 _TYPOGRAPHY = str.maketrans(
     {"\u2018": "'", "\u2019": "'", "\u201c": '"', "\u201d": '"', "\u2013": "-", "\u2014": "--"}
@@ -62,11 +65,12 @@ def clean_log(text: str) -> str:
     is_escaped = text.count("\\n") > text.count("\n") and not _WINDOWS_PATH.search(text)
     if is_escaped:  # copied out of JSON, or a repr
         text = text.replace("\\r", "").replace("\\n", "\n").replace('\\"', '"').replace("\\'", "'")
-    text = html.unescape(_ESCAPES.sub("", text)).replace("<br>", "\n")
+    text = _CHARACTER_REFERENCE.sub(lambda match: html.unescape(match[0]), _ESCAPES.sub("", text))
+    text = text.replace("<br>", "\n")
     if not text.isascii():
         text = text.translate(_TYPOGRAPHY)
     lines = _LINE_PREFIX.sub("", text).split("\n")
-    return " ".join(_unwrapped(lines).replace("\\\\", "/").replace("\\", "/").split())
+    return _MORE_THAN_A_SPACE.sub(" ", _unwrapped(lines).replace("\\\\", "/").replace("\\", "/")).strip()
 
 
 def pattern(source: str) -> re.Pattern[str]:

@@ -21,7 +21,8 @@ _LABEL = r"\+(?:cpu|xpu|cu\d{2,3}|[a-z\d]{1,20}(?:\.[a-z\d]{1,20}){0,4})"
 VERSION = rf"\d\d?\.\d\d?(?:\.\d\d?)?(?:(?:a|b|rc|\.dev|\.post)\d{{1,8}})?(?:{_LABEL})?"
 CUDA = r"\d{1,2}\.\d"
 _MAKE = r"(?:NVIDIA|GeForce|Tesla|Quadro|TITAN)"
-_SERIES = r"(?:(?:GeForce|Tesla|RTX|GTX|PRO|TITAN|AGX) )*"
+_SERIES = r"(?:(?:GeForce|Tesla|RTX|GTX|PRO|TITAN|AGX) ){0,4}"
+_MODEL = r"(?:[A-Z]{0,8}\d[\w-]{0,40}|Orin|Thor)(?: (?:Ti|SUPER|Ada|D)\b){0,3}"
 _CONSUMER = r"[RG]TX ?\d{3,4}(?: ?Ti| SUPER| Ada)?"
 _DATA_CENTRE = r"[ABHLPV](?:4|10|30|40S?|100|200|800)|T4|K[248]0m?|G[BH](?:10|200)"
 
@@ -32,7 +33,7 @@ _CAPABILITY_WARNINGS = (
 _NAME_BEFORE_CAPABILITY = re.compile(rf"(?:Found GPU\d+ ?|(?={_MAKE}\b))([\w ()-]{{2,50}}?) ?$")
 _NAMES = (
     pattern(r"GPU \d: ([A-Z][\w\x20-]{2,45}?) (?:\(UUID|GPU \d|Nvidia driver|$)"),
-    re.compile(rf"(?:{_MAKE}|Jetson) ({_SERIES}(?:[A-Z]*\d[\w-]*|Orin|Thor)(?: (?:Ti|SUPER|Ada|D)\b)*)"),
+    re.compile(rf"(?:{_MAKE}|Jetson) ({_SERIES}{_MODEL})"),
     re.compile(rf"\b({_CONSUMER}|{_DATA_CENTRE})(?![\dA-Z_])"),
 )
 _ARCH_LISTS = (

@@ -177,6 +177,9 @@ def cpu_build(seen: Sighting) -> Problem:
         return Problem(
             "cpu-build", "torch", cause, 'in the program, use the device "mps" or "cpu" for "cuda"'
         )
+    if torch and torch.local == "xpu":
+        cause = f"the program asks for CUDA, and {seen.facts.torch_name} is built for Intel's GPUs"
+        return Problem("variant-mismatch", "torch", cause, 'in the program, use the device "xpu" for "cuda"')
     cause = (
         f"{seen.facts.torch_name} is the CPU build, which is what PyPI has for Windows and, before 2.11, ARM"
     )

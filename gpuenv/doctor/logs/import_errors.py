@@ -6,7 +6,8 @@ from packaging.version import Version
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.compat import CudaVersion
-from gpuenv.doctor.logs.blame import importing_package, library_owner
+from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK
+from gpuenv.doctor.logs.blame import distribution_of, importing_package, library_owner
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import CUDA, VERSION
 from gpuenv.doctor.logs.rules import DOCTOR_FIX, Sighting, rule
@@ -130,12 +131,15 @@ def missing_library(seen: Sighting) -> Problem | None:
     return _missing(seen, soname[0]) if soname and "dlerror" not in before else None
 
 
-@rule(r"Unable to load any of \{(libcudnn\w*\.so[\d.]*)", r"Library (lib\w+\.so[\d.]*) is not found")
+@rule(
+    r"Unable to load any of \{(libcudnn\w{0,60}\.so[\d.]{0,12})",
+    r"Library (lib\w{1,60}\.so[\d.]{0,12}) is not found",
+)
 def missing_plugin(seen: Sighting) -> Problem | None:
     return _missing(seen, seen.match[1])
 
 
-@rule(r"DLL load failed while importing (\w+): The specified (procedure|module) could not be found")
+@rule(r"DLL load failed while importing (\w{1,100}): The specified (procedure|module) could not be found")
 def windows_extension(seen: Sighting) -> Problem | None:
     module, package = seen.match[1], importing_package(seen.log, seen.match.start())
     if not re.search(r"^_C|^_ext$|cuda", module) or package == "torch":
@@ -145,6 +149,24 @@ def windows_extension(seen: Sighting) -> Problem | None:
         f"{package or module} cannot load its extension, which usually means it was built for another torch"
     )
     return Problem(code, package, f"{cause} or CUDA", DOCTOR_FIX)
+
+
+@rule(r"WinError 126\].{0,120}?Error loading .{0,400}?torch/lib/(\w{1,60}\.dll)")
+def windows_torch(seen: Sighting) -> Problem:
+    """Windows words the error in the user's language, and does not say which DLL it lacks."""
+    name, torch = seen.match[1], seen.facts.torch
+    runtime = "Microsoft's Visual C++ Redistributable"
+    if name == "fbgemm.dll" and (torch is None or torch.base_version == "2.4.0"):
+        cause = "the fbgemm.dll of torch 2.4.0 needs libomp140.x86_64.dll, which is in neither it nor Windows"
+        if torch:
+            return Problem("missing-library", "torch", cause, 'gpuenv install "torch==2.4.1"')
+        cause += f". 2.4.1 does not. With any other release, the usual cause is that {runtime} is missing"
+        return Problem("missing-library", "torch", cause, 'gpuenv install "torch!=2.4.0"')
+    cause = (
+        f"torch's {name} needs a DLL that Windows cannot find. Usually {runtime} is missing; "
+        "if it is there, a file of torch or of the GPU's driver is gone"
+    )
+    return Problem("missing-library", "torch", cause, f"install {runtime} (vc_redist.x64.exe)")
 
 
 @rule(r"WinError 127\] The specified procedure could not be found")
@@ -162,7 +184,7 @@ def windows_operators(seen: Sighting) -> Problem | None:
     rf"(?:whereas|and) \w{{1,30}}? has CUDA [Vv]ersion=? ({CUDA}))?"
 )
 def different_cuda(seen: Sighting) -> Problem:
-    package = seen.match[1].lower().replace("_", "-")
+    package = distribution_of(seen.match[1])
     ours, theirs = (f"CUDA {version}" for version in seen.match.groups()[1:])
     cause = f"for {theirs} and torch for {ours}" if seen.match[2] else "for another CUDA than torch"
     return Problem(
@@ -175,7 +197,7 @@ def _install_together(seen: Sighting, package: str) -> str:
     return command_line(["gpuenv", "install", f"torch=={torch.public}" if torch else "torch", package])
 
 
-@rule(r"Could not run '(torch(?:vision|audio))::\w+' with arguments from the 'CUDA' backend")
+@rule(r"Could not run '(torch(?:vision|audio))::\w{1,100}' with arguments from the 'CUDA' backend")
 def cpu_companion(seen: Sighting) -> Problem:
     package = seen.match[1]
     cause = f"{package} is the CPU build, beside a torch that is built for CUDA"
@@ -196,7 +218,7 @@ def xformers_build(seen: Sighting) -> Problem | None:
 
 
 @rule(
-    r"operator (torch\w+)::\w+ does not exist",
+    r"operator (torch\w{1,30})::\w{1,100} does not exist",
     r"Couldn't load custom C\+\+ ops()",
     r"partially initialized module '(torchvision)' [^.]{0,200}has no attribute 'extension'",
 )
@@ -272,6 +294,19 @@ def old_libstdcxx(seen: Sighting) -> Problem:
     return Problem("glibc", package, cause, DOCTOR_FIX)
 
 
+@rule(r": cannot enable executable stack as shared object requires(: Permission denied)?")
+def executable_stack(seen: Sighting) -> Problem:
+    package = _failing_package(seen)
+    cause = f"{package or 'a package'} loads a library that asks for an executable stack"
+    if seen.match[1]:
+        cause += ", which a security policy such as SELinux's forbids"
+        return Problem("glibc", package, cause, "patchelf --clear-execstack THAT_LIBRARY")
+    cause += ", which glibc 2.41 and later refuse"
+    if "libtorch_cpu" in seen.before(30):
+        cause += ". PyPI's torch does not ask for one from 1.13.1"
+    return Problem("glibc", package, cause, ALLOW_EXECUTABLE_STACK)
+
+
 RULES = (
     undefined_symbol,
     wrong_cudnn,
@@ -279,6 +314,7 @@ RULES = (
     missing_library,
     missing_plugin,
     windows_extension,
+    windows_torch,
     windows_operators,
     different_cuda,
     cpu_companion,
@@ -289,4 +325,5 @@ RULES = (
     numpy_abi,
     old_glibc,
     old_libstdcxx,
+    executable_stack,
 )

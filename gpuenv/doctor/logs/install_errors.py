@@ -12,6 +12,7 @@ from gpuenv.doctor.logs.facts import CUDA, VERSION
 from gpuenv.doctor.logs.rules import Sighting, rule
 from gpuenv.doctor.stack import is_catalogued
 from gpuenv.doctor.torch_builds import newest_for, pythons_of, releases, variants_of
+from gpuenv.index.pages import normalize
 from gpuenv.plan import Problem
 from gpuenv.target import Platform, PythonVersion
 from gpuenv.text import command_line, listing
@@ -212,7 +213,7 @@ def uv_found_no_python(seen: Sighting) -> Problem:
 
 @rule(
     rf"{_PIN}[^\x20]{{0,40}} ha(?:s|ve) no wheels with a matching platform tag \(e\.g\., `manylinux_2_(\d+)",
-    rf"You're on Linux \(`manylinux_2_\d+_\w+`\), but `({_STACK})` \(v({VERSION})\) only has wheels for()",
+    rf"You're on Linux \(`manylinux_2_\w{{1,20}}`\), but `({_STACK})` \(v({VERSION})\) only has wheels for()",
 )
 def uv_found_no_platform(seen: Sighting) -> Problem | None:
     ours = re.search(r"manylinux_2_(\d+)_(x86_64|aarch64)", seen.log[seen.match.start() :][:400])
@@ -229,7 +230,7 @@ def pip_conflict(seen: Sighting) -> Problem | None:
     before = re.search(r"([\w-]+) [\w.+]+ ?$", seen.before(90))
     if before is None:
         return None
-    package = before[1].replace("_", "-").lower()
+    package = normalize(before[1])
     cause = f"{package} was made for torch{seen.match[1]}, and an install replaced that with {seen.match[2]}"
     return Problem("torch-mismatch", package, cause, "gpuenv doctor --fix")
 

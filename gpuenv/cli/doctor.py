@@ -1,6 +1,7 @@
 """`gpuenv doctor`."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -81,6 +82,7 @@ def _fix(
     """The report after whatever was changed, and those changes."""
     from gpuenv.cli.problem_view import print_problems
     from gpuenv.doctor.repair import plan_repair
+    from gpuenv.doctor.undo import undo_commands
     from gpuenv.index.client import IndexClient
     from gpuenv.install.transaction import is_interrupted, recover
 
@@ -108,6 +110,19 @@ def _fix(
     if not (yes or reporter.confirm("Make this change?")):
         reporter.warn("nothing was changed; `--yes` makes the change without asking")
         return report, []
-    changes = repair.apply(client)
-    reporter.status("Checking again")
-    return look(), changes.to_json()
+    way_back = [f"to undo: {line}" for line in undo_commands(repair.changes, env, client.sources)]
+    try:
+        changes = repair.apply(client)
+        reporter.status("Checking again")
+        report = look()
+    except BaseException:
+        for line in (
+            ("the change was made, but not checked", *way_back) if repair.has_moved_versions() else ()
+        ):
+            reporter.warn(line)
+        raise
+    if report.problems:
+        report = replace(
+            report, warnings=[*report.warnings, "the change was made, and problems remain", *way_back]
+        )
+    return report, changes.to_json()

@@ -28,8 +28,9 @@ class Case:
 
     @cached_property
     def torch_import(self) -> TorchImport | None:
-        """None off Linux, where gpuenv has no model of the loader."""
-        return import_torch(self.inventory, os.environ) if self.platform.is_linux else None
+        """None where gpuenv has no model of the loader: off Linux, and on CPUs without torch's wheels."""
+        platform = self.inventory.env.platform
+        return import_torch(self.inventory, os.environ) if platform and platform.is_linux else None
 
     def describe(self, driver: Driver) -> str:
         name = f"{driver} (CUDA {driver.cuda})" if driver.version else str(driver)

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.doctor.stack import is_catalogued, name_to_request, source_of, stack_members
+from gpuenv.doctor.stack import is_catalogued, is_out_of_reach, name_to_request, source_of, stack_members
 from gpuenv.errors import InputError
+from gpuenv.formats.locations import location_text
 from gpuenv.install.changes import is_gpu_runtime
 from gpuenv.plan import Problem
 from gpuenv.text import command_line
@@ -32,6 +33,16 @@ def why_left_alone(finding: Finding, inventory: Inventory) -> str | None:
         )
         return f"This torch comes from {inventory.vendor} and is left in place{advice}"
     return None
+
+
+def needs_its_source(finding: Finding, inventory: Inventory) -> bool:
+    package = inventory.packages.get(finding.package or "")
+    return package is not None and finding.remedy.moves_stack and is_out_of_reach(package)
+
+
+def _requirement(name: str, inventory: Inventory) -> str:
+    source = source_of(inventory.packages[name]) if name in inventory.packages else None
+    return f"{name} @ {location_text(source)}" if source else name_to_request(name)
 
 
 def _may_be_shared(inventory: Inventory) -> bool:
@@ -81,11 +92,20 @@ def problem_of(finding: Finding, inventory: Inventory, options: Sequence[str]) -
         return Problem(code, package, message, remedy.manual)
     members = stack_members(inventory, [finding])
     where = [*options, *["--system"] * _may_be_shared(inventory)]
-    if reason := why_left_alone(finding, inventory):
+    if needs_its_source(finding, inventory):
+        message += f". {package} came from a file or folder, not an index, so name its source to compile it"
+        command = ["install", "ITS_FOLDER_OR_GIT_URL", *where]
+    elif reason := why_left_alone(finding, inventory):
         message += f". {reason}; the fix makes a new environment"
         if remedy.other_python:
             options = _without(options, "--python", "--python-version")
-        command = ["install", *map(name_to_request, members), "--venv", _NEW_VENV, *options]
+        command = [
+            "install",
+            *(_requirement(name, inventory) for name in members),
+            "--venv",
+            _NEW_VENV,
+            *options,
+        ]
     elif remedy.requirement:
         command = ["install", remedy.requirement, *where]
     elif _install_reaches(finding, inventory, members):

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _CHECKS = (
     system.check_interrupted,
     gpu_code.check_variant,
+    gpu_code.check_other_makes,
     gpu_code.check_torch_kernels,
     versions.check_overwritten,
     torch_libraries.check_torch_libraries,
@@ -37,6 +38,7 @@ _CHECKS = (
     versions.check_forgotten_limits,
     system.check_glibc,
     system.check_libstdcxx,
+    system.check_executable_stack,
     system.check_nvcc,
 )
 

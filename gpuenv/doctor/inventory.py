@@ -174,6 +174,12 @@ class Inventory:
             self.unreadable[path] = error.message
             return None
 
+    def with_kernels(self, paths: Iterable[str]) -> Iterator[Library]:
+        """Those that can be read, with the GPU code that `read` leaves out of other people's libraries."""
+        for path in paths:
+            with contextlib.suppress(InputError):
+                yield read_library(path)
+
     def _exported(self, path: str) -> frozenset[str]:
         try:
             return exported_symbols(path)

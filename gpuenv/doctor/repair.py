@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from gpuenv.doctor.commands import why_left_alone
+from gpuenv.doctor.commands import needs_its_source, why_left_alone
 from gpuenv.doctor.examine import Report
 from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
@@ -43,6 +43,15 @@ class Repair:
         """All is fetched and built first; a failure or an interruption changes nothing."""
         return install_plan(self.plan, self.env, client, reinstall=self.reinstall, remove=self.remove)
 
+    def has_moved_versions(self) -> bool:
+        """After an interruption, whether the change had already been made."""
+        now = self.env.distributions()
+        before = self.changes.before
+        return any(
+            (name in now and now[name].version) != (name in before and before[name].version)
+            for name in self.changes.names
+        )
+
 
 def _held(inventory: Inventory, name: str) -> Wish:
     return Wish(name, f"=={public_version(inventory.packages[name].version)}")
@@ -70,7 +79,11 @@ def _requests(inventory: Inventory, findings: Sequence[Finding], *, strict: bool
         torch = Wish("torch") if inventory.vendor else _held(inventory, "torch")
         yield Request((torch, *faulty, *limits), variant=variant, strict=strict)
     if not inventory.vendor:
-        yield Request((*wishes(members), *limits), strict=strict)
+        # Left to choose, the resolver never takes a build for AMD's or Intel's GPUs.
+        is_other_make = inventory.torch_cuda is None and inventory.variant != "cpu"
+        is_unsuited = any((f.package, f.code) == ("torch", "variant-mismatch") for f in findings)
+        variant = inventory.variant if is_other_make and not is_unsuited else None
+        yield Request((*wishes(members), *limits), variant=variant, strict=strict)
 
 
 def _unwanted(inventory: Inventory, findings: Sequence[Finding]) -> frozenset[str]:
@@ -120,7 +133,15 @@ def _first_good(requests: Sequence[Request], report: Report, client: IndexClient
 def plan_repair(report: Report, client: IndexClient) -> Repair | None:
     """None where no problem is one that installing packages can solve."""
     inventory = report.case.inventory
-    findings = [f for f in report.findings if not f.remedy.manual and not why_left_alone(f, inventory)]
+    findings = [
+        finding
+        for finding in report.findings
+        if not (
+            finding.remedy.manual
+            or needs_its_source(finding, inventory)
+            or why_left_alone(finding, inventory)
+        )
+    ]
     if not findings:
         return None
     reinstall = frozenset(name for finding in findings for name in finding.remedy.reinstall)

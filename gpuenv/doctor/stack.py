@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Iterable
 
 from gpuenv.doctor.findings import Finding
@@ -13,6 +14,8 @@ from gpuenv.index.urls import local_path
 from gpuenv.install.changes import is_gpu_runtime
 from gpuenv.install.distributions import Installed
 from gpuenv.request import Location
+
+_PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 
 
 def is_catalogued(name: str) -> bool:
@@ -40,6 +43,15 @@ def source_of(package: Installed) -> Location | None:
     return None
 
 
+def is_out_of_reach(package: Installed) -> bool:
+    """Whether it came from no index and its source is gone. On PyPI, its name may be somebody else's."""
+    if is_catalogued(package.name) or is_gpu_runtime(package.name):
+        return False
+    if not _PROJECT_NAME.fullmatch(package.name):
+        return True
+    return not source_of(package) and (bool(package.direct_url) or package.info.suffix != ".dist-info")
+
+
 def stack_members(inventory: Inventory, findings: Iterable[Finding]) -> list[str]:
     """torch, the compiled packages around it, and the packages at fault."""
     at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
@@ -47,4 +59,7 @@ def stack_members(inventory: Inventory, findings: Iterable[Finding]) -> list[str
     compiled = {name for name in inventory.packages if is_catalogued(name) and inventory.paths(name)}
     names = [name for name in inventory.packages if name != "torch" and name in tied | compiled | at_fault]
     with_torch = inventory.torch is not None or any(name in tied for name in names)
-    return ["torch"] * with_torch + [name for name in names if not is_gpu_runtime(name)]
+    others = [
+        name for name in names if not is_gpu_runtime(name) and not is_out_of_reach(inventory.packages[name])
+    ]
+    return ["torch"] * with_torch + others

@@ -77,6 +77,13 @@ def _preload(inventory: Inventory, process: Process, libraries: list[tuple[str, 
             process.by_name = trial.by_name
 
 
+def _preload_rocm(inventory: Inventory, process: Process) -> None:
+    """Where ROCm comes in wheels of its own, torch has their `rocm_sdk` open the libraries by path."""
+    for name in (name for name in inventory.packages if name.startswith("rocm-sdk-")):
+        for path in filter(os.path.isfile, inventory.paths(name)):
+            process.open(path)
+
+
 def _load_global_deps(inventory: Inventory, process: Process, torch_folder: str) -> list[Missing]:
     path = os.path.join(torch_folder, "lib", "libtorch_global_deps.so")
     if not os.path.exists(path):
@@ -127,6 +134,8 @@ def import_torch(inventory: Inventory, variables: Mapping[str, str]) -> TorchImp
     process, folder = start_python(inventory, variables), inventory.torch_folder
     if folder is None:
         return TorchImport(process, process, [], [])
+    if (inventory.variant or "").startswith("rocm"):
+        _preload_rocm(inventory, process)
     missing = _load_global_deps(inventory, process, folder)
     own = [path for path in inventory.paths("torch") if inventory.is_for_this_python(path)]
     module = [path for path in own if path.startswith(os.path.join(folder, "_C."))]

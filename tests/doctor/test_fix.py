@@ -1,25 +1,32 @@
 """`--fix`, and the commands that `doctor` gives, with real uv against the loopback indexes."""
 
+import json
 import shlex
 import signal
 import subprocess
 import sys
 
 import pytest
+from uv import find_uv_bin
 
+from gpuenv.doctor import examine
 from gpuenv.install.environment import installed_variant
-from tests.doctor.sites import OLD_ABI_ERROR, extension
+from tests.doctor.sites import OLD_ABI_ERROR, extension, write_files
 from tests.support.elf import make_library
 from tests.support.environments import snapshot, torch_files, versions
 from tests.support.wheels import make_wheel
 
-KILLED_WHILE_MOVING = """
+STOPPED_AT_A_STEP = """
 import os, signal, sys
 from gpuenv.cli.main import main
 
+number, wanted, text = sys.argv[1:4]
+del sys.argv[1:4]
+sent = []
+
 def kill(event, arguments):
-    if event == "os.rename" and str(arguments[0]).endswith("numpy-2.0.2.dist-info/RECORD"):
-        os.kill(os.getpid(), signal.SIGKILL)
+    if event == wanted and str(arguments[0]).endswith(text) and not sent:
+        sent.append(os.kill(os.getpid(), int(number)))
 
 sys.addaudithook(kill)
 main()
@@ -44,6 +51,15 @@ def add_torchvision(site, version, variant, torch):
 
 def changed(result):
     return {change["name"]: change["after"] for change in result.json["changes"] if change["before"]}
+
+
+def undo(result):
+    """Run the commands that the warnings give."""
+    commands = [line.partition("to undo: ")[2] for line in result.err.splitlines() if "to undo: " in line]
+    assert commands
+    for program, *arguments in map(shlex.split, commands):
+        assert program == "uv"
+        subprocess.run([find_uv_bin(), *arguments], check=True)
 
 
 def test_numpy_is_all_that_changes(site, doctor):
@@ -125,22 +141,89 @@ def test_a_fix_that_does_not_help_is_not_called_a_success(site, doctor, indexes)
     site.add_torch(variant="cpu")
     files = {"fast_ops/_C.so": extension(needed=[], undefined=[OLD_ABI_ERROR])}
     site.add("fast-ops", "1.0", files)
-    indexes.add(*make_wheel("fast-ops", "1.1", files=files))
+    for version in ("1.0", "1.1"):
+        indexes.add(*make_wheel("fast-ops", version, files=files))
     result = doctor("--fix", "--yes", gpu="none")
     assert changed(result) == {"fast-ops": "1.1"}
     assert "its folder or git URL" in result.only
+    undo(result)
+    assert versions(site.env)["fast-ops"] == "1.0"
 
 
-def test_a_fix_that_is_killed_in_mid_change_is_reported_and_undone(site, doctor):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+@pytest.mark.parametrize(
+    ("event", "text", "moving", "after"),
+    [
+        ("os.mkdir", "/old", False, "2.0.2"),
+        ("os.rename", "numpy-2.0.2.dist-info/RECORD", True, "2.0.2"),
+        ("os.rename", "numpy-1.26.4.dist-info", True, "2.0.2"),
+        ("os.remove", "/journal.json", True, "2.0.2"),
+        ("os.rmdir", "/.gpuenv", False, "1.26.4"),
+    ],
+    ids=["staged", "moving out", "moving in", "committing", "tidying up"],
+)
+def test_a_fix_that_is_stopped_loses_nothing_and_can_be_run_again(
+    site, doctor, number, event, text, moving, after
+):
     add_torch(site, "2.2.2", "cu121")
     site.add("numpy", "2.0.2")
     arguments = ["doctor", "--fix", "--yes", "--python", site.env.prefix, "--gpu", "A100"]
-    assert (
-        subprocess.run([sys.executable, "-c", KILLED_WHILE_MOVING, *arguments]).returncode == -signal.SIGKILL
+    done = subprocess.run(
+        [sys.executable, "-c", STOPPED_AT_A_STEP, str(int(number)), event, text, *arguments]
     )
-    assert ("interrupted-install", None) in doctor().found
+    assert done.returncode == (130 if number == signal.SIGINT else -number)
+    if moving and number == signal.SIGKILL:
+        assert ("interrupted-install", None) in doctor().found
+    else:
+        assert versions(site.env)["numpy"] == after
     assert doctor("--fix", "--yes").found == []
     assert versions(site.env) == {"numpy": "1.26.4", "torch": "2.2.2"}
+
+
+def test_ctrl_c_in_the_last_check_leaves_the_way_back(site, gpuenv, monkeypatch):
+    def interrupted_once_changed(env, *arguments, look=examine.examine, **options):
+        if installed_variant(env) != "cpu":
+            raise KeyboardInterrupt
+        return look(env, *arguments, **options)
+
+    add_torch(site, "2.6.0+cpu", "cpu")
+    monkeypatch.setattr(examine, "examine", interrupted_once_changed)
+    result = gpuenv("doctor", "--fix", "--yes", "--python", site.env.prefix, "--gpu", "A100")
+    assert (result.code, "made, but not checked" in result.err) == (130, True)
+    undo(result)
+    assert versions(site.env) == {"torch": "2.6.0+cpu"}
+
+
+@pytest.mark.parametrize("origin", [{"dir_info": {}}, {"archive_info": {}}])
+def test_a_package_of_the_users_own_is_not_replaced_by_its_namesake(site, doctor, indexes, origin):
+    site.add_torch(variant="cpu")
+    info = {"direct_url.json": json.dumps({"url": "file:///gone/fast-ops", **origin})}
+    site.add_extension("fast-ops", needed=[], undefined=[OLD_ABI_ERROR], info=info)
+    indexes.add(*make_wheel("fast-ops", "9.0"))
+    result = doctor("--fix", "--yes", gpu="none")
+    assert result.json["changes"] == []
+    assert "=> gpuenv install ITS_FOLDER_OR_GIT_URL --python" in result.only
+
+
+def test_a_new_environment_takes_each_package_from_where_it_came(site, doctor, tmp_path):
+    site.add_torch(info={"INSTALLER": "conda"})
+    folder = write_files(tmp_path / "my ops", {"setup.py": ""})
+    site.add_extension(
+        "my-ops", info={"direct_url.json": json.dumps({"url": folder.as_uri(), "dir_info": {}})}
+    )
+    site.add_extension("odd")
+    (site.folder / "odd-1.0.dist-info/METADATA").write_text("Name: --upgrade\nVersion: 1.0\n")
+    words = shlex.split(doctor(gpu="RTX 5090").problems[0]["fix"])
+    assert words[: words.index("--venv")] == ["gpuenv", "install", "torch", f"my-ops @ {folder.as_uri()}"]
+
+
+def test_a_rocm_torch_that_must_move_stays_a_rocm_torch(site, doctor, tmp_path):
+    add_torch(site, "2.0.9+rocm7.2", "cpu")
+    add_torchvision(site, "0.26.0", "rocm7.2", "2.11.0")
+    machine = {"name": "n", "gpus": [], "other_gpus": [{"name": "AMD Instinct MI250", "family": "rocm"}]}
+    (tmp_path / "node.json").write_text(json.dumps({"machines": [machine]}))
+    assert doctor("--fix", "--yes", "--machine", tmp_path / "node.json", gpu=None).found == []
+    assert installed_variant(site.env) == "rocm7.2"
 
 
 def test_a_healthy_environment_is_not_touched(site, doctor, indexes):

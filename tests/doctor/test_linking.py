@@ -259,3 +259,30 @@ def test_an_old_libstdcxx_on_the_library_path(site, doctor, tmp_path, monkeypatc
 )
 def test_symbols_are_shown_by_name(symbol, name):
     assert readable(symbol) == f"{name} ({symbol})"
+
+
+@pytest.mark.parametrize("kept", [0, 300])
+def test_a_library_of_the_right_size_that_ends_in_zeros(site, doctor, kept):
+    site.add_torch()
+    site.add_extension("fast-ops", requires=["torch"])
+    path = site.folder / "fast_ops/_C.so"
+    path.write_bytes(path.read_bytes()[:kept].ljust(path.stat().st_size, b"\0"))
+    assert doctor().found == [("damaged-file", "fast-ops")]
+
+
+def test_a_library_that_came_unreadable_is_not_passed_in_silence(site, doctor):
+    site.add_torch()
+    site.add("fast-ops", "1.0", {"fast_ops/_C.so": make_library("8.0")[:-70]}, requires=["torch"])
+    result = doctor()
+    assert (result.found, "fast-ops 1.0 was not fully checked" in result.err) == ([], True)
+
+
+@pytest.mark.parametrize(
+    ("glibc", "tunables", "is_refused"),
+    [("2.40", "", False), ("2.41", "", True), ("2.41", "glibc.rtld.execstack=2", False)],
+)
+def test_a_library_that_asks_for_an_executable_stack(site, doctor, monkeypatch, glibc, tunables, is_refused):
+    monkeypatch.setenv("GLIBC_TUNABLES", tunables)
+    site.add_torch(variant="cpu", files={"torch/lib/libtorch_cpu.so": make_library(executable_stack=True)})
+    fixes = [problem["fix"] for problem in doctor(gpu="none", glibc=glibc).problems]
+    assert fixes == ["export GLIBC_TUNABLES=glibc.rtld.execstack=2"] * is_refused

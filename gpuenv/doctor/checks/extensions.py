@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+from base64 import urlsafe_b64encode
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.binaries.model import Library
+from gpuenv.binaries.reader import NOT_A_BINARY
 from gpuenv.binaries.roles import Need, listed_role
 from gpuenv.doctor.case import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
@@ -134,6 +137,8 @@ def _fault(case: Case, package: Installed, library: Library) -> Fault | None:
     elif inventory.variant == "cpu" and any(map(TORCH_CUDA_LIBRARY.match, library.needed)):
         cause = f"{inventory.shown(library.path)} needs torch's CUDA libraries"
         return Fault("variant-mismatch", f"{cause}, which {inventory.torch_name} does not have")
+    else:
+        scope = [path for name in library.needed for path in inventory.recorded_as(name)]
     # A fault of the variant explains the missing CUDA libraries that come with it.
     certain = sorted((fault for fault in faults if fault.certain), key=lambda f: f.code == "missing-library")
     symbols = None if certain or not links_torch(library) else _symbol_fault(case, package, library, scope)
@@ -188,6 +193,20 @@ def _check_package(case: Case, package: Installed) -> Results:
                 yield f"{title} cannot load a part of its code: {fault.cause}"
 
 
+def _has_changed(package: Installed, path: str) -> bool:
+    """Whether its RECORD has another hash for the file. The size can be right where a write was lost."""
+    digest = hashlib.sha256()
+    try:
+        record = (package.info / "RECORD").read_text("utf-8", "replace")
+        with open(path, "rb") as file:
+            while chunk := file.read(2**20):
+                digest.update(chunk)
+    except OSError:
+        return False
+    hashes = re.findall(rf'{re.escape(os.path.basename(path))}"?,sha256=([\w-]+)', record)
+    return bool(hashes) and urlsafe_b64encode(digest.digest()).decode().rstrip("=") not in hashes
+
+
 def _check_files(inventory: Inventory, package: Installed) -> Results:
     """Faults that keep a package's libraries from being read at all."""
     paths, title = inventory.paths(package.name), inventory.title(package.name)
@@ -198,17 +217,18 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
         if library and _need_of(library) is Need.REQUIRED:
             cause = f"{title} was compiled for another Python than {inventory.env.python}: {library.filename}"
             yield Finding("python-version", package.name, cause, remedy)
-    sizes = {os.path.basename(path): size for path, size in package.library_sizes().items()}
     for path in paths:
-        name = os.path.basename(path)
-        # Some files named like libraries are linker scripts; those keep the size they came with.
-        if path in inventory.unreadable and os.path.isfile(path) and os.path.getsize(path) != sizes.get(name):
-            cause = inventory.unreadable[path].replace(path, inventory.shown(path))
-            if name in sizes and (package.name == "torch" or inventory.requirement(package, "torch")):
-                yield Finding("damaged-file", package.name, f"{title}: {cause}", remedy)
-            else:
-                yield f"{title} was not fully checked: {cause}"
-            return
+        if path not in inventory.unreadable or not os.path.isfile(path):
+            continue
+        cause = inventory.unreadable[path].replace(path, inventory.shown(path))
+        has_changed = _has_changed(package, path)
+        if not has_changed and cause.endswith(NOT_A_BINARY):  # such as a linker script
+            continue
+        if has_changed and (package.name == "torch" or inventory.requirement(package, "torch")):
+            yield Finding("damaged-file", package.name, f"{title}: {cause}", remedy)
+        else:
+            yield f"{title} was not fully checked: {cause}"
+        return
 
 
 def check_extensions(case: Case) -> Results:

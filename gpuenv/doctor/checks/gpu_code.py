@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.binaries.linkage import essential_paths
 from gpuenv.binaries.model import Library
-from gpuenv.binaries.reader import read_library
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
 from gpuenv.data import toolkits
@@ -16,8 +15,8 @@ from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
 from gpuenv.index.known_issues import bad_pair
 from gpuenv.install.dependencies import allows
-from gpuenv.target import Device
-from gpuenv.text import listing
+from gpuenv.target import Device, Machine
+from gpuenv.text import command_line, listing
 
 _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
@@ -49,13 +48,28 @@ def check_variant(case: Case) -> Results:
             ("cpu-build", "the CPU build") if variant == "cpu" else ("variant-mismatch", "not a CUDA build")
         )
         cause = f"{inventory.torch_name} is {kind}, and cannot use {listing(case.target.gpus)}"
-        yield _cannot_run(case, code, "torch", cause)
+        has_use = all(_served(variant, machine) for machine in case.target.machines if machine.gpus)
+        yield cause if has_use else _cannot_run(case, code, "torch", cause)
     elif not case.target.gpus:
         for name, family in dict.fromkeys(gpu for m in case.target.machines for gpu in m.other_gpus):
             if not variant.startswith(family):
                 yield f"{inventory.torch_name} cannot use {name}; that takes a `{family}` variant"
         if inventory.torch_cuda and any(machine.local for machine in case.target.machines):
             yield "no NVIDIA GPU was found here, so no kernels were judged; name one with `--gpu`"
+
+
+def _served(variant: str, machine: Machine) -> list[str]:
+    """The machine's AMD or Intel GPUs that a variant is for."""
+    return [name for name, family in machine.other_gpus if variant.startswith(family)]
+
+
+def check_other_makes(case: Case) -> Results:
+    inventory = case.inventory
+    served = (name for machine in case.target.machines for name in _served(inventory.variant or "", machine))
+    if gpus := listing(dict.fromkeys(served)):
+        cause = f"{inventory.torch_name} {_WORDING[Runs.UNKNOWN]} {gpus}: gpuenv reads only NVIDIA's GPU code"
+        launch = Remedy(manual=command_line(["gpuenv", "doctor", "--run", "--python", inventory.env.prefix]))
+        yield Finding("no-kernel", "torch", cause, launch) if case.strict else cause
 
 
 def _too_old(case: Case, name: str, cuda: CudaVersion, *, whole_major: bool = False) -> Finding | None:
@@ -121,7 +135,7 @@ def _torch_libraries(case: Case) -> list[Library]:
     libraries = inventory.libraries("torch")
     if case.torch_import and not any(library.kernels for library in libraries):
         loaded = [each.path for each in case.torch_import.in_use.loaded]
-        libraries = [read_library(path) for path in loaded if "libtorch_cuda" in path]
+        libraries = list(inventory.with_kernels(path for path in loaded if "libtorch_cuda" in path))
     return _own_kernels(libraries)
 
 
@@ -184,4 +198,4 @@ def check_cudnn_kernels(case: Case) -> Results:
         pin = inventory.requirement(inventory.torch, name) if name.startswith("nvidia-cudnn") else None
         if pin and not allows(pin.specifier, inventory.packages[name].version):
             core = [lib.path for lib in inventory.libraries(name) if lib.filename.startswith(_CUDNN_CORE)]
-            yield from _judge(case, name, list(map(read_library, core)), driver_reported=True)
+            yield from _judge(case, name, list(inventory.with_kernels(core)), driver_reported=True)

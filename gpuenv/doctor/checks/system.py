@@ -12,7 +12,8 @@ from gpuenv.data import toolkits
 from gpuenv.doctor.case import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import alternatives
-from gpuenv.doctor.loader import library_path_setting
+from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
+from gpuenv.doctor.torch_import import start_python
 from gpuenv.install.changes import is_gpu_runtime
 from gpuenv.install.distributions import Installed
 from gpuenv.install.transaction import is_interrupted
@@ -20,6 +21,7 @@ from gpuenv.text import command_line, listing
 
 NVCC_SECONDS = 20
 _LIBSTDCXX = "libstdc++.so.6"
+_FIXED_STACK_FROM = (2, 41)
 _LEGACY_TAGS = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
 
 
@@ -93,6 +95,24 @@ def check_libstdcxx(case: Case) -> Results:
                 f"{inventory.title(package.name)} needs {lacking[-1]}, and {loaded.path} is too old for that"
             )
             yield Finding("glibc", package.name, cause, remedy)
+
+
+def check_executable_stack(case: Case) -> Results:
+    """`dlopen` no longer makes the stack executable for a library, unless it was so from the start."""
+    inventory, imported = case.inventory, case.torch_import
+    if imported is None or not any((m.glibc or (0, 0)) >= _FIXED_STACK_FROM for m in case.target.machines):
+        return
+    python = start_python(inventory, os.environ)
+    at_start = [each.library for each in (python.program, *python.loaded) if each]
+    allowed = EXECUTABLE_STACK_TUNABLE in os.environ.get("GLIBC_TUNABLES", "")
+    if allowed or any(library.executable_stack for library in at_start):
+        return
+    if asking := [each.library for each in imported.process.loaded if each.library.executable_stack]:
+        cause = (
+            f"{inventory.torch_name} cannot load: {asking[0].filename} asks for an executable stack, "
+            "which glibc 2.41 and later refuse"
+        )
+        yield Finding("glibc", "torch", cause, Remedy(manual=ALLOW_EXECUTABLE_STACK))
 
 
 def _find_nvcc() -> str | None:

@@ -56,7 +56,9 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
 
     def place(name: str) -> Path:
         path = root.joinpath(*PurePosixPath(name).parts[strip:])
-        if name.startswith("/") or not Path(os.path.realpath(path)).is_relative_to(root):
+        if "\0" in name:
+            raise refuse("a name in it holds a null character")
+        if name.startswith("/") or not _is_inside(path, root):
             raise refuse(f"`{name}` points outside it")
         return path
 
@@ -64,7 +66,7 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
     total = 0
     try:
         for count, member in enumerate(_members(archive)):
-            total += member.size
+            total += place(member.hardlink).stat().st_size if member.hardlink else member.size
             if count >= MAX_FILES or total > MAX_UNPACKED_BYTES:
                 raise refuse(f"it holds more than {MAX_FILES} files or {MAX_UNPACKED_BYTES >> 30} GiB")
             path = place(member.name)
@@ -72,7 +74,7 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
             if member.symlink:
-                links.append((path, member.symlink))
+                links.append((path, member.symlink.partition("\0")[0]))
             elif member.hardlink:
                 shutil.copy(place(member.hardlink), path)
             elif member.content:
@@ -91,13 +93,25 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
         RuntimeError,
     ) as error:
         raise refuse(f"it is damaged, or is no tar or zip file ({error})") from error
-    # Links come last, so that nothing is written through one. One that leaves the folder is dropped.
+    _make_links(links, root)
+
+
+def _is_inside(path: Path, root: Path) -> bool:
+    return Path(os.path.realpath(path)).is_relative_to(root)
+
+
+def _make_links(links: list[tuple[Path, str]], root: Path) -> None:
+    """They come last, so that nothing is written through one. One that leaves the folder is dropped."""
     for path, destination in links:
-        if Path(os.path.realpath(path.parent)).is_relative_to(root) and not os.path.lexists(path):
-            path.symlink_to(destination)
+        if _is_inside(path.parent, root) and not os.path.lexists(path):
+            try:
+                path.symlink_to(destination)
+            except OSError:  # Windows asks for a privilege
+                original = path.parent / destination
+                if _is_inside(original, root) and original.is_file():
+                    shutil.copy(original, path)
     for path, _ in links:
-        inside = Path(os.path.realpath(path.parent)).is_relative_to(root)
-        if inside and path.is_symlink() and not Path(os.path.realpath(path)).is_relative_to(root):
+        if _is_inside(path.parent, root) and path.is_symlink() and not _is_inside(path, root):
             path.unlink()
 
 

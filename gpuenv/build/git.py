@@ -25,14 +25,16 @@ def _environment(url: str, sources: Sources) -> dict[str, str]:
     settings = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL_SECONDS)}
     # Credentials travel as a rule, which keeps them out of the repository's files.
     if redact(url) != url:
-        settings[f"url.{url}.insteadOf"] = redact(url)
+        settings[f"url.{url.replace('=', '%3D')}.insteadOf"] = redact(url)
     if sources.proxy:
         settings["http.proxy"] = sources.proxy
     variables = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
-    count = int(variables.get("GIT_CONFIG_COUNT") or 0)
-    for number, (key, value) in enumerate(settings.items(), count):
-        variables |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
-    variables |= {"GIT_CONFIG_COUNT": str(count + len(settings)), "GIT_TERMINAL_PROMPT": "0"}
+    # This is how `git -c` passes settings on. GIT_CONFIG_COUNT means nothing before git 2.31.
+    words = ["'" + f"{key}={value}".replace("'", "'\\''") + "'" for key, value in settings.items()]
+    variables["GIT_CONFIG_PARAMETERS"] = " ".join(
+        [variables.get("GIT_CONFIG_PARAMETERS", ""), *words]
+    ).strip()
+    variables["GIT_TERMINAL_PROMPT"] = "0"
     if sources.offline:
         variables["GIT_ALLOW_PROTOCOL"] = "file"
     return variables
@@ -69,6 +71,15 @@ class Git:
             )
         except subprocess.TimeoutExpired as error:
             raise self._unreachable(f"no answer in {timeout} s") from error
+
+    def _change(self, *arguments: str, cwd: Path) -> None:
+        finished = self._run(*arguments, cwd=cwd)
+        if finished.returncode:
+            raise ToolError(
+                f"cannot check out {self.url}",
+                details=redact(finished.stderr).splitlines()[:4],
+                hints=["check the free space in the cache"],
+            )
 
     def _unreachable(self, output: str, what: str | None = None) -> NetworkError:
         if self._offline:
@@ -113,8 +124,9 @@ class Git:
     def check_out(self, commit: str, folder: Path) -> None:
         """The files of one commit, without submodules."""
         folder.mkdir(exist_ok=True)
-        self._run("init", "-q", cwd=folder)
-        self._run("remote", "add", "origin", self.url, cwd=folder)
+        # Without a repository of its own here, git would work on one further up.
+        self._change("init", "-q", cwd=folder)
+        self._change("remote", "add", "origin", self.url, cwd=folder)
         if self._run("fetch", "-q", "--depth=1", "origin", commit, cwd=folder).returncode:
             # Older servers hand out only the tips of branches and tags.
             fetched = self._run("fetch", "-q", "--tags", "origin", cwd=folder)
@@ -122,17 +134,14 @@ class Git:
                 raise self._unreachable(fetched.stderr)
         if self._run("cat-file", "-e", f"{commit}^{{commit}}", cwd=folder).returncode:
             raise self._no_such(commit)
-        checked_out = self._run("checkout", "-q", "--detach", commit, cwd=folder)
-        if checked_out.returncode:
-            raise ToolError(
-                f"cannot check out {self.url}",
-                details=redact(checked_out.stderr).splitlines()[:4],
-                hints=["check the free space in the cache"],
-            )
+        self._change("checkout", "-q", "--detach", commit, cwd=folder)
 
     def fetch_tags(self, folder: Path) -> None:
         """History and tags, for a project that takes its version from them."""
-        self._run("fetch", "-q", "--unshallow", "--tags", "origin", cwd=folder)
+        if (folder / ".git" / "shallow").exists():
+            fetched = self._run("fetch", "-q", "--unshallow", "--tags", "origin", cwd=folder)
+            if fetched.returncode:  # the wheel would get a wrong version, and keep it
+                raise self._unreachable(fetched.stderr, f"the tags of {self.url}")
 
     def submodules(self, folder: Path) -> list[str]:
         staged = self._run("ls-files", "--stage", "-z", cwd=folder).stdout.split("\0")

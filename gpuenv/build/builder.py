@@ -151,7 +151,8 @@ def build(package: Package, env: Environment, target: Target, client: IndexClien
         def fill(folder: Path) -> None:
             nonlocal compiled
             complete = tree if is_users else sources.complete_tree(location, client, order.recipe.libraries)
-            log = cache.cache_dir() / "builds" / "logs" / f"{entry.name}.log"
+            # Where the file system cannot lock, another job may be writing a log of the same build.
+            log = cache.cache_dir() / "builds" / "logs" / f"{entry.name}-{os.urandom(2).hex()}.log"
             log.parent.mkdir(exist_ok=True)
             started = time.monotonic()
             source = Source(complete, subdirectory, is_users, editable)
@@ -201,5 +202,4 @@ def check_buildable(plan: Plan, client: IndexClient) -> None:
         cuda = cuda_to_use(package.name, recipe, project, torch_cuda, target)
         choices = toolchain.choose(package.name, cuda, version, target, recipe, client.sources)
         _, tools = toolchain.prepare(choices, client)
-        for name in recipe.libraries:
-            libraries.add_library(tools, name, project, client)
+        libraries.add_others(tools, recipe.libraries, project, client)

@@ -5,9 +5,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuenv import cache
 from gpuenv.build import store, toolchain
 from gpuenv.build.order import Order
-from gpuenv.build.stand_in import WRAPPER, write_stand_in
+from gpuenv.build.stand_in import DISPATCH_HEADER, WRAPPER, write_stand_in
 from gpuenv.index.client import IndexClient
 from gpuenv.install.environment import Environment
 from gpuenv.target import Target
@@ -38,7 +39,8 @@ def settings_for(name: str | None, env: Environment, target: Target, client: Ind
         asdict(tools) | {"cuda": None},
         asdict(corrections),
         python,
-        WRAPPER.read_bytes(),
+        cache.cache_dir(),
+        [path.read_bytes() for path in (WRAPPER, DISPATCH_HEADER)],
     ]
     home = store.entry_path("toolchains", f"home-torch-{order.torch.version}", key)
     if tools.gcc:

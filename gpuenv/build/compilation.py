@@ -30,7 +30,8 @@ class Source(NamedTuple):
 
 
 def _copy(source: Source, work: Path, name: str) -> Project:
-    copy = work / "source" / (source.tree.name if source.is_users else "tree")
+    # Short, because object files repeat the whole path, and Windows allows 260 characters.
+    copy = work / "src" / (store.UNSAFE_IN_PATHS.sub("_", source.tree.name) if source.is_users else "")
     if source.is_users:
         folders.copy_tree(source.tree, copy)
     else:
@@ -40,10 +41,12 @@ def _copy(source: Source, work: Path, name: str) -> Project:
     return Project(copy / source.subdirectory, name)
 
 
-def _failed(order: Order, log: Path, status: int, copy: Path) -> ToolError:
-    lines = log.read_text(encoding="utf-8").replace(f"{copy}{os.sep}", "").splitlines()
+def _failed(order: Order, log: Path, status: int, project: Project) -> ToolError:
+    lines = log.read_text(encoding="utf-8").replace(f"{project.folder}{os.sep}", "").splitlines()
     error = ["Killed"] if status == -9 else first_error(lines)
     hints = [likely_cause(error), order.recipe.advice, f"the whole log is in {log}"]
+    if "No such file" in "".join(error) and (empty := project.empty_submodules):
+        hints.insert(0, f"its submodule {empty[0]} is empty: run `git submodule update --init --recursive`")
     return ToolError(
         f"{order.name} does not compile against torch {order.torch.version}",
         details=error,
@@ -81,12 +84,12 @@ def _make_wheel(
         (work / "request.json").write_text(json.dumps(request | {"step": step}), encoding="utf-8")
         command = [sandbox.python, SCRIPTS / "make_wheel.py", work / "request.json"]
         if status := run_logged(command, project.folder, variables, log, client.reporter):
-            raise _failed(order, log, status, project.folder)
+            raise _failed(order, log, status, project)
         if step == "requires":
             sandbox.require(json.loads((output / "requires.json").read_text(encoding="utf-8")))
     if wheel := next(output.glob("*.whl"), None):
         return wheel
-    raise _failed(order, log, 0, project.folder)
+    raise _failed(order, log, 0, project)
 
 
 def compile_wheel(

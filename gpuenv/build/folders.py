@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -16,6 +17,8 @@ from gpuenv.errors import InputError
 
 LINKED_FROM_BYTES = 8 * 2**20
 """Larger files are data sets and checkpoints: they are linked, and known by size and time."""
+PLACED = ".gpuenv-editable.json"
+"""Lists the generated files that an editable install put into a folder."""
 
 _ANYWHERE = re.compile(
     r"__pycache__|node_modules|\.(git|hg|svn|tox|nox|eggs|\w+_cache|ipynb_checkpoints)|.+\.(egg-info|libs)"
@@ -23,8 +26,9 @@ _ANYWHERE = re.compile(
 _BESIDE_SETUP = ("build", "dist", "_skbuild")
 _PRODUCTS = (".o", ".pyc", ".pyd", ".whl")
 _JOB_OUTPUT = (".log", ".out")
+_WAY_UP = re.compile(r"""["']((?:\.\./){1,3})([\w.-]+)""")
 _REACHES_UP = re.compile(
-    r"""\.\.[/"']|pardir|parent\.parent|parents\[|dirname\((?:os\.path\.|osp\.)?dirname"""
+    r"""(?<!\.)\.\.[/"']|pardir|parent\.parent|parents\[|dirname\((?:os\.path\.|osp\.)?dirname"""
 )
 
 
@@ -34,10 +38,17 @@ def tree_of(project: Project) -> Path:
         above = [project.folder, *project.folder.parents][:4]
         if repository := next((folder for folder in above if (folder / ".git").exists()), None):
             return repository if repository != Path.home() else project.folder
-    return project.folder
+    # With no repository, as from a zip file: as far up as the files that setup.py names.
+    levels = [
+        up.count("/")
+        for up, name in _WAY_UP.findall(project.setup_py)
+        if name != ".." and (project.folder / up / name).exists()
+    ]
+    tree = Path(os.path.normpath(project.folder / ("../" * max(levels, default=0))))
+    return project.folder if Path.home().is_relative_to(tree) else tree
 
 
-def _is_product(path: Path) -> bool:
+def is_product(path: Path) -> bool:
     if path.suffix != ".so":
         return path.suffix in _PRODUCTS
     try:
@@ -48,15 +59,37 @@ def _is_product(path: Path) -> bool:
     return b"PyInit_" in start or b"libc10.so" in start
 
 
+def signature(content: bytes | str) -> str:
+    """Of a file's bytes, or of where a link points."""
+    return hashlib.sha256(os.fsencode(content)).hexdigest()
+
+
+def placed_in(folder: Path) -> set[Path]:
+    """The files that an editable install put into a project's folder, and that nobody has changed since."""
+    try:
+        listed = {folder / name: value for name, value in json.loads((folder / PLACED).read_bytes()).items()}
+    except (OSError, ValueError, AttributeError):
+        return set()
+    return {
+        path
+        for path, value in listed.items()
+        if Path(os.path.realpath(path.parent)).is_relative_to(folder.resolve())
+        if (path.is_symlink() or path.is_file())
+        and signature(os.readlink(path) if path.is_symlink() else path.read_bytes()) == value
+    }
+
+
 def source_files(tree: Path) -> Iterator[Path]:
     """Files and links, in a fixed order, without what earlier builds left."""
-    count, own_cache = 0, cache.cache_dir()
+    count, own_cache, placed = 0, cache.cache_dir(), set()
     for folder, folders, files in os.walk(tree):
         here = Path(folder)
         if here != tree and ("pyvenv.cfg" in files or "conda-meta" in folders or here == own_cache):
             folders.clear()
             continue
         is_project = "setup.py" in files or "pyproject.toml" in files
+        if PLACED in files:
+            placed |= {here / PLACED, *placed_in(here)}
         kept = [
             name
             for name in folders
@@ -64,6 +97,7 @@ def source_files(tree: Path) -> Iterator[Path]:
         ]
         folders[:] = sorted(name for name in kept if not (here / name).is_symlink())
         files = [name for name in files if not (is_project and name.endswith(_JOB_OUTPUT))]
+        files = [name for name in files if here / name not in placed] if placed else files
         for name in sorted({*files, *kept} - {*folders, ".git"}):
             count += 1
             if count > MAX_FILES:
@@ -71,7 +105,7 @@ def source_files(tree: Path) -> Iterator[Path]:
                     f"{tree} holds more than {MAX_FILES} files",
                     hints=["move the data out of the source folder, and leave a symbolic link in its place"],
                 )
-            if (here / name).is_symlink() or ((here / name).is_file() and not _is_product(here / name)):
+            if (here / name).is_symlink() or ((here / name).is_file() and not is_product(here / name)):
                 yield here / name
 
 
@@ -108,7 +142,10 @@ def copy_tree(tree: Path, copy: Path) -> None:
     for path in source_files(tree):
         twin = copy / path.relative_to(tree)
         twin.parent.mkdir(parents=True, exist_ok=True)
-        if path.is_symlink():
+        if path.is_symlink() and os.name == "nt":  # making a link needs a privilege there
+            if path.exists():
+                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, twin)
+        elif path.is_symlink():
             inside = Path(os.path.realpath(path)).is_relative_to(tree.resolve())
             twin.symlink_to(
                 os.path.relpath(path.resolve(), path.parent.resolve()) if inside else path.resolve()
@@ -121,7 +158,7 @@ def copy_tree(tree: Path, copy: Path) -> None:
     if (tree / ".git").exists() and shutil.which("git"):
         # setup.py may ask git for its version. It gets a clone, in which it can do no harm.
         with contextlib.suppress(OSError, subprocess.CalledProcessError):
-            clone = copy.with_name("clone")
+            clone = copy.with_name(f"{copy.name}.clone")
             subprocess.run(
                 ["git", "clone", "-qn", "--shared", "--", tree, clone], check=True, capture_output=True
             )

@@ -1,14 +1,16 @@
 """The headers and libraries that a build needs besides its compilers: found, else fetched."""
 
+import re
 import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
 from gpuenv.build import providers, store, toolchain_data
-from gpuenv.build.compilers import Gcc, ask
+from gpuenv.build.compilers import Gcc, ask, this_platform
 from gpuenv.build.project import Project
 from gpuenv.build.stand_in import Toolchain
 from gpuenv.build.torch_build import TorchBuild, nvidia_folders
+from gpuenv.errors import ToolError
 from gpuenv.index.client import IndexClient
 from gpuenv.install.environment import Environment
 
@@ -30,6 +32,29 @@ def add_cuda_libraries(toolchain: Toolchain, torch: TorchBuild, client: IndexCli
     if any(header in missing for header in _ALWAYS_INCLUDED):
         site = providers.provide_math(list(missing.values()), toolchain.cuda.version, client)
         toolchain.nvidia_folders += nvidia_folders(site)
+    has_stub = any((folder / "stubs" / "libcuda.so").exists() for folder in toolchain.cuda.library_dirs)
+    if not has_stub and (header := toolchain.cuda.include_dir / "cuda.h").is_file():
+        toolchain.library_dirs.append(_driver_stub(header, toolchain.gcc, client))
+
+
+def _driver_stub(header: Path, gcc: Gcc, client: IndexClient) -> Path:
+    """A folder in which `-lcuda` finds the driver's functions, empty. NVIDIA's wheels lack this library."""
+    names = sorted(set(re.findall(r"\bcu[A-Z]\w+", header.read_text(encoding="utf-8", errors="replace"))))
+
+    def fill(folder: Path) -> None:
+        source = "".join(f"void {name}(void) {{}}\n" for name in names)
+        flags = ["-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so", "-xc", "-"]
+        made = subprocess.run([str(gcc.cc), *flags], input=source.encode(), cwd=folder, capture_output=True)
+        if made.returncode:
+            raise ToolError(
+                f"{gcc.cc} cannot link a library",
+                details=made.stderr.decode(errors="replace").splitlines()[:3],
+                hints=["check the free space in the cache and in TMPDIR"],
+            )
+
+    return store.ensure(
+        store.entry_path("toolchains", "driver-stub", [names, this_platform()]), fill, client.reporter
+    )
 
 
 def _compiles(gcc: Gcc, header: str, flags: Iterable[str], link: str | None) -> bool:
@@ -39,7 +64,17 @@ def _compiles(gcc: Gcc, header: str, flags: Iterable[str], link: str | None) -> 
         return not subprocess.run(command, cwd=work, stdin=subprocess.DEVNULL, capture_output=True).returncode
 
 
-def add_library(toolchain: Toolchain, name: str, project: Project | None, client: IndexClient) -> None:
+def add_others(
+    toolchain: Toolchain, names: Iterable[str], project: Project | None, client: IndexClient
+) -> None:
+    """The libraries that a recipe names, and those of which the project has an empty submodule."""
+    empty = (Path(path).name.lower() for path in project.empty_submodules) if project else ()
+    for name in dict.fromkeys([*names, *empty]):
+        if name in toolchain_data.table()["libraries"]:
+            _add_library(toolchain, name, project, client)
+
+
+def _add_library(toolchain: Toolchain, name: str, project: Project | None, client: IndexClient) -> None:
     """Unless the project carries its own copy, or the compiler already finds it."""
     row = toolchain_data.table()["libraries"][name]
     header, link = row["header"], row.get("link")

@@ -18,7 +18,7 @@ from gpuenv.request import Wish
 from gpuenv.target import Target
 
 _PLAIN_REPOSITORY = re.compile(
-    r"\w+://\S+\.git(@[^/\s]+)?(#\S*)?|https://(github|gitlab)\.com/[^/\s]+/[^/\s]+/?"
+    r"\w+://\S+\.git(@[^#\s]+)?(#\S*)?|https://(github|gitlab)\.com/[^/\s]+/[^/\s]+/?"
 )
 
 

@@ -104,8 +104,7 @@ class Order:
     def add_libraries(self, tools: Toolchain, project: Project | None, client: IndexClient) -> None:
         libraries.add_cuda_libraries(tools, self.torch, client)
         libraries.add_python_headers(tools, self.env, client)
-        for name in self.recipe.libraries:
-            libraries.add_library(tools, name, project, client)
+        libraries.add_others(tools, self.recipe.libraries, project, client)
 
     def corrections(self, run_path: list[str]) -> Corrections:
         return Corrections(

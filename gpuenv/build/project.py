@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name
+from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from gpuenv.errors import InputError
@@ -43,6 +43,13 @@ def _valid_requirements(lines: object) -> tuple[str, ...]:
     return tuple(valid)
 
 
+def _valid_name(text: object) -> str | None:
+    try:
+        return canonicalize_name(text.strip(), validate=True) if isinstance(text, str) else None
+    except InvalidName:
+        return None
+
+
 def _valid_version(text: object) -> str | None:
     try:
         return str(Version(text)) if isinstance(text, str) else None
@@ -59,7 +66,8 @@ class Project:
                 for pattern in ("*/setup.py", "*/*/setup.py")
                 for path in sorted(folder.glob(pattern))
             ]
-            hint = f"name the folder that holds one, such as `{inside[0]}`" if inside else "check the path"
+            example = f"#subdirectory={inside[0]}" if inside and "://" in label else "".join(inside[:1])
+            hint = f"name the folder that holds one, such as `{example}`" if inside else "check the path"
             raise InputError(f"{label} has no pyproject.toml or setup.py", hints=[hint])
         self.setup_py = self._text("setup.py")
         self.pyproject = parse_toml(self._text("pyproject.toml"), f"pyproject.toml in {label}")
@@ -155,7 +163,7 @@ class Project:
             self._setup_argument("name"),
             self._setup_cfg("metadata", "name"),
         )
-        name = next((canonicalize_name(name) for name in names if isinstance(name, str) and name), None)
+        name = next(filter(None, map(_valid_name, names)), None)
         versions = (
             project.get("version"),
             released["Version"],
@@ -204,6 +212,12 @@ class Project:
     def build_requires(self) -> tuple[str, ...]:
         declared = _valid_requirements(self._table("build-system").get("requires"))
         return declared + _valid_requirements(self._setup_argument("setup_requires"))
+
+    @property
+    def empty_submodules(self) -> list[str]:
+        """What a clone without `--recursive` lacks."""
+        paths = re.findall(r"^\s*path\s*=\s*(.*\S)", self._text(".gitmodules"), re.MULTILINE)
+        return [path for path in paths if not any((self.folder / path).glob("[!.]*"))]
 
     def files(self) -> Iterator[str]:
         """The path of each file, outside hidden folders, environments and earlier builds."""

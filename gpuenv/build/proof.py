@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuenv.binaries.abi import is_cuda_library, is_torch_cxx_symbol
 from gpuenv.binaries.model import Library
-from gpuenv.binaries.reader import exported_symbols, read_library, undefined_symbols
+from gpuenv.binaries.reader import exported_among, read_library, undefined_symbols
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.build.order import Order
 from gpuenv.build.relocation import first_with, torch_library_dirs
@@ -82,7 +82,7 @@ def _check_symbols(
     # The small ones first: often the largest need not be read.
     for supplier in sorted([*torch_libraries, *runtimes, *paths], key=lambda path: path.stat().st_size):
         if missing:
-            for symbol in missing.keys() & exported_symbols(supplier):
+            for symbol in exported_among(supplier, list(missing)):
                 del missing[symbol]
     if missing:
         raise _failure(

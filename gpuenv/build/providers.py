@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import subprocess
 import sys
 from collections.abc import Callable, Sequence
@@ -68,6 +69,10 @@ def _from_conda(specs: Sequence[str], folder: Path, final: Path, client: IndexCl
             details=redact(finished.stdout).strip().splitlines()[-4:],
             hints=[mirror_hint],
         )
+    # The folder's name has been written into g++'s specs, where a space ends a word and `%` starts a rule.
+    escaped = re.sub(rb"[^\w./-]", rb"\\\g<0>", os.fsencode(final))
+    for specs_file in folder.glob("lib/gcc/*/*/specs"):
+        specs_file.write_bytes(specs_file.read_bytes().replace(os.fsencode(final), escaped))
 
 
 def _from_pypi(requirements: Sequence[str], folder: Path, client: IndexClient) -> None:
@@ -91,10 +96,7 @@ def _from_archives(offer: Offer, folder: Path, client: IndexClient) -> None:
     try:
         manifest = json.loads(client.get(url))
         names = [*row["packages"], *(name for name in row["optional_packages"] if name in manifest)]
-        # Some releases keep CCCL's headers inside cuda_cudart.
-        files = [
-            manifest[name][_ARCHIVE_PLATFORM] for name in names if name in manifest or name != "cuda_cccl"
-        ]
+        files = [manifest[name][_ARCHIVE_PLATFORM] for name in names]
         wanted = [(str(file["relative_path"]), bytes.fromhex(file["sha256"]).hex()) for file in files]
         if not all(sha256 for _, sha256 in wanted):
             raise ValueError("an archive has no hash")

@@ -56,6 +56,8 @@ def build_requirements(project: Project, torch: TorchBuild, env: Environment) ->
         installed = env.distributions().get("setuptools")
         has_bdist_wheel = installed and Requirement("s>=70.1").specifier.contains(installed.version)
         wanted += [] if has_bdist_wheel else ["wheel"]
+        # From 71 on, setuptools takes an installed `packaging` for its own, and fails with an old one.
+        wanted += ["packaging>=22"] if "packaging" in env.distributions() and env.python[:2] > (3, 7) else []
     if re.search(r"""["']pip3?\b""", project.setup_py) or "pip" in project.imports:
         wanted.append("pip")
     ninja = shutil.which("ninja", path=os.pathsep.join([*os.get_exec_path(), str(env.scripts_dir)]))

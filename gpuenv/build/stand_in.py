@@ -14,6 +14,7 @@ from gpuenv.build.architectures import Architectures
 from gpuenv.build.compilers import STAND_IN_SETTINGS, Cuda, Gcc
 
 WRAPPER = Path(__file__).with_name("scripts") / "compiler.py"
+DISPATCH_HEADER = WRAPPER.with_name("Dispatch.h")
 
 _CUDA_LIBRARY = re.compile(r"lib(cu(?!rl|ps|rses)|nv|npp|nccl).*\.(a|so[.\d]*)")
 _CUDA_HEADER = re.compile(
@@ -114,8 +115,8 @@ def write_stand_in(
     if cuda:
         _link_toolkit(folder, cuda, toolchain)
         programs["nvcc"] = "nvcc"
-        host_flags += ["-idirafter", str(final / "include"), "-idirafter", str(final / "include" / "cccl")]
-        host_flags.append(f"-L{final / 'lib64'}")
+        # Only `-I` comes before another CUDA's headers in CPATH or /usr/include.
+        host_flags += [f"-I{final / 'include'}", f"-I{final / 'include' / 'cccl'}", f"-L{final / 'lib64'}"]
     run_path = [flag for path in corrections.run_path for flag in ("-Xlinker", "-rpath", "-Xlinker", path)]
     settings = {
         "nvcc": cuda and str(cuda.nvcc),
@@ -124,11 +125,14 @@ def write_stand_in(
         "architectures": architectures.numbers if architectures and corrections.replace_architectures else [],
         "oldest_standard": corrections.oldest_standard,
         "nvcc_flags": list(corrections.nvcc_flags),
+        "headers": str(final / "headers"),
         "host_flags": host_flags,
         "link_flags": [*toolchain.link_flags, *run_path],
     }
     (folder / STAND_IN_SETTINGS).write_text(json.dumps(settings, indent=1), encoding="utf-8")
     shutil.copyfile(WRAPPER, folder / WRAPPER.name)
+    (folder / "headers" / "ATen").mkdir(parents=True)
+    shutil.copyfile(DISPATCH_HEADER, folder / "headers" / "ATen" / DISPATCH_HEADER.name)
     # Debian's Python names its compilers in full.
     programs |= {f"{platform.machine()}-linux-gnu-{name}": _HOST_NAMES[name] for name in ("gcc", "g++")}
     for name, program in programs.items():

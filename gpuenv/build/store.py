@@ -20,7 +20,10 @@ from gpuenv import cache
 from gpuenv.reporting import Reporter
 
 ABANDONED_AFTER_SECONDS = 3 * 24 * 3600
+UNSAFE_IN_PATHS = re.compile(r"[^\w./+@-]")
+"""setuptools splits CC at spaces, PATH is split at colons, and ninja and nvcc expand `$`."""
 
+_NO_PROGRAMS = getattr(os, "ST_NOEXEC", 0)
 _COMPLETE = ".complete"
 _WORK_PREFIX = "gpuenv-build-"
 
@@ -108,13 +111,12 @@ def ensure(
         try:
             fill(staging)
             (staging / _COMPLETE).touch()
-            if not (is_complete(entry) and is_sound(entry)):
-                remove(entry)
             try:
                 staging.rename(entry)
-            except OSError:
-                if not is_complete(entry):
-                    raise
+            except OSError:  # another job was quicker, or a damaged entry is in the way
+                if not (is_complete(entry) and is_sound(entry)):
+                    remove(entry)
+                    staging.rename(entry)
         finally:
             remove(staging)
     return entry
@@ -128,20 +130,24 @@ def _is_abandoned(path: Path) -> bool:
 
 
 def _scratch_root() -> Path:
-    """The temporary folder, which is usually a local disk, unless programs cannot run from there."""
-    root = Path(tempfile.gettempdir())
-    if hasattr(os, "ST_NOEXEC") and os.statvfs(root).f_flag & os.ST_NOEXEC:
-        root = cache.cache_dir() / "builds"
-        root.mkdir(parents=True, exist_ok=True)
-    return root
+    """The temporary folder, which is usually a local disk, unless compilers cannot work there."""
+    usual = Path(tempfile.gettempdir())
+    if os.name == "nt":
+        return usual
+    roots = [Path(os.path.realpath(root)) for root in (usual, cache.cache_dir(), "/var/tmp", "/tmp")]
+    usable = [
+        root for root in roots if os.access(root, os.W_OK) and not os.statvfs(root).f_flag & _NO_PROGRAMS
+    ]
+    return min(usable, key=lambda root: bool(UNSAFE_IN_PATHS.search(str(root))), default=usual)
 
 
 @contextlib.contextmanager
 def work_folder() -> Iterator[Path]:
-    """A fresh folder for one build. Those that killed builds left on this host are removed."""
+    """A fresh folder for one build. Those that killed builds left behind are removed."""
     root, prefix = _scratch_root(), f"{_WORK_PREFIX}{digest(socket.gethostname())[:6]}-"
-    for left in root.glob(f"{prefix}*"):
-        if not left.is_symlink() and _is_unlocked(left / "lock"):
+    for left in root.glob(f"{_WORK_PREFIX}*"):
+        is_ours = left.name.startswith(prefix)
+        if not left.is_symlink() and ((is_ours and _is_unlocked(left / "lock")) or _is_abandoned(left)):
             remove(left)
     folder = Path(os.path.realpath(tempfile.mkdtemp(prefix=prefix, dir=root)))
     try:

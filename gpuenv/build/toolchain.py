@@ -28,10 +28,18 @@ PREFERRED_GCC = 11
 """What is fetched, where it fits: the newer the compiler, the more its code asks of libstdc++."""
 
 _NO_LIMIT = 99
-_TRIAL = (
-    "#include <cmath>\n#include <functional>\nstd::function<double(double)> f = [](double x) { return x; };\n"
+# What ill-matched compilers fail on, and what a toolkit that was put together from parts may lack.
+_CUDA_TRIAL = """
+#include <cmath>
+#include <functional>
+#include <thrust/version.h>
+std::function<double(double)> f = [](double x) { return x; };
+__global__ void kernel(float* x) { *x = 1; }
+"""
+_TRIALS = (
+    (("g++", "-shared", "-fPIC"), "trial.cpp", "int one() { return 1; }\n"),
+    (("nvcc", "-c"), "trial.cu", _CUDA_TRIAL),
 )
-_CUDA_TRIAL = "__global__ void kernel(float* x) { *x = 1; }\n"
 
 
 class Choice(NamedTuple):
@@ -164,27 +172,34 @@ def _narrowed(name: str, wanted: Architectures, gpus: Iterable[Capability], reci
     )
 
 
+def _newer_libstdcxx(gcc: Gcc) -> list[str]:
+    """torch loads the system's libstdc++, so what that lacks is linked in from a conda's or a module's."""
+    system = [*Path("/usr").glob("lib64/libstdc++.so.6"), *Path("/usr").glob("lib/*-gnu/libstdc++.so.6")]
+    shared, static = (
+        Path(ask(gcc.cxx, f"-print-file-name=libstdc++.{suffix}").strip()).resolve() for suffix in ("so", "a")
+    )
+    # Red Hat's toolsets do this themselves: their libstdc++.so is a linker script.
+    has_its_own = ".so.6" in shared.name and shared not in map(Path.resolve, system)
+    return [str(system[0]), str(static)] if system and has_its_own and static.is_file() else []
+
+
 def _fetched(choice: Choice, client: IndexClient) -> Toolchain:
     cuda = providers.provide_cuda(choice.cuda, client) if isinstance(choice.cuda, Offer) else choice.cuda
-    if not isinstance(choice.gcc, int):
-        return Toolchain(choice.gcc, cuda, choice.architectures)
-    gcc = providers.provide_gcc(choice.gcc, client)
-    # At run time torch loads the system's libstdc++, so what that lacks is linked in from the compiler's.
-    system = next(
-        Path("/usr").glob("lib64/libstdc++.so.6"), next(Path("/usr").glob("lib/*-gnu/libstdc++.so.6"), None)
-    )
-    static = Path(ask(gcc.cxx, "-print-file-name=libstdc++.a").strip())
+    gcc = providers.provide_gcc(choice.gcc, client) if isinstance(choice.gcc, int) else choice.gcc
+    if gcc is None:
+        return Toolchain(None, cuda, choice.architectures)
     return Toolchain(
         gcc,
         cuda,
         choice.architectures,
-        host_flags=["-idirafter", "/usr/include"],  # Debian's pyconfig.h includes its twin from there
-        link_flags=[str(system), str(static)] if system and static.is_file() else [],
+        # conda's compilers do not look there, and Debian's pyconfig.h includes its twin from there.
+        host_flags=["-idirafter", "/usr/include"],
+        link_flags=_newer_libstdcxx(gcc),
     )
 
 
 def _fault(toolchain: Toolchain) -> list[str]:
-    """Why these compilers cannot compile a few lines; nothing when they can."""
+    """Why these compilers cannot compile and link a few lines; nothing when they can."""
     key = store.digest(
         [toolchain.gcc, str(toolchain.cuda), toolchain.cuda and toolchain.cuda.release, local_glibc()]
     )
@@ -192,19 +207,19 @@ def _fault(toolchain: Toolchain) -> list[str]:
         return []
     with store.work_folder() as work:
         write_stand_in(work / "cuda", toolchain, Corrections(), Path(sys.executable))
-        source, compiler = ("trial.cu", "nvcc") if toolchain.cuda else ("trial.cpp", "g++")
-        (work / source).write_text(_TRIAL + _CUDA_TRIAL * bool(toolchain.cuda), encoding="utf-8")
-        finished = subprocess.run(
-            [work / "cuda" / "bin" / compiler, "-c", source],
-            cwd=work,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-        )
-    if finished.returncode:
-        return [f"{toolchain} fail together:", *first_error(finished.stdout.splitlines())[:2]]
+        for (compiler, *flags), source, code in _TRIALS[: 2 if toolchain.cuda else 1]:
+            (work / source).write_text(code, encoding="utf-8")
+            finished = subprocess.run(
+                [work / "cuda" / "bin" / compiler, *flags, source],
+                cwd=work,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+            )
+            if finished.returncode:
+                return [f"{toolchain} fail together:", *first_error(finished.stdout.splitlines())[:2]]
     cache.store("working-compilers", key, True)
     return []
 

@@ -1,3 +1,4 @@
+import hashlib
 import json
 import os
 import signal
@@ -9,7 +10,13 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.binaries.reader import read_library
+from gpuenv.build import builder
 from gpuenv.build.builder import build_wheel, check_buildable
+from gpuenv.build.on_request import read_wish
+from gpuenv.build.project import Project
+from gpuenv.build.sandbox import build_requirements
+from gpuenv.build.torch_build import find_torch
 from gpuenv.cli.target_options import TargetOptions
 from gpuenv.errors import InputError, NoSolutionError
 from gpuenv.install.environment import find_environment
@@ -20,6 +27,7 @@ from tests.support.builds import (
     DEMO,
     commit_tree,
     fake_toolkit_files,
+    fake_torch_environment,
     git,
     gpu_code,
     redirect_git,
@@ -28,6 +36,7 @@ from tests.support.builds import (
     write_tree,
 )
 from tests.support.elf import make_library
+from tests.support.servers import hang
 from tests.support.wheels import write_wheel
 
 WHEEL = "out/demo-1.0-py3-none-any.whl"
@@ -206,20 +215,11 @@ def test_bad_input(build, demo, arguments, message):
     assert message in result.err
 
 
-def start_build(fake_env):
-    command = [
-        sys.executable,
-        "-m",
-        "gpuenv",
-        "build",
-        "demo",
-        "--gpu",
-        "A30",
-        "--python",
-        fake_env,
-        "--json",
-    ]
-    return subprocess.Popen([*command, "--no-index"], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+def start_build(fake_env, source="demo", **options):
+    command = [sys.executable, "-Bm", "gpuenv", "build", source, "--gpu", "A30", "--json", "--no-index"]
+    return subprocess.Popen(
+        [*command, "--python", fake_env], stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, **options
+    )
 
 
 def wait_until(condition):
@@ -237,8 +237,8 @@ def is_running(pid):
 
 
 def test_jobs_that_share_a_cache_compile_once(build, demo, fake_env):
-    jobs = [start_build(fake_env) for _ in range(3)]
-    assert sorted(json.loads(job.communicate()[0])["cached"] for job in jobs) == [False, True, True]
+    jobs = [start_build(fake_env) for _ in range(8)]
+    assert sorted(json.loads(job.communicate()[0])["cached"] for job in jobs) == [False] + [True] * 7
 
 
 @pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
@@ -264,3 +264,149 @@ def test_a_stopped_build_leaves_no_compiler_running_and_can_be_repeated(
     assert build("demo").code == 0
     assert os.listdir(os.environ["TMPDIR"]) == []
     assert list(cached_entries()[0].parent.glob("*.tmp")) == []
+
+
+def test_jobs_on_a_file_system_without_locks_all_succeed(build, demo, fake_env, tmp_path, monkeypatch):
+    no_locks = "import fcntl\ndef fail(*_): raise OSError(38, 'not implemented')\nfcntl.flock = fail\n"
+    monkeypatch.setenv("PYTHONPATH", str(write_tree(tmp_path / "lustre", {"sitecustomize.py": no_locks})))
+    (started := tmp_path / "started").mkdir()
+    meet = f"""
+        import os, time
+        open(os.path.join({str(started)!r}, str(os.getpid())), "w")
+        while len(os.listdir({str(started)!r})) < 2:
+            time.sleep(0.05)
+    """
+    write_tree(demo, {"before.py": meet})
+    jobs = [start_build(fake_env) for _ in range(2)]
+    assert [json.loads(job.communicate()[0]).get("architectures") for job in jobs] == [["8.0"], ["8.0"]]
+    assert len(cached_entries()) == 1
+
+
+@pytest.mark.parametrize("room", [0, 300, 3000, 30_000])
+def test_a_full_disk_gives_one_message_and_no_entry(build, demo, fake_env, room):
+    import resource
+
+    write_tree(demo, {"before.py": "print('a long log\\n' * 5000)"})
+    limit = (room, resource.RLIM_INFINITY)
+    job = start_build(fake_env, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, limit))
+    assert json.loads(job.communicate()[0])["error"]["hints"]
+    assert (job.returncode, cached_entries(), list(Path(os.environ["TMPDIR"]).glob("gpuenv*"))) == (3, [], [])
+    assert build("demo").code == 0
+
+
+def test_a_home_that_cannot_be_written_is_no_obstacle(build, demo, tmp_path, monkeypatch):
+    monkeypatch.delenv("GPUENV_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(write_tree(tmp_path, {"home": ""}) / "home"))
+    assert [build("demo", "--json").json["cached"] for _ in range(2)] == [False, True]
+
+
+def test_compilers_work_in_a_plain_path_whatever_the_users_are(build, demo, tmp_path, monkeypatch):
+    """setuptools splits CC at spaces, PATH is split at colons, and ninja and nvcc expand `$`."""
+    (odd := tmp_path / "my $tmp: it's").mkdir()
+    monkeypatch.setenv("TMPDIR", str(odd))
+    monkeypatch.setattr("tempfile.tempdir", str(odd))
+    check = "import os, re; assert re.fullmatch(r'[\\w./-]+', os.getcwd() + os.environ['CC']), os.getcwd()"
+    source = write_tree(demo, {"before.py": check}).rename(odd / "an $odd name")
+    result = build(source)
+    assert result.code == 0, result.err
+
+
+def test_installing_an_editable_folder_again_refreshes_what_was_generated(build, demo, fake_env, client):
+    """As pytorch3d and detectron2 do, it also ships a folder under another name."""
+    more = """
+            wheel.write("projects/extra.py", "demo/trainer/extra.py")
+            wheel.writestr("demo/_version.py", open("VERSION").read())
+            wheel.writestr("demo/settings.py", "")
+    """
+    write_tree(demo, {"backend.py": DEMO["backend.py"] + more, "projects/extra.py": "1", "VERSION": "1"})
+    package = Package("demo", "1.0", "build", location=Location("directory", str(demo), editable=True))
+
+    def install():
+        return builder.build(package, find_environment(str(fake_env)), a30(), client).cached
+
+    assert [install(), install()] == [False, True]
+    write_tree(demo, {"projects/extra.py": "2", "VERSION": "2", "src/demo/settings.py": "the user's"})
+    assert (demo / "src/demo/trainer/extra.py").read_text() == "2"
+    assert [install(), install()] == [False, True]
+    assert (demo / "src/demo/_version.py").read_text() == "2"
+    assert (demo / "src/demo/settings.py").read_text() == "the user's"
+
+
+def test_the_driver_can_be_linked_where_there_is_neither_a_driver_nor_a_stub(
+    build, demo, tmp_path, monkeypatch
+):
+    """tiny-cuda-nn links with `-lcuda`, and NVIDIA's wheels have no stub."""
+    header = "#define cuMemAlloc cuMemAlloc_v2\nint cuMemAlloc(void);\n"
+    toolkit = write_tree(tmp_path / "wheels", fake_toolkit_files("12.9") | {"include/cuda.h": header})
+    monkeypatch.setenv("CUDA_HOME", str(toolkit))
+    link = f"""
+        import os, subprocess
+        flags = ["-shared", "-fPIC", "-Wl,--as-needed,-z,defs", "-I" + os.environ["CUDA_HOME"] + "/include"]
+        flags += ["-lcuda", "-Wl,--trace", "-o", {str(tmp_path / "a.so")!r}]
+        assert b"driver-stub" in subprocess.check_output(["gcc", "driver.c", *flags])
+    """
+    write_tree(demo, {"before.py": link, "driver.c": "#include <cuda.h>\nint f() { return cuMemAlloc(); }"})
+    result = build("demo")
+    assert result.code == 0, result.err
+    assert "libcuda.so.1" in read_library(tmp_path / "a.so").needed
+
+
+def test_a_clone_without_its_submodules_is_told_how_to_get_them(build, demo):
+    modules = '[submodule "a"]\n\tpath = third_party/cutlass\n[submodule "b"]\n\tpath = src\n'
+    write_tree(demo, {".gitmodules": modules, "kernel.cu": "#error"})
+    hints = build("demo", "--json").json["error"]["hints"]
+    assert (
+        "its submodule third_party/cutlass is empty: run `git submodule update --init --recursive`" in hints
+    )
+
+
+def test_an_empty_submodule_that_gpuenv_knows_is_provided(build, demo, tmp_path, monkeypatch):
+    """The many forks of the Gaussian splatting rasterizer have no recipe."""
+    prefix = write_tree(tmp_path / "prefix", {"include/glm/glm.hpp": ""})
+    monkeypatch.setattr("gpuenv.build.providers.provide_conda", lambda *arguments: prefix)
+    include = "import subprocess; subprocess.check_call(['g++', '-E', 'uses.cpp'])"
+    modules = '[submodule "third_party/glm"]\n\tpath = third_party/glm\n'
+    write_tree(demo, {".gitmodules": modules, "before.py": include, "uses.cpp": "#include <glm/glm.hpp>"})
+    result = build("demo")
+    assert result.code == 0, result.err
+
+
+@pytest.mark.parametrize("variable", ["CPATH", "CPLUS_INCLUDE_PATH"])
+def test_another_cudas_headers_are_not_used(build, demo, tmp_path, monkeypatch, variable):
+    """A loaded module sets CPATH, and Debian's toolkit lies among the system's headers."""
+    monkeypatch.setenv(variable, str(write_tree(tmp_path / "other", {"cuda_runtime.h": "#error another"})))
+    as_torch_does = """
+        import os, subprocess
+        subprocess.check_call([os.environ["CXX"], "-I" + os.environ["CUDA_HOME"] + "/include", "-E", "a.cpp"])
+    """
+    write_tree(demo, {"before.py": as_torch_does, "a.cpp": "#include <cuda_runtime.h>"})
+    result = build("demo")
+    assert result.code == 0, result.err
+
+
+def test_an_old_packaging_does_not_break_setuptools(tmp_path):
+    env = fake_torch_environment(tmp_path / "old")
+    metadata = "Metadata-Version: 2.1\nName: packaging\nVersion: 21.3\n"
+    write_tree(next(env.glob("lib/*/site-packages")), {"packaging-21.3.dist-info/METADATA": metadata})
+    project, old = Project(write_tree(tmp_path / "p", {"setup.py": ""}), "p"), find_environment(str(env))
+    assert "packaging>=22" in build_requirements(project, find_torch(old), old)
+
+
+@pytest.mark.parametrize(("stop", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_a_build_that_is_stopped_while_it_downloads_can_be_repeated(build, fake_env, server, stop, status):
+    data = tar_of(DEMO, "demo-1.0")
+    url = f"{server.add('/demo-1.0.tar.xz', data)}#sha256={hashlib.sha256(data).hexdigest()}"
+    server.fail("/demo-1.0.tar.xz", hang(after=100))
+    job = start_build(fake_env, url)
+    wait_until(server.paths)
+    job.send_signal(stop)
+    job.communicate()
+    assert job.returncode == status
+    assert build(url).code == 0
+    assert list(Path(os.environ["GPUENV_CACHE_DIR"]).rglob("*.tmp")) == []
+
+
+def test_a_branch_may_have_a_slash():
+    location = read_wish("https://git.invalid/lab/demo.git@fix/cuda").location
+    assert (location.kind, location.ref) == ("git", "fix/cuda")

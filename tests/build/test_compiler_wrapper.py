@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.build.architectures import Architectures
-from gpuenv.build.compilers import Gcc, inspect_cuda
+from gpuenv.build.compilers import Gcc, find_gcc, inspect_cuda
 from gpuenv.build.scripts.compiler import with_architectures, with_standard
 from gpuenv.build.stand_in import Corrections, Toolchain, write_stand_in
 from gpuenv.compat import Capability
@@ -92,9 +92,26 @@ def test_the_stand_in_passes_corrected_commands_to_the_real_compilers(tmp_path, 
 
     assert command("nvcc", "--version") == ["--version"]
     corrected = ["-ccbin", str(home / "bin/g++"), "-std=c++17", "-b=2", "a b.cu", *SM_80, "-a=1"]
+    corrected.append("--pre-include=cfloat,cstdint")
     assert command("nvcc", "-ccbin=gcc-4", "-std=c++14", "-b=2", "a b.cu") == corrected
     linked = command("c++", "-shared", "-march=native", "a.o")
-    assert linked[:2] + linked[-2:] == ["-shared", "a.o", "-Xlinker", "/a,b"]
+    assert linked[1:3] + linked[-2:] == ["-shared", "a.o", "-Xlinker", "/a,b"]
     assert (home / "include/cusparse.h").resolve() == toolkit / "include/cusparse.h"
     assert (home / "include/curand.h").resolve() == wheels / "include/curand.h"
     assert (home / "lib64/libcudart.so").resolve() == wheels / "lib/libcudart.so.12"
+
+
+@pytest.mark.parametrize("overload", ["", "inline int scalar_type(const Properties&) { return 7; }"])
+def test_dispatch_macros_take_a_tensors_type_in_every_torch(bare_machine, tmp_path, overload):
+    dispatch = f"""
+        #pragma once
+        struct Properties {{ int scalarType() const {{ return 7; }} }};
+        namespace detail {{ inline int scalar_type(int type) {{ return type; }} {overload} }}
+    """
+    code = "#include <ATen/Dispatch.h>\nint main() { return detail::scalar_type(Properties()); }"
+    write_tree(tmp_path, {"torch/ATen/Dispatch.h": dispatch, "old.cpp": code})
+    write_stand_in(tmp_path / "home", Toolchain(next(find_gcc())), Corrections(), sys.executable)
+    subprocess.run(
+        [tmp_path / "home/bin/g++", "-Itorch", "-Wall", "-Wpedantic", "-Werror", "old.cpp"], check=True
+    )
+    assert subprocess.run(["./a.out"]).returncode == 7

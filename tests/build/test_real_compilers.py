@@ -83,9 +83,11 @@ def test_sm_75_becomes_a30_and_h100_with_cuda_13_from_pypi(build, torch_214, tmp
 
 @pytest.mark.compile
 @pytest.mark.parametrize("glibc", [[], ["--glibc", "2.28"]], ids=["own-g++", "fetched-g++"])
-def test_p40_and_a30_with_cuda_12_from_conda_forge(build, torch_27, tmp_path, glibc):
+def test_p40_and_a30_with_cuda_12_from_conda_forge(build, torch_27, tmp_path, monkeypatch, glibc):
     if any(cuda.version.major == 12 for cuda in compilers.find_cuda()):
         pytest.skip("this machine has CUDA 12")
+    if glibc:
+        monkeypatch.setenv("GPUENV_CACHE_DIR", str(tmp_path / "a spaced cache"))
     source = write_tree(tmp_path / "doubler", SM_75_ONLY)
     wheel, progress = build(source, torch_27, "--gpu", "Tesla P40", "--gpu", "A30", *glibc)
     assert gpu_code(wheel) == {"6.1, 8.0, 8.0 PTX"}
@@ -167,6 +169,44 @@ def test_the_traps_of_lietorch(build, torch_27, tmp_path):
     assert gpu_code(wheel) == {"5.2, 5.2 PTX"}
     assert snapshot(torch_27) == before
     assert_imports(torch_27, wheel, "import torch, _C")
+
+
+@pytest.mark.compile
+def test_the_traps_of_tiny_cuda_nn_and_of_gaussian_splatting(build, torch_214, tmp_path):
+    """Files above setup.py, `-lcuda`, a library for each GPU, forgotten headers and `tensor.type()`."""
+    setup = """
+        import os
+        from setuptools import setup
+        from torch.utils.cpp_extension import BuildExtension, CUDAExtension
+
+        os.environ["TORCH_CUDA_ARCH_LIST"] = ""
+        extensions = [
+            CUDAExtension(
+                f"tinycudann_{n}._C", ["binding.cpp", "../../src/kernel.cu"], libraries=["cuda", "nvrtc"],
+                extra_compile_args={"nvcc": ["-std=c++17", f"-gencode=arch=compute_{n},code=sm_{n}"]},
+            )
+            for n in os.environ["TCNN_CUDA_ARCHITECTURES"].split(",")
+        ]
+        setup(name="tinycudann", ext_modules=extensions, cmdclass={"build_ext": BuildExtension})
+    """
+    uses = """
+        #include <ATen/Dispatch.h>
+        #include <cuda.h>
+        #include <nvrtc.h>
+        void uses(const at::DeprecatedTypeProperties& type, int* n) {
+            AT_DISPATCH_FLOATING_TYPES(type, "uses", [&] { cuInit(sizeof(scalar_t)); nvrtcVersion(n, n); });
+        }
+    """
+    files = {
+        "bindings/torch/setup.py": setup,
+        "bindings/torch/binding.cpp": BINDING + uses,
+        "src/kernel.cu": f"std::uintptr_t address; float most = FLT_MAX;\n{KERNEL}",
+    }
+    source = write_tree(tmp_path / "tiny cuda nn", files) / "bindings/torch"
+    wheel, _ = build(source, torch_214, "--gpu", "A30", "--gpu", "H100")
+    assert gpu_code(wheel) == {"8.0", "9.0"}
+    for library in read_wheel_file(wheel):
+        assert {"libcuda.so.1", "libnvrtc.so.13"} <= set(library.needed)
 
 
 @pytest.mark.compile

@@ -11,7 +11,7 @@ import pytest
 from gpuenv.build import archives, folders
 from gpuenv.build.project import Project, SourceInfo
 from gpuenv.build.sources import complete_tree, describe_source, pin_location
-from gpuenv.errors import InputError, NetworkError
+from gpuenv.errors import InputError, NetworkError, ToolError
 from gpuenv.index.client import IndexClient
 from gpuenv.request import Location
 from tests.support.builds import DEMO, commit_tree, git, redirect_git, tar_of, write_tree
@@ -55,6 +55,7 @@ URL = "https://git.invalid/lab/demo.git"
             },
             SourceInfo("c", "2", ("torch",), False),
         ),
+        ({"setup.py": "setup(name='a\\n--index-url b')"}, SourceInfo(None, None, (), False)),
         ({"setup.py": "A = A + A\nsetup(install_requires=A)"}, SourceInfo(None, None, (), False)),
     ],
 )
@@ -185,6 +186,54 @@ def test_a_folder_is_copied_without_products_environments_or_large_data(tmp_path
 
 
 def test_a_project_that_uses_files_above_it_takes_its_repository_along(tmp_path):
-    write_tree(tmp_path, {".git/HEAD": "", "a/setup.py": "sources = ['../src/k.cu']", "b/setup.py": ""})
+    scripts = {"a/setup.py": "sources = ['../src/k.cu']", "b/setup.py": "print('compiling...')"}
+    write_tree(tmp_path, {".git/HEAD": "", **scripts})
     assert folders.tree_of(Project(tmp_path / "a", "a")) == tmp_path
     assert folders.tree_of(Project(tmp_path / "b", "b")) == tmp_path / "b"
+
+
+def test_without_a_repository_the_folders_that_a_project_names_are_taken_along(tmp_path):
+    """tiny-cuda-nn, from a zip file."""
+    setup = "root = join(here, '../..'); sources = ['../../src/k.cu', '../../../absent.cu']"
+    tree = write_tree(tmp_path / "tcnn", {"bindings/torch/setup.py": setup, "src/k.cu": ""})
+    assert folders.tree_of(Project(tree / "bindings/torch", "tcnn")) == tree
+
+
+def test_hard_links_count_towards_the_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 10)
+    write_tree(tmp_path, {"files/a": "123456"})
+    os.link("files/a", "files/b")
+    with tarfile.open("a.tar", "w") as archive:
+        archive.add("files")
+    with pytest.raises(InputError, match="it holds more than"):
+        archives.unpack(Path("a.tar"), tmp_path / "in", "a.tar")
+
+
+def test_a_name_that_no_file_can_have_is_refused(tmp_path):
+    with pytest.raises(InputError, match="cannot unpack"):
+        archives.unpack(tar_with(("\u00e9\0b", tarfile.REGTYPE, "")), tmp_path / "in", "a.tar")
+
+
+def test_a_link_becomes_a_copy_where_links_need_a_privilege(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError("A required privilege is not held by the client")
+
+    monkeypatch.setattr(Path, "symlink_to", refuse)
+    members = [
+        ("up", tarfile.SYMTYPE, "../a.tar"),
+        ("same", tarfile.SYMTYPE, "f"),
+        ("f", tarfile.REGTYPE, ""),
+    ]
+    archives.unpack(tar_with(*members), tmp_path / "in", "a.tar")
+    assert sorted(os.listdir(tmp_path / "in")) == ["f", "same"]
+
+
+def test_a_repository_around_the_cache_is_never_touched(repository, client, tmp_path, monkeypatch):
+    """Where `git init` fails, the next commands would find a home folder's own repository."""
+    home = tmp_path / "home"
+    head = commit_tree(home, {"dotfile": ""})
+    monkeypatch.setenv("GPUENV_CACHE_DIR", str(home / "cache"))
+    monkeypatch.setenv("GIT_DEFAULT_HASH", "no-such-hash")
+    with pytest.raises(ToolError, match="cannot check out"):
+        describe_source(Location("git", URL), client)
+    assert (git(home, "rev-parse", "HEAD"), git(home, "remote")) == (head, "")

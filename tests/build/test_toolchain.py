@@ -6,6 +6,7 @@ import pytest
 
 from gpuenv.build import providers, toolchain, toolchain_data
 from gpuenv.build.architectures import choose_architectures
+from gpuenv.build.compilers import find_gcc
 from gpuenv.build.feasibility import can_compile, cuda_choices
 from gpuenv.build.jobs import job_count
 from gpuenv.build.recipes import Recipe, load_recipe, shipped_recipes
@@ -131,6 +132,7 @@ def archives(bare_machine, server, monkeypatch):
     """A copy of the layout of NVIDIA's redistributable archives."""
     files = fake_toolkit_files("11.4")
     parts = {"cuda_nvcc": {"bin/nvcc": files.pop("bin/nvcc")}, "cuda_cudart": files}
+    parts["cuda_cccl"] = {"include/thrust/version.h": ""}
     system = "linux-sbsa" if platform.machine() == "aarch64" else "linux-x86_64"
     manifest = {"release_date": "2022-02-01"}
     for name, content in parts.items():
@@ -273,3 +275,10 @@ def test_a_mistake_in_a_labs_recipe_is_named(tmp_path, line, message):
     write_tree(tmp_path, {"gpuenv.toml": f"[companions.mine.build]\n{line}"})
     with pytest.raises(InputError, match=message):
         load_recipe("mine", V("12.6"), "2.7.1")
+
+
+def test_a_compiler_that_cannot_link_is_found_out_before_the_build(bare_machine, client):
+    (bare_machine / "ld").unlink()
+    write_tree(bare_machine, {"ld": "#!/bin/sh\necho 'ld: cannot find crti.o' >&2; exit 1"})
+    with pytest.raises(ToolError, match=r"cannot find crti\.o"):
+        toolchain.prepare([toolchain.Choice(None, None, next(find_gcc()))], client)

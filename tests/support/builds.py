@@ -191,7 +191,7 @@ DEMO = {
         version = "1.0"
     """,
     "backend.py": _BACKEND,
-    "kernel.cu": TORCH_SYMBOL,
+    "kernel.cu": f"{TORCH_SYMBOL} libc10.so",
     "src/demo/__init__.py": "ANSWER = 1\n",
 }
 

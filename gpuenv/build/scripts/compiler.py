@@ -17,6 +17,7 @@ HOST_COMPILER_OPTIONS = ("-ccbin", "--compiler-bindir")
 ONE_ARCHITECTURE_MODES = ("-ptx", "--ptx", "-cubin", "--cubin", "-optix-ir", "--optix-ir")
 FOR_OTHER_TOOLS = re.compile(r"-X[a-z]+$|--[a-z]+-options$")
 INJECTED_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+FORGOTTEN_HEADERS = "cfloat,cstdint"  # older g++ and Thrust included them in passing
 DRAFT_STANDARDS = {"98": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
 
 
@@ -73,6 +74,8 @@ def nvcc_command(arguments: "list[str]", settings: "dict[str, Any]") -> "list[st
         for flag in settings["nvcc_flags"]
         if "=" not in flag or flag.partition("=")[0].lstrip("-") not in given
     ]
+    if {os.path.splitext(argument)[1] for argument in arguments} & {".cu", ".c"} == {".cu"}:
+        added.append("--pre-include=" + FORGOTTEN_HEADERS)
     arguments = with_standard(arguments, settings["oldest_standard"])
     return [settings["nvcc"], "-ccbin", os.path.join(settings["bin"], "g++"), *arguments, *added]
 
@@ -82,7 +85,7 @@ def host_command(program: str, arguments: "list[str]", settings: "dict[str, Any]
     # The wheel and the cache also serve machines with other processors.
     arguments = [argument for argument in arguments if not re.match(r"-m(arch|cpu)=native$", argument)]
     if any(argument == "-" or not argument.startswith("-") for argument in arguments):
-        arguments = arguments + settings["host_flags"]
+        arguments = ["-I" + settings["headers"], *arguments, *settings["host_flags"]]
     if "-shared" in arguments:
         arguments = arguments + settings["link_flags"]
     return [settings[program], *arguments]

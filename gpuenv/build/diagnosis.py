@@ -9,7 +9,7 @@ _COMPILER_ERROR = re.compile(
     r"^\S[^\n]{0,400}?[\d)]\s?: (?:fatal |catastrophic )?error\b"
     r"|^(?:nvcc|ptxas|nvlink|fatbinary)\b.{0,200}\b(?:fatal|error)\s*:"
     r"|^\S*(?:g\+\+|gcc|c\+\+|cc1plus)\S*: (?:fatal |internal compiler )?error:"
-    r"|^\S*\bld\S*: (?!warning|skipping)|undefined reference to|^CMake Error|^Killed\b"
+    r"|^\S*\bld\S*: (?!warning|skipping)|undefined reference to|^CMake Error|^ninja: error|^Killed\b"
 )
 _PYTHON_ERROR = re.compile(r"^(?:[\w.]+(?:Error|Exception)\b|error: )")
 _ONLY_AN_ECHO = re.compile(r"CalledProcessError|Error compiling objects|command '.*' failed")
@@ -48,6 +48,7 @@ _CAUSES = (
         r"fatal error: (\S+): No such file",
         "the header `{}` is missing: fetch the source's git submodules, or add its folder to CPATH",
     ),
+    (r"missing and no known rule", "a source file is missing: fetch the source's git submodules"),
     (
         r"cannot find -l([\w+.-]+)",
         "the library `{}` is missing: install it, or add its folder to LIBRARY_PATH",

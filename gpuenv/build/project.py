@@ -206,7 +206,8 @@ class Project:
 
     @property
     def backend_path(self) -> list[str]:
-        return [str(self.folder / str(path)) for path in self._table("build-system").get("backend-path", ())]
+        paths = self._table("build-system").get("backend-path")
+        return [str(self.folder / str(path)) for path in paths] if isinstance(paths, list) else []
 
     @property
     def build_requires(self) -> tuple[str, ...]:

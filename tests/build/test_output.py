@@ -28,6 +28,7 @@ NOISE = [
         ("nvcc error   : 'cicc' died due to signal 9 (Kill signal)", "MAX_JOBS=1"),
         ("/usr/bin/ld: cannot find -lopenblas: No such file or directory", "`openblas` is missing"),
         ("a.cpp:9:1: fatal error: error writing to /tmp/c.s: No space left on device", "TMPDIR"),
+        ("ninja: error: 'fmt/os.cc', needed by 'os.o', missing and no known rule to make it", "submodules"),
         ("ModuleNotFoundError: No module named 'pccm'", "imports `pccm`"),
     ],
 )

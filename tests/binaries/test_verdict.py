@@ -52,6 +52,7 @@ CASES = {
     "one library for the wrong GPU": ({"p/a.so": [GENERAL], "p/b.so": ["8.0"]}, "8.0:native 9.0:no"),
     "a Hopper-only library": ({"p/a.so": [GENERAL], "p/fast.so": ["9.0a"]}, "7.0:no 8.0:native 9.0:native"),
     "nothing but a Hopper-only library": ({"p/fast.so": ["9.0a"]}, "8.0:no 9.0:native"),
+    "FlashAttention 3 by itself": ({"flash_attn_3/_C.abi3.so": ["9.0a"]}, "8.0:no 9.0:native"),
     "a library named after its GPU": (
         {"p/a.so": [GENERAL], "p/_attn_sm89.so": ["8.9"]},
         "7.5:native 9.0:native",

@@ -13,6 +13,7 @@ UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug"}
 """The variable that makes uv tell what it passed over."""
 
 _NO_VERSION = r"(?m)^DEBUG No compatible version found for: ([\w.-]+)"
+_BY_URL = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)\S* @ "
 _UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
 
 
@@ -27,7 +28,7 @@ def look_again(client: IndexClient, log: str, chosen: Iterable[str] = ()) -> Non
     unreadable: dict[str, list[str]] = {}
     for name, version in re.findall(_UNREADABLE, log):
         unreadable.setdefault(name, []).append(version)
-    missing = dict.fromkeys(re.findall(_NO_VERSION, log))
+    missing = sorted(set(re.findall(_NO_VERSION, log)) - {"Python", *re.findall(_BY_URL, log)})
     pending = [client.submit(_ask_every_index, client, name) for name in missing]
     pending += [client.submit(_read_release, client, *releases) for releases in unreadable.items()]
     if sources.find_links or (sources.extra_index_urls and not sources.first_index):

@@ -19,7 +19,7 @@ def releases(server):
         server.publish(*make_wheel("dep", version), sidecar=True)
 
 
-def compiled(client):
+def compiled(client, requirements="demo"):
     command = [
         "pip",
         "compile",
@@ -30,7 +30,7 @@ def compiled(client):
         "--python",
         sys.executable,
     ]
-    done = run_uv(command, client.sources, stdin="demo", environment=UV_LOG)
+    done = run_uv(command, client.sources, stdin=requirements, environment=UV_LOG)
     look_again(client, done.stderr, [pin.partition("==")[0] for pin in done.stdout.split()])
     return done.stdout.split()
 
@@ -39,6 +39,15 @@ def test_without_a_fault_nothing_is_asked(connect):
     client = connect()
     assert compiled(client) == ["demo==2.0", "dep==2.0"]
     assert (client.traffic.requests, client.doubts) == (0, [])
+
+
+def test_neither_python_nor_a_file_given_by_url_is_looked_for_on_an_index(server, connect, tmp_path):
+    server.publish(*make_wheel("demo", "3.0", requires=["dep>=2"]))
+    server.publish(*make_wheel("demo", "4.0", requires=["later"]))
+    server.publish(*make_wheel("later", "1.0", requires_python=">=4"))
+    client = connect()
+    assert compiled(client, f"demo\ndep @ {write_wheel(tmp_path, 'dep', '0.1').as_uri()}")[0] == "demo==2.0"
+    assert (server.paths("/simple/python/"), server.paths("/simple/dep/")) == ([], [])
 
 
 @pytest.mark.parametrize(

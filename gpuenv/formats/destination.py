@@ -67,7 +67,7 @@ def existing_text(path: Path | None, kind: str, inputs: Sequence[Path]) -> str:
         raise InputError(f"{path} is a folder", hints=["give `-o` the name of a file"])
     if path is None or not os.path.isfile(path):
         return ""
-    text = read_text(path)
+    text = read_to_edit(path)
     ours = "# /// gpuenv" in text
     if not ours and text.strip():
         if any(os.path.isfile(other) and path.samefile(other) for other in inputs):
@@ -76,6 +76,15 @@ def existing_text(path: Path | None, kind: str, inputs: Sequence[Path]) -> str:
             raise _would_replace(path, "gpuenv did not write")
     if not (ours and kind == "requirements") and (line := _written_by_hand(text, kind)):
         raise _would_replace(path, f"has a line that a lock cannot keep: `{line[:100]}`")
+    return text
+
+
+def read_to_edit(path: Path) -> str:
+    """Unlike `read_text`, this keeps no-break spaces and the like, since parts of it are written back."""
+    text = read_text(path)
+    with contextlib.suppress(UnicodeDecodeError):
+        if "\0" not in (exact := path.read_text("utf-8-sig")):
+            return exact
     return text
 
 

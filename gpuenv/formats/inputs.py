@@ -227,7 +227,9 @@ class _FileReader:
             # A bundled package has torch's version, under which it was never released.
             unpinned = package.location or package.source == "bundled"
             specifier = "" if unpinned else f"=={package.version}"
-            wish = Wish(package.name, specifier, (), package.marker, package.location, origin=str(path))
+            # A pylock.toml, and the GPU stack anywhere, have hashes only for the lock's own target.
+            hashes = () if header.kind == "pylock" or package.in_stack or unpinned else package.hashes
+            wish = Wish(package.name, specifier, (), package.marker, package.location, hashes, str(path))
             reading.add(wish, constraint=constraint)
         return True
 

@@ -74,7 +74,7 @@ def parse_location(
 
 
 def _git_location(url: str) -> Location:
-    url = re.sub(r"(?i)^git\+", "", url)
+    url = re.sub("^file://localhost/", "file:///", re.sub(r"(?i)^git\+", "", url))
     if "://" not in url and (scp := _SCP_STYLE.fullmatch(url)):
         url = f"ssh://{scp[1]}/{scp[2]}"
     match = re.fullmatch(r"((?i:https?|ssh|git|file)://[^/]*/[^@]+?)(?:@(.+))?", url)
@@ -142,6 +142,7 @@ def location_text(location: Location, start: Path | None = None) -> str:
     url = path.as_uri() if path else escaped(location.url).replace(";", "%3B")
     url = re.sub(r"\$%7B(\w+)%7D", r"${\1}", url)
     if location.kind == "git":
+        url = re.sub("^file:///", "file://localhost/", url)  # pip before 24 wants a host after `name @`
         url = f"git+{url}@{quote(location.ref, safe='/+')}" if location.ref else f"git+{url}"
     fragment = {"sha256": location.kind != "git" and location.sha256, "subdirectory": location.subdirectory}
     parts = [f"{key}={quote(value)}" for key, value in fragment.items() if value]

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from packaging.markers import Marker
 from packaging.utils import canonicalize_name
 
 from gpuenv.compat import DriverVersion
@@ -17,15 +16,14 @@ from gpuenv.errors import InputError, NoSolutionError
 from gpuenv.files import read_text
 from gpuenv.formats.header import Header, read_header
 from gpuenv.formats.locations import parse_location
-from gpuenv.formats.pins import recorded_package, requirement_lines
-from gpuenv.formats.reading import Reading, expand_variables, located
+from gpuenv.formats.pins import on_platform, recorded_package, requirement_lines
+from gpuenv.formats.reading import Reading, check_count, expand_variables, located
 from gpuenv.formats.requirements import Line, logical_lines, read_index_option, split_line
-from gpuenv.formats.wishes import parse_marker, wheel_identity
+from gpuenv.formats.wishes import checked_version, parse_marker, wheel_identity
 from gpuenv.index.model import Sources
 from gpuenv.index.urls import file_name
 from gpuenv.index.variants import variant_in_label
 from gpuenv.plan import Package, Plan
-from gpuenv.tags import marker_environment
 from gpuenv.target import Machine, Platform, PythonVersion, Target
 from gpuenv.text import listing
 
@@ -65,13 +63,7 @@ class Lock:
         return list(dict.fromkeys(machine.platform for machine in self.machines))
 
     def packages_for(self, platform: Platform) -> tuple[Package, ...]:
-        """The packages whose marker holds there, without their markers."""
-        environment = marker_environment(self.python, platform)
-        return tuple(
-            replace(package, marker=None)
-            for package in self.packages
-            if package.marker is None or Marker(package.marker).evaluate(environment)
-        )
+        return on_platform(self.packages, self.python, platform)
 
     def plan(self, target: Target) -> Plan:
         """What to install on a machine. Whether it runs there is still to be checked."""
@@ -209,28 +201,32 @@ def parse_lock(text: str, header: Header, path: Path) -> Lock:
             for record in header.packages
         ]
         options = [option for line in header.options for option in split_line(expand(line)).options]
+    described: dict[str, list[Package]] = {}
+    for package in recorded:
+        if package.source == "wheel":
+            described.setdefault(package.name, []).append(package)
     if header.kind == "pylock":
         from gpuenv.formats.pylock import pylock_packages
 
         pinned = pylock_packages(expand(text), path)
     else:
-        pinned = []
+        pinned, records = [], {key: p for p in reversed(recorded) for key in (p.name, p.location)}
         for number, entry, comment in _entries(text, header.kind, path):
             with located(f"{path}:{number}"):
+                check_count(len(pinned) + len(options))
                 line = split_line(expand(entry))
                 if line.requirement or line.values("--editable"):
-                    pinned.append(_pinned_package(line, comment, recorded, folders))
+                    pinned.append(_pinned_package(line, comment, records, folders))
                 elif line.values("--requirement") or line.values("--constraint"):
                     raise InputError("a lock cannot include another file", hints=[_RELOCK])
                 else:
                     options += line.options
-    described = [package for package in recorded if package.source == "wheel"]
     firsts: dict[tuple[str, str | None], Package] = {}
     for package in pinned:
         if firsts.setdefault((package.name, package.marker), package).version != package.version:
             raise InputError(f"{path} pins two versions of {package.name}", hints=[_RELOCK])
-    packages = [_described(package, described) for package in firsts.values()]
-    if lost := {package.name for package in described} - {package.name for package in packages}:
+    packages = [_described(package, described.get(package.name, ())) for package in firsts.values()]
+    if lost := described.keys() - {package.name for package in packages}:
         raise InputError(
             f"{path} is incomplete: it has no line for {listing(sorted(lost))}", hints=["restore it", _RELOCK]
         )
@@ -238,9 +234,8 @@ def parse_lock(text: str, header: Header, path: Path) -> Lock:
     return Lock(path, header, tuple(packages), tuple(options), tuple(dict.fromkeys(warnings)))
 
 
-def _described(package: Package, records: Sequence[Package]) -> Package:
+def _described(package: Package, namesakes: Sequence[Package]) -> Package:
     """The body decides the version, since people and bots edit it. The header adds what it knows."""
-    namesakes = [record for record in records if record.name == package.name]
     if not namesakes:
         return package
     same = next((record for record in namesakes if record.version == package.version), None)
@@ -275,20 +270,20 @@ def _entries(text: str, kind: str, path: Path) -> Iterator[tuple[int, str, str]]
 
 
 def _pinned_package(
-    line: Line, comment: str, recorded: Sequence[Package], folders: Sequence[Path]
+    line: Line, comment: str, records: Mapping[Any, Package], folders: Sequence[Path]
 ) -> Package:
+    """`records` are the header's packages, by name and by location."""
     editable = line.values("--editable")
     text, _, marker = (editable[0] if editable else line.requirement).partition(";")
     if not (pin := _PIN.fullmatch(text.strip())):
         raise InputError(f"`{text[:200]}` is not pinned to one version", hints=[_RELOCK])
-    name, version, location = pin[1] and canonicalize_name(pin[1]), pin[3], None
+    name, version, location = pin[1] and canonicalize_name(pin[1]), pin[3] and checked_version(pin[3]), None
     if version is None:
         location = parse_location(pin[4] or pin[5], folders, editable=bool(editable), must_exist=False)
         if location.kind == "wheel":
             name, version = wheel_identity(file_name(location.url))
         else:
-            record = next((p for p in recorded if (p.name == name if name else p.location == location)), None)
-            if record is None:
+            if (record := records.get(name or location)) is None:
                 raise InputError(f"the header does not list `{text[:200]}`", hints=[_RELOCK])
             name, version = record.name, record.version
     via = re.fullmatch(r"# (requested, )?via (.*)", comment)

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.specifiers import SpecifierSet
 
-from gpuenv.errors import InputError
+from gpuenv.errors import InputError, NoSolutionError
 from gpuenv.formats import writers
 from gpuenv.formats.destination import existing_text, is_own_lock, part_labels, part_path, write_together
 from gpuenv.formats.draft import Draft
@@ -21,6 +21,7 @@ from gpuenv.formats.inputs import Inputs
 from gpuenv.formats.locations import portable_path
 from gpuenv.formats.lockfile import Lock, describe_machine, lock_for, part_paths
 from gpuenv.formats.own_folders import without_own_folders
+from gpuenv.formats.pins import on_platform
 from gpuenv.formats.relock import Earlier, commit_records, earlier_pins, keeping
 from gpuenv.hardware.fleet import group_machines, require_gpu_choice
 from gpuenv.index.client import IndexClient
@@ -71,6 +72,9 @@ def make_locks(job: LockJob, target: Target, client: IndexClient) -> list[Locked
     if unknown := {wish.name for wish in job.upgrades} - {p.name for plan in plans for p in plan.packages}:
         client.reporter.warn(f"`--upgrade-package` names what is not in the lock: {listing(unknown)}")
 
+    for plan in plans:
+        _require_hashed_files(plan, request, client)
+
     labels = part_labels(plans) if len(plans) > 1 else [""]
     drafts = [_draft(job, plan, label, target, client) for plan, label in zip(plans, labels, strict=True)]
     locks = []
@@ -110,12 +114,12 @@ def _check_job(job: LockJob) -> str:
 
 
 def _warn_about_python(inputs: Inputs, target: Target, client: IndexClient) -> None:
-    with contextlib.suppress(InvalidSpecifier):
-        if not SpecifierSet(inputs.requires_python or "").contains(target.python.full):
-            client.reporter.warn(
-                f"the project asks for Python {inputs.requires_python}, and this is for {target.python}; "
-                "choose another with `--python-version`"
-            )
+    is_the_one = inputs.python and inputs.python[:2] == target.python[:2]  # whatever its patch level
+    if not (is_the_one or SpecifierSet(inputs.requires_python or "").contains(target.python.full)):
+        client.reporter.warn(
+            f"the project asks for Python {inputs.requires_python}, and this is for {target.python}; "
+            "choose another with `--python-version`"
+        )
 
 
 def _resolve(
@@ -156,6 +160,28 @@ def _resolve(
         elif earlier.packages and not locks:
             plans[place] = resolve(plan.target, earlier)
     return plans
+
+
+def _require_hashed_files(plan: Plan, request: Request, client: IndexClient) -> None:
+    """The hashes in an input go into the lock as they are, and may be those of another target's files."""
+    origins = {wish.name: wish.origin for wish in request.requirements if wish.hashes}
+    if not origins or client.sources.offline:  # uv's cache may hold pages that ours lacks
+        return
+    from gpuenv.install.wheelhouse.choice import best_first
+
+    for platform in plan.target.platforms:
+        packages = (p for p in on_platform(plan.packages, plan.target.python, platform) if p.name in origins)
+        lookups = {p: client.submit(client.project, p.name) for p in packages if not p.location}
+        for package, lookup in lookups.items():
+            files = best_first(lookup.result(), package.version, plan.target.on(platform))
+            listed = {file.sha256 and f"sha256:{file.sha256}" for file in files}
+            comparable = files and all(listed) and all(h.startswith("sha256:") for h in package.hashes)
+            if comparable and listed.isdisjoint(package.hashes):
+                raise NoSolutionError(
+                    f"{origins[package.name]}: no file of {package.name} {package.version} for Python "
+                    f"{plan.target.python} on {platform} has one of the hashes given",
+                    hints=["name the index that they come from, or lock from requirements without hashes"],
+                )
 
 
 def _draft(job: LockJob, plan: Plan, label: str, target: Target, client: IndexClient) -> Draft:

@@ -7,13 +7,27 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
+from packaging.markers import Marker
+
 from gpuenv.formats.locations import is_url, location_text, parse_location, path_of
+from gpuenv.formats.wishes import checked_version, parse_marker
 from gpuenv.plan import Evidence, Package
+from gpuenv.tags import marker_environment
+from gpuenv.target import Platform, PythonVersion
 
 
 def installable(packages: Iterable[Package]) -> list[Package]:
     """Those that pip or uv installs, in the order of a lock: neither bundled, nor compiled by gpuenv."""
     return sorted((p for p in packages if p.source == "wheel"), key=lambda p: (p.name, p.marker or ""))
+
+
+def on_platform(
+    packages: Iterable[Package], python: PythonVersion, platform: Platform
+) -> tuple[Package, ...]:
+    """Those whose marker holds there, without their markers."""
+    environment = marker_environment(python, platform)
+    there = (p for p in packages if p.marker is None or Marker(p.marker).evaluate(environment))
+    return tuple(replace(package, marker=None) for package in there)
 
 
 def hashes_of(package: Package) -> list[str]:
@@ -102,7 +116,7 @@ def recorded_package(record: Mapping[str, str], folders: Sequence[Path]) -> Pack
     source, evidence = record.get("source"), record.get("evidence")
     return Package(
         name=record["name"],
-        version=record.get("version", ""),
+        version=checked_version(record["version"]) if record.get("version") else "",
         source="build" if source == "build" else "bundled" if source == "bundled" else "wheel",
         evidence=cast(Evidence, evidence if evidence in ("measured", "table") else "none"),
         in_stack=evidence is not None,
@@ -110,7 +124,7 @@ def recorded_package(record: Mapping[str, str], folders: Sequence[Path]) -> Pack
         hashes=(f"sha256:{location.sha256}",)
         if location and location.sha256
         else tuple(record.get("hashes", "").split()),
-        marker=record.get("marker"),
+        marker=parse_marker(record["marker"]) if record.get("marker") else None,
         required_by=tuple(record.get("via", "").split()),
         requested="via" not in record,
         companion=record.get("companion"),

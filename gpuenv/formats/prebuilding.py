@@ -6,19 +6,16 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
-from packaging.markers import Marker
-
 from gpuenv.build.builder import build_wheel, check_buildable
 from gpuenv.build.compilers import this_platform
 from gpuenv.errors import ToolError
-from gpuenv.formats.pins import as_copy
+from gpuenv.formats.pins import as_copy, on_platform
 from gpuenv.index.client import IndexClient
 from gpuenv.install.installer import install_plan
 from gpuenv.install.pythons import Pythons
 from gpuenv.install.venvs import new_venv
 from gpuenv.install.wheelhouse import fill_wheelhouse, from_wheelhouse
 from gpuenv.plan import Plan
-from gpuenv.tags import marker_environment
 
 
 def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
@@ -54,8 +51,5 @@ def _on_this_platform(plan: Plan) -> Plan | None:
     platform = this_platform()
     if platform is None or platform not in plan.target.platforms:
         return None
-    environment = marker_environment(plan.target.python, platform)
-    packages = (p for p in plan.packages if not p.marker or Marker(p.marker).evaluate(environment))
-    return replace(
-        plan, target=plan.target.on(platform), packages=tuple(replace(p, marker=None) for p in packages)
-    )
+    packages = on_platform(plan.packages, plan.target.python, platform)
+    return replace(plan, target=plan.target.on(platform), packages=packages)

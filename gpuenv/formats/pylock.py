@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from packaging import pylock
@@ -16,7 +17,7 @@ from gpuenv.formats.locations import parse_location
 from gpuenv.formats.reading import Reading, located
 from gpuenv.formats.requirements import read_index_option
 from gpuenv.formats.tables import unknown_choice
-from gpuenv.formats.wishes import wheel_identity
+from gpuenv.formats.wishes import parse_marker, settled, wheel_identity
 from gpuenv.index.builds import FAMILY
 from gpuenv.index.model import Sources
 from gpuenv.index.urls import file_name
@@ -69,7 +70,8 @@ def _package(entry: pylock.Package, path: Path, *, must_exist: bool) -> Package:
 def pylock_packages(text: str, path: Path) -> list[Package]:
     entries = _load(text, path).packages
     with located(str(path)):
-        return [_package(entry, path, must_exist=False) for entry in entries]
+        packages = [_package(entry, path, must_exist=False) for entry in entries]
+        return [replace(p, marker=p.marker and parse_marker(p.marker)) for p in packages]
 
 
 def read_pylock(
@@ -84,17 +86,19 @@ def read_pylock(
             | set(map(canonicalize_name, lock.default_groups or ())),
         }
 
-        def settled(test: re.Match[str]) -> str:
-            holds = (canonicalize_name(test[1]) in chosen[test[3]]) == (test[2] == "in")
-            return f'python_version {">=" if holds else "<"} "3"'
+        def holds(test: re.Match[str]) -> bool:
+            return (canonicalize_name(test[1]) in chosen[test[3]]) == (test[2] == "in")
 
         for entry in lock.packages:
             package = _package(entry, path, must_exist=True)
             _read_origins(entry, path, reading)
             specifier = f"=={package.version}" if package.version and not package.location else ""
-            marker = package.marker and _MEMBERSHIP.sub(settled, package.marker)
+            marker = package.marker and parse_marker(settled(package.marker, _MEMBERSHIP, holds))
+            # PyTorch's index has other bytes under PyPI's file names, and is not used for these.
+            copied = any(file.url and torch_url(file.url, reading.sources) for file in entry.wheels or ())
+            hashes = () if copied or package.location else package.hashes
             reading.add(
-                Wish(entry.name, specifier, (), marker, package.location, origin=str(path)),
+                Wish(entry.name, specifier, (), marker, package.location, hashes, str(path)),
                 constraint=constraint,
             )
 

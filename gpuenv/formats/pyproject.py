@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import glob
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from packaging.markers import Marker
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpuenv.errors import InputError
@@ -23,6 +25,7 @@ from gpuenv.request import Location, Wish
 from gpuenv.target import PythonVersion
 
 MAX_GROUP_DEPTH = 32
+MAX_EXTRAS = 1000
 
 
 def read_project(
@@ -34,6 +37,7 @@ def read_project(
         for wish in project.wishes(extras, groups):
             reading.add(wish, constraint=constraint)
         project.read_settings()
+    reading.variants.sort(key="cpu".__eq__)  # a CPU index beside another is for the platforms without GPUs
     if header:  # what an earlier `gpuenv lock` wrote here is kept only as long as it fits
         pins = (
             record for record in header.packages if "evidence" in record and record.get("source") != "bundled"
@@ -54,7 +58,7 @@ class _Project:
     ) -> None:
         self._document, self._path, self._reading, self._edits = document, path, reading, edits
         self._project, self._uv = table_at(document, "project"), table_at(document, "tool", "uv")
-        self._poetry = Poetry(table_at(document, "tool", "poetry"), path, reading)
+        self._poetry = Poetry(table_at(document, "tool", "poetry"), path, reading, self._is_chosen)
         self._name = canonicalize_name(text_at(self._project, "name") or "")
         self._extras = _by_name(table_at(self._project, "optional-dependencies"))
         self._dynamic = table_at(document, "tool", "setuptools", "dynamic")
@@ -65,12 +69,16 @@ class _Project:
         self._expanded: set[tuple[str, str, str | None]] = set()
 
     def wishes(self, extras: Sequence[str], groups: Sequence[str]) -> list[Wish]:
+        self._chosen.update(("extra", canonicalize_name(extra)) for extra in extras)
         wishes = self._dependencies()
         for extra in extras:
             wishes += self._extra(canonicalize_name(extra), None, 0)
         for group in groups:
             wishes += self._group(canonicalize_name(group), ())
         return [sourced for wish in dict.fromkeys(wishes) for sourced in self._with_sources(wish)]
+
+    def _is_chosen(self, extra: str) -> bool:
+        return ("extra", canonicalize_name(extra)) in self._chosen
 
     def _own(self, table: Mapping[str, Any], key: str) -> list[str]:
         return [entry for entry in texts_at(table, key) if entry not in self._edits.get(key, ())]
@@ -96,13 +104,14 @@ class _Project:
         return wishes
 
     def _dependencies(self) -> list[Wish]:
-        if "dependencies" in self._project:
-            return [self._poetry.enriched(w) for w in self._parse(self._own(self._project, "dependencies"))]
-        if self._poetry.has_dependencies:
+        if self._project.get("dependencies"):
+            return self._parse(self._own(self._project, "dependencies"))
+        is_dynamic = "dependencies" in texts_at(self._project, "dynamic")
+        if self._poetry.has_dependencies and (is_dynamic or not self._extras):
             return self._poetry.dependencies()
         if "dependencies" in self._dynamic:
             return self._parse(self._dynamic_lines(self._dynamic, "dependencies"))
-        if "dependencies" in texts_at(self._project, "dynamic") or not (self._project or self._groups):
+        if is_dynamic or not (self._project or self._groups):
             raise InputError(
                 "the project does not list its dependencies here",
                 hints=["name its folder instead, without `-r`, or pass its requirements file"],
@@ -118,6 +127,11 @@ class _Project:
         if ("extra", name, marker) in self._expanded or ("extra", name, None) in self._expanded:
             return []
         _check_depth(depth)
+        if len(self._expanded) >= MAX_EXTRAS:  # each new marker doubles what is below it
+            raise InputError(
+                f"extras include each other past the limit of {MAX_EXTRAS} times",
+                hints=["merge some of them"],
+            )
         self._expanded.add(("extra", name, marker))
         self._chosen.add(("extra", name))
         if name in self._extras:
@@ -142,6 +156,8 @@ class _Project:
         _check_depth(len(parents))
         self._chosen.add(("group", name))
         wishes = self._poetry.group(name)
+        for other in self._poetry.included_groups(name):
+            wishes += self._group(canonicalize_name(other), (*parents, name))
         if name == "dev":
             wishes += self._parse(texts_at(self._uv, "dev-dependencies"))
         entries = self._groups.get(name, [])
@@ -153,28 +169,33 @@ class _Project:
         return wishes
 
     def _with_sources(self, wish: Wish) -> Iterator[Wish]:
-        """The wish once for each of its entries in `[tool.uv.sources]`, and for wherever none applies."""
-        name, markers = wish.name or "", []
-        for source in [] if name in self._edits.get("sources", ()) else tables_at(self._sources, name):
-            limits = [(key, text_at(source, key)) for key in ("extra", "group") if key in source]
-            if any((key, canonicalize_name(value or "")) not in self._chosen for key, value in limits):
-                continue
-            if location := self._source_location(name, source):
-                markers.append(text_at(source, "marker"))
-                yield wish._replace(specifier="", location=location, marker=all_of(wish.marker, markers[-1]))
+        """The wish once for each place in uv's or Poetry's table, and for wherever none applies."""
+        places = list(self._uv_places(wish.name or ""))
+        if self._project.keys() & {"dependencies", "optional-dependencies"} and not (places or wish.location):
+            places = self._poetry.places(wish.name or "")
+        for location, marker in places:
+            yield wish._replace(specifier="", location=location, marker=all_of(wish.marker, marker))
+        markers = [marker for _, marker in places]
         if all(markers):
             opposites = (_opposite(marker) for marker in markers if marker)
             yield wish._replace(marker=all_of(wish.marker, *opposites)) if markers else wish
 
+    def _uv_places(self, name: str) -> Iterator[tuple[Location, str | None]]:
+        for source in [] if name in self._edits.get("sources", ()) else tables_at(self._sources, name):
+            limits = [(key, text_at(source, key)) for key in ("extra", "group") if key in source]
+            applies = all((key, canonicalize_name(value or "")) in self._chosen for key, value in limits)
+            if applies and (location := self._source_location(name, source)):
+                yield location, text_at(source, "marker")
+
     def _source_location(self, name: str, source: Mapping[str, Any]) -> Location | None:
         folders = [self._path.parent]
-        if index := text_at(source, "index"):
-            urls = [text_at(i, "url") for i in tables_at(self._uv, "index") if i.get("name") == index]
-            if not any(urls):
+        if wanted := text_at(source, "index"):
+            index = next((each for each in tables_at(self._uv, "index") if each.get("name") == wanted), {})
+            if not text_at(index, "url"):
                 raise InputError(
-                    f"{name} names the index `{index}`, which is not defined", hints=["define it"]
+                    f"{name} names the index `{wanted}`, which is not defined", hints=["define it"]
                 )
-            read_index_option("--extra-index-url", self._reading.expand(str(urls[0])), folders, self._reading)
+            self._read_index(index)
             return None
         if source.get("workspace"):
             return Location(
@@ -190,42 +211,57 @@ class _Project:
         return location._replace(subdirectory=text_at(source, "subdirectory") or location.subdirectory)
 
     def _member(self, name: str) -> Path:
+        root = self._path.parent.absolute()
         for pattern in texts_at(self._uv, "workspace", "members"):
-            for file in sorted(self._path.parent.absolute().glob(f"./{pattern}/pyproject.toml")):
-                if (
-                    canonicalize_name(text_at(parse_toml(read_text(file), file), "project", "name") or "")
-                    == name
-                ):
-                    return file.parent
+            for member in sorted(glob.glob(f"{pattern}/pyproject.toml", root_dir=root, recursive=True)):
+                document = parse_toml(read_text(root / member), root / member)
+                if canonicalize_name(text_at(document, "project", "name") or "") == name:
+                    return (root / member).parent
         raise InputError(
             f"{name} is not a member of the workspace in this file",
             hints=["pass the pyproject.toml at the workspace's root"],
         )
 
     def read_settings(self) -> None:
-        reading, folders = self._reading, [self._path.parent]
-        reading.requires_python = text_at(self._project, "requires-python") or self._poetry.python
-        if only := re.fullmatch(
-            r"(?:==|~=(?=\d+\.\d+\.))(\d+)\.(\d+)(\.[\d*]+)?", reading.requires_python or ""
-        ):
-            reading.python = PythonVersion(int(only[1]), int(only[2]))
+        reading = self._reading
+        self._read_python()
+        # uv and Poetry never take a namesake from PyPI for a package that the project's own index has.
+        has_own = "index" in self._uv or "extra-index-url" in self._uv or self._poetry.puts_sources_first
+        reading.first_index |= has_own and self._uv.get("index-strategy", "first-index") == "first-index"
         for wish in self._parse(self._own(self._uv, "constraint-dependencies")):
             reading.add(wish, constraint=True)
         for key in ("override-dependencies", "exclude-dependencies", "exclude-newer"):
             if key in self._uv and (key == "exclude-newer" or self._own(self._uv, key)):
                 reading.note("uv settings that gpuenv does not apply", f"`{key}`")
-        options = [
-            (key, url)
-            for key in ("index-url", "extra-index-url", "find-links")
-            for url in texts_at(self._uv, key)
-        ]
+        for key in ("index-url", "extra-index-url", "find-links"):
+            for url in texts_at(self._uv, key):
+                self._read_option(f"--{key}", url)
         for index in tables_at(self._uv, "index"):
-            if not index.get("explicit") and (url := text_at(index, "url")):
-                kind = "index-url" if index.get("default") else "extra-index-url"
-                options.append(("find-links" if index.get("format") == "flat" else kind, url))
-        for key, url in options:
-            read_index_option(f"--{key}", reading.expand(url), folders, reading)
+            if not index.get("explicit"):
+                self._read_index(index)
         self._poetry.read_sources()
+
+    def _read_index(self, index: Mapping[str, Any]) -> None:
+        if url := text_at(index, "url"):
+            option = (
+                "--index-url" if index.get("default") and not index.get("explicit") else "--extra-index-url"
+            )
+            self._read_option("--find-links" if index.get("format") == "flat" else option, url)
+
+    def _read_option(self, option: str, url: str) -> None:
+        read_index_option(option, self._reading.expand(url), [self._path.parent], self._reading)
+
+    def _read_python(self) -> None:
+        reading, text = self._reading, text_at(self._project, "requires-python") or self._poetry.python
+        try:
+            allowed = SpecifierSet(text or "")
+        except InvalidSpecifier:
+            reading.note(f"`requires-python = {text}` is not a version range, and is not applied")
+            return
+        reading.requires_python = text
+        minors = [n for n in range(30) if any(allowed.filter(f"3.{n}.{patch}" for patch in range(30)))]
+        if len(minors) == 1:
+            reading.python = PythonVersion(3, minors[0])
 
 
 def _check_depth(depth: int) -> None:

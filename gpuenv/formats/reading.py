@@ -25,7 +25,9 @@ MAX_REQUIREMENTS = 20_000
 
 _VARIABLE = re.compile(r"\$\{([A-Za-z0-9_]+)\}")
 # Where conda, and the makers of container images, built the packages that `pip freeze` lists by path.
-_BUILD_FOLDER = re.compile(r"(?i)conda|croot|[/\\](work|build|ci\w*|tmp|temp|opt|rapids|var|b)([/\\]|$)")
+_BUILD_FOLDER = re.compile(
+    r"(?i)conda-bld|croot|_\d{4,}[/\\]work\b|^/?([a-z]:)?[/\\](build|ci\w*|tmp|temp|opt|rapids|b)[/\\]"
+)
 
 
 @contextmanager
@@ -39,6 +41,14 @@ def located(origin: str | None) -> Iterator[None]:
         raise InputError(f"{origin}: {error.message}", details=error.details, hints=error.hints) from error
 
 
+def check_count(so_far: int) -> None:
+    if so_far >= MAX_REQUIREMENTS:
+        raise InputError(
+            f"there are more requirements than the limit of {MAX_REQUIREMENTS}",
+            hints=["check that this is the file you meant"],
+        )
+
+
 @dataclass
 class Reading:
     """Everything found so far in the arguments and the files."""
@@ -50,6 +60,8 @@ class Reading:
     index_url: str | None = None
     no_index: bool = False
     extra_index_urls: list[str] = field(default_factory=list)
+    first_index: bool = False
+    """Whether, as in uv and Poetry, a package on one of `extra_index_urls` is not looked for on PyPI."""
     find_links: list[str] = field(default_factory=list)
     trusted_hosts: list[str] = field(default_factory=list)
     torch_urls: list[TorchUrl] = field(default_factory=list)
@@ -129,11 +141,7 @@ class Reading:
         self.add(wish._replace(hashes=tuple(hashes)), constraint=constraint)
 
     def add(self, wish: Wish, *, constraint: bool = False) -> None:
-        if len(self.requirements) + len(self.constraints) >= MAX_REQUIREMENTS:
-            raise InputError(
-                f"there are more requirements than the limit of {MAX_REQUIREMENTS}",
-                hints=["check that this is the file you meant"],
-            )
+        check_count(len(self.requirements) + len(self.constraints))
         if (wish.name, wish.specifier) == ("pkg-resources", "==0.0.0"):
             self.note("left out pkg-resources==0.0.0, which is not a package but a fault of Debian's pip")
             return
@@ -206,10 +214,16 @@ class Reading:
                 index_url = self.index_url
             else:
                 self.note(f"{self.index_url} is not used, because `--index-url` was given")
+        extras = _joined(base.extra_index_urls, self.extra_index_urls) if index_url else ()
+        first_index = self.first_index and bool(self.extra_index_urls)
+        if first_index and not base.first_index:  # those of pip's settings were not meant to hide others
+            named = set(map(_identity, self.extra_index_urls)) - {Sources().index_url}
+            extras = tuple(sorted(extras, key=lambda url: _identity(url) not in named))
         return replace(
             base,
             index_url=index_url,
-            extra_index_urls=_joined(base.extra_index_urls, self.extra_index_urls) if index_url else (),
+            extra_index_urls=extras,
+            first_index=first_index or base.first_index,
             find_links=_joined(base.find_links, self.find_links),
             trusted_hosts=tuple(dict.fromkeys((*base.trusted_hosts, *self.trusted_hosts))),
         )
@@ -230,5 +244,9 @@ def _joined(configured: Sequence[str], from_files: Sequence[str]) -> tuple[str, 
     """Each URL once. The user's own spelling wins, since it may hold the password."""
     urls: dict[str, str] = {}
     for url in (*configured, *from_files):
-        urls.setdefault(redact(url).rstrip("/"), url)
+        urls.setdefault(_identity(url), url)
     return tuple(urls.values())
+
+
+def _identity(url: str) -> str:
+    return redact(url).rstrip("/")

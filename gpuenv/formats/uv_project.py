@@ -15,7 +15,8 @@ from packaging.utils import canonicalize_name
 from tomlkit.exceptions import TOMLKitError
 
 from gpuenv.errors import InputError
-from gpuenv.files import parse_toml, read_text
+from gpuenv.files import parse_toml
+from gpuenv.formats.destination import read_to_edit
 from gpuenv.formats.draft import Draft
 from gpuenv.formats.gpu_urls import companion_roots, is_below, torch_url
 from gpuenv.formats.header import header_lines, read_header, without_header
@@ -37,7 +38,7 @@ _CRAMPED_TABLE = re.compile(r"(?m)^([^#\n].*)\n(?=\[\[?tool\.uv\b)")
 
 
 def read_editable_project(path: Path) -> str:
-    text = read_text(path)
+    text = read_to_edit(path)
     project = table_at(parse_toml(text, path), "project")
     if not project or "dependencies" in texts_at(project, "dynamic"):
         raise InputError(

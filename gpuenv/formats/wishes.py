@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from packaging.markers import InvalidMarker, Marker
+from packaging.markers import InvalidMarker, Marker, UndefinedComparison, UndefinedEnvironmentName
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
 
 from gpuenv.errors import InputError
 from gpuenv.formats.locations import (
@@ -55,15 +56,17 @@ def parse_wish(
         name=canonicalize_name(requirement.name),
         specifier=str(requirement.specifier).lower(),
         extras=_extra_names(",".join(requirement.extras)),
-        marker=str(requirement.marker) if requirement.marker else None,
+        marker=parse_marker(str(requirement.marker)) if requirement.marker else None,
         origin=origin,
     )
 
 
 def parse_marker(text: str) -> str:
     try:
-        return str(Marker(text.translate(_TYPOGRAPHY)))
-    except (InvalidMarker, RecursionError) as error:
+        marker = Marker(text.translate(_TYPOGRAPHY))
+        marker.evaluate()  # some that parse cannot be evaluated anywhere, such as `os_name ~= "nt"`
+        return str(marker)
+    except (InvalidMarker, UndefinedComparison, UndefinedEnvironmentName, RecursionError) as error:
         raise InputError(
             f"`{text[:200]}` is not an environment marker", hints=["write it like `sys_platform == 'linux'`"]
         ) from error
@@ -73,6 +76,19 @@ def all_of(*markers: str | None) -> str | None:
     """The marker that holds where each of `markers` does."""
     given = [marker for marker in markers if marker]
     return parse_marker(" and ".join(f"({marker})" for marker in given)) if given else None
+
+
+def settled(marker: str, test: re.Pattern[str], holds: Callable[[re.Match[str]], bool]) -> str:
+    """`marker` with each `test`, which is about the chosen extras or groups, replaced by its outcome."""
+    return test.sub(lambda found: f'python_version {">=" if holds(found) else "<"} "3"', marker)
+
+
+def checked_version(text: str) -> str:
+    try:
+        Version(text)
+    except InvalidVersion as error:
+        raise InputError(f"`{text[:200]}` is not a version", hints=["write it like `2.7.1`"]) from error
+    return text
 
 
 def wheel_identity(filename: str) -> tuple[str, str]:

@@ -1,4 +1,6 @@
+import json
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -290,3 +292,44 @@ def test_locking_again_keeps_each_platforms_own_pins(gpuenv, warm_indexes, write
     before = read_lock(Path("lock.txt")).packages
     assert gpuenv("lock", "twofold", *options).code == 0
     assert (len(before), read_lock(Path("lock.txt")).packages) == (2, before)
+
+
+def test_a_lock_keeps_its_hashes_when_more_is_asked_for(gpuenv):
+    assert gpuenv("lock", "tqdm", *GTX_1080, "-o", "lock.txt").code == 0
+    Path("lock.txt").write_text(re.sub(r"sha256:\w+", f"sha256:{'0' * 64}", Path("lock.txt").read_text()))
+    result = gpuenv("install", "-r", "lock.txt", "requests", *GTX_1080, "--venv", "venv")
+    assert (result.code, "does not match its hash" in result.err) == (3, True)
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("tqdm==4.67.1", "tqdm==new"),
+        ("# machines = [", '# packages = [{name = "a", marker = "?"}]\n# machines = ['),
+    ],
+)
+def test_a_bad_version_or_marker_in_a_lock_is_bad_input(gpuenv, old, new):
+    assert gpuenv("lock", "tqdm", *GTX_1080, "-o", "lock.txt").code == 0
+    Path("lock.txt").write_text(Path("lock.txt").read_text().replace(old, new))
+    assert gpuenv("check", "lock.txt", *GTX_1080).code == 2
+    assert gpuenv("lock", "tqdm", *GTX_1080, "-o", "lock.txt").code == 0
+
+
+def test_the_users_own_text_survives_an_edit(gpuenv, write):
+    line = 'description = "10\xa0GB\u200b"\n'
+    path = write("pyproject.toml", f'[project]\nname = "a"\nversion = "1"\n{line}dependencies = ["torch"]\n')
+    assert gpuenv("lock", *GTX_1080, "-o", path).code == 0
+    assert line in path.read_text("utf-8")
+
+
+@pytest.mark.parametrize("name", ["lock.txt", "pylock.toml", "environment.yml", "Dockerfile"])
+def test_odd_names_stay_text(gpuenv, name):
+    odd = '-it\'s "a" ${HOME} \x1b[1m\nGPUENV_LOCK\nRUN evil #'
+    machine = {"name": odd, "gpus": [{"name": odd, "capability": "8.0"}], "driver": "580.95"}
+    Path("lab.json").write_text(json.dumps({"machines": [machine]}))
+    index = f"{os.environ['PIP_INDEX_URL']}/{odd}"
+    result = gpuenv("lock", "tqdm", "--machine", "lab.json", *LINUX, "--extra-index-url", index, "-o", name)
+    assert (result.code, "\x1b" in result.err) == (0, False), result.err
+    lines = Path(name).read_text().splitlines()
+    assert all(line.isprintable() and not line.startswith("RUN evil") for line in lines)
+    assert versions(name) == {"tqdm": "4.67.1"}

@@ -7,12 +7,14 @@ import re
 import shutil
 import sys
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
+from packaging.version import Version
 
 from gpuenv.compat import Capability, DriverVersion
 from gpuenv.data import toolkits
@@ -134,6 +136,8 @@ def test_a_lock_reads_back_from_anywhere(name, with_trees, hashed, trees, client
     ],
 )
 def test_plain_installers_need_no_flags(tool, name, with_trees, hashed, trees, client, monkeypatch):
+    if (tool, name) == ("pip", "pylock.toml") and Version(version("pip")) < Version("26.3"):
+        pytest.skip("needs a pip that reads pylock.toml")
     packages = hashed + (trees if with_trees else [])
     path = write_lock(f"locks/{name}", [*packages, BUNDLED, BUILD], client)
     monkeypatch.delenv("PIP_INDEX_URL")

@@ -9,6 +9,7 @@ from gpuenv.formats.poetry import poetry_specifier
 from gpuenv.request import Location
 from gpuenv.target import PythonVersion
 from tests.support.locks import names
+from tests.support.wheels import make_wheel
 
 PROJECT = """\
 [project]
@@ -152,6 +153,11 @@ def test_poetry(read):
         ("1.2.*", "==1.2.*"),
         (">= 1.2 <2, != 1.5", "!=1.5,<2,>=1.2"),
         ("^2.0.1+cu118", "<3,>=2.0.1"),
+        (">=2.0.1+cu118", ">=2.0.1"),
+        (">=3.5.*", ">=3.5"),
+        ("~=2", "<3,>=2"),
+        ("1.*.*", "==1.*"),
+        ("x", ""),
     ],
 )
 def test_poetry_ranges(constraint, specifier):
@@ -170,6 +176,12 @@ def test_poetry_ranges(constraint, specifier):
         ("[project]\ndependencies = {torch = 2}", {}, "`dependencies` must be a list of strings"),
         ("project = 1", {}, "`project` must be a table"),
         ("[project", {}, "not valid TOML"),
+        ('tool.poetry.dependencies.a.source = "own"', {}, "which is not defined"),
+        (
+            'project.dependencies = ["a"]\n[tool.uv]\nworkspace.members = "x**"\nsources.a.workspace = true',
+            {},
+            "not a member",
+        ),
         ('lock-version = "2.0"\ncreated-by = "x"\npackages = []', {}, "not supported"),
         ('lock-version = "1.0"', {}, "not a valid pylock.toml"),
     ],
@@ -199,3 +211,142 @@ def test_another_tools_pylock(read):
         torch, tool = request.requirements
         assert (str(torch), request.file_variant) == ("torch==2.5.1", "cu124")
         assert (tool.location.ref, Marker(tool.marker).evaluate()) == ("abc", bool(extras))
+
+
+def applying(inputs, platform="linux", python="3.11.5", **more):
+    environment = {"sys_platform": platform, "python_full_version": python, **more}
+    environment["python_version"] = python.rpartition(".")[0]
+    return [w for w in inputs.request.requirements if not w.marker or Marker(w.marker).evaluate(environment)]
+
+
+@pytest.mark.parametrize(
+    ("entry", "where", "wanted"),
+    [
+        ('"^2 || ^1"', {}, ["a<3,>=2"]),
+        ('">=3 || <2"', {}, ["a>=3"]),
+        ('{ platform = "!=win32" }', {}, ["a"]),
+        ('{ platform = "!=win32" }', {"platform": "win32"}, []),
+        ('{ platform = "darwin || linux" }', {}, ["a"]),
+        ('{ python = ">3.11" }', {}, ["a"]),
+        ('{ python = "<=3.11" }', {}, []),
+        ('{ python = "3.11" }', {}, ["a"]),
+    ],
+)
+def test_poetry_entries(read, entry, where, wanted):
+    assert (
+        names(applying(read(f"[tool.poetry.dependencies]\na = {entry}", "pyproject.toml"), **where)) == wanted
+    )
+
+
+def test_poetrys_extras_choose_among_entries_and_groups_include_each_other(read):
+    text = """
+        [tool.poetry]
+        extras = { gpu = ["undeclared"] }
+        group.lint.dependencies.ruff = "*"
+        group.dev.include-groups = ["lint"]
+        source = [
+          { name = "old", url = "https://download.pytorch.org/whl/cu118", priority = "explicit" },
+          { name = "new", url = "https://download.pytorch.org/whl/cu126", priority = "explicit" },
+        ]
+        [tool.poetry.dependencies]
+        torch = [
+          { version = "2.6.0", markers = "extra != 'gpu'", source = "old" },
+          { version = "2.7.1", markers = "extra == 'GPU'", source = "new" },
+        ]
+        """
+    plain, chosen = read(text, "pyproject.toml"), read(text, "pyproject.toml", extras=["gpu"], groups=["dev"])
+    assert (names(applying(plain)), plain.request.file_variant) == (["torch==2.6.0"], "cu118")
+    assert (names(applying(chosen)), chosen.request.file_variant) == (["torch==2.7.1", "ruff"], "cu126")
+
+
+def test_poetry_2_gives_each_platform_its_own_place(read):
+    text = """
+        [project]
+        optional-dependencies.x = ["a>1"]
+        [tool.poetry.dependencies]
+        a = [
+          { url = "https://example.org/mac.zip", platform = "darwin" },
+          { url = "https://example.org/linux.zip", platform = "linux" },
+        ]
+        """
+    inputs = read(text, "pyproject.toml", extras=["x"])
+    assert [wish.location.url for wish in applying(inputs)] == ["https://example.org/linux.zip"]
+    assert [(str(wish), wish.location) for wish in applying(inputs, "win32")] == [("a>1", None)]
+
+
+UV_INDEX = '[project]\ndependencies = ["private"]\n[[tool.uv.index]]\nname = "own"\nurl = "URL"\n'
+POETRY_SOURCE = '[[tool.poetry.source]]\nname = "own"\nurl = "URL"\n'
+
+
+@pytest.mark.parametrize(
+    ("text", "version"),
+    [
+        (UV_INDEX, "1.0"),
+        (UV_INDEX + 'explicit = true\n[tool.uv.sources]\nprivate.index = "own"', "1.0"),
+        (UV_INDEX + '[tool.uv]\nindex-strategy = "unsafe-best-match"', "99.0"),
+        (POETRY_SOURCE + '[tool.poetry.dependencies]\nprivate = "*"', "1.0"),
+        (POETRY_SOURCE + 'priority = "explicit"\n[tool.poetry.dependencies]\nprivate.source = "own"', "1.0"),
+    ],
+    ids=["uv", "uv-explicit", "uv-best-match", "poetry", "poetry-explicit"],
+)
+def test_a_namesake_on_pypi_does_not_beat_the_projects_index(gpuenv, write, server, indexes, text, version):
+    server.publish(*make_wheel("private", "1.0"))
+    indexes.add(*make_wheel("private", "99.0"))
+    path = write("project/pyproject.toml", text.replace("URL", server.index_url))
+    assert gpuenv("resolve", "-r", path, "--gpu", "none", "--json").json["packages"][0]["version"] == version
+
+
+def test_a_cpu_index_for_other_platforms_does_not_hide_the_gpu_variant(read):
+    text = """
+        project.dependencies = ["torch"]
+        [tool.uv]
+        sources.torch = [{ index = "a", marker = "os_name == 'nt'" }, { index = "b" }]
+        index = [
+          { name = "a", url = "https://download.pytorch.org/whl/cpu", explicit = true },
+          { name = "b", url = "https://download.pytorch.org/whl/cu124", explicit = true },
+        ]
+        """
+    assert read(text, "pyproject.toml").request.file_variant == "cu124"
+
+
+@pytest.mark.parametrize(
+    ("text", "python", "allowed"),
+    [
+        (">=3.10,<3.11", (3, 10), True),
+        ("==3.10.12", (3, 10), True),
+        (">=3.10", None, True),
+        ("^3.9", None, False),
+    ],
+)
+def test_a_range_that_leaves_one_python_chooses_it(read, text, python, allowed):
+    inputs = read(f'[project]\nrequires-python = "{text}"', "pyproject.toml")
+    assert (inputs.python and inputs.python[:2], inputs.requires_python) == (
+        python,
+        text if allowed else None,
+    )
+    assert bool(inputs.request.notes) != allowed
+
+
+def test_extras_that_double_at_each_level_are_refused(read):
+    levels = (
+        f"e{n} = ['a[e{n + 1}]; os_name != \"{n}\"', 'a[e{n + 1}]; os_name > \"{n}\"']" for n in range(20)
+    )
+    text = "\n".join(["[project]", "name = 'a'", "[project.optional-dependencies]", *levels, "e20 = []"])
+    with pytest.raises(InputError, match="limit of 1000 times"):
+        read(text, "pyproject.toml", extras=["e0"])
+
+
+@pytest.mark.parametrize(("host", "code"), [("example.org", 3), ("download.pytorch.org/whl/cu126", 0)])
+def test_the_hashes_of_another_tools_pylock_are_kept_to(gpuenv, write, indexes, host, code):
+    wheel = f'{{ url = "https://{host}/tqdm-4.67.1-py3-none-any.whl", hashes.sha256 = "{"0" * 64}" }}'
+    text = f'lock-version = "1.0"\ncreated-by = "x"\n[[packages]]\nname = "tqdm"\nwheels = [{wheel}]'
+    options = ("-r", write("pylock.toml", text), "--gpu", "none")
+    assert gpuenv("install", *options, "--venv", "venv").code == code
+    assert ("has one of the hashes" in gpuenv("lock", *options).err) == bool(code)
+
+
+def test_a_source_may_name_a_flat_index(read, write):
+    folder = write("wheels/.keep").parent.absolute()
+    text = UV_INDEX.replace("URL", "wheels") + 'format = "flat"\nexplicit = true\n'
+    sources = read(text + '[tool.uv.sources]\nprivate.index = "own"', "pyproject.toml").sources
+    assert (sources.find_links, sources.extra_index_urls) == ((folder.as_uri(),), ())

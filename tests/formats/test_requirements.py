@@ -222,3 +222,16 @@ def test_bad_options(write, options, message):
     write("empty.txt", "# nothing\n")
     with pytest.raises(InputError, match=message):
         options.load(Sources())
+
+
+@pytest.mark.parametrize("path", ["/home/ada/work/tool", "/work/ada/tool", "/home/ada/miniconda3/src/tool"])
+def test_a_missing_folder_of_the_authors_own_is_not_taken_from_the_index(read, path):
+    with pytest.raises(InputError, match="does not exist"):
+        read(f"tool @ file://{path}")
+
+
+@pytest.mark.parametrize("marker", ['os_name ~= "nt"', '"a" in extras', '"a" == "b"'])
+@pytest.mark.parametrize("wish", ["tool", "tool @ https://example.org/tool.zip"])
+def test_a_marker_that_cannot_be_evaluated_is_bad_input(read, wish, marker):
+    with pytest.raises(InputError, match=r"txt:1: .* is not an environment marker"):
+        read(f"{wish} ; {marker}")

@@ -1,13 +1,18 @@
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
 from gpuenv.errors import NetworkError, ProblemError
+from gpuenv.install.backends import make_backend
 from gpuenv.install.environment import find_environment, installed_variant
+from gpuenv.install.removal import files_to_remove
+from gpuenv.install.transaction import transaction
 from gpuenv.plan import Package
 from gpuenv.request import Location
+from tests.support.builds import write_tree
 from tests.support.elf import make_library
 from tests.support.environments import other_python, output_of, snapshot, versions
 from tests.support.wheels import metadata_text
@@ -271,3 +276,34 @@ def test_a_copy_in_the_users_site_that_would_win_is_refused(shop, env, tmp_path)
     shop.env = replace(env, site_dirs=(*env.site_dirs, own), own_site_dirs=(own,))
     with pytest.raises(ProblemError, match="would hide"):
         shop.install(tool(shop, "2"))
+
+
+@pytest.mark.parametrize(
+    ("site", "scripts"), [("Lib/site-packages", "Scripts"), ("lib/python{}/site-packages", "bin")]
+)
+def test_a_stage_is_swapped_into_windows_and_macos_layouts(shop, env, tmp_path, site, scripts):
+    """uv lays a stage out for the system that it runs on, so here the test does that."""
+    prefix, site = tmp_path / "other", site.format(env.python)
+    sites = (prefix / site,)
+    env = replace(env, prefix=prefix, site_dirs=sites, own_site_dirs=sites, scripts_dir=prefix / scripts)
+
+    def files(version):
+        script, info = f"{scripts}/tool{version}.exe", f"{site}/tool-{version}.dist-info"
+        record = f"{'../' * (site.count('/') + 1)}{script},,\r\n"
+        return {script: "", f"{info}/METADATA": metadata_text("tool", version), f"{info}/RECORD": record}
+
+    write_tree(prefix, files("1"))
+    with transaction(env, shop.reporter) as work:
+        write_tree(work.stage, files("2"))
+        work.swap(files_to_remove(env, ["tool"]), make_backend("uv", env, shop.client, work.stage).trees())
+    assert {Path(name).as_posix() for name in snapshot(prefix)} == set(files("2"))
+
+
+def test_the_users_installer_settings_do_not_change_what_is_installed(shop, env, monkeypatch):
+    Path("limit.txt").write_text("tool==0")
+    Path("uv.toml").write_text('[pip]\ntarget = "elsewhere"\nno-binary = [":all:"]')
+    monkeypatch.setenv("UV_CONSTRAINT", str(Path("limit.txt").absolute()))
+    for name in ("UV_SYSTEM_PYTHON", "UV_COMPILE_BYTECODE", "UV_MANAGED_PYTHON", "UV_NO_CACHE"):
+        monkeypatch.setenv(name, "1")
+    shop.install(tool(shop, "1"))
+    assert (versions(env), Path("elsewhere").exists()) == ({"tool": "1"}, False)

@@ -1,14 +1,22 @@
 """Builds within an install. The compiler's side is tested in tests/build."""
 
+import hashlib
+import re
+import shlex
 import shutil
+from pathlib import Path
 
 import pytest
+from uv import find_uv_bin
 
 from gpuenv.errors import GpuenvError
+from gpuenv.formats.lockfile import read_lock
 from gpuenv.plan import Package
 from gpuenv.request import Location
+from tests.support.builds import tar_of, write_tree
 from tests.support.environments import output_of, snapshot, versions
-from tests.support.wheels import write_wheel
+from tests.support.locks import commit, install_with, installed, make_project, run
+from tests.support.wheels import make_wheel, write_wheel
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 
@@ -68,3 +76,33 @@ def test_a_missing_source_is_found_before_any_download(shop, env, tmp_path):
     unavailable = Package("torch", "2.7.1", in_stack=True)
     with pytest.raises(GpuenvError, match="gone"):
         shop.install(unavailable, gone, variant="cpu")
+
+
+@pytest.mark.parametrize("kind", ["git", "sdist"])
+def test_a_lock_repeats_a_build_and_tells_pip_users_how(gpuenv, indexes, tmp_path, monkeypatch, kind):
+    indexes.add(*make_wheel("ninja", "1.11"))
+    project = make_project("ext", "ext")
+    write_tree(project, {"setup.py": "from torch.utils.cpp_extension import CppExtension\n"})
+    archive = tmp_path / "ext-1.0.tar.gz"
+    archive.write_bytes(tar_of({path.name: path.read_text() for path in project.iterdir()}, "ext-1.0"))
+    pin = commit(project) if kind == "git" else hashlib.sha256(archive.read_bytes()).hexdigest()
+    url = indexes.add(archive.name, archive.read_bytes())
+    wish = f"git+{project.as_uri()}@main" if kind == "git" else url
+    assert gpuenv("lock", wish, "torch", "--gpu", "none", "-o", "lock.txt").code == 0
+    (built,) = (package for package in read_lock(Path("lock.txt")).packages if package.source == "build")
+    assert pin in (built.location.ref, built.location.sha256)
+
+    write_tree(project, {"backend.py": "raise SystemExit('the branch has moved')"})
+    commit(project)
+    monkeypatch.setenv("GPUENV_CACHE_DIR", str(tmp_path / "elsewhere"))
+    result = gpuenv("install", "-r", "lock.txt", "--gpu", "none", "--venv", "ours", "--no-verify")
+    assert result.code == 0, result.err
+
+    assert "ext" not in install_with("uv", "lock.txt")
+    monkeypatch.setenv("VIRTUAL_ENV", str(tmp_path / "venv-uv"))
+    build, pip = re.findall(r"(?m)^#   ((?:gpuenv build|pip install) .*)", Path("lock.txt").read_text())
+    result = gpuenv(*shlex.split(build)[1:])
+    assert result.code == 0, result.err
+    run("sh", "-c", f"{shlex.quote(find_uv_bin())} {pip}")
+    assert installed("venv-uv") == installed("ours")
+    assert installed("ours")["ext"].startswith("1.0")

@@ -9,12 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.markers import Marker
-
 from gpuenv.build.sources import pin_location
 from gpuenv.errors import InputError, NetworkError, ToolError
 from gpuenv.files import read_text, write_atomic
-from gpuenv.formats.pins import hashes_of, pin_text
+from gpuenv.formats.pins import hashes_of, on_platform, pin_text
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import DistFile
 from gpuenv.index.pages import Listing, list_folder, name_and_version
@@ -24,7 +22,7 @@ from gpuenv.install.wheelhouse.choice import best_first, source_names, torch_of
 from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, BuiltWheel, read_record, write_record
 from gpuenv.plan import Package, Plan
 from gpuenv.request import Location
-from gpuenv.tags import marker_environment, platform_marker
+from gpuenv.tags import platform_marker
 from gpuenv.target import Target
 from gpuenv.text import redact
 
@@ -68,11 +66,9 @@ def fill_wheelhouse(plan: Plan, folder: Path, client: IndexClient, built: Sequen
 
 def _packages_by_platform(plan: Plan) -> Iterator[tuple[Package, Target]]:
     for platform in plan.target.platforms:
-        environment, target = marker_environment(plan.target.python, platform), plan.target.on(platform)
-        for package in plan.packages:
-            if package.source != "bundled" and (
-                not package.marker or Marker(package.marker).evaluate(environment)
-            ):
+        target = plan.target.on(platform)
+        for package in on_platform(plan.packages, target.python, platform):
+            if package.source != "bundled":
                 yield package, target
 
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from gpuenv import plan as internal
 from gpuenv import target
-from gpuenv.errors import InputError
+from gpuenv.errors import InputError, from_os_error
 from gpuenv.formats.inputs import parse_variant, read_inputs
 from gpuenv.hardware.selection import Selection, find_machines, parse_python
 from gpuenv.index.client import IndexClient
@@ -37,6 +38,8 @@ class Machine:
     platform: str
     driver: str | None
     gpus: tuple[Gpu, ...]
+    assumed: tuple[str, ...] = field(default=(), compare=False)
+    """Which of `driver`, `glibc` and `platform` the machine's description left out."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,15 @@ class _Collector(Reporter):
         self.warnings.append(message)
 
 
+@contextmanager
+def _own_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise from_os_error(error) from error
+
+
+@_own_errors()
 def detect(*, machine_files: StrPath | Iterable[StrPath] = ()) -> list[Machine]:
     """This machine, or those that the files describe."""
     fleet = find_machines(Selection(files=_paths(machine_files)))
@@ -88,11 +100,13 @@ def detect(*, machine_files: StrPath | Iterable[StrPath] = ()) -> list[Machine]:
             machine.platform.value,
             str(machine.driver.version) if machine.driver and machine.driver.version else None,
             tuple(map(_gpu, machine.gpus)),
+            tuple(sorted(machine.assumed)),
         )
         for machine in fleet.machines
     ]
 
 
+@_own_errors()
 def resolve(
     requirements: str | Iterable[str] = (),
     *,

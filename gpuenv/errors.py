@@ -1,5 +1,6 @@
 """The errors that gpuenv raises. Each carries its facts, its hints and the command's exit code."""
 
+import errno
 from collections.abc import Iterable
 
 
@@ -42,3 +43,16 @@ class NetworkError(GpuenvError):
 
 class ToolError(GpuenvError):
     """Another program, or the disk, failed."""
+
+
+def from_os_error(error: OSError) -> ToolError:
+    """For a failure that no code nearer to it has explained."""
+    hint = {
+        errno.ENOSPC: "free some space there, or choose another folder",
+        errno.EDQUOT: "free some of your quota there, or choose another folder",
+        errno.EACCES: "check the permissions there",
+        errno.EPERM: "check the permissions there",
+        errno.EROFS: "choose a folder that can be written to",
+    }.get(error.errno or 0, "run again with `-v` to see the step that failed")
+    where = f": {error.filename}" if error.filename else ""
+    return ToolError(f"{error.strerror or error}{where}", hints=[hint])

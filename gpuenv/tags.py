@@ -1,13 +1,15 @@
 """Which wheels and dependencies apply to a target's Python and platform."""
 
+import sys
 from functools import cache
+from platform import mac_ver
 
 from packaging import tags
 
 from gpuenv.target import Platform, PythonVersion
 
 DEFAULT_GLIBC = (2, 28)
-MACOS_VERSION = (14, 0)
+DEFAULT_MACOS = (14, 0)
 _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 _MARKERS = {
     Platform.LINUX_X86_64: ("posix", "linux", "Linux", "x86_64"),
@@ -17,11 +19,18 @@ _MARKERS = {
 }
 
 
+@cache
+def macos_version() -> tuple[int, int]:
+    """The default, or this Mac's own version if that is older."""
+    major = mac_ver()[0].partition(".")[0] if sys.platform == "darwin" else ""
+    return min(DEFAULT_MACOS, (int(major), 0)) if major.isdecimal() and int(major) >= 11 else DEFAULT_MACOS
+
+
 def platform_tags(platform: Platform, glibc: tuple[int, int] | None) -> list[str]:
     if platform is Platform.WINDOWS_X86_64:
         return ["win_amd64"]
     if platform is Platform.MACOS_ARM64:
-        return list(tags.mac_platforms(MACOS_VERSION, "arm64"))
+        return list(tags.mac_platforms(macos_version(), "arm64"))
     cpu = _MARKERS[platform][3]
     names = []
     for minor in range((glibc or DEFAULT_GLIBC)[1], 4, -1):

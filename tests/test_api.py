@@ -43,3 +43,16 @@ def test_every_exported_name_exists_and_none_is_imported_early():
     assert all(hasattr(api, name) for name in api.__all__)
     code = "import gpuenv, sys; sys.exit('gpuenv.resolver' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+def test_detect_says_what_was_assumed(tmp_path):
+    (tmp_path / "lab.csv").write_text("host,gpu,glibc,platform\nnode1,A30,2.31,linux-x86_64\n")
+
+    assert api.detect(machine_files=tmp_path / "lab.csv")[0].assumed == ("driver",)
+
+
+def test_a_failure_of_the_system_is_one_of_our_errors(indexes, monkeypatch, tmp_path):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+
+    with pytest.raises(api.ToolError, match="gone"):
+        api.resolve("torch", **K80)

@@ -19,7 +19,7 @@ import typer
 
 from gpuenv._version import __version__
 from gpuenv.cli.output import print_error
-from gpuenv.errors import GpuenvError, InputError, ToolError
+from gpuenv.errors import GpuenvError, InputError, from_os_error
 
 
 def with_option_groups(command: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -102,10 +102,7 @@ def invoke(arguments: list[str], commands: Iterable[str]) -> int:
     except BrokenPipeError:
         raise
     except OSError as error:
-        where = f": {error.filename}" if error.filename else ""
-        failure = ToolError(
-            f"{error.strerror or error}{where}", hints=["check the free space and the permissions there"]
-        )
+        failure = from_os_error(error)
     except Exception as error:
         if usage := getattr(error, "format_message", None):  # typer does not export its usage errors' base
             named = [name for name in arguments[:1] if name in commands]

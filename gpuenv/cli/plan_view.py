@@ -71,7 +71,8 @@ def _show_fleet(plan: "Plan") -> None:
         verdicts = [
             [here[name].runs[d] for d in devices if name in here and d in here[name].runs] for name in names
         ]
-        gpus = ", ".join(map(str, dict.fromkeys(machine.gpus))) or "none"
+        kinds = [*map(str, machine.gpus), *(name for name, _ in machine.other_gpus)]
+        gpus = ", ".join(dict.fromkeys(kinds)) or "none"
         driver = machine.driver and (machine.driver.version or f"CUDA {machine.driver.cuda}")
         rows.append(
             [describe_group(group), gpus, driver or "", *(Runs.worst(v) if v else "-" for v in verdicts)]

@@ -43,7 +43,9 @@ def command(
             show_warnings(plan, reporter)
             continue
         if len(plans) > 1:
-            say(f"{number} of {len(plans)}", label="Group")
+            from gpuenv.hardware.fleet import describe_group
+
+            say(f"{number} of {len(plans)}, {describe_group(plan.target.machines)}", label="Group")
         show_plan(plan, reporter)
     if output.json and split:
         print_json(

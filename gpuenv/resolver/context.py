@@ -9,6 +9,7 @@ from collections.abc import Collection, Iterable
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
+from packaging.markers import UndefinedComparison
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
@@ -161,15 +162,22 @@ class Host:
         """The requirements that hold here, with their markers taken off."""
         found = []
         for line in lines:
-            if "extra" in line.partition(";")[2] and not extras:
-                continue
+            condition = line.partition(";")[2]
+            if (
+                not extras
+                and re.search(r"\bextra *== *['\"]\w", condition)
+                and not re.search(r"\bor\b", condition)
+            ):
+                continue  # most lines are of this kind, and parsing is slow
             try:
                 requirement = Requirement(line)
-            except InvalidRequirement:
+                marker, requirement.marker = requirement.marker, None
+                if marker is None or any(
+                    marker.evaluate({**self.markers, "extra": e}) for e in ("", *extras)
+                ):
+                    found.append(requirement)
+            except (InvalidRequirement, UndefinedComparison):
                 continue  # pip accepted such lines once; uv reports the ones that matter
-            marker, requirement.marker = requirement.marker, None
-            if marker is None or any(marker.evaluate({**self.markers, "extra": e}) for e in ("", *extras)):
-                found.append(requirement)
         return tuple(found)
 
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from packaging.markers import Marker
+from packaging.markers import Marker, UndefinedComparison
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -33,6 +33,8 @@ class Demand:
     """A file's pins of CUDA libraries and triton, which describe its author's torch; true if required."""
     dropped_tags: tuple[Wish, ...]
     """Wishes whose local tag describes the author's machine, and so binds nothing."""
+    hashed: Mapping[str, Wish]
+    """By stack name: the wishes that list the files' hashes."""
 
 
 def read_demand(context: Context, host: Host, request: Request) -> Demand:
@@ -41,10 +43,11 @@ def read_demand(context: Context, host: Host, request: Request) -> Demand:
     constraints: list[Wish] = []
     runtime: dict[Wish, bool] = {}
     dropped_tags: list[Wish] = []
+    hashed: dict[str, Wish] = {}
     specifiers: dict[str, SpecifierSet] = {}
     wishes = [(wish, True) for wish in request.requirements] + [(wish, False) for wish in request.constraints]
     for written, required in wishes:
-        if written.marker and not Marker(written.marker).evaluate({**host.markers, "extra": ""}):
+        if not _applies(written, host):
             continue
         wish = identified(context, written)
         name = wish.name and context.stack_name(wish.name)
@@ -54,6 +57,8 @@ def read_demand(context: Context, host: Host, request: Request) -> Demand:
                 dropped_tags.append(wish)
                 need = need._replace(local=None)
             needs.append(need)
+            if wish.hashes:
+                hashed[name] = wish
         elif wish.name and wish.origin and not wish.location and is_runtime_package(wish.name):
             runtime[wish] = runtime.get(wish, False) or required
         else:
@@ -75,7 +80,17 @@ def read_demand(context: Context, host: Host, request: Request) -> Demand:
         pre=request.pre or context.client.sources.channel != "stable",
         strict=request.strict,
     )
-    return Demand(query, tuple(ordinary), tuple(constraints), runtime, tuple(dropped_tags))
+    return Demand(query, tuple(ordinary), tuple(constraints), runtime, tuple(dropped_tags), hashed)
+
+
+def _applies(wish: Wish, host: Host) -> bool:
+    try:
+        return not wish.marker or Marker(wish.marker).evaluate({**host.markers, "extra": ""})
+    except UndefinedComparison as error:
+        raise InputError(
+            f"{wish.origin or wish}: the marker `{wish.marker}` compares what cannot be compared",
+            hints=['write it like `python_version >= "3.9"`'],
+        ) from error
 
 
 def variant_in_tag(specifier: str) -> str | None:
@@ -91,9 +106,8 @@ def _need(context: Context, name: str, wish: Wish, required: bool) -> Need:
     if wish.location and name not in FAMILY:
         version = _version_at(context, companion, wish.location)
         specifier, local = SpecifierSet(f"=={version}" if version else ""), None
-    return Need(
-        name, specifier, local, None, wish.location, frozenset(wish.extras), None, required, None, liked
-    )
+    extras = frozenset(wish.extras)
+    return Need(name, specifier, local, location=wish.location, extras=extras, required=required, liked=liked)
 
 
 def _version_at(context: Context, companion: Companion | None, location: Location) -> object | None:

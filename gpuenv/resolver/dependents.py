@@ -52,6 +52,12 @@ class Dependents:
         self.context = context
         self.host = host
         self.uv = uv
+        self._unchecked: dict[tuple[str, str], str] = {}
+
+    def warnings(self, tree: Tree) -> list[str]:
+        return [
+            self._unchecked[key] for name in tree if (key := (name, tree[name].version)) in self._unchecked
+        ]
 
     def needs(self, tree: Tree, job: Job) -> dict[str, list[Need]]:
         """By ordinary package. One that proves to be compiled against torch is adopted as a companion."""
@@ -78,7 +84,7 @@ class Dependents:
         if file and file.is_wheel:
             if not children and not file.filename.endswith("-none-any.whl"):
                 adopt(context, name, needs_torch=False)
-            elif self._links_to_torch(file):
+            elif self._links_to_torch(name, node, file):
                 adopt(context, name)
             return self._declared(file, node, by)
         if source := location or (file and location_of(file)):
@@ -96,7 +102,7 @@ class Dependents:
         lines = self.context.client.metadata(file).requires_dist
         return self.context.needs_in(self.host.applicable(lines, node.extras), by)
 
-    def _links_to_torch(self, file: DistFile) -> bool:
+    def _links_to_torch(self, name: str, node: Node, file: DistFile) -> bool:
         if (
             file.filename.endswith("-none-any.whl")
             and (file.size or 0) < 2**20
@@ -106,9 +112,8 @@ class Dependents:
         try:
             linkage = self.context.reader.linkage(file)
         except (DamagedFileError, NoRangesError) as error:
-            self.context.client.reporter.warn(
-                f"{file.filename} was not checked for GPU code: {error.message}"
-            )
+            warning = f"{file.filename} was not checked for GPU code: {error.message}"
+            self._unchecked[name, node.version] = warning
             return False
         return bool(linkage.torch_abi or linkage.cuda_major)
 

@@ -44,6 +44,7 @@ class Fitter:
         self.devices = family.devices
         self.files = context.files(target)
         self._fits: dict[tuple[Any, ...], Pick | Misfit] = {}
+        self._declared: dict[Release, tuple[Requirement, ...]] = {}
 
     def fit(self, release: Release, torch: Build, *, prebuilt: bool, strict: bool) -> Pick | Misfit:
         key = (release, torch.file.url, prebuilt, strict)
@@ -54,6 +55,11 @@ class Fitter:
 
     def declared(self, release: Release) -> tuple[Requirement, ...]:
         """The dependencies that hold for every file of a release, as far as one file shows them."""
+        if release not in self._declared:
+            self._declared[release] = self._read_declared(release)
+        return self._declared[release]
+
+    def _read_declared(self, release: Release) -> tuple[Requirement, ...]:
         rules = rules_for(release)
         lines: tuple[str, ...] = ()
         if wheel := self.sample_wheel(release):

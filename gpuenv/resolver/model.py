@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from enum import IntEnum
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
+from packaging.specifiers import Specifier, SpecifierSet
 from packaging.version import Version
 
 from gpuenv.binaries.verdict import Verdict
+from gpuenv.compat import Runs
+from gpuenv.errors import NoSolutionError
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.companions import Companion
 from gpuenv.index.model import DistFile
 from gpuenv.plan import Evidence
-from gpuenv.request import Location
+from gpuenv.request import Location, Request, Wish
 from gpuenv.target import Device
 
 ANY_VERSION = SpecifierSet()
@@ -43,6 +45,11 @@ class Cost(IntEnum):
 class Compromise(NamedTuple):
     cost: Cost
     package: str
+    gpu: str = ""
+    """For a verdict's cost: that one GPU cannot avoid it is no reason to make another pay it."""
+
+
+VERDICT_COSTS = {Runs.JIT: Cost.JIT, Runs.UNKNOWN: Cost.UNKNOWN}
 
 
 class Release(NamedTuple):
@@ -89,6 +96,11 @@ class Need(NamedTuple):
     def pinned(self) -> bool:
         return self.location is not None or is_pin(self.specifier)
 
+    @property
+    def source(self) -> str:
+        """The package whose pin, or presence, brings this need."""
+        return self.by.split()[0] if self.by else self.name
+
     def admits(self, version: Version | None) -> bool:
         return version is None or self.specifier.contains(version, prereleases=True)
 
@@ -96,7 +108,7 @@ class Need(NamedTuple):
         return f"{self.distribution or self.name}{self.specifier}{f'+{self.local}' if self.local else ''}"
 
 
-def is_pin(specifier: SpecifierSet) -> bool:
+def is_pin(specifier: Iterable[Specifier]) -> bool:
     return any(part.operator in ("==", "===") and not part.version.endswith("*") for part in specifier)
 
 
@@ -147,12 +159,22 @@ class Pick:
     warnings: tuple[str, ...] = ()
     reason: str = ""
 
+    @property
+    def made(self) -> set[Compromise]:
+        on_gpus = {
+            Compromise(cost, self.name, str(device.gpu))
+            for device, verdict in self.verdicts.items()
+            if (cost := VERDICT_COSTS.get(verdict.runs)) is not None and cost in self.compromises
+        }
+        elsewhere = set(self.compromises) - {made.cost for made in on_gpus}
+        return on_gpus | {Compromise(cost, self.name) for cost in elsewhere}
+
     def __str__(self) -> str:
         return f"{self.distribution} {self.label}".rstrip()
 
 
 Aspect = Literal["torch", "source", "python", "glibc", "cuda", "dependency", "driver", "gpu"]
-_TELLING: tuple[Aspect, ...] = ("torch", "source", "python", "glibc", "cuda", "dependency", "driver", "gpu")
+"""In the order in which they are checked."""
 
 
 class Misfit(NamedTuple):
@@ -164,7 +186,7 @@ class Misfit(NamedTuple):
     @property
     def depth(self) -> int:
         """The later a check, the closer the release came to fitting, and the more its reason tells."""
-        return _TELLING.index(self.aspect)
+        return get_args(Aspect).index(self.aspect)
 
 
 @dataclass(frozen=True)
@@ -175,10 +197,27 @@ class Stack:
 
     @property
     def compromises(self) -> set[Compromise]:
-        return {Compromise(cost, pick.name) for pick in self.picks.values() for cost in pick.compromises}
+        return {made for pick in self.picks.values() for made in pick.made}
 
     def __str__(self) -> str:
         return describe(self.torch)
+
+
+class Relaxed(NamedTuple):
+    request: Request
+    moves: list[tuple[Wish, Wish]]
+    """Each wish before and after."""
+
+    def described(self) -> list[str]:
+        return [f"{old} -> {new}" for old, new in self.moves]
+
+
+def unsettled(rounds: int, details: Iterable[str] = ()) -> NoSolutionError:
+    return NoSolutionError(
+        f"no answer settled in {rounds} rounds",
+        details=details,
+        hints=["pin torch, or the packages that matter most, to narrow the search"],
+    )
 
 
 def describe(build: Build) -> str:

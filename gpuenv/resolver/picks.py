@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
@@ -14,7 +15,7 @@ from gpuenv.index import known_issues
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.variants import public_version
 from gpuenv.resolver.family import Family, cuda_of
-from gpuenv.resolver.model import Cost, Misfit, Need, Pick, Query, describe
+from gpuenv.resolver.model import Cost, Misfit, Need, Pick, Query, Release, describe
 from gpuenv.resolver.verdicts import costs, measured_verdicts, refusal
 from gpuenv.resolver.wheels import location_of
 
@@ -24,12 +25,14 @@ def excludes(one: SpecifierSet, other: SpecifierSet) -> bool:
     return bool(one and other) and (one & other).is_unsatisfiable()
 
 
-def clash(pick: Pick, ordinary: Mapping[str, SpecifierSet]) -> Misfit | None:
-    for requirement in pick.requires if ordinary else ():
+def clash(
+    package: Pick | Release, requires: Iterable[Requirement], ordinary: Mapping[str, SpecifierSet]
+) -> Misfit | None:
+    for requirement in requires if ordinary else ():
         wanted = ordinary.get(canonicalize_name(requirement.name))
         if wanted and excludes(requirement.specifier, wanted):
             return Misfit(
-                "dependency", f"{pick} needs {requirement}, and you ask for {requirement.name}{wanted}"
+                "dependency", f"{package} needs {requirement}, and you ask for {requirement.name}{wanted}"
             )
     return None
 
@@ -52,7 +55,7 @@ class FamilyPicker:
                 return pick
             found[name] = pick
         for pick in found.values() if self.query.ordinary else ():
-            if misfit := clash(with_requirements(pick, self.family), self.query.ordinary):
+            if misfit := clash(pick, with_requirements(pick, self.family).requires, self.query.ordinary):
                 return misfit
         return found
 

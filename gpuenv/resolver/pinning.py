@@ -13,6 +13,7 @@ from gpuenv.plan import Package, Plan
 from gpuenv.resolver.context import Context, Host
 from gpuenv.resolver.dependents import files_by_version
 from gpuenv.resolver.wheels import file_at, location_of
+from gpuenv.text import listing
 
 
 class Pinner:
@@ -57,6 +58,7 @@ class Pinner:
     def _pin_file(self, package: Package, file: DistFile) -> Package:
         """Only this file was judged, so only its hash is accepted."""
         file = file._replace(sha256=self.client.sha256(file))
+        _keep_promise(package, file.filename, _hash(file))
         location = package.location or (location_of(file) if self._is_shadowed(package, file) else None)
         location = location and location._replace(sha256=file.sha256)
         return replace(package, location=location, files=(file,), hashes=(_hash(file),))
@@ -85,8 +87,19 @@ class Pinner:
                 f"{package.name} is pinned to `{package.location.ref}`, not to a commit: {error.message}"
             )
             return package
-        return replace(
-            package, location=location, hashes=(f"sha256:{location.sha256}",) * bool(location.sha256)
+        if not location.sha256:
+            return replace(package, location=location, hashes=())
+        _keep_promise(package, f"the source of {package.name}", f"sha256:{location.sha256}")
+        return replace(package, location=location, hashes=(f"sha256:{location.sha256}",))
+
+
+def _keep_promise(package: Package, what: str, found: str) -> None:
+    promised = [value for value in package.hashes if value.startswith("sha256:")]
+    if promised and found not in promised:
+        raise NetworkError(
+            f"{what} does not have the hash that the requirements give for it",
+            details=[f"they give {listing(promised[:3], 'or')}", f"it has {found}"],
+            hints=["find out why the file differs; if that is expected, remove the `--hash` options"],
         )
 
 

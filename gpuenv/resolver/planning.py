@@ -7,7 +7,9 @@ from dataclasses import replace
 
 from gpuenv.compat import CudaVersion, DriverVersion, Runs
 from gpuenv.data import toolkits
+from gpuenv.index.catalog import FAMILY
 from gpuenv.index.companions import admits
+from gpuenv.index.variants import public_version
 from gpuenv.plan import GpuVerdict, Package, Plan
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.chooser import Chooser
@@ -17,7 +19,9 @@ from gpuenv.resolver.remarks import Remarks
 from gpuenv.resolver.solver import Solution
 from gpuenv.resolver.tree import Node
 from gpuenv.resolver.verdicts import oldest_driver
+from gpuenv.resolver.wheels import file_at
 from gpuenv.target import Device, Gpu, Platform, Target
+from gpuenv.text import listing
 
 
 def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = None) -> Plan:
@@ -27,14 +31,20 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
         for pick in (stack.picks.values() if stack else ())
         if tree is None or pick.distribution in tree or pick.source == "bundled"
     ]
-    remarks = Remarks(chooser, solution, picks)
+    remarks = Remarks(chooser, solution, picks, torch_reason)
+    warnings = list(remarks.warnings())
     asked = {need.name for need in solution.demand.query.needs if need.required}
     packages = []
     for pick in picks:
         assert stack
         node = (tree or {}).get(pick.distribution)
         package = _stack_package(pick, node, chooser.context.companions.find(pick.name) is not None)
-        reason = (torch_reason or remarks.torch_reason(stack)) if pick.name == "torch" else pick.reason
+        if (wish := solution.demand.hashed.get(pick.name)) and pick.source != "bundled":
+            if _hashes_apply(chooser, solution, wish, pick):
+                package = replace(package, hashes=wish.hashes)
+            else:
+                warnings.append(f"the hashes given for {wish} are of other files than the one chosen here")
+        reason = remarks.torch_reason(stack) if pick.name == "torch" else pick.reason
         packages.append(replace(package, requested=pick.name in asked, reason=reason))
     taken = {package.name for package in packages}
     packages += [
@@ -45,13 +55,15 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
     ]
     cuda = stack and cuda_of(stack.torch)
     gpus = gpu_verdicts(target, (package.runs for package in packages)) if stack else ()
+    if stack and gpus and not any(package.runs for package in packages):
+        warnings.append(f"no GPU code was found in {listing(picks)}, so whether it runs is unknown")
     return Plan(
         target=target,
         variant=stack.torch.variant if stack else None,
         packages=tuple(packages),
         gpus=gpus or _other_gpus(target, stack.torch.variant if stack else None),
         oldest_driver=_oldest_driver(target, cuda, any(v.runs is Runs.JIT for v in gpus)) if cuda else None,
-        warnings=tuple(dict.fromkeys(remarks.warnings())),
+        warnings=tuple(dict.fromkeys(warnings)),
         notes=tuple(remarks.notes()),
     )
 
@@ -72,6 +84,24 @@ def _stack_package(pick: Pick, node: Node | None, is_companion: bool) -> Package
     )
 
 
+def _hashes_apply(chooser: Chooser, solution: Solution, wish: Wish, pick: Pick) -> bool:
+    """Not where they describe the author's machine: another variant, Python or platform."""
+    assert solution.stack
+    file = pick.file or pick.location
+    if wish.location or (file and f"sha256:{file.sha256}" in wish.hashes):
+        return True
+    if pick.name in FAMILY:
+        listed = [build.file for build in chooser.family.catalog.builds(pick.name)]
+    else:
+        listed = chooser.context.client.project(pick.distribution)
+    others = {f"sha256:{other.sha256}" for other in listed if public_version(other.version) == pick.version}
+    tag = wish.specifier.partition("+")[2].lower()
+    same_build = wish.name == pick.distribution and tag == pick.label.partition("+")[2].lower()
+    same_variant = solution.query.file_variant in (None, solution.stack.torch.variant)
+    is_git = bool(pick.location and pick.location.kind == "git")
+    return same_build and same_variant and not is_git and others.isdisjoint(wish.hashes)
+
+
 def _ordinary_package(chooser: Chooser, name: str, node: Node, wishes: Iterable[Wish]) -> Package:
     version, location = node.version, node.location
     own = [w for w in wishes if w.name == name or (w.name is None and _same_place(w.location, location))]
@@ -79,7 +109,7 @@ def _ordinary_package(chooser: Chooser, name: str, node: Node, wishes: Iterable[
         given = next((wish.location for wish in own if wish.location), location)
         location = given._replace(ref=location.ref, sha256=given.sha256 or location.sha256)
         if location.kind == "wheel":
-            version = location.url.rpartition("/")[2].split("-")[1].replace("%2B", "+")
+            version = file_at(location, name).version
         elif own:
             version = chooser.context.source_info(given).version or ""
     # The user's own hashes are a promise about the files, so they outrank the index's.
@@ -100,9 +130,12 @@ def _same_place(one: Location | None, other: Location | None) -> bool:
 
 
 def gpu_verdicts(target: Target, verdicts: Iterable[Mapping[Device, Runs]]) -> tuple[GpuVerdict, ...]:
-    """For each kind of GPU, the worst verdict of any package under any of its drivers."""
+    """For each kind of GPU, the worst verdict of any package under any driver; without one, unknown."""
     found = [(device.gpu, runs) for verdict in verdicts for device, runs in verdict.items()]
-    return tuple(GpuVerdict(gpu, Runs.worst(runs for on, runs in found if on == gpu)) for gpu in target.gpus)
+    return tuple(
+        GpuVerdict(gpu, Runs.worst([runs for on, runs in found if on == gpu] or [Runs.UNKNOWN]))
+        for gpu in target.gpus
+    )
 
 
 def _other_gpus(target: Target, variant: str | None) -> tuple[GpuVerdict, ...]:

@@ -291,6 +291,8 @@ class Reasons:
         if not torches:
             reason = self._family(needs)
             facts = [f"{release} needs {need}" for need in declared if need.in_family and need.specifier]
+            if not any(need.in_family and need.required for need in needs):
+                facts.append(f"{release} does not use torch, but gpuenv chooses its CUDA by torch's builds")
             return Reason("", (*facts, reason.message, *reason.details[:1]), reason.about_python)
         results = [self.search.fit(release, torch) for torch in torches]
         misfits = [result for result in results if isinstance(result, Misfit)]

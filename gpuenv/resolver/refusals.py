@@ -19,7 +19,7 @@ from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Cost, Need
 from gpuenv.resolver.reasons import Reason, Reasons, minimal_core
-from gpuenv.resolver.relaxing import Relaxed, relax
+from gpuenv.resolver.relaxing import relax
 from gpuenv.resolver.remarks import unread_remarks
 from gpuenv.resolver.solver import Conflict, Solution, Solver
 from gpuenv.target import Gpu, Machine, PythonVersion, Target
@@ -29,6 +29,11 @@ PYTHONS = tuple(PythonVersion(3, minor) for minor in range(6, 16))
 _GLIBCS = (17, 28, 31, 34, 35, 39)
 _GROUPS_SHOWN = 6
 HINT_SECONDS = 45
+_DOUBTS = {
+    Cost.UNKNOWN: "which could not be checked",
+    Cost.JIT: "by compiling PTX",
+    Cost.KNOWN_BAD: "with a known fault",
+}
 
 
 class Invocation(NamedTuple):
@@ -46,7 +51,11 @@ def attempt(context: Context, request: Request, target: Target) -> Solution | No
         return None
 
 
-def refuse(chooser: Chooser, request: Request, conflict: Conflict, invocation: Invocation) -> NoSolutionError:
+def refuse(
+    choosers: Sequence[Chooser], request: Request, conflict: Conflict, invocation: Invocation
+) -> NoSolutionError:
+    """`choosers` has one for each platform, and the conflict is that of one of them."""
+    chooser = conflict.chooser
     needs: Sequence[Need] = ()
     if conflict.failure:
         details = tuple(conflict.failure.details)
@@ -56,7 +65,8 @@ def refuse(chooser: Chooser, request: Request, conflict: Conflict, invocation: I
     else:
         core = minimal_core(chooser, conflict.query)
         needs, reason = core.needs, Reasons(chooser, core).explain()
-    checked = Hints(chooser, request, conflict, invocation)
+    chooser.context.client.reporter.detail(f"looking for fixes, since {reason.message}")
+    checked = Hints(choosers, request, conflict, invocation)
     chooser.context.deadline = time.monotonic() + HINT_SECONDS
     hints = list(checked.all(reason)) or [*checked.pins_and_python(), *checked.leaving_out(needs)]
     if chooser.context.is_late:
@@ -76,29 +86,26 @@ def refuse(chooser: Chooser, request: Request, conflict: Conflict, invocation: I
     )
 
 
-def describe_moves(relaxed: Relaxed) -> list[str]:
-    return [f"{old} -> {new}" for old, new in relaxed.moves]
-
-
 class Hints:
     def __init__(
-        self, chooser: Chooser, request: Request, conflict: Conflict, invocation: Invocation
+        self, choosers: Sequence[Chooser], request: Request, conflict: Conflict, invocation: Invocation
     ) -> None:
-        self.chooser = chooser
-        self.context = chooser.context
-        self.target = chooser.target
+        self.choosers = choosers
+        self.context = conflict.chooser.context
+        self.target = conflict.chooser.target
+        self.others = [chooser.target for chooser in choosers if chooser is not conflict.chooser]
         self.request = request
         self.conflict = conflict
         self.invocation = invocation
 
     def all(self, reason: Reason) -> Iterator[str]:
         cheap = not self.conflict.failure and all(need.in_family for need in self.conflict.query.needs)
-        yield from self._other_pins(self.chooser, self.conflict)
-        yield from self._options()
+        # These take one solve each, and other pins can take many: they come first if the time runs out.
+        quick = list(self._options())
         if not self.conflict.failure:
-            yield from self._apart()
-            yield from self._driver()
-            yield from self._glibc()
+            quick += [*self._apart(), *self._glibc(), *self._driver()]
+        yield from self._other_pins(self.choosers, self.conflict)
+        yield from quick
         if cheap or reason.about_python:
             yield from self._python()
         if cheap:
@@ -106,46 +113,53 @@ class Hints:
 
     def leaving_out(self, core: Sequence[Need]) -> Iterator[str]:
         wishes = self.request.requirements
-        for name in dict.fromkeys(need.by.split()[0] if need.by else need.name for need in core):
+        for name in dict.fromkeys(need.source for need in core):
             rest = tuple(w for w in wishes if name not in (w.name, self.context.stack_name(w.name or "")))
-            if rest and rest != wishes and (stack := self._gives(replace(self.request, requirements=rest))):
+            if (
+                rest
+                and rest != wishes
+                and (stack := self._gives_everywhere(replace(self.request, requirements=rest)))
+            ):
                 yield f"without {name} you get {stack}"
 
-    def _gives(self, request: Request | None = None, target: Target | None = None) -> str | None:
-        solution = attempt(self.context, request or self.request, target or self.target)
-        if solution is None or solution.stack is None:
-            return "a solution" if solution else None
-        doubtful = any(made.cost is Cost.JIT for made in solution.stack.compromises)
-        return f"{solution.stack}{', by compiling PTX' * doubtful}"
+    def _gives(self, target: Target) -> str | None:
+        """What other machines of the conflict's platform would get."""
+        return _outcome(attempt(self.context, self.request, target))
+
+    def _gives_everywhere(self, request: Request, python: PythonVersion | None = None) -> str | None:
+        here, *others = (replace(t, python=python or t.python) for t in (self.target, *self.others))
+        outcome = _outcome(attempt(self.context, request, here))
+        return outcome if outcome and all(attempt(self.context, request, t) for t in others) else None
 
     def pins_and_python(self) -> Iterator[str]:
         """Old code on a new card often needs both: the torch that runs has no wheel for its Python."""
         for python in (python for python in PYTHONS if python.minor > self.target.python.minor):
-            chooser = Chooser(self.context, replace(self.target, python=python))
+            choosers = [Chooser(self.context, replace(c.target, python=python)) for c in self.choosers]
             try:
-                Solver(chooser, self.request).solve(stack_is_enough=True)
+                for chooser in choosers:
+                    Solver(chooser, self.request).solve(stack_is_enough=True)
             except Conflict as conflict:
-                if hints := list(self._other_pins(chooser, conflict, python)):
+                if hints := list(self._other_pins(choosers, conflict, python)):
                     yield from hints
                     return
             except GpuenvError:
                 return
 
     def _other_pins(
-        self, chooser: Chooser, conflict: Conflict, python: PythonVersion | None = None
+        self, choosers: Sequence[Chooser], conflict: Conflict, python: PythonVersion | None = None
     ) -> Iterator[str]:
         try:
-            relaxed = relax(chooser, self.request, conflict)
+            relaxed = relax(choosers, self.request, conflict)
         except GpuenvError:
             return
         if relaxed is None or not relaxed.moves:
             return
         wishes = (*relaxed.request.requirements, *relaxed.request.constraints)
         if python:
-            moves = ", ".join(describe_moves(relaxed))
+            moves = ", ".join(relaxed.described())
             yield f"this works, and `--python-version {python} --relax` applies it: Python {python}, {moves}"
         elif any(wish.origin or wish.location or wish.marker for wish in wishes):
-            yield f"this works, and `--relax` applies it: {', '.join(describe_moves(relaxed))}"
+            yield f"this works, and `--relax` applies it: {', '.join(relaxed.described())}"
         else:
             words = ["gpuenv", self.invocation.command, *map(str, wishes), *self.invocation.options]
             yield f"this works: {command_line(words)}"
@@ -158,18 +172,21 @@ class Hints:
             "--exclude-newer": replace(request, exclude_newer=None),
         }
         for option, changed in without.items():
-            if changed != request and (stack := self._gives(changed)):
+            if changed != request and (stack := self._gives_everywhere(changed)):
                 yield f"without `{option}` you get {stack}"
 
     def _apart(self) -> Iterator[str]:
         groups = group_machines(self.target.machines)
         if len(groups) > 1:
-            answers = [
-                (group, self._gives(target=replace(self.target, machines=(group[0],)))) for group in groups
-            ]
-            if all(stack for _, stack in answers):
+            answers = [(group, self._gives(replace(self.target, machines=(group[0],)))) for group in groups]
+            elsewhere = (
+                self._gives(replace(other, machines=(group[0],)))
+                for other in self.others
+                for group in group_machines(other.machines)
+            )
+            if all(stack for _, stack in answers) and all(elsewhere):
                 yield "one lock for each group of machines works: add `--split`"
-            elif any(stack for _, stack in answers):
+            elif 0 < sum(bool(stack) for _, stack in answers) < len(answers):
                 hopeless = [machine for group, stack in answers if not stack for machine in group]
                 yield f"nothing serves {describe_group(hopeless)}; `--skip NAME` leaves a machine out"
             for group, stack in [answer for answer in answers if answer[1]][:_GROUPS_SHOWN]:
@@ -178,11 +195,11 @@ class Hints:
         machine = groups[0][0]
         kinds = list(dict.fromkeys(machine.gpus))
         for gpu in kinds if len(kinds) > 1 else ():
-            if stack := self._gives(target=self._only(machine, [gpu])):
+            if stack := self._gives(self._only(machine, [gpu])):
                 others = [other for other in kinds if other != gpu]
                 yield f"{gpu} alone gets {stack}{self._how_to_hide(machine, others)}"
         for gpu in kinds if len(kinds) > 2 else ():
-            if stack := self._gives(target=self._only(machine, [other for other in kinds if other != gpu])):
+            if stack := self._gives(self._only(machine, [other for other in kinds if other != gpu])):
                 yield f"without {gpu} you get {stack}{self._how_to_hide(machine, [gpu])}"
 
     def _only(self, machine: Machine, gpus: Sequence[Gpu]) -> Target:
@@ -207,7 +224,7 @@ class Hints:
         steps = {t.oldest_driver(windows=windows, in_full=full) for t in newer for full in (False, True)}
         for version in sorted(steps):
             target = with_driver(self.target, version)
-            if target != self.target and (stack := self._gives(target=target)):
+            if target != self.target and (stack := self._gives(target)):
                 yield f"driver {version} or newer gets {stack}"
                 return
 
@@ -215,16 +232,14 @@ class Hints:
         have = self.target.glibc
         for glibc in ((2, minor) for minor in _GLIBCS if have and minor > have[1]):
             machines = tuple(replace(m, glibc=max(m.glibc or glibc, glibc)) for m in self.target.machines)
-            if stack := self._gives(target=replace(self.target, machines=machines)):
+            if stack := self._gives(replace(self.target, machines=machines)):
                 yield f"glibc {glibc[0]}.{glibc[1]} or newer, as in a container, gets {stack}"
                 return
 
     def _python(self) -> Iterator[str]:
         have = self.target.python
         for python in sorted(PYTHONS, key=lambda python: (abs(python.minor - have.minor), -python.minor)):
-            if str(python) != str(have) and (
-                stack := self._gives(target=replace(self.target, python=python))
-            ):
+            if str(python) != str(have) and (stack := self._gives_everywhere(self.request, python)):
                 yield f"Python {python} gets {stack}: add `--python-version {python}`"
                 return
 
@@ -236,6 +251,13 @@ class Hints:
             solution = attempt(shipped, self.request, self.target)
             if solution and solution.stack and solution.stack.picks["torch"].location:
                 yield f"by gpuenv's data, {solution.stack} runs: it is on PyTorch's index (`--torch-index`)"
+
+
+def _outcome(solution: Solution | None) -> str | None:
+    if solution is None or solution.stack is None:
+        return "a solution" if solution else None
+    costs = {made.cost for made in solution.stack.compromises}
+    return ", ".join([str(solution.stack), *(doubt for cost, doubt in _DOUBTS.items() if cost in costs)])
 
 
 def with_driver(target: Target, version: DriverVersion) -> Target:

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -16,21 +15,17 @@ from gpuenv.request import Request, Wish
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.dependents import files_by_version
-from gpuenv.resolver.model import Cost, Need, Query
+from gpuenv.resolver.model import Cost, Need, Query, Relaxed
 from gpuenv.resolver.reasons import minimal_core
 from gpuenv.resolver.solver import Conflict, Solution, Solver
 
 
-class Relaxed(NamedTuple):
-    request: Request
-    moves: list[tuple[Wish, Wish]]
-    """Each wish before and after."""
-
-
 class Relaxer:
-    def __init__(self, chooser: Chooser, request: Request) -> None:
-        self.chooser = chooser
-        self.context = chooser.context
+    def __init__(self, choosers: Sequence[Chooser], request: Request) -> None:
+        """The pins must hold with each chooser, one for each platform."""
+        self.choosers = choosers
+        self.chooser = choosers[0]
+        self.context = self.chooser.context
         self.request = request
         self.pins = [
             w
@@ -71,8 +66,8 @@ class Relaxer:
         pinned = self._pinned_names()
         if conflict.failure:
             return {self._key(wish) for wish in self.pins if conflict.failure.mentions(wish.name or "")}
-        core = minimal_core(self.chooser, conflict.query)
-        names = {*core.ordinary, *(need.by.split()[0] if need.by else need.name for need in core.needs)}
+        core = minimal_core(conflict.chooser, conflict.query)
+        names = {*core.ordinary, *(need.source for need in core.needs)}
         waiting = [name for name in names if name not in pinned]
         while waiting:  # a package that nobody pinned may be held by its parents
             node = conflict.tree.get(waiting.pop())
@@ -95,7 +90,9 @@ class Relaxer:
 
     def _attempt(self, changes: Mapping[str, str]) -> Solution | Conflict:
         try:
-            return Solver(self.chooser, self._with(changes)).solve(stack_is_enough=True)
+            request = self._with(changes)
+            first, *_ = (Solver(chooser, request).solve(stack_is_enough=True) for chooser in self.choosers)
+            return first
         except Conflict as conflict:
             return conflict
 
@@ -113,7 +110,7 @@ class Relaxer:
                 pick = result.stack.picks.get(name)
                 tag = (
                     f"+{result.stack.torch.variant}"
-                    if local and pick and name in FAMILY[:3] and pick.file
+                    if local and pick and name in FAMILY[:3] and pick.file and len(self.choosers) == 1
                     else ""
                 )
                 exact = (
@@ -181,8 +178,8 @@ def _doubts(solution: Solution) -> set[Cost]:
     }
 
 
-def relax(chooser: Chooser, request: Request, conflict: Conflict) -> Relaxed | None:
+def relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:
     try:
-        return Relaxer(chooser, request).relax(conflict)
+        return Relaxer(choosers, request).relax(conflict)
     except NoSolutionError:  # the search did not settle
         return None

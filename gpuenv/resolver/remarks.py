@@ -37,7 +37,9 @@ def unread_remarks(context: Context) -> list[str]:
 
 
 class Remarks:
-    def __init__(self, chooser: Chooser, solution: Solution, picks: list[Pick]) -> None:
+    def __init__(self, chooser: Chooser, solution: Solution, picks: list[Pick], imposed: str | None) -> None:
+        """`imposed` is why torch is at its version, where that was decided outside the solution."""
+        self.imposed = imposed
         self.chooser = chooser
         self.catalog = chooser.family.catalog
         self.target = chooser.target
@@ -71,6 +73,8 @@ class Remarks:
 
     def torch_reason(self, stack: Stack) -> str:
         """Why this torch, and not the newest."""
+        if self.imposed:
+            return self.imposed
         torch, family = stack.torch, self.chooser.family
         needs = [need for need in self.query.needs if need.name == "torch"]
         if any(need.pinned and need.by is None for need in needs):
@@ -136,19 +140,19 @@ class Remarks:
         if self.target.devices:
             return
         others = dict.fromkeys(gpu for machine in self.target.machines for gpu in machine.other_gpus)
+        unused = [(name, kind) for name, kind in others if not variant.startswith(kind)]
+        for name, kind in unused if self.query.variant != "cpu" else ():
+            builds = [b for b in self.catalog.builds("torch") if (b.variant or "").startswith(kind)]
+            newest = max(builds, key=lambda b: (b.version, _numbers(b.variant or "")), default=None)
+            option = f"`--variant {newest.variant}`" if newest else f"a `--variant` that starts with `{kind}`"
+            build = "CPU" if variant == "cpu" else variant
+            yield f"{name} is not an NVIDIA GPU, and the {build} build does not use it: ask for {option}"
         if cuda_of(stack.torch):
             yield f"there is no NVIDIA GPU, so {stack} was checked against none; name one with `--gpu`"
         elif variant != "cpu":
-            yield f"whether {stack} runs is unknown: gpuenv reads only NVIDIA's GPU code"
-        elif not self.query.variant and others:
-            for name, kind in others:
-                builds = [b for b in self.catalog.builds("torch") if (b.variant or "").startswith(kind)]
-                newest = max(builds, key=lambda b: (b.version, _numbers(b.variant or "")), default=None)
-                option = (
-                    f"`--variant {newest.variant}`" if newest else f"a `--variant` that starts with `{kind}`"
-                )
-                yield f"{name} is not an NVIDIA GPU, and the CPU build does not use it: ask for {option}"
-        elif not self.query.variant and self.target.platform is not Platform.MACOS_ARM64:
+            if not others or len(unused) < len(others):
+                yield f"whether {stack} runs is unknown: gpuenv reads only NVIDIA's GPU code"
+        elif not (self.query.variant or others) and self.target.platform is not Platform.MACOS_ARM64:
             yield "there is no NVIDIA GPU, so this is the CPU build; name another machine's with `--gpu`"
 
     def _authors_machine(self, stack: Stack) -> Iterator[str]:
@@ -212,29 +216,33 @@ class Remarks:
         """The requested packages that are not at their latest: by over a year, or else by less."""
         if self.query.until:
             return
-        asked = [need for need in self.query.needs if need.by is None and need.required]
-        limited = {
-            need.name for need in self.query.needs if need.by is None and (need.specifier or need.location)
-        }
-        for name in dict.fromkeys(need.name for need in asked if need.name not in limited):
+        own = [need for need in self.query.needs if need.by is None]
+        for name in dict.fromkeys("torch" if need.in_family else need.name for need in own if need.required):
             pick = stack.picks[name]
-            if name in FAMILY[1:] or pick.version is None or name in self.query.preferred:
+            limits = [need for need in own if need.name == name]
+            kept = name in self.query.preferred and not (name == "torch" and self.imposed)
+            led = name == "torch" and any(n.in_family and n.name != name and n.specifier for n in own)
+            if pick.version is None or kept or led or any(need.pinned for need in limits):
                 continue
-            latest, dates = self._latest(name, pick.version)
+            latest, dates = self._latest(name, pick.version, limits)
             if far and _long_behind(*dates):
                 why = self._why_not(name, latest, stack)
                 yield f"{pick} is more than 12 months behind {name} {latest}: {why}"
             elif not (far or _long_behind(*dates)) and name != "torch" and latest > pick.version:
                 yield f"{pick} is not the latest, {latest}: {self._why_not(name, latest, stack)}"
 
-    def _latest(self, name: str, chosen: Version) -> tuple[Version, tuple[date | None, date | None]]:
+    def _latest(
+        self, name: str, chosen: Version, limits: list[Need]
+    ) -> tuple[Version, tuple[date | None, date | None]]:
+        """The latest release that the user's own limits admit; the days of `chosen` and of that."""
         companion, files = self.chooser.context.companions.find(name), self.chooser.fitter.files
+        versions = (
+            files.versions(companion, []) if companion else {b.version for b in self.catalog.builds(name)}
+        )
+        admitted = (v for v in versions if not v.is_prerelease and all(need.admits(v) for need in limits))
+        latest = max(admitted, default=chosen)
         if companion is None:
-            latest = max(
-                (b.version for b in self.catalog.builds(name) if not b.version.is_prerelease), default=chosen
-            )
             return latest, (self.catalog.released(name, chosen), self.catalog.released(name, latest))
-        latest = max((v for v in files.versions(companion, []) if not v.is_prerelease), default=chosen)
         return latest, (files.released(companion, chosen), files.released(companion, latest))
 
     def _why_not(self, name: str, latest: Version, stack: Stack) -> str:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
 
+from gpuenv.compat import Runs
 from gpuenv.errors import GpuenvError, NetworkError, NoSolutionError
 from gpuenv.index.client import IndexClient
 from gpuenv.index.variants import public_version
@@ -14,6 +16,7 @@ from gpuenv.plan import Plan
 from gpuenv.request import Request
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
+from gpuenv.resolver.model import Relaxed
 from gpuenv.resolver.planning import make_plan
 from gpuenv.resolver.solver import Conflict, Solution, Solver
 from gpuenv.target import PythonVersion, Target
@@ -30,12 +33,17 @@ class Resolution:
 
     def plan(self, target: Target, torch: Version | None = None) -> Plan:
         """`torch` is the version to keep to, if it fits."""
-        solved = [self._solve(target.on(platform), torch) for platform in target.platforms]
-        versions = {solution.stack.torch.version for _, solution, _ in solved if solution.stack}
-        if len(versions) > 1:  # the same torch everywhere, where the oldest one allows it
-            solved = [self._solve(target.on(platform), min(versions)) for platform in target.platforms]
-            torch = min(versions)
-        plans = [self._finish(*result, shared=torch) for result in solved]
+        choosers = [Chooser(self.context, target.on(platform)) for platform in target.platforms]
+        relaxed = Relaxed(self.request, [])
+        try:
+            solutions, torch = self._solve(choosers, self.request, torch)
+        except Conflict as conflict:
+            relaxed = self._relaxed(choosers, _keeping_to(torch, self.request), conflict)
+            try:
+                solutions, torch = self._solve(choosers, relaxed.request, torch)
+            except Conflict as conflict:
+                raise self._refusal(choosers, relaxed.request, conflict) from None
+        plans = [self._finish(*solved, relaxed, torch) for solved in zip(choosers, solutions, strict=True)]
         if len(plans) == 1:
             return plans[0]
         from gpuenv.resolver.fleet import merged
@@ -85,44 +93,53 @@ class Resolution:
             ]
         return [(target, None)]
 
-    def _solve(self, target: Target, torch: Version | None) -> tuple[Chooser, Solution, list[str]]:
-        chooser, request = Chooser(self.context, target), self.request
-        if torch and public_version(request.preferred.get("torch", "")) != torch:
-            request = replace(
-                request, preferred={**request.preferred, "torch": str(torch)}, preferred_variant=None
-            )
-        try:
-            return chooser, Solver(chooser, request, hashes=self.for_download).solve(), []
-        except Conflict as conflict:
-            from gpuenv.resolver.refusals import Invocation, describe_moves, refuse
-            from gpuenv.resolver.relaxing import relax
+    def _solve(
+        self, choosers: Sequence[Chooser], request: Request, torch: Version | None
+    ) -> tuple[list[Solution], Version | None]:
+        """A solution for each platform, on one torch where the oldest allows it; and the torch kept to."""
 
-            relaxed = relax(chooser, request, conflict) if request.relax else None
-            if relaxed is None:
-                raise refuse(chooser, request, conflict, Invocation(self.command, self.options)) from None
-        try:
-            solution = Solver(chooser, relaxed.request, hashes=self.for_download).solve()
-        except Conflict as conflict:
-            raise refuse(chooser, relaxed.request, conflict, Invocation(self.command, self.options)) from None
-        return chooser, solution, [f"relaxed: {move}" for move in describe_moves(relaxed)]
+        def solve(version: Version | None) -> list[Solution]:
+            kept = _keeping_to(version, request)
+            return [Solver(chooser, kept, hashes=self.for_download).solve() for chooser in choosers]
 
-    def _finish(self, chooser: Chooser, solution: Solution, moves: list[str], shared: Version | None) -> Plan:
+        solutions = solve(torch)
+        versions = {solution.stack.torch.version for solution in solutions if solution.stack}
+        return (solve(min(versions)), min(versions)) if len(versions) > 1 else (solutions, torch)
+
+    def _relaxed(self, choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed:
+        from gpuenv.resolver.relaxing import relax
+
+        if request.relax and (relaxed := relax(choosers, request, conflict)):
+            return relaxed
+        raise self._refusal(choosers, request, conflict) from None
+
+    def _refusal(self, choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> NoSolutionError:
+        from gpuenv.resolver.refusals import Invocation, refuse
+
+        return refuse(choosers, request, conflict, Invocation(self.command, self.options))
+
+    def _finish(self, chooser: Chooser, solution: Solution, relaxed: Relaxed, shared: Version | None) -> Plan:
         target, stack = chooser.target, solution.stack
         if self.for_download and stack and not all(pick.listed for pick in stack.picks.values()):
             raise self._unreachable(chooser, solution)
         torch_reason = None
-        if any(move.startswith("relaxed: torch") and " -> torch=" in move for move in moves):
+        if any(new.name == "torch" and new.specifier for _, new in relaxed.moves):
             torch_reason = "the nearest to the pin that works"
         elif stack and stack.torch.version == shared:
             torch_reason = "the newest that keeps the machines on one version, or on few"
         plan = make_plan(chooser, solution, torch_reason)
+        if self.request.strict:
+            _insist_on_native(plan)
+        moves = [f"relaxed: {move}" for move in relaxed.described()]
         plan = replace(
             plan, warnings=tuple(dict.fromkeys([*target.notes, *self.request.notes, *moves, *plan.warnings]))
         )
         if stack and len(target.machines) > 1:
             from gpuenv.resolver.fleet import held_back
 
-            plan = replace(plan, notes=(*held_back(self.context, target, solution.query, stack), *plan.notes))
+            with suppress(NetworkError):  # the plan is complete without these notes
+                notes = held_back(self.context, target, solution.query, stack)
+                plan = replace(plan, notes=(*notes, *plan.notes))
         if not self.for_download:
             return plan
         from gpuenv.resolver.pinning import Pinner
@@ -151,6 +168,23 @@ class Resolution:
         place = "PyTorch's index" if on_index else "the package index"
         message = f"the best stack is {solution.stack}, on {place}, which cannot be reached"
         return NetworkError(message, details=[error.message], hints=hints)
+
+
+def _keeping_to(torch: Version | None, request: Request) -> Request:
+    if torch is None or public_version(request.preferred.get("torch", "")) == torch:
+        return request
+    return replace(request, preferred={**request.preferred, "torch": str(torch)}, preferred_variant=None)
+
+
+def _insist_on_native(plan: Plan) -> None:
+    """The search sees only the verdicts on NVIDIA's GPU code; other GPUs, and no code at all, show here."""
+    for gpu, runs in plan.gpus if plan.variant != "cpu" else ():
+        if runs is not Runs.NATIVE:
+            raise NoSolutionError(
+                f"`--strict` asks for native code, and the verdict on {gpu} is `{runs}`",
+                details=plan.warnings,
+                hints=["leave out `--strict` to take the stack unchecked"],
+            )
 
 
 def resolve_request(

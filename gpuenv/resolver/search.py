@@ -19,7 +19,7 @@ from resolvelib.structs import RequirementInformation
 from gpuenv.index.catalog import Build
 from gpuenv.index.variants import public_version
 from gpuenv.resolver.fitting import Fitter, rules_for
-from gpuenv.resolver.model import Compromise, Cost, Misfit, Need, Pick, Query, Release, Stack
+from gpuenv.resolver.model import Compromise, Cost, Misfit, Need, Pick, Query, Release, Stack, unsettled
 from gpuenv.resolver.picks import FamilyPicker, clash
 
 Candidate = Build | Release
@@ -45,8 +45,10 @@ class Search(AbstractProvider[Need, Candidate, str]):
     def run(self) -> Stack | None:
         try:
             result = Resolver(self, BaseReporter()).resolve(self._roots, max_rounds=_MAX_ROUNDS)
-        except (ResolutionImpossible, ResolutionTooDeep):
+        except ResolutionImpossible:
             return None
+        except ResolutionTooDeep:
+            raise unsettled(_MAX_ROUNDS) from None
         torch = result.mapping["torch"]
         assert isinstance(torch, Build)
         releases = [release for release in result.mapping.values() if isinstance(release, Release)]
@@ -175,7 +177,7 @@ class Search(AbstractProvider[Need, Candidate, str]):
         distribution = self._distribution(name, needs)
         liked = next((need.liked for need in needs if need.liked), None)
         found = [
-            Release(companion, v, None, distribution, extras, liked)
+            Release(companion, v, distribution=distribution, extras=extras, liked=liked)
             for v in admitted
             if (name, v) not in query.rejected
         ]
@@ -209,11 +211,10 @@ class Search(AbstractProvider[Need, Candidate, str]):
         return [*needs, *(need for need in self._family_needs if not need.required)]
 
     def _is_viable(self, release: Release) -> bool:
+        costs = [*self._moved(release), *([Cost.KNOWN_BAD] if rules_for(release).avoid else [])]
         if self.fitter.rule_against(release) or not self._allows(
-            self._moved(release), release.companion.name
+            Compromise(cost, release.companion.name) for cost in costs
         ):
-            return False
-        if rules_for(release).avoid and not self._allows({Cost.KNOWN_BAD: ""}, release.companion.name):
             return False
         needs = [need for need in self.get_dependencies(release) if need.in_family]
         return next(self.torches([*self._family_needs, *needs]), None) is not None
@@ -228,6 +229,9 @@ class Search(AbstractProvider[Need, Candidate, str]):
 
     def fit(self, release: Release, torch: Build) -> Pick | Misfit:
         query = self.query
+        # The metadata may settle this before a large wheel is read.
+        if query.ordinary and (misfit := clash(release, self.fitter.declared(release), query.ordinary)):
+            return misfit
         pick = self.fitter.fit(
             release, torch, prebuilt=release.companion.name in query.prebuilt, strict=query.strict
         )
@@ -238,7 +242,7 @@ class Search(AbstractProvider[Need, Candidate, str]):
             compromises[Cost.NOT_THE_FILES_VARIANT] = (
                 f"{release.liked} does not fit here, so {pick} replaces it"
             )
-        return clash(pick, query.ordinary) or replace(pick, compromises=compromises)
+        return clash(pick, pick.requires, query.ordinary) or replace(pick, compromises=compromises)
 
     def _moved(self, release: Release) -> dict[Cost, str]:
         kept = (
@@ -252,10 +256,10 @@ class Search(AbstractProvider[Need, Candidate, str]):
         )
 
     def _accepts(self, pick: Pick | Misfit) -> bool:
-        return isinstance(pick, Pick) and self._allows(pick.compromises, pick.name)
+        return isinstance(pick, Pick) and self._allows(pick.made)
 
-    def _allows(self, costs: Iterable[Cost], name: str) -> bool:
-        refused = {made for cost in costs if self.forbidden(made := Compromise(cost, name))}
+    def _allows(self, compromises: Iterable[Compromise]) -> bool:
+        refused = set(filter(self.forbidden, compromises))
         self.refused |= refused
         return not refused
 

@@ -11,15 +11,16 @@ from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
+from packaging.version import Version
 
-from gpuenv.errors import NetworkError, NoSolutionError
+from gpuenv.errors import NetworkError
 from gpuenv.index.catalog import FAMILY
 from gpuenv.request import Request
 from gpuenv.resolver import runtime
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.demand import Demand, adopt, read_demand
 from gpuenv.resolver.dependents import Dependents
-from gpuenv.resolver.model import Need, Pick, Query, Stack, is_pin
+from gpuenv.resolver.model import Need, Pick, Query, Stack, is_pin, unsettled
 from gpuenv.resolver.picks import excludes
 from gpuenv.resolver.tree import Job, Stub, Tree, Uv, UvFailure, requirement_line
 
@@ -29,10 +30,11 @@ MAX_ROUNDS = 80
 class Conflict(Exception):
     """No solution. Either the stack's `query` cannot be met, or uv's `failure` says why."""
 
-    def __init__(self, query: Query, failure: UvFailure | None = None, tree: Tree | None = None) -> None:
+    def __init__(self, solver: Solver, query: Query, failure: UvFailure | None = None) -> None:
+        self.chooser = solver.chooser
+        self.tree = solver.tree
         self.query = query
         self.failure = failure
-        self.tree = tree or {}
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,7 @@ class Solver:
         self.uv = Uv(self.context.client, self.host, hashes=hashes)
         self.dependents = Dependents(self.context, self.host, self.uv)
         self.limits: dict[str, list[Need]] = {}
-        self.rejected = dict(Query(()).rejected)
+        self.rejected: dict[tuple[str, Version | None], str] = {}
         self.excluded: dict[str, list[str]] = {}
         self.held_back: dict[str, list[Need]] = {}
         self.departed: set[str] = set()
@@ -93,12 +95,9 @@ class Solver:
                 warning = f"the ordinary dependencies are not listed: {error.message}"
                 return Solution(demand, query, stack, None, warnings=(*warnings, warning))
             if not self._learn_from_tree(job, demand, stack):
+                warnings += (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
                 return Solution(demand, query, stack, self.tree, self.held_back, warnings)
-        raise NoSolutionError(
-            f"no answer settled in {MAX_ROUNDS} rounds",
-            details=self.first_failure.details if self.first_failure else (),
-            hints=["pin torch, or the packages that matter most, to narrow the search"],
-        )
+        raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
     def _compile(self, job: Job, only_family: bool) -> Tree:
         error = self.chooser.family.catalog.pypi_error
@@ -115,7 +114,7 @@ class Solver:
             return None
         if stack := self.chooser.choose(query):
             return stack
-        raise Conflict(replace(query, rejected={}), self.first_failure if self.rejected else None, self.tree)
+        raise Conflict(self, replace(query, rejected={}), self.first_failure if self.rejected else None)
 
     def _job(self, demand: Demand, query: Query, stack: Stack | None) -> tuple[Job, tuple[str, ...]]:
         names = [*FAMILY, *(name for companion in self.context.companions for name in companion.names)]
@@ -143,7 +142,12 @@ class Solver:
                 warnings.append(f"{stack} wants {limit.requirement}, since {limit.problem}; your pin is kept")
             else:
                 constraints.append(str(limit.requirement))
-        pinned = {str(w.name): w.specifier[2:] for w in demand.runtime if is_pin(SpecifierSet(w.specifier))}
+        pinned = {
+            str(wish.name): part.version
+            for wish in demand.runtime
+            for part in SpecifierSet(wish.specifier)
+            if is_pin([part])
+        }
         preferred = {name: v for name, v in {**query.preferred, **pinned}.items() if name not in stubs and v}
         job = Job(
             tuple(requirements),
@@ -186,8 +190,8 @@ class Solver:
             return
         for name, needs in self.held_back.items():
             if failure.mentions(name):
-                raise Conflict(self._query(demand, {**self.limits, name: needs}), None, self.tree)
-        raise Conflict(query, failure, self.tree)
+                raise Conflict(self, self._query(demand, {**self.limits, name: needs}))
+        raise Conflict(self, query, failure)
 
     def _resolves_without_stack(self, job: Job, demand: Demand) -> bool:
         """If not, trying other stacks is futile."""
@@ -253,7 +257,7 @@ class Solver:
             self.rejected[name, stack.picks[name].version] = f"it needs {needs[0]}"
             return
         if self._is_fixed(name, demand):
-            raise Conflict(self._query(demand, {**limits, name: needs}), None, self.tree)
+            raise Conflict(self, self._query(demand, {**limits, name: needs}))
 
         def fits(older: list[Need]) -> bool:
             return self.chooser.can_meet(self._query(demand, {**limits, name: older}))

@@ -20,13 +20,16 @@ from gpuenv.index.urls import is_local
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.context import Host
 from gpuenv.resolver.stubs import stub_wheel
-from gpuenv.tags import MACOS_VERSION
+from gpuenv.tags import macos_version
 from gpuenv.text import redact
 from gpuenv.tools import run_uv, uv_platform
 
 RESULT_MAX_AGE_SECONDS = 600
 _NOT_FOUND = re.compile(
     r"there are no versions of ([\w.-]*\w)|([\w.-]+) was not found in the package registry"
+)
+_WORTH_TELLING = re.compile(
+    r"^warning: (?!.*\.whl` does not have)(.*(?:yanked|does not have an extra).*)", re.MULTILINE
 )
 _MISSING = re.compile(r"no versions? of|was not found|needs to be downloaded")
 _NETWORK_TROUBLE = re.compile(
@@ -105,30 +108,30 @@ class Uv:
             uv_platform(host.platform, host.glibc),
         ]
         self.options += ["--generate-hashes"] * hashes
-        self._answers: dict[str, str] = {}
+        self._answers: dict[str, list[str]] = {}
 
     def compile(self, job: Job) -> Tree:
+        return _parse(self._answer(job)[0], job)
+
+    def warnings(self, job: Job) -> list[str]:
+        return self._answer(job)[1:] if job.requirements else []
+
+    def _answer(self, job: Job) -> list[str]:
+        """uv's output, then its warnings."""
         sources = self.client.sources
-        facts = [
-            job.requirements,
-            job.stubs,
-            sorted(job.binding),
-            job.constraints,
-            job.preferred,
-            job.options,
-        ]
-        key = json.dumps([*facts, self.options, asdict(sources)], sort_keys=True)
+        facts = {**vars(job), "binding": sorted(job.binding)}
+        key = json.dumps([facts, self.options, asdict(sources)], sort_keys=True)
         # What is on this disk, or behind a git branch, can change at any moment.
         places = [*sources.find_links, *sources.extra_index_urls, sources.index_url or ""]
         lasting = not any(map(is_local, places)) and not any("://" in line for line in job.requirements)
         if key not in self._answers:
             kept = cache.load("resolutions", redact(key), RESULT_MAX_AGE_SECONDS) if lasting else None
-            self._answers[key] = kept if isinstance(kept, str) else self._run(job)
-            if lasting and kept is None:
+            self._answers[key] = kept if kept and isinstance(kept, list) else self._run(job)
+            if lasting and self._answers[key] is not kept:
                 cache.store("resolutions", redact(key), self._answers[key])
-        return _parse(self._answers[key], job)
+        return self._answers[key]
 
-    def _run(self, job: Job) -> str:
+    def _run(self, job: Job) -> list[str]:
         with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
             stubs = {
                 name: f"{name} @ {stub_wheel(name, *stub, Path(folder)).as_uri()}"
@@ -148,7 +151,7 @@ class Uv:
                 Path(folder, f"{option[2:]}.txt").write_text("\n".join([*lines, ""]), encoding="utf-8")
                 arguments += [option, f"{option[2:]}.txt"]
             self.client.reporter.detail(f"uv resolves {', '.join(job.requirements)}")
-            environment = {"MACOSX_DEPLOYMENT_TARGET": ".".join(map(str, MACOS_VERSION)), "UV_NO_WRAP": "1"}
+            environment = {"MACOSX_DEPLOYMENT_TARGET": ".".join(map(str, macos_version())), "UV_NO_WRAP": "1"}
             done = run_uv(
                 arguments,
                 self.client.sources,
@@ -165,10 +168,7 @@ class Uv:
             raise _failure(
                 done.stderr, done.returncode, blind=sources.offline and not all(map(is_local, indexes))
             )
-        for line in done.stderr.splitlines():
-            if re.match(r"warning: (?!.*\.whl` does not have).*(yanked|does not have an extra)", line):
-                self.client.reporter.warn(line.removeprefix("warning: "))
-        return done.stdout
+        return [done.stdout, *_WORTH_TELLING.findall(done.stderr)]
 
 
 def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:

@@ -14,7 +14,7 @@ from gpuenv.index.model import DistFile
 from gpuenv.index.ranges import NoRangesError
 from gpuenv.plan import Evidence
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Cost
+from gpuenv.resolver.model import VERDICT_COSTS, Cost
 from gpuenv.target import Device
 
 Verdicts = Mapping[Device, Verdict]
@@ -111,8 +111,7 @@ def refusal(verdicts: Verdicts, *, strict: bool) -> tuple[Device, Verdict] | Non
 
 
 def costs(verdicts: Verdicts) -> dict[Cost, str]:
-    found = {verdict.runs for verdict in verdicts.values()}
-    return {cost: "" for runs, cost in ((Runs.JIT, Cost.JIT), (Runs.UNKNOWN, Cost.UNKNOWN)) if runs in found}
+    return {VERDICT_COSTS[verdict.runs]: "" for verdict in verdicts.values() if verdict.runs in VERDICT_COSTS}
 
 
 def doubt(package: str, device: Device, verdict: Verdict) -> str | None:

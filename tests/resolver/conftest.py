@@ -20,6 +20,12 @@ def target_options(gpus=(), driver=None, python="3.12", platform="linux-x86_64",
     return [*options, "--python-version", python, "--platform", platform]
 
 
+@pytest.fixture(autouse=True)
+def no_toolkit_of_this_machine(monkeypatch):
+    """A toolkit at hand changes which stack is best for a package that must be compiled."""
+    monkeypatch.setattr("gpuenv.build.feasibility.find_cuda", lambda *prefixes: [])
+
+
 @pytest.fixture
 def resolve(gpuenv, indexes):
     """`resolve("torch", gpus=["A100"], driver="535")` gives the result of `gpuenv resolve --json`."""
@@ -35,7 +41,7 @@ def resolve(gpuenv, indexes):
 def wheel(name, version, code=None, cudart=None, abi="cxx", tag=None, **options):
     """A pure wheel or, given `code` such as "7.0 8.0", one with a CUDA extension linked to torch."""
     if code is None:
-        return make_wheel(name, version, **options)
+        return make_wheel(name, version, tag=tag or "py3-none-any", **options)
     library = make_library(
         code,
         needed=["libtorch_cpu.so"] * bool(abi) + [f"libcudart.so.{cudart}"] * bool(cudart),

@@ -97,3 +97,29 @@ def test_a_split_pairs_platforms_by_variant(fleet):
         "cu118": ["node07"],
         "cu128": ["desk", "pc"],
     }
+
+
+KEPLER_ON_WINDOWS = ("win", "K80", "472.12", "windows-x86_64")
+
+
+def test_a_hint_about_pins_holds_on_every_platform(fleet):
+    hints = fleet([PASCAL, KEPLER_ON_WINDOWS], "torch==2.16.0", "--json").json["error"]["hints"]
+
+    assert hints[0].startswith('this works: gpuenv resolve "torch==2.7.1"')
+
+
+def test_a_pin_is_relaxed_once_for_all_platforms(fleet):
+    plan = fleet([PASCAL, KEPLER_ON_WINDOWS], "torch==2.16.0", "--relax", "--json").json
+
+    assert torch_of(plan) == ["2.7.1", "2.7.1+cu118"]
+    assert [w for w in plan["warnings"] if "relaxed" in w] == ["relaxed: torch==2.16.0 -> torch==2.7.1"]
+
+
+def test_a_split_names_its_machines_and_warns_of_an_old_torch(fleet):
+    result = fleet([P40, BLACKWELL], "torch", "--split")
+
+    assert sorted(line.split(", ")[1] for line in result.out.splitlines() if "Group" in line) == [
+        "desk",
+        "node07",
+    ]
+    assert "more than 12 months behind torch 2.16.0" in result.err

@@ -39,7 +39,10 @@ def test_scenario(name, resolve, publish):
     packages = {package["name"]: package for package in plan["packages"]}
     assert {name: result.versions.get(name) for name in scenario["versions"]} == scenario["versions"]
     assert not set(scenario.get("absent", [])) & set(packages)
-    assert {gpu["runs"] for gpu in plan["gpus"]} <= {scenario.get("runs", "native")}
+    runs = scenario.get("runs", "native")
+    assert [gpu["runs"] for gpu in plan["gpus"]] == (
+        [runs] * len(plan["gpus"]) if isinstance(runs, str) else runs
+    )
     for key in {"variant", "oldest_driver"} & set(scenario):
         assert plan[key] == scenario[key]
     for key, field in (("sources", "source"), ("evidence", "evidence"), ("reasons", "reason")):

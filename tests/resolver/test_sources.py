@@ -146,3 +146,30 @@ def test_offline_with_nothing_cached_still_gives_the_newest(resolve, monkeypatch
     )
 
     assert result.versions == {"torch": "2.16.0", "torchvision": "0.29.2"}
+
+
+def test_a_warning_of_uvs_outlives_the_cache(resolve, publish):
+    publish("small", "1")
+
+    first, second = (resolve("small[missing]").json["warnings"] for _ in range(2))
+
+    assert first == second
+    assert "does not have an extra named `missing`" in first[0]
+
+
+def test_a_release_that_clashes_with_a_pin_is_not_read(resolve, publish, indexes):
+    publish("small", "1")
+    for version, wanted in (("0.0.30", "small"), ("0.0.31", "small>1")):
+        publish("xformers", version, code="8.0", cudart=12, requires=["torch==2.7.1", wanted])
+
+    result = resolve("xformers", "small==1", gpus=["A100"], driver="580.95")
+
+    assert result.versions["xformers"] == "0.0.30"
+    fitting, clashing = (sum(v in request.path for request in indexes.requests) for v in ("0.0.30", "0.0.31"))
+    assert clashing < fitting
+
+
+def test_a_search_that_gives_up_does_not_claim_that_nothing_fits(resolve, monkeypatch):
+    monkeypatch.setattr("gpuenv.resolver.search._MAX_ROUNDS", 1)
+
+    assert "no answer settled" in resolve("torch", gpus=["A100"]).json["error"]["message"]

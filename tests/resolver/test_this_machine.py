@@ -29,3 +29,17 @@ def test_an_amd_card_is_named_with_the_variant_to_ask_for(computer, indexes):
     assert unasked["variant"] == "cpu"
     assert "ask for `--variant rocm" in " ".join(unasked["warnings"])
     assert (asked["variant"], [gpu["runs"] for gpu in asked["gpus"]]) == ("rocm7.2", ["unknown"])
+
+
+def test_an_amd_card_is_not_called_native_or_given_intels_build(computer, indexes):
+    computer.pci("1002", "74a1", kind="0x120000")
+    request = ["resolve", "torch", "--python-version", "3.12", "--variant"]
+
+    code, strict = computer.gpuenv(*request, "rocm7.2", "--strict")
+    _, wrong = computer.gpuenv(*request, "xpu")
+
+    assert code == 1
+    assert "is `unknown`" in strict["error"]["message"]
+    assert [gpu["runs"] for gpu in wrong["gpus"]] == ["no"]
+    assert "the xpu build does not use it: ask for `--variant rocm" in " ".join(wrong["warnings"])
+    assert "unknown" not in " ".join(wrong["warnings"])

@@ -144,6 +144,8 @@ def pip_environment(sources: Sources) -> dict[str, str]:
         "RETRIES": str(sources.retries),
     }
     variables = _without("PIP_", _KEPT_PIP_VARIABLES) | _proxy_variables(sources)
+    if sources.cert:  # inside pip, requests lets this variable override `--cert`
+        variables["REQUESTS_CA_BUNDLE"] = sources.cert
     return variables | {f"PIP_{name}": value for name, value in settings.items() if value}
 
 
@@ -204,6 +206,7 @@ def _named_indexes(sources: Sources) -> tuple[list[dict[str, Any]], dict[str, st
         tables.append({"name": f"gpuenv{number}", "url": bare, **role})
         if login:
             variables[f"UV_INDEX_GPUENV{number}_USERNAME"] = login.user
+        if login and login.password:  # an empty one would keep uv from looking in ~/.netrc
             variables[f"UV_INDEX_GPUENV{number}_PASSWORD"] = login.password
     return tables, variables
 

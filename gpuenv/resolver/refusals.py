@@ -74,7 +74,7 @@ def refuse(
             f"the search for fixes stopped after {HINT_SECONDS} s; a second run, or `--relax`, gets further"
         )
     catalog = chooser.family.catalog
-    unreached = [catalog.torch_index_error, *chooser.fitter.files.unreachable.values()]
+    unreached = [catalog.torch_index_error, catalog.pypi_error, *chooser.fitter.files.unreachable.values()]
     doubts = [f"this answer lacks an index: {error.message}" for error in unreached if error]
     if any(host_kind(gpu) == "jetson" for gpu in chooser.target.gpus):
         hints.append("before JetPack 7, a Jetson needs NVIDIA's own torch wheel: pass its path or URL")

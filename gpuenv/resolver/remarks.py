@@ -131,6 +131,7 @@ class Remarks:
                         f"{title} could not be reached, so gpuenv's shipped data stands in, and newer builds "
                         f"may exist: {error.message}"
                     )
+        yield from self.chooser.context.client.doubts
         yield from unread_remarks(self.chooser.context)
         for host, error in self.chooser.fitter.files.unreachable.items():
             yield f"prebuilt wheels on {host} were not considered: {error.message}"

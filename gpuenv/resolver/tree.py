@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 from gpuenv import cache
 from gpuenv.errors import GpuenvError, NetworkError, ToolError
 from gpuenv.index.client import IndexClient
+from gpuenv.index.faults import TRUST_AUTHORITY
 from gpuenv.index.urls import is_local
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.context import Host
@@ -25,9 +26,6 @@ from gpuenv.text import redact
 from gpuenv.tools import run_uv, uv_platform
 
 RESULT_MAX_AGE_SECONDS = 600
-_NOT_FOUND = re.compile(
-    r"there are no versions of ([\w.-]*\w)|([\w.-]+) was not found in the package registry"
-)
 _WORTH_TELLING = re.compile(
     r"^warning: (?!.*\.whl` does not have)(.*(?:yanked|does not have an extra).*)", re.MULTILINE
 )
@@ -127,11 +125,13 @@ class Uv:
         if key not in self._answers:
             kept = cache.load("resolutions", redact(key), RESULT_MAX_AGE_SECONDS) if lasting else None
             self._answers[key] = kept if kept and isinstance(kept, list) else self._run(job)
-            if lasting and self._answers[key] is not kept:
+            if lasting and self._answers[key] is not kept and not self.client.doubts:
                 cache.store("resolutions", redact(key), self._answers[key])
         return self._answers[key]
 
     def _run(self, job: Job) -> list[str]:
+        from gpuenv.index.second_look import UV_LOG, look_again
+
         with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
             stubs = {
                 name: f"{name} @ {stub_wheel(name, *stub, Path(folder)).as_uri()}"
@@ -157,12 +157,10 @@ class Uv:
                 self.client.sources,
                 stdin="\n".join(job.requirements),
                 cwd=folder,
-                environment=environment,
+                environment=environment | UV_LOG,
             )
+        look_again(self.client, done.stderr, re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout))
         if done.returncode:
-            # uv takes a proxy's sign-in page for an empty project; our own client knows better, and raises.
-            for names in _NOT_FOUND.findall(done.stderr):
-                self.client.project("".join(names))
             sources = self.client.sources
             indexes = (*sources.extra_index_urls, *filter(None, [sources.index_url]))
             raise _failure(
@@ -173,6 +171,7 @@ class Uv:
 
 def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:
     """`blind`: uv saw only its cache, so what it calls missing may well exist."""
+    stderr = re.sub(r"(?m)^(DEBUG|INFO|WARN) .*", "", stderr)
     lines = [line.strip() for line in stderr.splitlines() if line.strip()]
     start = next((number for number, line in enumerate(lines) if line.startswith("error:")), 0)
     first, *rest = (
@@ -185,13 +184,16 @@ def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:
     if failure.unbuildable:
         return failure
     if _NETWORK_TROUBLE.search(stderr) or (blind and _MISSING.search(stderr)):
+        hint = "check the network and the index settings; with `--offline`, only the cache is used"
         return NetworkError(
             "uv could not reach what the other packages need",
             details=[first, *failure.details],
-            hints=["check the network and the index settings; with `--offline`, only the cache is used"],
+            hints=[TRUST_AUTHORITY if "invalid peer certificate" in stderr else hint],
         )
     if first.startswith("No solution found"):
         return failure
+    if "deserialize cache entry" in stderr:
+        return ToolError("uv's cache is damaged", details=[first], hints=["run `uv cache clean`"])
     return ToolError(
         f"uv could not resolve the other packages: {first}",
         details=failure.details,

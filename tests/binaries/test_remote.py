@@ -3,9 +3,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuenv.binaries.measure import measure_wheels
+from gpuenv import cache_upkeep
 from gpuenv.binaries.model import DamagedFileError, Linkage
-from gpuenv.binaries.records import MeasuredWheels
+from gpuenv.binaries.records import MeasuredWheels, Measurement
 from gpuenv.binaries.remote import WheelReader
 from gpuenv.errors import NetworkError
 from gpuenv.index.client import IndexClient
@@ -175,25 +175,14 @@ def test_a_bad_transfer_is_told_from_a_wheel_that_was_published_broken(server):
         WheelReader(connect(server)).linkage(file)
 
 
-def test_measuring_for_the_shipped_data(server, tmp_path):
-    def release(version, arch, **options):
-        return publish(
-            server, {"a.so": make_library(arch, needed=["libcudart.so.12"])}, version=version, **options
-        )
-
-    release("0.9", "6.0")
-    first = release("1.0", "7.0")
-    assert measure_wheels(connect(server), ["demo"], tmp_path) == [first.filename]
-    newer = [release("1.1", "7.5", sha256=False), release("1.2", "8.0")]
-    release("1.2", "8.0", tag="cp311-cp311-win_amd64")
-    release("1.3rc1", "9.0")
-    assert measure_wheels(connect(server), folder=tmp_path) == [file.filename for file in newer]
-    assert measure_wheels(connect(server), folder=tmp_path) == []
-
+def test_a_shipped_measurement_costs_no_request(server, tmp_path):
+    file = publish(server, {"a.so": make_library("7.0", needed=["libcudart.so.12"])})
+    first, shipped = WheelReader(connect(server)), MeasuredWheels(tmp_path)
+    shipped.save({file: Measurement(first.linkage(file), first.libraries("demo", file))})
+    cache_upkeep.clear()
     server.requests.clear()
-    reader = WheelReader(connect(server), MeasuredWheels(tmp_path))
-    assert [str(reader.libraries("demo", file)[0].code) for file in (first, newer[1])] == ["7.0", "8.0"]
-    assert reader.linkage(first).cuda_major == 12
+    reader = WheelReader(connect(server), shipped)
+    assert (str(reader.libraries("demo", file)[0].code), reader.linkage(file).cuda_major) == ("7.0", 12)
     assert server.requests == []
 
 

@@ -183,7 +183,9 @@ def test_an_unlisted_package_with_a_library_for_each_cuda(paths, cuda, expected)
 )
 def test_real_wheels_as_measured(project, version, driver, cuda, expected):
     shipped = MeasuredWheels()
-    files = [file for file in shipped.files(project) if file.version == version]
+    files = [
+        file for file in shipped.files(project) if file.version == version and "aarch64" not in file.filename
+    ]
     assert files
     for file in files:
         expect(shipped.find(file).libraries, expected, driver, cuda, version=version)
@@ -198,9 +200,10 @@ def test_bitsandbytes_of_unknown_version_beside_a_cuda_that_it_lacks():
 
 
 @pytest.mark.parametrize("table", sorted(MEASURED_DIR.glob("*.json")), ids=lambda path: path.stem)
-def test_every_shipped_wheel_runs_on_a_t4(table):
+def test_every_shipped_wheel_runs_on_a_t4_or_a_gh200(table):
     shipped = MeasuredWheels()
     for file in shipped.files(table.stem):
         found = shipped.find(file).libraries
-        assert verdict(found, "7.5", "620").runs == "native", file.filename
+        gpu = "9.0" if "aarch64" in file.filename else "7.5"
+        assert verdict(found, gpu, "620").runs == "native", file.filename
     assert "://" not in table.read_text()

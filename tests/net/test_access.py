@@ -69,7 +69,7 @@ def test_netrc_has_the_password_of_a_user_named_in_the_url(server, connect):
     server.login = "bob:pw"
     server.publish(*DEMO)
     (Path.home() / ".netrc").write_text("machine 127.0.0.1 login bob password pw\n")
-    assert len(connect(index_url=server.index_url.replace("://", "://bob@")).project("demo")) == 1
+    assert_both_get_through(connect(index_url=server.index_url.replace("://", "://bob@")))
 
 
 def test_netrcs_default_entry_is_for_the_users_indexes_only(server, connect):

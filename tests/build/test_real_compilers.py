@@ -191,6 +191,7 @@ def test_the_traps_of_tiny_cuda_nn_and_of_gaussian_splatting(build, torch_214, t
     """
     uses = """
         #include <ATen/Dispatch.h>
+        #include <ATen/core/DeprecatedTypeProperties.h>
         #include <cuda.h>
         #include <nvrtc.h>
         void uses(const at::DeprecatedTypeProperties& type, int* n) {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -98,7 +99,7 @@ def nearest_tool_table(tool: str) -> tuple[Path, dict[str, Any]] | None:
 def read_tool_table(path: Path, tool: str) -> dict[str, Any] | None:
     text = read_text(path, limit=MAX_CONFIG_BYTES)
     shared = path.name == "pyproject.toml"
-    if shared and f"tool.{tool}" not in text and "[tool]" not in text:
+    if shared and not re.search(rf"tool\W*(\]|=|\.\W*{tool}\b)", text):
         return None  # nothing for us, so a mistake in it does not matter either
     document = parse_toml(text, path)
     tools = document.get("tool")

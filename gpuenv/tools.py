@@ -14,6 +14,7 @@ from gpuenv.cache import cache_dir
 from gpuenv.errors import ToolError
 from gpuenv.folders import cache_home, is_writable
 from gpuenv.index.credentials import authority_files
+from gpuenv.index.defaults import pypi_url
 from gpuenv.index.installer_settings import uv_config_tables
 from gpuenv.index.model import Sources
 from gpuenv.index.urls import absolute_path, is_local, split_login
@@ -33,6 +34,8 @@ _KEPT_UV_VARIABLES = (
     *("UV_NO_PROGRESS", "UV_HTTP_CONNECT_TIMEOUT", "UV_LOCK_TIMEOUT", "UV_CREDENTIALS_DIR", "UV_GIT_LFS"),
 )
 _KEPT_PIP_VARIABLES = ("PIP_CACHE_DIR", "PIP_NO_CACHE_DIR", "PIP_KEYRING_PROVIDER", "PIP_PROGRESS_BAR")
+# PyPI's files never change. Behind a proxy that drops that header, each run would read them again.
+_PYPI_CACHING = {"cache-control.files": "max-age=365000000, immutable"}
 _MANYLINUX_KNOWN_TO_UV = (17, 28, *range(31, 41))
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
@@ -194,9 +197,10 @@ def _reachable_links(sources: Sources) -> list[str]:
 
 def _named_indexes(sources: Sources) -> tuple[list[dict[str, Any]], dict[str, str]]:
     """uv's `[[index]]` tables, and the variables that carry their credentials."""
-    roles: list[tuple[str, dict[str, bool]]] = [(url, {}) for url in sources.extra_index_urls]
+    roles: list[tuple[str, dict[str, object]]] = [(url, {}) for url in sources.extra_index_urls]
     if sources.index_url:
-        roles.append((sources.index_url, {"default": True}))
+        is_pypi = sources.index_url.rstrip("/") == pypi_url()
+        roles.append((sources.index_url, {"default": True, **(_PYPI_CACHING if is_pypi else {})}))
     # An explicit index supplies no package, but uv uses its credentials for other URLs on its host.
     others = (*_wheel_hosts(sources), *sources.find_links)
     roles += [(url, {"explicit": True}) for url in others if split_login(url)[1]]

@@ -17,11 +17,9 @@ from gpuenv.hardware.fleet import describe_group, group_machines
 from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
-from gpuenv.index.variants import variant_in_label
 from gpuenv.plan import GpuVerdict, Package, Problem
 from gpuenv.resolver import check_packages
-from gpuenv.resolver.checking import Findings
-from gpuenv.target import Gpu, Machine, PythonVersion, Target
+from gpuenv.target import Machine, PythonVersion, Target
 
 T = TypeVar("T")
 _LOCK_AGAIN = "add that machine to the command in the lock's header, and run it again"
@@ -84,24 +82,8 @@ def _once(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
 
 
-def check_pins(packages: Sequence[Package], target: Target, client: IndexClient) -> Findings:
-    """For a target on one platform. A build for AMD's or Intel's GPUs gets the verdict `unknown`."""
-    findings = check_packages(packages, target, client)
-    label = next((package.version for package in packages if package.name == "torch"), "")
-    variant = variant_in_label(label) or ""
-    if target.devices or not variant.startswith(("rocm", "xpu")):
-        return findings
-    others = _once(gpu for machine in target.machines for gpu in machine.other_gpus)
-    gpus = (
-        GpuVerdict(Gpu(name, None), Runs.UNKNOWN if variant.startswith(kind) else Runs.NO)
-        for name, kind in others
-    )
-    unknown = f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code"
-    return Findings(findings.problems, [*findings.warnings, unknown], tuple(gpus))
-
-
 def _judge(packages: Sequence[Package], target: Target, client: IndexClient, result: CheckResult) -> None:
-    findings = check_pins(packages, target, client)
+    findings = check_packages(packages, target, client)
     result.problems += findings.problems
     result.warnings += findings.warnings
     result.gpus += findings.gpus

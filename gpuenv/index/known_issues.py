@@ -35,6 +35,13 @@ def bad_pair(cuda: CudaVersion, gpu: Capability) -> str | None:
     return next((str(row["problem"]) for row in rows), None)
 
 
+def bad_glibc(torch: Version, glibc: str) -> str | None:
+    rows = (
+        row for row in _rows()["bad_glibc"] if admits(row["torch"], torch) and admits(row["glibc"], glibc)
+    )
+    return next((str(row["problem"]) for row in rows), None)
+
+
 def caveats(torch: Version, gpu: Capability) -> list[str]:
     return [
         row["problem"]

@@ -114,7 +114,7 @@ def _has_only_folders(sources: Sources) -> bool:
 def _failure(tool: str, output: str, sources: Sources) -> GpuenvError:
     lines = [line.rstrip() for line in redact(output).splitlines() if line.strip()]
     first = next((n for n, line in enumerate(lines) if re.match(r"(?i)\W*error|\s*\xd7", line)), 0)
-    details = lines[first:][-_MAX_OUTPUT_LINES:]
+    details = _without_frames(lines[first:])[-_MAX_OUTPUT_LINES:]
     for pattern, kind, cause, hint in _CAUSES:
         if re.search(pattern, " ".join(" ".join(lines[first:]).split())):
             if kind is NetworkError and _has_only_folders(sources):
@@ -123,6 +123,14 @@ def _failure(tool: str, output: str, sources: Sources) -> GpuenvError:
             return kind(f"nothing was installed: {cause}", details=details, hints=[hint])
     hint = f"mend what {tool} reports above, and {_AGAIN}"
     return ToolError(f"nothing was installed: {tool} failed", details=details, hints=[hint])
+
+
+def _without_frames(lines: list[str]) -> list[str]:
+    """pip lets some network faults out as tracebacks; only their last lines tell anything."""
+    frames = (
+        r"(?m)^(Traceback \(most recent call last\):\n(  .*\n)*|(During handling of|The above exception).*\n)"
+    )
+    return re.sub(frames, "", "\n".join([*lines, ""])).splitlines()
 
 
 def _write_pins(lines: Iterable[str], stage: Path) -> Path:

@@ -210,9 +210,9 @@ def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
 
 
 def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) -> Plan:
-    from gpuenv.formats.checking import check_pins
+    from gpuenv.resolver import check_packages
 
-    findings = check_pins(plan.packages, plan.target, client)
+    findings = check_packages(plan.packages, plan.target, client)
     faults = [problem.message for problem in findings.problems]
     if strict and not faults:
         doubts = (verdict for verdict in findings.gpus if verdict.runs is not Runs.NATIVE)

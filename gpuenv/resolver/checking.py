@@ -11,7 +11,6 @@ from gpuenv.binaries.verdict import Verdict
 from gpuenv.compat import Runs
 from gpuenv.errors import NetworkError
 from gpuenv.hardware.fleet import describe_group
-from gpuenv.index import known_issues
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
@@ -24,7 +23,7 @@ from gpuenv.resolver.context import Context
 from gpuenv.resolver.demand import adopt
 from gpuenv.resolver.family import cuda_of
 from gpuenv.resolver.model import Aspect, Misfit, Need, Query, Release, describe
-from gpuenv.resolver.planning import gpu_verdicts
+from gpuenv.resolver.planning import gpu_verdicts, other_gpu_verdicts
 from gpuenv.resolver.verdicts import doubt, measured_verdicts
 from gpuenv.resolver.wheels import file_at
 from gpuenv.target import Device, Machine, Target
@@ -83,15 +82,19 @@ class _Check:
                     raise
                 self._unknown(package, error.message)
         gpus = gpu_verdicts(self.target, self.runs) if self.runs else ()
+        label = self.packages["torch"].version if "torch" in self.packages else ""
+        variant = variant_in_label(label) or ""
+        if variant.startswith(("rocm", "xpu")) and not self.target.devices:
+            gpus = other_gpu_verdicts(self.target, variant)
+            self.warnings.append(
+                f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code"
+            )
         return Findings(self.problems, list(dict.fromkeys(self.warnings)), gpus)
 
     def _torch(self, torch: Build) -> None:
         verdicts = self.family.verdicts(torch)[0]
         self._report("torch", describe(torch), verdicts, "cpu-build" if torch.variant == "cpu" else None)
-        cuda = cuda_of(torch)
-        for device in self.target.devices:
-            if cuda and (problem := known_issues.bad_pair(cuda, device.capability)):
-                self.warnings.append(f"{describe(torch)} has a known fault on {device.gpu}: {problem}")
+        self.warnings += self.family.known_faults(torch)
         for limit in self.family.forgotten_limits(torch):
             other = self.packages.get(limit.requirement.name)
             if other and other.version and not admits(str(limit.requirement.specifier), other.version):

@@ -8,13 +8,14 @@ from packaging.version import Version
 
 from gpuenv.binaries.verdict import Verdict
 from gpuenv.compat import CudaVersion, Runs, Support, runtime_support
+from gpuenv.index import known_issues
 from gpuenv.index.catalog import Build
 from gpuenv.index.known_issues import ForgottenLimit, accepts_any_minor, forgotten_limits
 from gpuenv.index.variants import public_version, variant_in_label
 from gpuenv.plan import Evidence
 from gpuenv.request import Location
 from gpuenv.resolver.context import Context, Host
-from gpuenv.resolver.model import Need, Query
+from gpuenv.resolver.model import Need, Query, describe
 from gpuenv.resolver.verdicts import (
     Verdicts,
     foreign_verdicts,
@@ -49,6 +50,7 @@ class Family:
         self.catalog = context.catalog(target.platform)
         self.host = Host(target)
         self.devices = target.devices
+        self._newest_glibc = ".".join(map(str, max({m.glibc or () for m in target.machines})))
         self.corrections: dict[str, str | None] = {}
         """By URL: the true variant of a file whose name suggested another."""
         self._installable = context.installable.setdefault((target.python, target.platform, target.glibc), {})
@@ -69,6 +71,14 @@ class Family:
     def forgotten_limits(self, torch: Build) -> list[ForgottenLimit]:
         oldest_gpu = min((device.capability for device in self.devices), default=None)
         return forgotten_limits(torch.version, self.host.platform, oldest_gpu if cuda_of(torch) else None)
+
+    def known_faults(self, torch: Build) -> list[str]:
+        cuda = cuda_of(torch)
+        found = [(d.gpu, known_issues.bad_pair(cuda, d.capability)) for d in self.devices] if cuda else []
+        faults = [f"on {gpu}: {problem}" for gpu, problem in found if problem]
+        if self._newest_glibc and (problem := known_issues.bad_glibc(torch.version, self._newest_glibc)):
+            faults.append(f"with glibc {self._newest_glibc}: {problem}")
+        return [f"{describe(torch)} has a known fault {fault}" for fault in dict.fromkeys(faults)]
 
     def settled(self, build: Build) -> Build:
         if build.variant == "" or build.file.url in self.corrections:

@@ -11,7 +11,6 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpuenv.compat import Runs
-from gpuenv.index import known_issues
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.variants import public_version
 from gpuenv.resolver.family import Family, cuda_of
@@ -71,11 +70,8 @@ class FamilyPicker:
                 reason = f"torch {torch.version} needs {limit.requirement} ({limit.problem})"
                 return Misfit("dependency", f"{reason}, and you ask for {name}{wanted}")
         compromises = costs(verdicts)
-        for device in family.devices if cuda else ():
-            if cuda and (problem := known_issues.bad_pair(cuda, device.capability)):
-                compromises[Cost.KNOWN_BAD] = (
-                    f"{describe(torch)} has a known fault on {device.gpu}: {problem}"
-                )
+        if faults := family.known_faults(torch):
+            compromises[Cost.KNOWN_BAD] = "; ".join(faults)
         kept = public_version(query.preferred.get("torch", ""))
         if kept and kept != torch.version:
             compromises[Cost.OTHER_TORCH] = ""

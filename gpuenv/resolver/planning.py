@@ -61,7 +61,7 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
         target=target,
         variant=stack.torch.variant if stack else None,
         packages=tuple(packages),
-        gpus=gpus or _other_gpus(target, stack.torch.variant if stack else None),
+        gpus=gpus or other_gpu_verdicts(target, stack.torch.variant if stack else None),
         oldest_driver=_oldest_driver(target, cuda, any(v.runs is Runs.JIT for v in gpus)) if cuda else None,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=tuple(remarks.notes()),
@@ -138,7 +138,7 @@ def gpu_verdicts(target: Target, verdicts: Iterable[Mapping[Device, Runs]]) -> t
     )
 
 
-def _other_gpus(target: Target, variant: str | None) -> tuple[GpuVerdict, ...]:
+def other_gpu_verdicts(target: Target, variant: str | None) -> tuple[GpuVerdict, ...]:
     others = dict.fromkeys(gpu for machine in target.machines for gpu in machine.other_gpus)
     return tuple(
         GpuVerdict(Gpu(name, None), Runs.UNKNOWN if variant.startswith(kind) else Runs.NO)

@@ -62,9 +62,11 @@ def install(gpuenv, *arguments):
 
 
 @pytest.mark.parametrize("fault", [cut_after(1000, reset=True), sign_in_page(), status(503)])
-def test_a_failed_download_changes_nothing(gpuenv, server, env, working, fault):
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_a_failed_download_changes_nothing(gpuenv, server, env, working, fault, installer):
     server.fail_always(WHEEL, fault)
-    result = install(gpuenv, "--python", env.prefix)
+    result = install(gpuenv, "--python", env.prefix, "--installer", installer)
+    assert "Traceback" not in result.err
     assert (result.code, snapshot(env.prefix)) == (3, working)
     assert "nothing was installed: a " in result.err
 

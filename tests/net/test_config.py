@@ -69,6 +69,14 @@ def test_version_1_is_read_from_a_folder_below(tmp_path, monkeypatch, encoding):
     assert {name: getattr(sources, name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    "start", ['[tool."gpuenv"]\n', "[ tool . gpuenv ]\n", "[tool]\ngpuenv.", "tool.gpuenv."]
+)
+def test_every_spelling_of_the_table_is_read(start):
+    Path("pyproject.toml").write_text(f"{start}retries = 7")
+    assert load_config().index == {"retries": 7}
+
+
 def test_a_project_adds_to_the_users_file_and_the_variable_replaces_both(tmp_path, monkeypatch):
     user = Path(os.environ["XDG_CONFIG_HOME"], "gpuenv", "gpuenv.toml")
     user.parent.mkdir()

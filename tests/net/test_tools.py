@@ -108,3 +108,16 @@ def test_offline_pip_gets_local_sources_only(server, connect, tmp_path):
     environment = pip_environment(connect(find_links=[server.url, "."], offline=True).sources)
     assert (environment["PIP_NO_INDEX"], environment["PIP_FIND_LINKS"]) == ("1", tmp_path.as_uri())
     assert server.url not in str(environment)
+
+
+@pytest.mark.parametrize("is_pypi", [True, False])
+def test_only_pypis_files_are_taken_never_to_change(server, connect, monkeypatch, is_pypi):
+    server.publish(*make_wheel("demo", "1.0"))
+    if is_pypi:
+        monkeypatch.setattr("gpuenv.tools.pypi_url", lambda: server.index_url.rstrip("/"))
+    client = connect()
+    compiled(client)
+    before = len(server.paths("*.whl"))
+
+    assert compiled(client).stdout == "demo==1.0\n"
+    assert (len(server.paths("*.whl")) == before) == is_pypi

@@ -15,7 +15,7 @@ from gpuenv.build.compilation import Source, compile_wheel
 from gpuenv.build.compilers import this_platform
 from gpuenv.build.editable import make_editable
 from gpuenv.build.jobs import job_count
-from gpuenv.build.order import Order, cuda_to_use, target_here
+from gpuenv.build.order import Order, compiler_prefixes, cuda_to_use, target_here
 from gpuenv.build.project import Project
 from gpuenv.build.recipes import load_recipe
 from gpuenv.build.wheel_files import sha256_of
@@ -188,11 +188,12 @@ def build_wheel(package: Package, env: Environment, target: Target, client: Inde
     return build(package, env, target, client).wheel
 
 
-def check_buildable(plan: Plan, client: IndexClient) -> None:
+def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = None) -> None:
     """Fetch each source and its compilers, and try the compilers, before torch's gigabytes are downloaded."""
     torch = plan.package("torch")
     version = torch.version if torch else "0"
     torch_cuda = CudaVersion.of_variant(plan.variant or "")
+    prefixes = compiler_prefixes(env) if env else []
     for package in (package for package in plan.packages if package.source == "build"):
         target = target_here(package.name, plan.target)
         recipe = load_recipe(package.companion or package.name, torch_cuda, version)
@@ -200,6 +201,8 @@ def check_buildable(plan: Plan, client: IndexClient) -> None:
         location = _location(package, client)
         project = sources.project_in(sources.complete_tree(location, client, recipe.libraries), location)
         cuda = cuda_to_use(package.name, recipe, project, torch_cuda, target)
-        choices = toolchain.choose(package.name, cuda, version, target, recipe, client.sources)
+        choices = toolchain.choose(package.name, cuda, version, target, recipe, client.sources, prefixes)
         _, tools = toolchain.prepare(choices, client)
         libraries.add_others(tools, recipe.libraries, project, client)
+        if env:
+            libraries.add_python_headers(tools, env, client)

@@ -11,7 +11,7 @@ from gpuenv.build.jobs import job_count
 from gpuenv.build.project import Project
 from gpuenv.build.recipes import Recipe, fill_in, load_recipe
 from gpuenv.build.stand_in import Corrections, Toolchain
-from gpuenv.build.torch_build import TorchBuild, find_torch
+from gpuenv.build.torch_build import TorchBuild, find_torch, nvidia_folders
 from gpuenv.compat import CudaVersion
 from gpuenv.errors import InputError, NoSolutionError
 from gpuenv.index.client import IndexClient
@@ -29,6 +29,13 @@ def target_here(name: str, target: Target) -> Target:
             hints=["run the same command on one of those machines"],
         )
     return target.on(platform)
+
+
+def compiler_prefixes(env: Environment) -> list[Path]:
+    """Where the environment may have compilers of its own, from conda or from NVIDIA's wheels."""
+    above_sites = (site.parents[2] for site in env.site_dirs if len(site.parents) > 2)
+    wheels = (folder for site in env.site_dirs for folder in nvidia_folders(site))
+    return list(dict.fromkeys([env.prefix, *above_sites, *wheels]))
 
 
 def cuda_to_use(
@@ -86,19 +93,14 @@ class Order:
         return cls(name, recipe, env, torch, target, cuda, cuda is not None and has_gpu_code)
 
     @property
-    def prefixes(self) -> list[Path]:
-        """Where the environment may have compilers of its own."""
-        above_sites = (site.parents[2] for site in self.env.site_dirs if len(site.parents) > 2)
-        return list(dict.fromkeys([self.env.prefix, *above_sites, *self.torch.nvidia_folders]))
-
-    @property
     def lasting_site_dirs(self) -> list[Path]:
         """During an install the first may be a preview, which is deleted afterwards."""
         return [site for site in self.env.site_dirs if not (site / "gpuenv-preview.pth").exists()]
 
     def choices(self, client: IndexClient) -> list[toolchain.Choice]:
+        prefixes = compiler_prefixes(self.env)
         return toolchain.choose(
-            self.name, self.cuda, self.torch.version, self.target, self.recipe, client.sources, self.prefixes
+            self.name, self.cuda, self.torch.version, self.target, self.recipe, client.sources, prefixes
         )
 
     def add_libraries(self, tools: Toolchain, project: Project | None, client: IndexClient) -> None:

@@ -8,7 +8,7 @@ from gpuenv.binaries.abi import is_cuda_library, is_torch_cxx_symbol
 from gpuenv.binaries.model import Library
 from gpuenv.binaries.reader import exported_among, read_library, undefined_symbols
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.build.order import Order
+from gpuenv.build.order import Order, compiler_prefixes
 from gpuenv.build.relocation import first_with, torch_library_dirs
 from gpuenv.build.toolchain import stated_glibc
 from gpuenv.build.wheel_files import libraries_in
@@ -65,7 +65,7 @@ def _check_symbols(
     order: Order, paths: Sequence[Path], libraries: Sequence[Library], carried: Sequence[Path]
 ) -> None:
     folders = [*dict.fromkeys(path.parent for path in carried), *torch_library_dirs(order.torch)]
-    folders += [prefix / "lib" for prefix in order.prefixes if (prefix / "conda-meta").is_dir()]
+    folders += [prefix / "lib" for prefix in compiler_prefixes(order.env) if (prefix / "conda-meta").is_dir()]
     names = dict.fromkeys(name for library in libraries for name in library.needed)
     runtimes = [home / name for name in names if "cudart" in name and (home := first_with(folders, name))]
     missing = {

@@ -41,14 +41,12 @@ def _provide(
     return store.ensure(entry, announced, client.reporter, is_sound)
 
 
-def _from_conda(specs: Sequence[str], folder: Path, final: Path, client: IndexClient) -> None:
+def _from_conda(specs: Sequence[str], what: object, folder: Path, final: Path, client: IndexClient) -> None:
     sources = client.sources
     channel = toolchain_data.conda_channel(sources)
     mirror_hint = "point GPUENV_CONDA_CHANNEL at a mirror of conda-forge, or install or `module load` it"
     if channel is None:
-        raise NetworkError(
-            f"{specs[0]} is not in the cache, and conda-forge is switched off", hints=[mirror_hint]
-        )
+        raise NetworkError(f"cannot fetch {what}: conda-forge is switched off", hints=[mirror_hint])
     variables = dict(os.environ)
     if sources.proxy:
         variables |= {"HTTPS_PROXY": sources.proxy, "HTTP_PROXY": sources.proxy}
@@ -128,7 +126,7 @@ def provide_cuda(offer: Offer, client: IndexClient) -> Cuda:
         elif offer.provider == "pypi":
             _from_pypi([f"{name}=={offer.release}.*" for name in packages], folder, client)
         else:
-            _from_conda([*packages, f"cuda-version {offer.release}.*"], folder, entry, client)
+            _from_conda([*packages, f"cuda-version {offer.release}.*"], offer, folder, entry, client)
 
     _provide(entry, offer, fill, client, lambda folder: _nvcc_in(folder).is_file())
     if cuda := inspect_cuda(_nvcc_in(entry)):
@@ -148,7 +146,7 @@ def provide_conda(specs: Sequence[str], what: str, marker: str, client: IndexCli
     return _provide(
         entry,
         f"{what} from conda-forge",
-        lambda folder: _from_conda(specs, folder, entry, client),
+        lambda folder: _from_conda(specs, what, folder, entry, client),
         client,
         lambda folder: any(folder.glob(marker)),
     )

@@ -103,7 +103,7 @@ def _stage(
 
         torch = None if plan.package("torch") else changes.before.get("torch")
         kept = [Package("torch", torch.version)] if torch else []
-        check_buildable(replace(plan, packages=(*kept, *plan.packages)), client)
+        check_buildable(replace(plan, packages=(*kept, *plan.packages)), client, env)
     if wheels:
         client.reporter.status(f"Fetching {len(wheels)} package{'s' * (len(wheels) > 1)} with {backend.name}")
         stage_all(backend, wheels)

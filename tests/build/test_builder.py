@@ -18,7 +18,7 @@ from gpuenv.build.project import Project
 from gpuenv.build.sandbox import build_requirements
 from gpuenv.build.torch_build import find_torch
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import InputError, NoSolutionError
+from gpuenv.errors import GpuenvError, InputError, NoSolutionError
 from gpuenv.install.environment import find_environment
 from gpuenv.plan import Package, Plan
 from gpuenv.reporting import SILENT
@@ -193,6 +193,29 @@ def test_a_plan_that_cannot_be_compiled_is_refused_before_any_download(bare_mach
     with pytest.raises(NoSolutionError, match="must be compiled with CUDA 11") as refusal:
         check_buildable(Plan(a30(), "cu113", (Package("torch", "1.12.1+cu113"), package)), client)
     assert "module load cuda/11.3" in refusal.value.hints[0]
+
+
+def demo_plan(demo):
+    package = Package("demo", "1.0", "build", location=Location("directory", str(demo)))
+    return Plan(a30(), "cu126", (Package("torch", "2.7.1"), package))
+
+
+@pytest.mark.parametrize("place", [".", "lib/python{}.{}/site-packages/nvidia/cuda_nvcc"])
+def test_the_early_check_finds_the_environments_own_nvcc(bare_machine, demo, client, tmp_path, place):
+    folder = fake_torch_environment(tmp_path / "env")
+    with pytest.raises(NoSolutionError, match="must be compiled with CUDA 12"):
+        check_buildable(demo_plan(demo), client, find_environment(str(folder)))
+    write_tree(folder / place.format(*sys.version_info), fake_toolkit_files("12.9"))
+    check_buildable(demo_plan(demo), client, find_environment(str(folder)))
+
+
+def test_the_early_check_misses_python_h(bare_machine, fake_toolkit, demo, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_HOME", str(fake_toolkit))
+    folder = fake_torch_environment(tmp_path / "env")
+    headerless = "import sysconfig; [s.update(include='/none') for s in sysconfig._INSTALL_SCHEMES.values()]"
+    write_tree(next(folder.glob("lib/*/site-packages")), {"headerless.pth": headerless + "\n"})
+    with pytest.raises(GpuenvError, match="the headers of Python"):
+        check_buildable(demo_plan(demo), client, find_environment(str(folder)))
 
 
 @pytest.mark.parametrize(

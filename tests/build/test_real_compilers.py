@@ -45,6 +45,13 @@ def torch_27(shared):
 
 
 @pytest.fixture
+def python(request):
+    """One that has torch: this one on a GPU machine without a network."""
+    has_torch = importlib.util.find_spec("torch")
+    return sys.executable if has_torch else request.getfixturevalue("torch_214") / "bin" / "python"
+
+
+@pytest.fixture
 def build(gpuenv):
     def run(source, env, *options):
         result = gpuenv("build", source, "--python", env, "-o", "out", "--json", *options)
@@ -255,9 +262,7 @@ def test_minkowski_engine_with_cuda_11(build, tmp_path):
 
 
 @pytest.mark.gpu
-def test_on_a_real_gpu_pips_build_dies_and_ours_launches(build, tmp_path, request, monkeypatch):
-    has_torch = importlib.util.find_spec("torch")
-    python = sys.executable if has_torch else request.getfixturevalue("torch_214") / "bin" / "python"
+def test_on_a_real_gpu_pips_build_dies_and_ours_launches(build, python, tmp_path, monkeypatch):
     source = write_tree(tmp_path / "doubler", SM_75_ONLY)
     ours, _ = build(source, python, "--gpu", "A30", "--gpu", "H100", "--driver", "580")
     assert gpu_code(ours) == {"8.0, 9.0, 9.0 PTX"}
@@ -283,3 +288,17 @@ def test_on_a_real_gpu_pips_build_dies_and_ours_launches(build, tmp_path, reques
     assert "no kernel image" in run_with(python, next(Path("plain").glob("*.whl")), launch).stderr
     finished = run_with(python, ours, launch)
     assert finished.stdout == "[2.0, 2.0, 2.0]\n", finished.stderr
+
+
+@pytest.mark.gpu
+def test_on_a_real_gpu_an_extension_linked_with_the_driver_reaches_it(build, python, tmp_path):
+    """The empty library that `-lcuda` may be linked against must not be the one that is loaded."""
+    ask = '#include <cuda.h>\nextern "C" int driver() { int n = 0; cuDriverGetVersion(&n); return n; }\n'
+    files = SM_75_ONLY | {
+        "setup.py": SM_75_ONLY["setup.py"].replace("extra_compile", 'libraries=["cuda"], extra_compile'),
+        "binding.cpp": BINDING + ask,
+    }
+    wheel, _ = build(write_tree(tmp_path / "doubler", files), python)
+    code = "import ctypes, doubler; print(ctypes.CDLL(doubler._C.__file__).driver())"
+    finished = run_with(python, wheel, code)
+    assert int(finished.stdout or 0) >= 13000, finished.stderr

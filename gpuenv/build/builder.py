@@ -95,10 +95,12 @@ def _record(entry: Path) -> dict[str, Any] | None:
 
 
 def _entries(order: Order, identity: object, choices: list[toolchain.Choice]) -> list[Path]:
+    recipe = asdict(order.recipe) | {"advice": None, "memory_per_job": None}
+    del recipe["independent_extensions"]  # like those two, it leaves the wheel as it is
     common = [
         RECORD_VERSION,
         identity,
-        asdict(order.recipe) | {"advice": None, "memory_per_job": None},
+        recipe,
         order.torch.identity,
         [
             str(order.env.python),

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from gpuenv import cache
 from gpuenv.build import archives, folders, store
 from gpuenv.build.diagnosis import first_error, likely_cause
+from gpuenv.build.jobs import job_count
 from gpuenv.build.order import Order
 from gpuenv.build.project import Project
 from gpuenv.build.proof import prove
@@ -73,11 +74,13 @@ def _make_wheel(
             f"{name}={value}\n" for name, value in ours.items() if name not in order.recipe.variables
         )
     asks_torch = tools.architectures and not order.recipe.first_use and "torch" in project.build_scripts
+    jobs = job_count(order.recipe.memory_per_job)
     request = {
         "backend": project.backend,
         "backend_path": project.backend_path,
         "arguments": order.arguments(tools),
         "gpus": tools.architectures.capabilities if tools.architectures and asks_torch else [],
+        "extensions_at_once": jobs if order.recipe.independent_extensions else 1,
         "output": str(output),
     }
     for step in ("requires", "wheel") if project.backend else ("wheel",):

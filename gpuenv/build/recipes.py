@@ -30,6 +30,7 @@ _KINDS: dict[str, type] = {
     "first_use": bool,
     "replace_architectures": bool,
     "same_cuda_minor": bool,
+    "independent_extensions": bool,
     "memory_per_job": float,
     "advice": str,
     "refuse": str,
@@ -59,6 +60,7 @@ class Recipe:
     first_use: bool = False
     replace_architectures: bool = True
     same_cuda_minor: bool = False
+    independent_extensions: bool = False
     memory_per_job: float = 2.5
     advice: str = ""
     refuse: str = ""

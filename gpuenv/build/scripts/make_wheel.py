@@ -50,6 +50,40 @@ def show_target_gpus(capabilities: "list[list[int]]") -> None:
     replace("get_device_capability", lambda device=None: (gpu(device).major, gpu(device).minor))
 
 
+def build_extensions_side_by_side(jobs: int) -> None:
+    """Not by setuptools' `--parallel`: its threads would share torch's compiler settings and object files."""
+    import multiprocessing.connection
+
+    setuptools_command = importlib.import_module("setuptools.command.build_ext").build_ext
+    in_turn = setuptools_command.build_extensions
+
+    def build_one(command: Any, extension: Any) -> None:
+        os.environ["MAX_JOBS"] = str(max(1, jobs // len(command.extensions)))
+        command.extensions = [extension]
+        command.build_temp = os.path.join(command.build_temp, extension.name)
+        in_turn(command)
+
+    def side_by_side(command: Any) -> None:
+        waiting = sorted(command.extensions, key=lambda extension: len(extension.sources))
+        running: "dict[Any, Any]" = {}
+        failed = False
+        while running or (waiting and not failed):
+            while waiting and not failed and len(running) < jobs:
+                process = multiprocessing.get_context("fork").Process(
+                    target=build_one, args=(command, waiting.pop())
+                )
+                process.start()
+                running[process.sentinel] = process
+            for sentinel in multiprocessing.connection.wait(list(running)):
+                process = running.pop(sentinel)
+                process.join()
+                failed = failed or process.exitcode != 0
+        if failed:
+            sys.exit(1)
+
+    setuptools_command.build_extensions = side_by_side
+
+
 def load_backend(request: "dict[str, Any]") -> Any:
     sys.path[:0] = request["backend_path"]
     module, _, attributes = request["backend"].partition(":")
@@ -67,6 +101,8 @@ def main(request_path: str) -> None:
         stop_with_parent(int(os.environ.pop("GPUENV_PARENT_PIPE")))
     if request["backend"] is None:
         importlib.import_module("setuptools")  # before anything imports distutils
+    if request["extensions_at_once"] > 1 and sys.platform == "linux":
+        build_extensions_side_by_side(request["extensions_at_once"])
     if request["gpus"]:
         show_target_gpus(request["gpus"])
     if request["backend"] is None:

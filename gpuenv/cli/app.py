@@ -1,7 +1,7 @@
 """Builds the typer application and turns errors into messages and exit codes.
 
-Each command is the function `command` in the module of its name (or that module's `app`, for a group). A
-parameter whose type is a dataclass stands for all of that class's options.
+Each command is the function `command` in the module of its name. A parameter whose type is a dataclass
+stands for all of that class's options.
 """
 
 import dataclasses
@@ -9,9 +9,7 @@ import functools
 import importlib
 import inspect
 import os
-import signal
 import sys
-import threading
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, cast
 
@@ -20,6 +18,10 @@ import typer
 from gpuenv._version import __version__
 from gpuenv.cli.output import print_error
 from gpuenv.errors import GpuenvError, InputError, from_os_error
+
+
+class _Interrupted(GpuenvError):
+    exit_code = 130
 
 
 def with_option_groups(command: Callable[..., int | None]) -> Callable[..., int | None]:
@@ -70,35 +72,43 @@ def build_app(commands: Iterable[str]) -> typer.Typer:
     )
     app.callback()(_root)
     for name in commands:
-        module = importlib.import_module(f"gpuenv.cli.{name}")
-        if hasattr(module, "app"):
-            app.add_typer(module.app, name=name)
-        else:
-            app.command(name)(with_option_groups(module.command))
+        command = importlib.import_module(f"gpuenv.cli.{name}").command
+        # Left to itself, typer cuts the summary off at the end of the line.
+        app.command(name, short_help=(command.__doc__ or "").partition("\n")[0])(with_option_groups(command))
     return app
 
 
-def _interrupt(signal_number: int, frame: object) -> None:
-    raise KeyboardInterrupt
+def _dispatch(arguments: list[str], commands: Iterable[str]) -> int:
+    if arguments[0] in ("--install-completion", "--show-completion"):
+        from gpuenv.cli.completion import set_up
+
+        return set_up(arguments[0], arguments[1:])
+    if "--ssh" in arguments:
+        from gpuenv.cli.target_options import spread_hosts
+
+        arguments = spread_hosts(arguments)
+    try:
+        return int(build_app(commands)(arguments, prog_name="gpuenv", standalone_mode=False) or 0)
+    except (SystemExit, typer.Abort) as stop:
+        # typer makes exit code 1 of the first, and an interruption of the second.
+        if isinstance(stop.__context__, BrokenPipeError | EOFError):
+            raise stop.__context__ from None
+        raise
 
 
 def invoke(arguments: list[str], commands: Iterable[str]) -> int:
-    if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, _interrupt)  # so that temporary files and half-done steps are undone
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     try:
-        app = build_app(commands)
-        if "--ssh" in arguments:
-            from gpuenv.cli.target_options import spread_hosts
-
-            arguments = spread_hosts(arguments)
-        return int(app(arguments or ["--help"], prog_name="gpuenv", standalone_mode=False) or 0)
+        code = _dispatch(arguments or ["--help"], commands)
+        if code != _Interrupted.exit_code:
+            return code
+        raise KeyboardInterrupt  # which typer caught
     except GpuenvError as error:
         failure = error
-    except (KeyboardInterrupt, typer.Abort):
-        return 130
+    except KeyboardInterrupt:
+        failure = _Interrupted("interrupted")
     except BrokenPipeError:
         raise
     except OSError as error:

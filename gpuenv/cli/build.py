@@ -35,7 +35,12 @@ def command(
     ] = False,
     shell: Annotated[
         str | None,
-        typer.Option("--shell", metavar="NAME", help="For --print-env: bash, csh, fish or powershell."),
+        typer.Option(
+            "--shell",
+            metavar="NAME",
+            help="For --print-env: bash, csh, fish or powershell.",
+            autocompletion=lambda: ["bash", "csh", "fish", "powershell"],
+        ),
     ] = None,
 ) -> None:
     """Compile a wheel for the target's GPUs, against the torch in an environment."""

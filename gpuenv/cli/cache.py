@@ -11,11 +11,21 @@ from gpuenv.errors import InputError, NetworkError
 if TYPE_CHECKING:
     from gpuenv.cache_upkeep import Usage
 
+_ACTIONS = ["show", "dir", "refresh", "clear"]
+
 
 def command(
     sources: SourceOptions,
     output: OutputOptions,
-    action: Annotated[str, typer.Argument(metavar="[show|dir|refresh|clear]", show_default=False)] = "show",
+    action: Annotated[
+        str,
+        typer.Argument(
+            metavar="[show|dir|refresh|clear]",
+            help="What to do; by default, show.",
+            show_default=False,
+            autocompletion=lambda: _ACTIONS,
+        ),
+    ] = "show",
     parts: Annotated[
         list[str] | None,
         typer.Argument(
@@ -29,7 +39,7 @@ def command(
     """
     from gpuenv import cache, cache_upkeep
 
-    if action not in ("show", "dir", "refresh", "clear"):
+    if action not in _ACTIONS:
         raise InputError(f"`{action}` is not a cache action", hints=["use show, dir, refresh or clear"])
     if parts and action != "clear":
         raise InputError(f"`cache {action}` takes no arguments", hints=["only `cache clear` takes parts"])
@@ -45,7 +55,7 @@ def command(
     elif output.json:
         print_json({"path": folder})
     else:
-        say(folder)
+        say(folder, whole=True)
 
 
 def _usage_json(usages: dict[str, "Usage"]) -> dict[str, dict[str, int]]:

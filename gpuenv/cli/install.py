@@ -131,15 +131,21 @@ def _show(outcome: "Outcome", *, dry_run: bool) -> None:
     if dry_run and outcome.pip_command:
         built = [package.name for package in outcome.plan.packages if package.source == "build"]
         say(f"With plain pip{' (without compiling ' + ', '.join(built) + ')' if built else ''}:")
-        say(f"  {outcome.pip_command}")
+        say(f"  {outcome.pip_command}", whole=True)
     if outcome.verification:
         say(outcome.verification.summary)
     if outcome.problems:
         say()
         print_problems(outcome.problems)
     elif not dry_run and (venv := outcome.destination.venv):
-        script = venv / ("Scripts" if os.name == "nt" else "bin") / "activate"
-        say(f"Activate it with: {'source ' * (os.name != 'nt')}{quote_argument(str(script))}")
+        say(f"Activate it with: {_activation(venv)}", whole=True)
+
+
+def _activation(venv: Path) -> str:
+    if os.name == "nt":
+        return quote_argument(str(venv / "Scripts" / "activate"))
+    suffix = {"fish": ".fish", "csh": ".csh", "tcsh": ".csh"}.get(Path(os.environ.get("SHELL", "")).name, "")
+    return f"source {quote_argument(f'{venv}/bin/activate{suffix}')}"
 
 
 def _show_replacements(changes: "Changes") -> None:

@@ -29,6 +29,7 @@ class LockOptions:
             "--format",
             metavar="NAME",
             help="requirements, pylock, uv, conda or dockerfile; else by the file's name.",
+            autocompletion=lambda: ["requirements", "pylock", "uv", "conda", "dockerfile"],
         ),
     ] = None
     upgrade: Annotated[bool, typer.Option("--upgrade", "-U", help="Do not keep the versions in FILE.")] = (

@@ -9,28 +9,72 @@ from collections.abc import Sequence
 from gpuenv._version import __version__
 
 COMMANDS = ("detect", "resolve", "lock", "install", "build", "inspect", "doctor", "explain", "check", "cache")
+_STOPS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def run(arguments: Sequence[str]) -> int:
     """Run one command line and return its exit code."""
-    if list(arguments) in (["--version"], ["-V"]):
+    words = list(arguments)
+    if words in (["--version"], ["-V"]):
         print(f"gpuenv {__version__}")
         return 0
     from gpuenv.cli.app import invoke
 
-    return invoke(list(arguments), [arguments[0]] if arguments and arguments[0] in COMMANDS else COMMANDS)
+    if len(words) > 1 and words[0] in ("-q", "--quiet", "-v", "--verbose"):  # as pip and uv allow
+        words[:2] = words[1], words[0]
+    return invoke(words, words[:1] if words and words[0] in COMMANDS else COMMANDS)
+
+
+def _treat_stops_as_ctrl_c() -> list[int]:
+    """So that half-done steps are undone. The list gets the signal that came."""
+    received: list[int] = []
+
+    def stop(number: int, frame: object) -> None:
+        if not received:  # `timeout` and Slurm signal twice, which must not cut the undoing short
+            received.append(number)
+            raise KeyboardInterrupt
+
+    for number in _STOPS:
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, stop)
+    return received
+
+
+def _run_and_flush() -> int:
+    try:
+        code = run(sys.argv[1:])
+        sys.stdout.flush()
+        return code
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    except BrokenPipeError:
+        return 141  # as if by SIGPIPE
+    except OSError as error:  # `run` reports all others
+        _say_last(f"error: cannot write the output: {error.strerror}\n")
+        return 3
+
+
+def _say_last(text: str) -> None:
+    """Leaves nothing in a buffer: Python would try it again at exit, and change the exit code."""
+    for stream, rest in ((sys.stdout, ""), (sys.stderr, text)):
+        try:
+            if rest:
+                stream.write(rest)
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
 
 
 def main() -> None:
     gc.set_threshold(200_000)  # imports and index pages make many objects and almost no garbage
-    try:
-        code = run(sys.argv[1:])
-        sys.stdout.flush()
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        code = 141
-    except KeyboardInterrupt:
-        code = 130
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # nothing is left to undo
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:  # closed by whoever started us
+            setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
+    received = _treat_stops_as_ctrl_c()
+    code = _run_and_flush()
+    for number in _STOPS:
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)  # nothing is left to undo
+    _say_last("")
     gc.freeze()  # spares the last collection, at exit
-    sys.exit(code)
+    sys.exit(128 + received[0] if received else code)

@@ -2,19 +2,26 @@
 
 import json
 import os
+import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Annotated, Any, TextIO
 
 import typer
 
+from gpuenv.cli.main import COMMANDS
 from gpuenv.errors import GpuenvError
 from gpuenv.reporting import Reporter
 from gpuenv.text import printable, redact
 
+UNDO = "to undo: "
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "1;33", "cyan": "1;36"}
+_NARROWEST = 40
+# Backticks hold a word together. A command without them runs to the end of the message.
+_WORD = rf"( *)((?:gpuenv (?:{'|'.join(COMMANDS)})|pip install|uv pip|export) .*|(?:`[^`]*`|[^ ])+)"
 
 
 def styled(text: str, style: str, stream: TextIO) -> str:
@@ -25,20 +32,70 @@ def styled(text: str, style: str, stream: TextIO) -> str:
     return f"\x1b[{_STYLES[style]}m{text}\x1b[0m"
 
 
-def say(text: str = "", *, label: str = "", style: str = "bold", error: bool = False) -> None:
-    """Print one line. Credentials are taken out and control characters are spelled out."""
+def width_of(stream: TextIO) -> int:
+    """The terminal's columns; 80 in a log."""
+    if os.environ.get("COLUMNS", "").isdecimal():
+        return max(_NARROWEST, int(os.environ["COLUMNS"]))
+    try:
+        return max(_NARROWEST, os.get_terminal_size(stream.fileno()).columns or 80)
+    except (OSError, ValueError):
+        return 80
+
+
+def wrap(text: str, width: int, *, first: int | None = None) -> list[str]:
+    """Lines of at most `width`, the first of at most `first`. A command stays whole, for pasting."""
+    room = width if first is None else first
+    if len(text) <= room:
+        return [text]
+    lines = [""]
+    for gap, word in re.findall(_WORD, text):
+        if lines[-1] and len(lines[-1] + gap + word) > room:
+            lines.append(word)
+            room = width
+        else:
+            lines[-1] += gap + word
+    return lines
+
+
+def say(
+    text: str = "", *, label: str = "", style: str = "bold", error: bool = False, whole: bool = False
+) -> None:
+    """Print one message, without credentials or control characters.
+
+    A terminal gets it wrapped, unless it must stay `whole`. A log gets one line, for grep.
+    """
     stream = sys.stderr if error else sys.stdout
     prefix = f"{styled(f'{label}:', style, stream)} " if label else ""
-    print(prefix + printable(redact(text)), file=stream, flush=error)
+    text = printable(redact(text))
+    if stream.isatty() and not whole:
+        width, indent = width_of(stream), "    " if text.startswith(" ") else "  "
+        first = width - (len(label) + 2 if label else 0)
+        text = f"\n{indent}".join(wrap(text, width - len(indent), first=first))
+    print(prefix + text, file=stream, flush=error)
+
+
+def _column_widths(cells: list[list[str]], room: int) -> list[int]:
+    """The widest columns give way first, but no word is cut."""
+    columns = list(zip(*cells, strict=True))
+    widths = [max(map(len, column)) for column in columns]
+    if sum(widths) <= room:
+        return widths
+    least = [max(len(line) for cell in column for line in wrap(cell, _NARROWEST // 2)) for column in columns]
+    for limit in range(room, -1, -1):
+        fitted = [max(low, min(width, limit)) for low, width in zip(least, widths, strict=True)]
+        if sum(fitted) <= room:
+            return fitted
+    return least
 
 
 def print_table(rows: Sequence[Sequence[object]], *, indent: str = "") -> None:
-    """Aligned columns; the first row is the heading."""
+    """Aligned columns, wrapped to fit; the first row is the heading."""
     cells = [[printable(redact(str(cell))) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    widths = _column_widths(cells, width_of(sys.stdout) - len(indent) - 2 * (len(cells[0]) - 1))
     for number, row in enumerate(cells):
-        line = indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip()
-        print(styled(line, "bold", sys.stdout) if number == 0 else line)
+        for parts in zip_longest(*map(wrap, row, widths), fillvalue=""):
+            line = indent + "  ".join(map(str.ljust, parts, widths)).rstrip()
+            print(styled(line, "bold", sys.stdout) if number == 0 else line)
 
 
 def _redacted(value: Any) -> Any:
@@ -73,16 +130,16 @@ class ConsoleReporter(Reporter):
 
     def status(self, message: str) -> None:
         if not self._quiet:
-            say(message, error=True)
+            say(message, error=True, whole=message.startswith(UNDO))
 
     def detail(self, message: str) -> None:
         if self._verbose:
-            say(message, label="debug", style="dim", error=True)
+            say(message, label="debug", style="dim", error=True, whole=True)
 
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            say(message, label="warning", style="yellow", error=True)
+            say(message, label="warning", style="yellow", error=True, whole=message.startswith(UNDO))
 
     def confirm(self, question: str) -> bool:
         if not (sys.stdin and sys.stdin.isatty()):

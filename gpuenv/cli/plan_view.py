@@ -30,7 +30,8 @@ def show_plan(plan: "Plan", reporter: Reporter) -> None:
         [p.name, p.version, p.source, p.evidence if p.in_stack else "", _platform(plan, p.marker) + p.reason]
         for p in shown
     ]
-    print_table([["package", "version", "source", "evidence", "why"], *rows], indent="  ")
+    why = "why" if any(row[-1] for row in rows) else ""  # a lock gives no reasons
+    print_table([["package", "version", "source", "evidence", why], *rows], indent="  ")
     if rest := len(plan.packages) - len(shown):
         say(f"  and {rest} more (`--json` lists them)")
     say()

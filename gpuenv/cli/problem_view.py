@@ -1,12 +1,10 @@
 """Shows what `doctor`, `explain` and `check` found."""
 
-import shutil
 import sys
-import textwrap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from gpuenv.cli.output import OutputOptions, print_json, say, styled
+from gpuenv.cli.output import OutputOptions, print_json, say, styled, width_of, wrap
 from gpuenv.plan import Problem
 from gpuenv.text import printable, redact
 
@@ -16,11 +14,11 @@ _WIDEST = 110
 def print_problems(problems: Sequence[Problem], *, error: bool = False) -> None:
     """Each problem as a paragraph. The fix is never wrapped, so that it can be pasted."""
     stream = sys.stderr if error else sys.stdout
-    width = max(40, min(shutil.get_terminal_size().columns, _WIDEST))
+    width = min(width_of(stream), _WIDEST)
     for problem in problems:
         say(problem.package or "", label=problem.code, style="red", error=error)
         message = printable(redact(problem.message))
-        for line in textwrap.wrap(message, width - 2, break_long_words=False, break_on_hyphens=False):
+        for line in wrap(message, width - 2):
             say(f"  {line}", error=error)
         print(f"  {styled('fix:', 'cyan', stream)} {printable(redact(problem.fix))}\n", file=stream)
 

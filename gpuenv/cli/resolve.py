@@ -45,6 +45,8 @@ def command(
         if len(plans) > 1:
             from gpuenv.hardware.fleet import describe_group
 
+            if number > 1:
+                say()
             say(f"{number} of {len(plans)}, {describe_group(plan.target.machines)}", label="Group")
         show_plan(plan, reporter)
     if output.json and split:

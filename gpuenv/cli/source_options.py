@@ -40,7 +40,12 @@ class SourceOptions:
     ] = None
     channel: Annotated[
         str | None,
-        typer.Option("--channel", metavar="stable|test|nightly", help="PyTorch's release channel."),
+        typer.Option(
+            "--channel",
+            metavar="stable|test|nightly",
+            help="PyTorch's release channel.",
+            autocompletion=lambda: ["stable", "test", "nightly"],
+        ),
     ] = None
     companion_indexes: Annotated[
         str | None,

@@ -14,8 +14,14 @@ if TYPE_CHECKING:
     from gpuenv.target import PythonVersion, Target
 
 
-def _option(name: str, metavar: str | None, text: str) -> Any:
-    return typer.Option(name, metavar=metavar, help=text, show_default=False)
+def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
+    return typer.Option(name, metavar=metavar, help=text, show_default=False, **more)
+
+
+def _platforms() -> list[str]:
+    from gpuenv.target import Platform
+
+    return [platform.value for platform in Platform]
 
 
 def spread_hosts(arguments: Sequence[str]) -> list[str]:
@@ -57,7 +63,12 @@ class TargetOptions:
     )
     platform: Annotated[
         str | None,
-        _option("--platform", "NAME", "linux-x86_64, linux-aarch64, windows-x86_64 or macos-arm64."),
+        _option(
+            "--platform",
+            "NAME",
+            "linux-x86_64, linux-aarch64, windows-x86_64 or macos-arm64.",
+            autocompletion=_platforms,
+        ),
     ] = None
     glibc: Annotated[str | None, _option("--glibc", "X.Y", "The glibc of Linux machines.")] = None
 

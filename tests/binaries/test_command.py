@@ -29,7 +29,8 @@ def _wheel(isolated):
     Path(NAME).write_bytes(WHEEL)
 
 
-def test_a_wheel_on_several_gpus(gpuenv):
+def test_a_wheel_on_several_gpus(gpuenv, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "200")
     result = gpuenv("inspect", NAME, "--gpu", "7.0", "--gpu", "RTX 3090", "--gpu", "9.0", "--driver", "570")
     lines = [" ".join(line.split()) for line in result.out.splitlines()]
     assert lines[:10] == [

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpuenv.cli.output import OutputOptions, say
+from gpuenv.cli.output import UNDO, OutputOptions, say
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
 from gpuenv.errors import InputError, ProblemError
@@ -56,7 +56,8 @@ def command(
 
     extra: dict[str, Any] = {}
     if fix:
-        report, extra["changes"] = _fix(look, source, output, yes=yes)
+        report, changes, undo = _fix(look, source, output, yes=yes)
+        extra |= {"changes": changes, "undo": undo}
     else:
         report = look()
     extra["verified"] = report.verification and report.verification.to_json()
@@ -78,8 +79,8 @@ def _show_changes(changes: "Changes") -> None:
 
 def _fix(
     look: Callable[[], "Report"], source: SourceOptions, output: OutputOptions, *, yes: bool
-) -> tuple["Report", list[dict[str, Any]]]:
-    """The report after whatever was changed, and those changes."""
+) -> tuple["Report", list[dict[str, Any]], list[str]]:
+    """The report after whatever was changed, those changes, and the commands that undo them."""
     from gpuenv.cli.problem_view import print_problems
     from gpuenv.doctor.repair import plan_repair
     from gpuenv.doctor.undo import undo_commands
@@ -92,7 +93,7 @@ def _fix(
         recover(env, reporter)
         report = look()
     if not report.problems or is_interrupted(env):
-        return report, []
+        return report, [], []
     client = IndexClient(source.sources(), reporter)
     try:
         repair = plan_repair(report, client)
@@ -101,7 +102,7 @@ def _fix(
         raise
     if repair is None or not repair.changes:
         reporter.warn("nothing was changed: installing packages here would not solve these problems")
-        return report, []
+        return report, [], []
     if yes or reporter.interactive:  # else nothing will change, and they are the result
         print_problems(report.problems, error=True)
     for warning in (*repair.plan.warnings, *repair.changes.warnings):
@@ -109,8 +110,9 @@ def _fix(
     _show_changes(repair.changes)
     if not (yes or reporter.confirm("Make this change?")):
         reporter.warn("nothing was changed; `--yes` makes the change without asking")
-        return report, []
-    way_back = [f"to undo: {line}" for line in undo_commands(repair.changes, env, client.sources)]
+        return report, [], []
+    undo = undo_commands(repair.changes, env, client.sources)
+    way_back = [UNDO + line for line in undo]
     try:
         changes = repair.apply(client)
         reporter.status("Checking again")
@@ -125,4 +127,7 @@ def _fix(
         report = replace(
             report, warnings=[*report.warnings, "the change was made, and problems remain", *way_back]
         )
-    return report, changes.to_json()
+    else:
+        for line in way_back:
+            reporter.status(line)
+    return report, changes.to_json(), undo

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import shutil
+
 from gpuenv.doctor.stack import source_of
 from gpuenv.formats.locations import location_text
 from gpuenv.index.model import Sources
@@ -10,6 +12,7 @@ from gpuenv.install.changes import Changes
 from gpuenv.install.distributions import Installed
 from gpuenv.install.environment import Environment
 from gpuenv.text import command_line, redact
+from gpuenv.tools import uv_executable
 
 
 def _requirement(old: Installed) -> list[str]:
@@ -20,12 +23,21 @@ def _requirement(old: Installed) -> list[str]:
     return [f"{old.name}=={old.version}"]
 
 
-def _index(old: Installed, sources: Sources) -> str | None:
-    """None for the user's own default."""
+def _source_options(old: Installed, sources: Sources, *, for_pip: bool) -> tuple[str, ...]:
+    """Nothing for the user's own default."""
+    # uv takes `--index-url` too, but lets UV_DEFAULT_INDEX overrule it.
+    index_option = "--index-url" if for_pip else "--default-index"
     variant = variant_in_label(old.version)
     if variant and sources.torch_index and not old.direct_url:
-        return f"{sources.torch_index.rstrip('/')}/{variant}"
-    return sources.index_url if sources.index_url != Sources().index_url else None
+        return index_option, f"{sources.torch_index.rstrip('/')}/{variant}"
+    options = []
+    if sources.index_url != Sources().index_url:
+        options += [index_option, sources.index_url] if sources.index_url else ["--no-index"]
+    for url in sources.extra_index_urls:
+        options += ["--extra-index-url", url]
+    for url in sources.find_links:
+        options += ["--find-links", url]
+    return tuple(options)
 
 
 def undo_commands(changes: Changes, env: Environment, sources: Sources) -> list[str]:
@@ -35,16 +47,15 @@ def undo_commands(changes: Changes, env: Environment, sources: Sources) -> list[
     def pip(action: str, *words: str) -> str:
         if has_pip:
             return command_line([env.executable, "-m", "pip", action, *map(redact, words)])
-        return command_line(["uv", "pip", action, "--python", env.executable, *map(redact, words)])
+        uv = "uv" if shutil.which("uv") else uv_executable()  # pipx does not put gpuenv's uv on PATH
+        return command_line([uv, "pip", action, "--python", env.executable, *map(redact, words)])
 
     added = sorted(changes.names - changes.before.keys())
-    by_index: dict[str | None, list[str]] = {}
+    by_source: dict[tuple[str, ...], list[str]] = {}
     for old in (old for name, old in changes.before.items() if name in changes.names):
-        by_index.setdefault(_index(old, sources), []).extend(_requirement(old))
-    # Removal comes first, as the cu12 and cu13 packages share files.
-    commands = [pip("uninstall", *added)] if added else []
-    for index, words in by_index.items():
-        # uv takes `--index-url` too, but lets UV_DEFAULT_INDEX overrule it.
-        options = ["--index-url" if has_pip else "--default-index", index] if index else []
+        by_source.setdefault(_source_options(old, sources, for_pip=has_pip), []).extend(_requirement(old))
+    # Removal comes first, as the cu12 and cu13 packages share files. pip's question would eat a pasted line.
+    commands = [pip("uninstall", *["--yes"] * has_pip, *added)] if added else []
+    for options, words in by_source.items():
         commands.append(pip("install", "--no-deps", "--force-reinstall", *options, *words))
     return commands

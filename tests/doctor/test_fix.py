@@ -1,20 +1,22 @@
 """`--fix`, and the commands that `doctor` gives, with real uv against the loopback indexes."""
 
 import json
+import os
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
 
+import pip
 import pytest
-from uv import find_uv_bin
 
 from gpuenv.doctor import examine
 from gpuenv.install.environment import installed_variant
 from tests.doctor.sites import OLD_ABI_ERROR, extension, write_files
 from tests.support.elf import make_library
 from tests.support.environments import snapshot, torch_files, versions
-from tests.support.wheels import make_wheel
+from tests.support.wheels import make_wheel, write_wheel
 
 STOPPED_AT_A_STEP = """
 import os, signal, sys
@@ -54,12 +56,10 @@ def changed(result):
 
 
 def undo(result):
-    """Run the commands that the warnings give."""
+    """Paste the commands into a shell."""
     commands = [line.partition("to undo: ")[2] for line in result.err.splitlines() if "to undo: " in line]
     assert commands
-    for program, *arguments in map(shlex.split, commands):
-        assert program == "uv"
-        subprocess.run([find_uv_bin(), *arguments], check=True)
+    subprocess.run(["/bin/sh", "-e"], input="\n".join([*commands, ""]), text=True, check=True)
 
 
 def test_numpy_is_all_that_changes(site, doctor):
@@ -148,6 +148,26 @@ def test_a_fix_that_does_not_help_is_not_called_a_success(site, doctor, indexes)
     assert "its folder or git URL" in result.only
     undo(result)
     assert versions(site.env)["fast-ops"] == "1.0"
+
+
+@pytest.mark.parametrize("installer", ["uv", "pip"])
+def test_a_fix_that_worked_can_be_undone(site, doctor, tmp_path, monkeypatch, installer):
+    add_torch(site, "2.2.2", "cu121")
+    site.add("numpy", "2.0.2")
+    if installer == "pip":
+        site.add("pip", "26.3")
+        shutil.rmtree(site.folder / "pip", ignore_errors=True)
+        (site.folder / "pip").symlink_to(os.path.dirname(pip.__file__))
+    monkeypatch.setenv("PATH", str(tmp_path))  # no uv there, as after `pipx install`
+    for version in ("1.26.4", "2.0.2"):
+        write_wheel(tmp_path / "wheels", "numpy", version)
+    before = versions(site.env)
+    result = doctor("--fix", "--yes", "--no-index", "--find-links", tmp_path / "wheels")
+    assert (result.found, changed(result)) == ([], {"numpy": "1.26.4"})
+    [command] = result.json["undo"]
+    assert ("-m pip" in command, "--no-index" in command) == (installer == "pip", True)
+    undo(result)
+    assert versions(site.env) == before
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])

@@ -13,6 +13,7 @@ from typing import Any, Literal
 from gpuenv import cache
 from gpuenv._version import __version__
 from gpuenv.errors import InputError
+from gpuenv.folders import folders_upwards
 from gpuenv.install.distributions import Installed, scan
 from gpuenv.target import Platform, PythonVersion
 
@@ -67,7 +68,7 @@ def python_in(prefix: Path) -> Path | None:
 
 def is_private(prefix: Path) -> bool:
     """Whether pipx, `uv tool` or uvx made this venv to hold one tool."""
-    if any((prefix / name).exists() for name in ("pipx_metadata.json", "uv-receipt.toml")):
+    if any(os.path.exists(prefix / name) for name in ("pipx_metadata.json", "uv-receipt.toml")):
         return True
     folders = [prefix.parent.name, prefix.parent.parent.name]
     return any(re.fullmatch(r"(archive|environments|builds)-v\d+", name) for name in folders)
@@ -182,11 +183,14 @@ def _identity(executable: str | Path) -> list[int]:
 def _pyenv_choice(executable: Path) -> list[str]:
     """All that decides which Python a pyenv shim starts; empty for anything else."""
     root = executable.parent.parent
-    if executable.parent.name != "shims" or not (root / "versions").is_dir():
+    if executable.parent.name != "shims" or not os.path.isdir(root / "versions"):
         return []
-    start = Path(os.environ.get("PYENV_DIR") or os.getcwd())
-    files = [*(folder / ".python-version" for folder in (start, *start.parents)), root / "version"]
-    chosen = [f"{path} {path.stat().st_mtime_ns}" for path in [*files, root / "versions"] if path.exists()]
+    start = os.environ.get("PYENV_DIR")
+    folders = [Path(start), *Path(start).parents] if start else folders_upwards()
+    files = [*(folder / ".python-version" for folder in folders), root / "version"]
+    chosen = [
+        f"{path} {path.stat().st_mtime_ns}" for path in filter(os.path.exists, [*files, root / "versions"])
+    ]
     return [os.environ.get("PYENV_VERSION", ""), os.environ.get("PATH", ""), *chosen]
 
 
@@ -236,7 +240,7 @@ def _ask(executable: Path) -> dict[str, Any]:
             f"{executable} did not answer in {DESCRIBE_SECONDS} s", hints=[_CHOOSE_ANOTHER]
         ) from error
     except OSError as error:
-        is_dangling = executable.is_symlink() and not executable.exists()
+        is_dangling = isinstance(error, FileNotFoundError) and os.path.islink(executable)
         cause = "the Python that it links to is gone" if is_dangling else error.strerror
         raise InputError(f"cannot run {executable}: {cause}", hints=[_CHOOSE_ANOTHER]) from error
     if results := script_results(finished.stdout):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import glob
 import json
 import os
 import re
@@ -74,11 +75,11 @@ class Pythons:
 
     @cached_property
     def _pyenv(self) -> list[tuple[PythonVersion, Path]]:
-        """uv sees only the versions that pyenv has switched on."""
-        root = Path(os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv"))
+        """uv sees only the versions that pyenv has switched on. After `su`, the root may be unreadable."""
+        root = os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv")
         found = [
             (PythonVersion(3, int(match[1]), int(match[2]), bool(match[3])), path)
-            for path in root.glob("versions/*/bin/python")
+            for path in map(Path, glob.glob(f"{glob.escape(root)}/versions/*/bin/python"))
             if (match := re.fullmatch(r"3\.(\d+)\.(\d+)(t?)", path.parent.parent.name))
         ]
         return sorted(found, reverse=True)

@@ -9,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from gpuenv.errors import InputError
+from gpuenv.index.model import Sources
 from gpuenv.install.environment import find_environment, installed_variant, python_in
+from gpuenv.install.pythons import Pythons
 from gpuenv.install.vendor import vendor_of
 from gpuenv.tools import may_download_python
 from tests.support.environments import make_venv, other_python, versions
@@ -171,3 +173,10 @@ def test_uvs_own_settings_can_forbid_downloading_a_python(setting):
     Path("uv.toml").write_text(setting)
     assert may_download_python({}) == (not setting)
     assert not may_download_python({"UV_PYTHON_DOWNLOADS": "never"})
+
+
+def test_another_users_pyenv_is_passed_over(monkeypatch, tmp_path):
+    """`su` keeps PYENV_ROOT. As root may read any folder, too long a name stands in for the refusal."""
+    monkeypatch.setenv("PYENV_ROOT", str(tmp_path / ("x" * 300)))
+
+    assert Pythons(Sources()).versions_present()

@@ -127,6 +127,7 @@ def resolve(
 ) -> Plan:
     """Choose the stack, as `gpuenv resolve` does with the options of the same names."""
     reporter = _Collector()
+    _require_text(driver, cuda, python_version, glibc)
     sources = load_sources(index_url=index_url, torch_index=torch_index, offline=offline)
     inputs = read_inputs(
         _texts(requirements), _paths(requirement_files), _paths(constraint_files), sources=sources
@@ -160,7 +161,16 @@ def _gpu(gpu: target.Gpu) -> Gpu:
 
 
 def _texts(values: str | Iterable[str]) -> Sequence[str]:
-    return [values] if isinstance(values, str) else list(values)
+    texts = [values] if isinstance(values, str) else list(values)
+    _require_text(*texts)
+    return texts
+
+
+def _require_text(*values: object) -> None:
+    """A version is not taken as a number, for 3.10 would be 3.1."""
+    for value in values:
+        if value is not None and not isinstance(value, str):
+            raise InputError(f"{value!r} is not a string", hints=["put it in quotes"])
 
 
 def _paths(values: StrPath | Iterable[StrPath]) -> Sequence[Path]:

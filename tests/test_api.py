@@ -1,5 +1,7 @@
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -29,6 +31,25 @@ def test_errors_carry_hints(indexes):
     assert "torch==2.7.1" in caught.value.hints[0]
     with pytest.raises(ValueError, match="rtx 39"):
         api.resolve("torch", gpus=["rtx 39"])
+
+
+@pytest.mark.parametrize("number", [{"driver": 535}, {"python_version": 3.10}, {"gpus": [8.6]}])
+def test_a_number_is_not_taken_for_a_version(number):
+    with pytest.raises(api.InputError, match="is not a string"):
+        api.resolve("torch", **K80 | number)
+
+
+def test_the_documented_example_is_well_typed_and_a_mistake_is_not():
+    root = Path(__file__).parents[1]
+    [example] = re.findall(r"```python\n(.*?)```", (root / "docs/api.md").read_text("utf-8"), re.DOTALL)
+    script = Path("example.py").absolute()
+    script.write_text(f"{example}\ngpuenv.resolve(driver=535)")
+    command = [sys.executable, "-m", "mypy", script]
+
+    checked = subprocess.run(command, cwd=root, capture_output=True, text=True)
+
+    assert re.findall(r"example.py.*error: .*\[(.*)\]$", checked.stdout, re.MULTILINE) == ["arg-type"]
+    assert (root / "gpuenv/py.typed").is_file()
 
 
 def test_detect_reads_machine_files(tmp_path):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import string
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Any, NamedTuple, TypeVar
@@ -90,6 +90,8 @@ class Companion:
     """What it needs and does not declare."""
     needs_cuda: bool = False
     compiles_on_first_use: bool = False
+    optional_for: tuple[str, ...] = ()
+    """The packages that depend on it and work without it. It then counts only once it is woken."""
     libraries_extra: str | None = None
     """The extra that brings CUDA's libraries, for when no torch does."""
     note: str | None = None
@@ -129,7 +131,9 @@ def admits(specifier: str, version: object) -> bool:
 
 class Companions:
     def __init__(self, tables: Mapping[str, Mapping[str, Any]], *, checked: bool = False) -> None:
-        self._all = [_companion(name, _Table(name, table, checked)) for name, table in tables.items()]
+        listed = [_companion(name, _Table(name, table, checked)) for name, table in tables.items()]
+        self._all = [companion for companion in listed if not companion.optional_for]
+        self._asleep = [companion for companion in listed if companion.optional_for]
         self._by_name = {name: companion for companion in self._all for name in companion.names}
 
     def __iter__(self) -> Iterator[Companion]:
@@ -138,6 +142,13 @@ class Companions:
     def add(self, companion: Companion) -> None:
         self._all.append(companion)
         self._by_name.update(dict.fromkeys(companion.names, companion))
+
+    def wake(self, asked: Collection[str]) -> None:
+        """Takes in the optional companions that are asked for in their own right."""
+        for companion in self._asleep:
+            alone = not any(name in asked for name in companion.optional_for)
+            if companion.name in asked and alone and companion.name not in self._by_name:
+                self.add(companion)
 
     def find(self, distribution: str) -> Companion | None:
         name = canonicalize_name(distribution)
@@ -272,6 +283,7 @@ def _companion(name: str, table: _Table) -> Companion:
         also_requires=table.texts("also_requires", Requirement),
         needs_cuda=bool(table.take("needs_cuda", bool)),
         compiles_on_first_use=bool(table.take("compiles_on_first_use", bool)),
+        optional_for=tuple(map(canonicalize_name, table.texts("optional_for"))),
         libraries_extra=table.take("libraries_extra", str),
         note=table.take("note", str),
         advice=table.take("advice", str),

@@ -22,6 +22,13 @@ class ForgottenLimit(NamedTuple):
     code: str
 
 
+class CheckedExtra(NamedTuple):
+    extra: str
+    caps: bool
+    """Whether its upper limits are checked too."""
+    problem: str
+
+
 @cache
 def _rows() -> dict[str, list[dict[str, Any]]]:
     return parse_toml((DATA_DIR / "known_issues.toml").read_text(encoding="utf-8"), "known_issues.toml")
@@ -64,6 +71,11 @@ def forgotten_limits(
         ForgottenLimit(Requirement(row["requirement"]), row["firm"], row["problem"], row["code"])
         for row in filter(applies, _rows()["limit"])
     ]
+
+
+def checked_extra(package: str) -> CheckedExtra | None:
+    rows = (row for row in _rows()["checked_extra"] if package in row["packages"])
+    return next((CheckedExtra(row["extra"], row["caps"], row["problem"]) for row in rows), None)
 
 
 def _lists(table: str, follower: str, version: Version) -> bool:

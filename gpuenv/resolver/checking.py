@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -15,12 +16,14 @@ from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
 from gpuenv.index.companions import admits
+from gpuenv.index.known_issues import checked_extra
 from gpuenv.index.model import DistFile
 from gpuenv.index.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.plan import GpuVerdict, Package, Problem
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.demand import adopt
+from gpuenv.resolver.dependents import checked_on_import, unmet_on_import
 from gpuenv.resolver.family import cuda_of
 from gpuenv.resolver.model import Aspect, Misfit, Need, Query, Release, describe
 from gpuenv.resolver.planning import gpu_verdicts, other_gpu_verdicts
@@ -68,6 +71,7 @@ class _Check:
         torch = self._build(self.packages["torch"]) if "torch" in self.packages else None
         if torch:
             self._torch(torch)
+        self.context.companions.wake(self.packages)
         for package in self.packages.values():
             if package.in_stack and not package.name.startswith(("triton", "pytorch-triton", "rocm")):
                 adopt(self.context, package.name)
@@ -77,6 +81,8 @@ class _Check:
                     self._follower(package, torch)
                 elif name and name != "torch":
                     self._companion(package, torch)
+                elif checked_extra(package.name):
+                    self._on_import(package)
             except NetworkError as error:
                 if not self.context.client.sources.offline:
                     raise
@@ -107,6 +113,14 @@ class _Check:
                     )
                 else:
                     self.warnings.append(message)
+
+    def _on_import(self, package: Package) -> None:
+        with suppress(NetworkError):  # it says nothing about the GPUs
+            for file in [file for file in self._files(package) if file.is_wheel][:1]:
+                for need in checked_on_import(self.context, self.host, package.name, file):
+                    other = self.packages.get(need.name)
+                    if other and not need.admits(public_version(other.version)):
+                        self.warnings.append(unmet_on_import(need, other.version))
 
     def _follower(self, package: Package, torch: Build | None) -> None:
         build = self._build(package)
@@ -163,6 +177,8 @@ class _Check:
             verdicts, _ = measured_verdicts(
                 self.context, companion.name, wheel, self.target.devices, torch and cuda_of(torch)
             )
+            if companion.compiles_on_first_use and not verdicts:
+                return self._unknown(package, "it compiles on first use")
             self._report(package.name, f"{package.name} {package.version}", verdicts)
         return None
 

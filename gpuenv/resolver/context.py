@@ -65,9 +65,13 @@ class Context:
         if self.is_late:
             raise GpuenvError("the time for side questions is up")
 
+    def is_costly(self, file: DistFile) -> bool:
+        large = (file.size or 0) >= LARGE_WHEEL_BYTES
+        return large and not file.url.startswith("file:") and not self._measured.find(file)
+
     def may_read(self, name: str, file: DistFile) -> bool:
         """Keeps a search through old releases from reading gigabytes. The cache has no say, so runs agree."""
-        if (file.size or 0) < LARGE_WHEEL_BYTES or file.url.startswith("file:") or self._measured.find(file):
+        if not self.is_costly(file):
             return True
         read = self._large_reads.setdefault(name, set())
         if len(read) < MOST_LARGE_READS:
@@ -137,6 +141,7 @@ class Host:
         self._ranks = wheel_tag_ranks(self.python, self.platform, self.glibc)
         self.markers = marker_environment(self.python, self.platform)
         self._known: dict[str, int | None] = {}
+        self._applicable: dict[tuple[tuple[str, ...], frozenset[str]], tuple[Requirement, ...]] = {}
 
     def rank(self, file: DistFile) -> int | None:
         """Lower is better; None where the wheel cannot be installed."""
@@ -160,6 +165,12 @@ class Host:
 
     def applicable(self, lines: Iterable[str], extras: Collection[str] = ()) -> tuple[Requirement, ...]:
         """The requirements that hold here, with their markers taken off."""
+        key = tuple(lines), frozenset(extras)
+        if key not in self._applicable:
+            self._applicable[key] = self._evaluate(*key)
+        return self._applicable[key]
+
+    def _evaluate(self, lines: Iterable[str], extras: Collection[str]) -> tuple[Requirement, ...]:
         found = []
         for line in lines:
             condition = line.partition(";")[2]

@@ -45,6 +45,7 @@ def read_demand(context: Context, host: Host, request: Request) -> Demand:
     dropped_tags: list[Wish] = []
     hashed: dict[str, Wish] = {}
     specifiers: dict[str, SpecifierSet] = {}
+    context.companions.wake({wish.name for wish in request.requirements if wish.name})
     wishes = [(wish, True) for wish in request.requirements] + [(wish, False) for wish in request.constraints]
     for written, required in wishes:
         if not _applies(written, host):

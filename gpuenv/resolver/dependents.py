@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from gpuenv.binaries.model import DamagedFileError
+from gpuenv.index.known_issues import checked_extra
 from gpuenv.index.model import DistFile
 from gpuenv.index.ranges import NoRangesError
 from gpuenv.request import Wish
@@ -47,6 +48,23 @@ def files_by_version(context: Context, host: Host, name: str) -> dict[Version, l
     }
 
 
+def checked_on_import(context: Context, host: Host, name: str, file: DistFile) -> list[Need]:
+    """The limits that a package enforces by itself, though it does not depend on what they limit."""
+    row = checked_extra(name)
+    if not (row and file.is_wheel):
+        return []
+    lines = context.client.metadata(file).requires_dist
+    needs = context.needs_in(host.applicable(lines, [row.extra]), f"{name} {file.version}")
+    limits = ((need if row.caps else need.floor())._replace(required=False) for need in needs)
+    return [need for need in limits if need.specifier]
+
+
+def unmet_on_import(need: Need, version: object) -> str:
+    row = checked_extra(need.source)
+    assert row
+    return f"{need.by} is made for {need}, not for {need.name} {version}; {row.problem}"
+
+
 class Dependents:
     def __init__(self, context: Context, host: Host, uv: Uv) -> None:
         self.context = context
@@ -73,14 +91,24 @@ class Dependents:
         pending = {
             name: submit(self._needs_of, name, tree[name], children[name], job) for name in sorted(children)
         }
-        return {name: future.result() for name, future in pending.items()}
+        found = {name: future.result() for name, future in pending.items()}
+        for name, node in tree.items():
+            file = self._file(name, node) if checked_extra(name) and name not in job.stubs else None
+            needs = checked_on_import(self.context, self.host, name, file) if file else []
+            if checked := [need for need in needs if need.name in tree]:
+                found[name] = [*found.get(name, ()), *checked]
+        return found
+
+    def _file(self, name: str, node: Node) -> DistFile | None:
+        if node.location:
+            return file_at(node.location, name) if node.location.kind == "wheel" else None
+        return next(
+            iter(files_by_version(self.context, self.host, name).get(Version(node.version), [])), None
+        )
 
     def _needs_of(self, name: str, node: Node, children: list[str], job: Job) -> list[Need]:
         context, by = self.context, f"{name} {node.version}".rstrip()
-        location = node.location
-        file = file_at(location, name) if location and location.kind == "wheel" else None
-        if location is None:
-            file = next(iter(files_by_version(context, self.host, name).get(Version(node.version), [])), None)
+        location, file = node.location, self._file(name, node)
         if file and file.is_wheel:
             if not children and not file.filename.endswith("-none-any.whl"):
                 adopt(context, name, needs_torch=False)
@@ -155,6 +183,9 @@ class Dependents:
                 for _, coming in older[position : position + _LOOKAHEAD]:
                     if coming.is_wheel:
                         client.submit(client.metadata, coming)
-            if not file.is_wheel or fits(self._declared(file, node, f"{name} {version}")):
+            if not file.is_wheel:
+                return
+            floors = map(Need.floor, checked_on_import(self.context, self.host, name, file))
+            if fits([*self._declared(file, node, f"{name} {version}"), *floors]):
                 return
             yield str(version)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 
 from packaging.version import Version
 
@@ -29,10 +30,11 @@ from gpuenv.target import Target
 FUNCTORCH_BUNDLED_FROM = Version("1.13")
 # Earlier releases are used only when asked for: torch's are not in the data, and the others accept any torch.
 _FIRST_CONSIDERED = {"torch": Version("1.7"), "torchtext": Version("0.7"), "torchvision": Version("0.3")}
+_cuda_of_variant = cache(CudaVersion.of_variant)
 
 
 def cuda_of(build: Build) -> CudaVersion | None:
-    return CudaVersion.of_variant(build.variant or "")
+    return _cuda_of_variant(build.variant or "")
 
 
 def carries_tag(build: Build, need: Need) -> bool:

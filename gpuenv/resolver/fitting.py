@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from gpuenv.index.shipped import platform_tag_of, platforms_of
 from gpuenv.request import Location
 from gpuenv.resolver.context import Context, split_local
 from gpuenv.resolver.family import Family, cuda_of
-from gpuenv.resolver.model import Cost, Misfit, Pick, Release, describe
+from gpuenv.resolver.model import Compromise, Cost, Misfit, Pick, Release, describe
 from gpuenv.resolver.ties import tag_against, tied_by_abi
 from gpuenv.resolver.verdicts import costs, is_unreadable, measured_verdicts, refusal
 from gpuenv.resolver.wheels import file_at, location_of
@@ -45,19 +45,40 @@ class Fitter:
         self.files = context.files(target)
         self._fits: dict[tuple[Any, ...], Pick | Misfit] = {}
         self._declared: dict[Release, tuple[Requirement, ...]] = {}
+        self._prefetched: set[Release] = set()
+        self._with_ptx: dict[str, Pick] = {}
 
     def fit(self, release: Release, torch: Build, *, prebuilt: bool, strict: bool) -> Pick | Misfit:
         key = (release, torch.file.url, prebuilt, strict)
         if key not in self._fits:
             self.context.check_deadline()
-            self._fits[key] = self._fit(release, torch, prebuilt, strict)
+            self._fits[key] = pick = self._fit(release, torch, prebuilt, strict)
+            if isinstance(pick, Pick) and pick.version and Cost.JIT in pick.compromises:
+                self._with_ptx.setdefault(pick.name, pick)
         return self._fits[key]
+
+    def presumed(self, release: Release) -> set[Compromise]:
+        """Where a GPU is too new for one release, it is not worth reading large older ones to avoid PTX."""
+        newer = self._with_ptx.get(release.companion.name)
+        if not (newer and newer.version and release.version and release.version < newer.version):
+            return set()
+        wheel = self.sample_wheel(release)
+        costly = wheel is not None and self.context.is_costly(wheel)
+        return {made for made in newer.made if costly and made.cost is Cost.JIT}
 
     def declared(self, release: Release) -> tuple[Requirement, ...]:
         """The dependencies that hold for every file of a release, as far as one file shows them."""
         if release not in self._declared:
             self._declared[release] = self._read_declared(release)
         return self._declared[release]
+
+    def prefetch(self, releases: Iterable[Release]) -> None:
+        client = self.context.client
+        for release in releases:
+            if release not in self._prefetched and not self.rule_against(release):
+                self._prefetched.add(release)
+                if wheel := self.sample_wheel(release):
+                    client.submit(client.metadata, wheel)
 
     def _read_declared(self, release: Release) -> tuple[Requirement, ...]:
         rules = rules_for(release)

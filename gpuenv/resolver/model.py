@@ -104,6 +104,10 @@ class Need(NamedTuple):
     def admits(self, version: Version | None) -> bool:
         return version is None or self.specifier.contains(version, prereleases=True)
 
+    def floor(self) -> Need:
+        lower = (str(part) for part in self.specifier if part.operator in (">", ">="))
+        return self._replace(specifier=SpecifierSet(",".join(lower)))
+
     def __str__(self) -> str:
         return f"{self.distribution or self.name}{self.specifier}{f'+{self.local}' if self.local else ''}"
 
@@ -207,9 +211,10 @@ class Relaxed(NamedTuple):
     request: Request
     moves: list[tuple[Wish, Wish]]
     """Each wish before and after."""
+    stack: Stack | None = None
 
     def described(self) -> list[str]:
-        return [f"{old} -> {new}" for old, new in self.moves]
+        return list(dict.fromkeys(f"{old} -> {new}" for old, new in self.moves))
 
 
 def unsettled(rounds: int, details: Iterable[str] = ()) -> NoSolutionError:

@@ -36,6 +36,14 @@ def clash(
     return None
 
 
+def limits_of(picks: Iterable[Pick]) -> dict[str, SpecifierSet]:
+    limits: dict[str, SpecifierSet] = {}
+    for requirement in (requirement for pick in picks for requirement in pick.requires):
+        name = canonicalize_name(requirement.name)
+        limits[name] = limits.get(name, SpecifierSet()) & requirement.specifier
+    return limits
+
+
 class FamilyPicker:
     def __init__(self, family: Family, query: Query) -> None:
         self.family = family

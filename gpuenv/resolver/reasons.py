@@ -67,11 +67,22 @@ class Reasons:
 
     def explain(self) -> Reason:
         needs = self.query.needs
+        if self._no_torch_at_all():
+            return self._family([Need("torch")])
         facts = [f"{need.by} needs {need}" for need in needs if need.by]
         companions = list(dict.fromkeys(need.name for need in needs if not need.in_family and need.required))
         if len(companions) > 1:
             return self._companions(companions).after(facts)
         return (self._companion(companions[0]) if companions else self._family(needs)).after(facts)
+
+    def _no_torch_at_all(self) -> bool:
+        """Then the companion that happens to be left in the core is not to blame."""
+        needs = self.query.needs
+        if any(need.in_family for need in needs):
+            return False
+        companions = (self.chooser.context.companions.find(need.name) for need in needs)
+        uses_torch = any(companion and "torch" in companion.also_requires for companion in companions)
+        return uses_torch and not self.chooser.can_meet(replace(self.query, needs=(Need("torch"),)))
 
     def _family(self, needs: Sequence[Need]) -> Reason:
         by_name = {name: [need for need in needs if need.name == name] for name in FAMILY}
@@ -290,10 +301,14 @@ class Reasons:
         torches = list(self.search.torches(needs))
         if not torches:
             reason = self._family(needs)
-            facts = [f"{release} needs {need}" for need in declared if need.in_family and need.specifier]
+            limits = [need for need in declared if need.in_family and need.specifier]
+            facts = [f"{release} needs {listing(limits)}"] if limits else []
             if not any(need.in_family and need.required for need in needs):
                 facts.append(f"{release} does not use torch, but gpuenv chooses its CUDA by torch's builds")
-            return Reason("", (*facts, reason.message, *reason.details[:1]), reason.about_python)
+            # A follower's range says little beside the reason why no such torch runs.
+            cause = sorted(reason.details, key=lambda detail: " goes with torch" in detail)
+            cause = [detail for detail in cause if detail not in self._only_pypi()] or cause
+            return Reason("", (*facts, reason.message, *cause[:1]), reason.about_python)
         results = [self.search.fit(release, torch) for torch in torches]
         misfits = [result for result in results if isinstance(result, Misfit)]
         if len(misfits) == len(results):

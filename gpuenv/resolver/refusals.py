@@ -17,7 +17,7 @@ from gpuenv.index.model import TORCH_INDEX
 from gpuenv.request import Request
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Cost, Need
+from gpuenv.resolver.model import Cost, Need, Stack
 from gpuenv.resolver.reasons import Reason, Reasons, minimal_core
 from gpuenv.resolver.relaxing import relax
 from gpuenv.resolver.remarks import unread_remarks
@@ -30,7 +30,7 @@ _GLIBCS = (17, 28, 31, 34, 35, 39)
 _GROUPS_SHOWN = 6
 HINT_SECONDS = 45
 _DOUBTS = {
-    Cost.UNKNOWN: "which could not be checked",
+    Cost.UNKNOWN: "as far as can be checked",
     Cost.JIT: "by compiling PTX",
     Cost.KNOWN_BAD: "with a known fault",
 }
@@ -68,7 +68,10 @@ def refuse(
     chooser.context.client.reporter.detail(f"looking for fixes, since {reason.message}")
     checked = Hints(choosers, request, conflict, invocation)
     chooser.context.deadline = time.monotonic() + HINT_SECONDS
-    hints = list(checked.all(reason)) or [*checked.pins_and_python(), *checked.leaving_out(needs)]
+    hints = list(checked.all(reason))
+    if not hints:
+        without = list(checked.leaving_out(needs))
+        hints = [*(checked.pins_and_python() if reason.about_python else ()), *without]
     if chooser.context.is_late:
         hints.append(
             f"the search for fixes stopped after {HINT_SECONDS} s; a second run, or `--relax`, gets further"
@@ -103,13 +106,22 @@ class Hints:
         # These take one solve each, and other pins can take many: they come first if the time runs out.
         quick = list(self._options())
         if not self.conflict.failure:
-            quick += [*self._apart(), *self._glibc(), *self._driver()]
+            quick += self._apart()
+            for fact, found in (("glibc", self._glibc()), ("driver", self._driver())):
+                for version, hint in found:
+                    if self._is_assumed(fact):  # the machine may well have it already, so no pin need move
+                        yield f"{hint}; if the machine has it, add `--{fact} {version}`"
+                    else:
+                        quick.append(hint)
         yield from self._other_pins(self.choosers, self.conflict)
         yield from quick
         if cheap or reason.about_python:
             yield from self._python()
         if cheap:
             yield from self._torch_index()
+
+    def _is_assumed(self, fact: str) -> bool:
+        return all(fact in machine.assumed for machine in self.target.machines)
 
     def leaving_out(self, core: Sequence[Need]) -> Iterator[str]:
         wishes = self.request.requirements
@@ -155,14 +167,15 @@ class Hints:
         if relaxed is None or not relaxed.moves:
             return
         wishes = (*relaxed.request.requirements, *relaxed.request.constraints)
+        works = ", ".join(["this works", *_doubts(relaxed.stack)])
         if python:
             moves = ", ".join(relaxed.described())
-            yield f"this works, and `--python-version {python} --relax` applies it: Python {python}, {moves}"
+            yield f"{works}, and `--python-version {python} --relax` applies it: Python {python}, {moves}"
         elif any(wish.origin or wish.location or wish.marker for wish in wishes):
-            yield f"this works, and `--relax` applies it: {', '.join(relaxed.described())}"
+            yield f"{works}, and `--relax` applies it: {', '.join(relaxed.described())}"
         else:
             words = ["gpuenv", self.invocation.command, *map(str, wishes), *self.invocation.options]
-            yield f"this works: {command_line(words)}"
+            yield f"{works}: {command_line(words)}"
 
     def _options(self) -> Iterator[str]:
         request = self.request
@@ -194,13 +207,16 @@ class Hints:
             return
         machine = groups[0][0]
         kinds = list(dict.fromkeys(machine.gpus))
-        for gpu in kinds if len(kinds) > 1 else ():
-            if stack := self._gives(self._only(machine, [gpu])):
-                others = [other for other in kinds if other != gpu]
-                yield f"{gpu} alone gets {stack}{self._how_to_hide(machine, others)}"
-        for gpu in kinds if len(kinds) > 2 else ():
-            if stack := self._gives(self._only(machine, [other for other in kinds if other != gpu])):
-                yield f"without {gpu} you get {stack}{self._how_to_hide(machine, [gpu])}"
+        alone = {gpu: self._gives(self._only(machine, [gpu])) for gpu in kinds if len(kinds) > 1}
+        served = [gpu for gpu in alone if alone[gpu]]
+        for gpu in served:
+            others = [other for other in kinds if other != gpu]
+            yield f"{gpu} alone gets {alone[gpu]}{self._how_to_hide(machine, others)}"
+        unserved = [gpu for gpu in kinds if gpu not in served]
+        for left_out in [unserved] if unserved else [[gpu] for gpu in kinds]:
+            rest = [gpu for gpu in kinds if gpu not in left_out]
+            if len(rest) > 1 and (stack := self._gives(self._only(machine, rest))):
+                yield f"without {listing(left_out)} you get {stack}{self._how_to_hide(machine, left_out)}"
 
     def _only(self, machine: Machine, gpus: Sequence[Gpu]) -> Target:
         return replace(self.target, machines=(replace(machine, gpus=tuple(gpus)),))
@@ -214,7 +230,7 @@ class Hints:
         value = visible_devices_without(gpus)
         return f": set CUDA_VISIBLE_DEVICES={value}, here and when you run" if value else ""
 
-    def _driver(self) -> Iterator[str]:
+    def _driver(self) -> Iterator[tuple[str, str]]:
         drivers = [device.driver for device in self.target.devices if device.driver]
         if not drivers:
             return
@@ -225,15 +241,16 @@ class Hints:
         for version in sorted(steps):
             target = with_driver(self.target, version)
             if target != self.target and (stack := self._gives(target)):
-                yield f"driver {version} or newer gets {stack}"
+                yield str(version), f"driver {version} or newer gets {stack}"
                 return
 
-    def _glibc(self) -> Iterator[str]:
+    def _glibc(self) -> Iterator[tuple[str, str]]:
         have = self.target.glibc
         for glibc in ((2, minor) for minor in _GLIBCS if have and minor > have[1]):
             machines = tuple(replace(m, glibc=max(m.glibc or glibc, glibc)) for m in self.target.machines)
             if stack := self._gives(replace(self.target, machines=machines)):
-                yield f"glibc {glibc[0]}.{glibc[1]} or newer, as in a container, gets {stack}"
+                version = f"{glibc[0]}.{glibc[1]}"
+                yield version, f"glibc {version} or newer, as in a container, gets {stack}"
                 return
 
     def _python(self) -> Iterator[str]:
@@ -256,8 +273,15 @@ class Hints:
 def _outcome(solution: Solution | None) -> str | None:
     if solution is None or solution.stack is None:
         return "a solution" if solution else None
-    costs = {made.cost for made in solution.stack.compromises}
-    return ", ".join([str(solution.stack), *(doubt for cost, doubt in _DOUBTS.items() if cost in costs)])
+    chosen = (n.name for n in solution.demand.query.needs if n.required and not (n.in_family or n.pinned))
+    picks = [solution.stack.picks[name] for name in dict.fromkeys(chosen)]
+    stack = str(solution.stack) + (f" with {listing(picks)}" if picks else "")
+    return ", ".join([stack, *_doubts(solution.stack)])
+
+
+def _doubts(stack: Stack | None) -> list[str]:
+    costs = {made.cost for made in stack.compromises} if stack else set()
+    return [doubt for cost, doubt in _DOUBTS.items() if cost in costs]
 
 
 def with_driver(target: Target, version: DriverVersion) -> Target:

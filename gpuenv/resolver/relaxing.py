@@ -15,9 +15,15 @@ from gpuenv.request import Request, Wish
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.dependents import files_by_version
-from gpuenv.resolver.model import Cost, Need, Query, Relaxed
+from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed
 from gpuenv.resolver.reasons import minimal_core
+from gpuenv.resolver.runtime import is_runtime_package
 from gpuenv.resolver.solver import Conflict, Solution, Solver
+
+Changes = dict[str, str]
+"""By package: its new specifier, which is empty for one that is freed."""
+_MOST_MOVED_SINGLY = 3
+_UNSUPPORTED = (Cost.NEVER_COMPILED, Cost.UNTESTED)
 
 
 class Relaxer:
@@ -32,15 +38,33 @@ class Relaxer:
             for w in (*request.requirements, *request.constraints)
             if w.name and w.specifier and not w.location
         ]
+        self.frozen = {
+            str(wish.name): version
+            for wish in self.pins
+            if (version := _exact(wish)) and not self.context.stack_name(wish.name or "")
+            if not is_runtime_package(wish.name or "")
+        }
+        """The ordinary packages that are pinned to one version."""
 
     def relax(self, conflict: Conflict) -> Relaxed | None:
-        changes: dict[str, str] = {}
-        result: Solution | Conflict = conflict
+        found = self._search(conflict)
+        if found is None:
+            return None
+        changes, solution = found
+        if self._loses_an_extra(changes, solution):
+            return None
+        moves = [(wish, self._changed(wish, changes)) for wish in self.pins if self._key(wish) in changes]
+        return Relaxed(self._with(changes), [(old, new) for old, new in moves if old != new], solution.stack)
+
+    def _search(self, result: Solution | Conflict) -> tuple[Changes, Solution] | None:
+        changes: Changes = {}
         while isinstance(result, Conflict):
             blamed = self._blamed(result) - set(changes)
             if not blamed:
                 return None
             changes |= dict.fromkeys(blamed, "")
+            if len(changes.keys() & self.frozen.keys()) > _MOST_MOVED_SINGLY:
+                return self._thawed()
             result = self._attempt(changes)
         order = sorted(changes, key=self._importance)
         for name in order if len(order) > 1 else ():
@@ -49,8 +73,49 @@ class Relaxer:
                 changes, result = fewer, attempt
         for name in sorted(changes, key=self._importance):
             changes[name], result = self._nearest(name, changes, result)
-        moves = [(wish, self._changed(wish, changes)) for wish in self.pins if self._key(wish) in changes]
-        return Relaxed(self._with(changes), [(old, new) for old, new in moves if old != new])
+        return self._supported(changes, result) if "torch" in changes else (changes, result)
+
+    def _thawed(self) -> tuple[Changes, Solution] | None:
+        """For a frozen environment: its ordinary pins become preferences, and uv moves them all at once."""
+        request = self._with(dict.fromkeys(self.frozen, ""))
+        liked = {name: str(version) for name, version in self.frozen.items()}
+        thawed = Relaxer(self.choosers, replace(request, preferred={**request.preferred, **liked}))
+        found = thawed._search(thawed._attempt({}))
+        if found is None:
+            return None
+        changes, loose = found
+        # uv took the newest of whatever had to move. A floor at each pin, from below, gives the nearest.
+        newest = _versions_in(loose)
+        moved = [name for name, pin in self.frozen.items() if newest.get(name, pin) != pin]
+        floors = {n: f">={self.frozen[n]}" if newest[n] > self.frozen[n] else f"=={newest[n]}" for n in moved}
+        for result in (self._attempt(changes | floors, lowest=loose), loose):
+            versions = _versions_in(result)
+            exact = {
+                n: f"=={versions[n]}" for n in moved if versions.get(n, self.frozen[n]) != self.frozen[n]
+            }
+            if versions and isinstance(checked := self._attempt(changes | exact), Solution):
+                return changes | exact, checked
+        changes |= dict.fromkeys(moved, "")  # the platforms share no version
+        return (changes, result) if isinstance(result := self._attempt(changes), Solution) else None
+
+    def _supported(self, changes: Changes, result: Solution) -> tuple[Changes, Solution]:
+        """Once torch has moved, so do the pins of the companions that do not support the new one."""
+        behind = {made.package for made in _doubts(result) if made.cost in _UNSUPPORTED}
+        for name in sorted(behind & self._pinned_names() - set(changes)):
+            loose = self._attempt({**changes, name: ""})
+            if isinstance(loose, Solution) and _doubts(loose) < _doubts(result):
+                changes[name], result = self._nearest(name, changes, loose)
+        return changes, result
+
+    def _loses_an_extra(self, changes: Mapping[str, str], solution: Solution) -> bool:
+        """A release from before an extra existed drops the conflict only by dropping what was asked for."""
+        return any(
+            f"`{wish.name}==" in warning and f"does not have an extra named `{extra}`" in warning
+            for wish in self.pins
+            if self._key(wish) in changes
+            for extra in wish.extras
+            for warning in solution.warnings
+        )
 
     def _pinned_names(self) -> set[str]:
         return {self._key(wish) for wish in self.pins}
@@ -88,10 +153,16 @@ class Relaxer:
             constraints=tuple(self._changed(wish, changes) for wish in self.request.constraints),
         )
 
-    def _attempt(self, changes: Mapping[str, str]) -> Solution | Conflict:
+    def _attempt(self, changes: Mapping[str, str], lowest: Solution | None = None) -> Solution | Conflict:
+        """With `lowest`, the changed packages get their oldest releases, and the others stay as in it."""
+        request = self._with(changes)
+        if lowest:
+            kept = {n: str(v) for n, v in _versions_in(lowest).items() if n not in changes}
+            kept = {name: v for name, v in kept.items() if not self.context.stack_name(name)}
+            request = replace(request, preferred={**request.preferred, **kept})
         try:
-            request = self._with(changes)
-            first, *_ = (Solver(chooser, request).solve(stack_is_enough=True) for chooser in self.choosers)
+            solvers = (Solver(chooser, request, lowest=bool(lowest)) for chooser in self.choosers)
+            first, *_ = (solver.solve(stack_is_enough=True) for solver in solvers)
             return first
         except Conflict as conflict:
             return conflict
@@ -148,7 +219,7 @@ class Relaxer:
         while between:
             middle = len(between) // 2
             result = self._attempt({**changes, name: f"=={between[middle]}"})
-            if isinstance(result, Solution):
+            if isinstance(result, Solution) and not self._loses_an_extra(changes, result):
                 best, between = (f"=={between[middle]}", result), between[:middle]
             else:
                 between = between[middle + 1 :]
@@ -170,12 +241,18 @@ def _by_distance(versions: Iterable[Version], wanted: SpecifierSet) -> list[Vers
     return list(dict.fromkeys([*inside, *above, *reversed(ascending)]))
 
 
-def _doubts(solution: Solution) -> set[Cost]:
-    return {
-        made.cost
-        for made in (solution.stack.compromises if solution.stack else ())
-        if made.cost <= Cost.KNOWN_BAD
-    }
+def _exact(wish: Wish) -> Version | None:
+    return public_version(wish.specifier[2:]) if wish.specifier.startswith("==") else None
+
+
+def _versions_in(result: Solution | Conflict) -> dict[str, Version]:
+    tree = result.tree if isinstance(result, Solution) else None
+    return {name: v for name, node in (tree or {}).items() if (v := public_version(node.version))}
+
+
+def _doubts(solution: Solution) -> set[Compromise]:
+    made = solution.stack.compromises if solution.stack else set()
+    return {one for one in made if one.cost <= Cost.KNOWN_BAD or one.cost in _UNSUPPORTED}
 
 
 def relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:

@@ -210,8 +210,13 @@ class Remarks:
             return
         if not any(name.startswith(("nvidia-cuda-runtime", "nvidia-cuda-nvrtc")) for name in tree):
             missing = listing(pick.unbundled) or "CUDA's libraries"
-            other = f", or ask for `{pick.name}[{extra}]`" if extra else ""
+            other = f", or ask for `{pick.name}[{extra}]`" if extra and self._has_extra(pick, extra) else ""
             yield f"{pick} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}"
+
+    def _has_extra(self, pick: Pick, extras: str) -> bool:
+        lines = self.chooser.context.client.metadata(pick.file).requires_dist if pick.file else ()
+        applicable = self.chooser.family.host.applicable
+        return len(applicable(lines, extras.split(","))) > len(applicable(lines))
 
     def _behind(self, stack: Stack, *, far: bool) -> Iterator[str]:
         """The requested packages that are not at their latest: by over a year, or else by less."""
@@ -253,6 +258,11 @@ class Remarks:
         from gpuenv.resolver.reasons import Reasons
 
         chosen = stack.picks[name].version or latest
+        if (name, latest) in self.query.rejected:
+            return "the dependencies of the newer ones cannot be met"
+        for need in self.query.needs:
+            if need.name == name and need.by and not need.admits(latest):
+                return f"{need.by} limits it to {need.specifier}"
         newer = self.chooser.search(self.query).releases(name, [])
         following = min(
             (release for release in newer if release.version and release.version > chosen),

@@ -7,8 +7,9 @@ Each release puts a need on torch ("I have a file for you"), and so do torchvisi
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, tee
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -41,6 +42,7 @@ class Search(AbstractProvider[Need, Candidate, str]):
         self._family_needs = [need for need in query.needs if need.in_family]
         self._order = {need.name: position for position, need in reversed(list(enumerate(self._roots)))}
         self._dependencies: dict[Release, list[Need]] = {}
+        self._torches: dict[tuple[Need, ...], Iterator[Build]] = {}
 
     def run(self) -> Stack | None:
         try:
@@ -133,11 +135,18 @@ class Search(AbstractProvider[Need, Candidate, str]):
     def torches(self, needs: Iterable[Need]) -> Iterator[Build]:
         """The builds of torch that meet the needs and run, best first."""
         needs = self._with_constraints(needs)
+        # Most releases of a companion ask the same of torch, so each answer is found once, as far as needed.
+        key = tuple(dict.fromkeys(n._replace(by=n.by and "a package") for n in needs if not n.release))
+        if key not in self._torches:
+            self._torches[key] = tee(self._with_family(key), 1)[0]
+        for torch in copy(self._torches[key]):
+            if all(self._accepts(self.fit(need.release, torch)) for need in needs if need.release):
+                yield torch
+
+    def _with_family(self, needs: Sequence[Need]) -> Iterator[Build]:
         for torch in self.family.torches([need for need in needs if need.name == "torch"], self.query):
             picks = self.picker.picks(torch, needs)
-            if not isinstance(picks, dict) or not all(map(self._accepts, picks.values())):
-                continue
-            if all(self._accepts(self.fit(need.release, torch)) for need in needs if need.release):
+            if isinstance(picks, dict) and all(map(self._accepts, picks.values())):
                 yield torch
 
     def releases(self, name: str, needs: Sequence[Need]) -> Iterator[Release]:
@@ -183,7 +192,7 @@ class Search(AbstractProvider[Need, Candidate, str]):
         ]
         for position, release in enumerate(found):
             if position % _METADATA_LOOKAHEAD == 1:
-                self._prefetch(islice(found, position, position + _METADATA_LOOKAHEAD))
+                self.fitter.prefetch(islice(found, position, position + _METADATA_LOOKAHEAD))
             yield release
 
     def _until(self, name: str, versions: list[Version]) -> Iterator[Version]:
@@ -201,12 +210,6 @@ class Search(AbstractProvider[Need, Candidate, str]):
             return None
         return next((need.distribution for need in needs if need.distribution), None)
 
-    def _prefetch(self, releases: Iterable[Release]) -> None:
-        client = self.context.client
-        for release in releases:
-            if not self.fitter.rule_against(release) and (wheel := self.fitter.sample_wheel(release)):
-                client.submit(client.metadata, wheel)
-
     def _with_constraints(self, needs: Iterable[Need]) -> list[Need]:
         return [*needs, *(need for need in self._family_needs if not need.required)]
 
@@ -215,6 +218,8 @@ class Search(AbstractProvider[Need, Candidate, str]):
         if self.fitter.rule_against(release) or not self._allows(
             Compromise(cost, release.companion.name) for cost in costs
         ):
+            return False
+        if clash(release, self.fitter.declared(release), self.query.ordinary):
             return False
         needs = [need for need in self.get_dependencies(release) if need.in_family]
         return next(self.torches([*self._family_needs, *needs]), None) is not None
@@ -232,6 +237,8 @@ class Search(AbstractProvider[Need, Candidate, str]):
         # The metadata may settle this before a large wheel is read.
         if query.ordinary and (misfit := clash(release, self.fitter.declared(release), query.ordinary)):
             return misfit
+        if not self._allows(self.fitter.presumed(release)):
+            return Misfit("source", f"{release} is large, and was not read")
         pick = self.fitter.fit(
             release, torch, prebuilt=release.companion.name in query.prebuilt, strict=query.strict
         )

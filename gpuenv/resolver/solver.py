@@ -6,7 +6,7 @@ to resolvelib, and each release whose limits cannot be met goes back to uv, unti
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
 from packaging.specifiers import SpecifierSet
@@ -19,9 +19,9 @@ from gpuenv.request import Request
 from gpuenv.resolver import runtime
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.demand import Demand, adopt, read_demand
-from gpuenv.resolver.dependents import Dependents
+from gpuenv.resolver.dependents import Dependents, unmet_on_import
 from gpuenv.resolver.model import Need, Pick, Query, Stack, is_pin, unsettled
-from gpuenv.resolver.picks import excludes
+from gpuenv.resolver.picks import clash, excludes, limits_of
 from gpuenv.resolver.tree import Job, Stub, Tree, Uv, UvFailure, requirement_line
 
 MAX_ROUNDS = 80
@@ -51,7 +51,11 @@ class Solution:
 
 
 class Solver:
-    def __init__(self, chooser: Chooser, request: Request, *, hashes: bool = False) -> None:
+    def __init__(
+        self, chooser: Chooser, request: Request, *, hashes: bool = False, lowest: bool = False
+    ) -> None:
+        """With `lowest`, each ordinary package that is asked for gets its oldest admitted release."""
+        self.lowest = lowest
         self.chooser = chooser
         self.context = chooser.context
         self.host = chooser.family.host
@@ -62,6 +66,8 @@ class Solver:
         self.rejected: dict[tuple[str, Version | None], str] = {}
         self.excluded: dict[str, list[str]] = {}
         self.held_back: dict[str, list[Need]] = {}
+        self.waived: set[Need] = set()
+        """Limits that a package only checks on import, and that nothing could meet."""
         self.departed: set[str] = set()
         self.swinging: set[str] = set()
         self.tree: Tree = {}
@@ -96,6 +102,7 @@ class Solver:
                 return Solution(demand, query, stack, None, warnings=(*warnings, warning))
             if not self._learn_from_tree(job, demand, stack):
                 warnings += (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
+                warnings += tuple(self._waivers(stack))
                 return Solution(demand, query, stack, self.tree, self.held_back, warnings)
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
@@ -160,7 +167,7 @@ class Solver:
         return job, tuple(warnings)
 
     def _options(self, demand: Demand, picks: Iterable[Pick]) -> tuple[str, ...]:
-        options = ["--prerelease=allow"] * self.request.pre
+        options = ["--prerelease=allow"] * self.request.pre + ["--resolution=lowest-direct"] * self.lowest
         if cutoff := self.request.exclude_newer:
             options.append(f"--exclude-newer={cutoff.isoformat()}")
             pins = {name for name, specifier in demand.query.ordinary.items() if is_pin(specifier)}
@@ -185,13 +192,26 @@ class Solver:
                 failure.mentions(limit.requirement.name) for limit in limits
             )
         if blamed and self._resolves_without_stack(job, demand):
-            self.rejected[blamed[0].name, blamed[0].version] = " ".join(failure.details[:1])
+            for version in (blamed[0].version, *self._clashing_alike(blamed[0], picks, query)):
+                self.rejected[blamed[0].name, version] = " ".join(failure.details[:1])
             self.limits.pop(blamed[0].name, None)
             return
         for name, needs in self.held_back.items():
             if failure.mentions(name):
                 raise Conflict(self, self._query(demand, {**self.limits, name: needs}))
         raise Conflict(self, query, failure)
+
+    def _clashing_alike(self, pick: Pick, picks: list[Pick], query: Query) -> Iterator[Version | None]:
+        """The next releases that clash with the other companions too. Each would cost a wheel's reading."""
+        limits = limits_of(other for other in picks if other is not pick and other.name not in FAMILY)
+        if pick.name in FAMILY or not clash(pick, pick.requires, limits):
+            return
+        needs = [need for need in query.needs if need.name == pick.name]
+        for release in self.chooser.search(query).releases(pick.name, needs):
+            if release.version and pick.version and release.version < pick.version:
+                if not clash(release, self.chooser.fitter.declared(release), limits):
+                    return
+                yield release.version
 
     def _resolves_without_stack(self, job: Job, demand: Demand) -> bool:
         """If not, trying other stacks is futile."""
@@ -204,7 +224,10 @@ class Solver:
 
     def _learn_from_tree(self, job: Job, demand: Demand, stack: Stack | None) -> bool:
         """Whether anything new turned up."""
-        found = self.dependents.needs(self.tree, job)
+        found = {
+            name: [need for need in needs if need not in self.waived]
+            for name, needs in self.dependents.needs(self.tree, job).items()
+        }
         if adopted := {name for name in found if self.context.stack_name(name)}:
             self.limits = {name: needs for name, needs in self.limits.items() if name not in adopted}
             return True
@@ -231,15 +254,35 @@ class Solver:
         for name in sorted(found, key=lambda name: self._priority(name, found[name], demand)):
             if self.chooser.can_meet(self._query(demand, {**limits, name: found[name]})):
                 limits[name] = found[name]
-            else:
+            elif not self._waive(name, found[name], demand, limits):
                 self._hold_back(name, found[name], demand, limits, stack)
         self.limits = limits
         return True
 
-    def _priority(self, name: str, needs: list[Need], demand: Demand) -> tuple[bool, bool]:
+    def _waive(self, name: str, needs: list[Need], demand: Demand, limits: Mapping[str, list[Need]]) -> bool:
+        """Sets aside the limits that are checked on import, unless an older release could lower them."""
+        checked = {need for need in needs if not need.required}
+        floors = [need.floor() if need in checked else need for need in needs]
+        if checked and (
+            self._is_fixed(name, demand)
+            or self.chooser.can_meet(self._query(demand, {**limits, name: floors}))
+        ):
+            self.waived |= checked
+            return True
+        return False
+
+    def _waivers(self, stack: Stack | None) -> Iterator[str]:
+        for need in sorted(self.waived, key=str):
+            node, pick = self.tree.get(need.source), stack.picks.get(need.name) if stack else None
+            current = node and (node.location or need.by == f"{need.source} {node.version}")
+            if current and pick and not need.admits(pick.version):
+                yield unmet_on_import(need, pick.label)
+
+    def _priority(self, name: str, needs: list[Need], demand: Demand) -> tuple[bool, bool, bool]:
         """Pins cannot move, and older releases lower a floor but seldom lift a cap."""
         capped = any(part.operator in ("<", "<=", "==", "~=") for need in needs for part in need.specifier)
-        return not self._is_fixed(name, demand), not capped
+        only_checked = not any(need.required for need in needs)  # these give way to any dependency
+        return only_checked, not self._is_fixed(name, demand), not capped
 
     def _is_fixed(self, name: str, demand: Demand) -> bool:
         node = self.tree.get(name)

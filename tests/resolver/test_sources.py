@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.resolver.conftest import target_options
+
 PASCAL = (
     "--gpu",
     "GTX 1080 Ti",
@@ -14,6 +16,7 @@ PASCAL = (
     "--platform",
     "linux-x86_64",
 )
+NEWER_GLIBC = "cp38-abi3-manylinux_2_31_x86_64"
 A100 = {"gpus": ["A100"], "driver": "535"}
 EXTENSION = """
 from setuptools import setup
@@ -124,18 +127,63 @@ def test_a_wheel_file_is_held_to_its_code(resolve, make):
     assert "does not run on A100" in result.err
 
 
-def test_a_search_through_large_wheels_is_bounded(resolve, publish, monkeypatch):
+def publish_large_wheels(publish, monkeypatch, newer_code):
     monkeypatch.setattr("gpuenv.resolver.context.LARGE_WHEEL_BYTES", 1)
     for minor in range(10, 16):
-        code = "8.0" if minor == 10 else "7.0 ptx7.0 cuda12.1"
+        code = "8.0" if minor == 10 else newer_code
         publish("vllm", f"0.{minor}", code=code, cudart=12, requires=["torch==2.4.1"])
+
+
+def test_a_search_through_large_wheels_is_bounded(resolve, publish, monkeypatch):
+    publish_large_wheels(publish, monkeypatch, "9.0")
 
     first, second = resolve("vllm", **A100), resolve("vllm", **A100)
 
-    assert (first.versions["vllm"], first.json["gpus"][0]["runs"]) == ("0.15", "jit")
-    assert "only 3 of the large wheels of vllm were read" in " ".join(first.json["warnings"])
+    assert "only 3 of the large wheels of vllm were read" in first.json["error"]["message"]
     assert second.json == first.json
     assert resolve("vllm==0.10", **A100).json["gpus"][0]["runs"] == "native"
+
+
+def test_large_older_wheels_are_not_read_to_avoid_ptx(resolve, publish, monkeypatch):
+    publish_large_wheels(publish, monkeypatch, "7.0 ptx7.0 cuda12.1")
+
+    result = resolve("vllm", **A100)
+
+    assert (result.versions["vllm"], result.json["gpus"][0]["runs"]) == ("0.15", "jit")
+    assert "large wheels" not in result.err
+    assert resolve("vllm<0.11", **A100).json["gpus"][0]["runs"] == "native"
+
+
+def test_releases_that_clash_alike_are_not_read(resolve, publish, monkeypatch):
+    monkeypatch.setattr("gpuenv.resolver.context.LARGE_WHEEL_BYTES", 1)
+    publish("vllm", "0.7", code="8.0", cudart=12, requires=["torch==2.4.1", "numpy<2", "cupy-cuda12x"])
+    for major in range(13, 19):
+        numpy = "numpy" if major == 13 else "numpy>=2"
+        publish("cupy-cuda12x", str(major), code="8.0", abi="", requires=[numpy])
+
+    assert resolve("vllm==0.7", **A100).versions["cupy-cuda12x"] == "13"
+
+
+def test_a_hint_about_an_assumed_fact_comes_first(gpuenv, publish):
+    publish("vllm", "0.11", code="8.0", cudart=12, requires=["torch==2.4.1"])
+    publish("vllm", "0.12", code="8.0", cudart=12, requires=["torch==2.4.1"], tag=NEWER_GLIBC)
+    target = ["--gpu", "A100", "--driver", "570", "--python-version", "3.12", "--platform", "linux-x86_64"]
+
+    hints = gpuenv("resolve", "vllm>=0.12", *target, "--json").json["error"]["hints"]
+
+    assert hints[0].endswith("with vllm 0.12; if the machine has it, add `--glibc 2.31`")
+    assert "vllm==0.11" in hints[1]
+
+
+def test_check_knows_what_packages_do_when_first_used(gpuenv, publish):
+    publish("transformers", "5", requires=["torch>=2.6; extra == 'torch'"])
+    publish("gsplat", "1.4.0", requires=["torch"])
+    Path("pins.txt").write_text("torch==2.4.1\ntransformers==5\ngsplat==1.4.0\n")
+
+    result = gpuenv("check", "pins.txt", *target_options(**A100), "--json")
+
+    assert "transformers 5 is made for torch>=2.6, not for torch 2.4.1" in " ".join(result.json["warnings"])
+    assert "whether gsplat 1.4.0 runs is unknown" in " ".join(result.json["warnings"])
 
 
 def test_offline_with_nothing_cached_still_gives_the_newest(resolve, monkeypatch, tmp_path):

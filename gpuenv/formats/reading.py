@@ -30,6 +30,10 @@ _BUILD_FOLDER = re.compile(
 )
 
 
+class _LocatedError(InputError):
+    """Its message starts with the line at fault."""
+
+
 @contextmanager
 def located(origin: str | None) -> Iterator[None]:
     """Put the file and line in front of the message of any bad input found inside."""
@@ -38,7 +42,11 @@ def located(origin: str | None) -> Iterator[None]:
     except InputError as error:
         if origin is None:
             raise
-        raise InputError(f"{origin}: {error.message}", details=error.details, hints=error.hints) from error
+        if isinstance(error, _LocatedError):
+            if not error.message.startswith(f"{origin}:"):
+                error.details.append(f"included from {origin}")
+            raise
+        raise _LocatedError(f"{origin}: {error.message}", details=error.details, hints=error.hints) from error
 
 
 def check_count(so_far: int) -> None:

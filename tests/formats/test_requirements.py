@@ -54,8 +54,9 @@ def test_a_cycle_is_shown(write, read):
 def test_limits(write, read):
     for depth in range(MAX_INCLUDE_DEPTH + 1):
         write(f"{depth}.txt", f"-r {depth + 1}.txt")
-    with pytest.raises(InputError, match="limit of 32 levels"):
+    with pytest.raises(InputError, match=r"^\d+\.txt:1: [^:]*limit of 32 levels") as raised:
         read("-r 0.txt")
+    assert raised.value.details[-2:] == ["included from 0.txt:1", "included from requirements.txt:1"]
     with pytest.raises(InputError, match="more requirements than the limit"):
         read("a\n" * (MAX_REQUIREMENTS + 1))
 

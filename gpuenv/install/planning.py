@@ -65,6 +65,8 @@ def plan_for(
                 "for the CPU build, add `--gpu none`",
             ],
         )
+    if torch and not plan.package("torch"):  # the resolver cannot know that torch is there already
+        plan = replace(plan, warnings=tuple(text for text in plan.warnings if "add torch" not in text))
     return Fitted(plan)
 
 

@@ -68,6 +68,7 @@ def test_numpy_is_all_that_changes(site, doctor):
     result = doctor("--fix", "--yes")
     assert result.found == []
     assert versions(site.env) == {"numpy": "1.26.4", "torch": "2.2.2"}
+    assert "no GPU was checked" not in result.err
 
 
 def test_without_consent_the_change_is_only_shown(site, doctor):

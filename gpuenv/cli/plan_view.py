@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from gpuenv.plan import Plan
 
 _GROUPS_SHOWN = 40
+_PACKAGE_COLUMNS = 3  # more would not fit in 80 columns
 
 
 def show_warnings(plan: "Plan", reporter: Reporter) -> None:
@@ -55,6 +56,13 @@ def _platform(plan: "Plan", marker: str | None) -> str:
     )
 
 
+def _summary(names: list[str], runs: list[str]) -> str:
+    doubts = [
+        f"{run} for {name}" for name, run in zip(names, runs, strict=True) if run not in ("native", "-")
+    ]
+    return ", ".join(doubts) or ("native" if "native" in runs else "-")
+
+
 def _show_fleet(plan: "Plan") -> None:
     from dataclasses import replace
 
@@ -64,7 +72,7 @@ def _show_fleet(plan: "Plan") -> None:
 
     names = list(dict.fromkeys(package.name for package in plan.packages if package.runs))
     groups = group_machines(plan.target.machines)
-    rows = []
+    rows, apart = [], len(names) <= _PACKAGE_COLUMNS
     for group in groups[:_GROUPS_SHOWN]:
         machine = group[0]
         devices = replace(plan.target, machines=(machine,)).devices
@@ -75,10 +83,11 @@ def _show_fleet(plan: "Plan") -> None:
         kinds = [*map(str, machine.gpus), *(name for name, _ in machine.other_gpus)]
         gpus = ", ".join(dict.fromkeys(kinds)) or "none"
         driver = machine.driver and (machine.driver.version or f"CUDA {machine.driver.cuda}")
+        runs = [str(Runs.worst(v)) if v else "-" for v in verdicts]
         rows.append(
-            [describe_group(group), gpus, driver or "", *(Runs.worst(v) if v else "-" for v in verdicts)]
+            [describe_group(group), gpus, driver or "", *(runs if apart else [_summary(names, runs)])]
         )
-    print_table([["machines", "GPUs", "driver", *names], *rows], indent="  ")
+    print_table([["machines", "GPUs", "driver", *(names if apart else ["runs"])], *rows], indent="  ")
     if len(groups) > _GROUPS_SHOWN:
         say(f"  and {len(groups) - _GROUPS_SHOWN} more kinds of machine")
     say()

@@ -42,6 +42,15 @@ def test_a_log_gets_a_table_that_fits_and_one_line_for_each_message(gpuenv, inde
     assert "\x1b" not in result.out + result.err
 
 
+def test_many_packages_share_one_column_of_verdicts(gpuenv, indexes, monkeypatch):
+    monkeypatch.setattr("gpuenv.cli.plan_view._PACKAGE_COLUMNS", 1)
+
+    rows = [line.split() for line in gpuenv(*SPLIT).out.splitlines()]
+
+    assert ["machines", "GPUs", "driver", "runs"] in rows
+    assert ["node08", "A30", "(8.0)", "535.183.01", "native"] in rows
+
+
 def test_a_wide_terminal_is_used(gpuenv, indexes, monkeypatch):
     monkeypatch.setenv("COLUMNS", "120")
 

@@ -1,6 +1,7 @@
 """`gpuenv install` from end to end, on the loopback indexes."""
 
 import json
+import os
 import shlex
 import subprocess
 import sys
@@ -222,6 +223,14 @@ def test_a_python_that_cannot_be_had_is_named(install, tmp_path):
         in install("torch", *A100, "--venv", "v", "--python-version", "3.15t", code=2).err
     )
     assert not (tmp_path / "v").exists()
+
+
+@pytest.mark.parametrize(("shell", "script"), [("/bin/zsh", "activate"), ("/usr/bin/fish", "activate.fish")])
+def test_the_activation_script_is_the_users_shells(gpuenv, indexes, monkeypatch, shell, script):
+    monkeypatch.setenv("SHELL", shell)
+    result = gpuenv("install", "numpy", "--gpu", "none", "--venv", "new", "--no-verify")
+    assert result.out.endswith(f"/new/bin/{script}\n")
+    assert os.path.isfile(f"new/bin/{script}")
 
 
 def test_a_folder_with_other_files_is_not_made_a_venv(install, tmp_path):

@@ -152,7 +152,7 @@ def stopped_at_each_step(number, arguments, reset):
         command = [sys.executable, "-c", SIGNALLED, step, int(number), *arguments]
         done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
         if "signalled" not in done.stderr:
-            assert (done.returncode, step > 3) == (0, True), done.stderr
+            assert (done.returncode, step > 1) == (0, True), done.stderr
             return
         assert done.returncode == (130 if number == signal.SIGINT else -number), done.stderr
         assert "Traceback" not in done.stderr
@@ -169,17 +169,17 @@ def test_a_new_venv_can_be_stopped_at_any_step(gpuenv, server, env, number):
         assert sorted(os.listdir()) == ["my env", "new"]
 
 
-@pytest.mark.big
+@pytest.mark.parametrize("more", [(), pytest.param(("--wheelhouse", "wheels"), marks=pytest.mark.big)])
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
-def test_a_lock_can_be_stopped_at_any_step(gpuenv, server, number):
-    options = ("--gpu", "none", "-o", "lock.txt", "--wheelhouse", "wheels")
+def test_a_lock_can_be_stopped_at_any_step(gpuenv, server, number, more):
+    options = ("--gpu", "none", "-o", "lock.txt", *more)
 
     def lock(wish):
         assert gpuenv("lock", wish, *options).code == 0
         return Path("lock.txt").read_text()
 
     def reset():
-        shutil.rmtree("wheels")
+        shutil.rmtree("wheels", ignore_errors=True)
         lock("tool==1")
 
     old, new = lock("tool==1"), lock("tool==2")

@@ -163,6 +163,12 @@ class CompanionFiles:
         if companion.compiles_on_first_use:
             yield from own
 
+    def is_turned_off(self, companion: Companion) -> bool:
+        """Whether it has an index of its own for this platform, which is not being used."""
+        index = companion.index
+        serves = index is not None and bool(index.pages or self.catalog.platform.is_linux)
+        return serves and not self.client.sources.companion_indexes
+
     def source(self, companion: Companion, version: Version) -> tuple[Location, DistFile | None] | None:
         """The tag that the data names, else the sdist, with its link."""
         if companion.git and (ref := companion.rules(version).ref):

@@ -140,7 +140,8 @@ class Fitter:
         if avoid:
             compromises = {**best.compromises, Cost.KNOWN_BAD: f"{best} is a poor choice: {avoid}"}
             unknown = dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, "it has no GPU code to check"))
-            best = replace(best, compromises=compromises, verdicts=best.verdicts or unknown)
+            verdicts = best.verdicts or unknown
+            best = replace(best, compromises={**costs(verdicts), **compromises}, verdicts=verdicts)
             if strict and refusal(best.verdicts, strict=True):
                 return Misfit("gpu", compromises[Cost.KNOWN_BAD])
         return replace(best, warnings=(*best.warnings, advice)) if advice else best
@@ -305,7 +306,7 @@ class Fitter:
     def _no_wheel(self, release: Release, torch: Build) -> Misfit:
         companion = release.companion
         kind = "CUDA" if cuda_of(torch) else torch.variant
-        turned_off = companion.index and not self.context.client.sources.companion_indexes
+        turned_off = self.files.is_turned_off(companion)
         skipped = ", unless on its own index, which is turned off" if turned_off else ""
         return Misfit("source", f"{release} has no fitting {kind} wheel for {self.host.platform}{skipped}")
 

@@ -28,6 +28,7 @@ class Reason(NamedTuple):
     message: str
     details: tuple[str, ...] = ()
     about_python: bool = False
+    holds_for_any_file: bool = False
 
     def after(self, facts: Iterable[str]) -> Reason:
         return self._replace(details=(*facts, *self.details))
@@ -288,14 +289,15 @@ class Reasons:
         ]
         details = [detail for reason in telling for detail in reason.details]
         details += ["its other releases do no better"] * (len(releases) > len(telling))
-        turned_off = companion.index and not self.catalog.client.sources.companion_indexes
+        may_help = not all(reason.holds_for_any_file for reason in reasons)
+        turned_off = may_help and self.chooser.fitter.files.is_turned_off(companion)
         if turned_off and not any("turned off" in detail for detail in details):
             details.append(f"{name}'s own wheel index is turned off")
         return Reason(message, tuple(dict.fromkeys(details)), any(reason.about_python for reason in telling))
 
     def release(self, release: Release, family_needs: list[Need]) -> Reason:
         if misfit := self.chooser.fitter.rule_against(release):
-            return Reason("", (misfit.reason,), misfit.aspect == "python")
+            return Reason("", (misfit.reason,), misfit.aspect == "python", holds_for_any_file=True)
         declared = self.search.get_dependencies(release)
         needs = [*family_needs, *(need for need in declared if need.in_family and not need.release)]
         torches = list(self.search.torches(needs))
@@ -314,7 +316,8 @@ class Reasons:
         if len(misfits) == len(results):
             misfit = max(misfits, key=lambda misfit: misfit.depth)
             context = [f"the best torch for it here is {describe(torches[0])}"] * (misfit.aspect == "cuda")
-            return Reason("", (misfit.reason, *context), misfit.aspect == "python")
+            aspect = misfit.aspect
+            return Reason("", (misfit.reason, *context), aspect == "python", aspect == "dependency")
         for need in (need for need in declared if not need.in_family):
             inner = replace(self.query, needs=(*needs, need))
             if not self.chooser.can_meet(inner):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,22 +18,25 @@ from gpuenv.index.model import TORCH_INDEX
 from gpuenv.request import Request
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Cost, Need, Stack
+from gpuenv.resolver.model import Cost, Need, Relaxed, Stack
 from gpuenv.resolver.reasons import Reason, Reasons, minimal_core
 from gpuenv.resolver.relaxing import relax
 from gpuenv.resolver.remarks import unread_remarks
 from gpuenv.resolver.solver import Conflict, Solution, Solver
-from gpuenv.target import Gpu, Machine, PythonVersion, Target
+from gpuenv.resolver.verdicts import costs
+from gpuenv.target import Gpu, Machine, Platform, PythonVersion, Target
 from gpuenv.text import command_line, listing
 
 PYTHONS = tuple(PythonVersion(3, minor) for minor in range(6, 16))
 _GLIBCS = (17, 28, 31, 34, 35, 39)
+_WSL_GLIBC = (2, 35)
 _GROUPS_SHOWN = 6
 HINT_SECONDS = 45
 _DOUBTS = {
     Cost.UNKNOWN: "as far as can be checked",
     Cost.JIT: "by compiling PTX",
     Cost.KNOWN_BAD: "with a known fault",
+    Cost.UNTESTED: "on a torch that one package does not support",
 }
 
 
@@ -70,7 +74,7 @@ def refuse(
     chooser.context.deadline = time.monotonic() + HINT_SECONDS
     hints = list(checked.all(reason))
     if not hints:
-        without = list(checked.leaving_out(needs))
+        without = [*checked.under_wsl(), *checked.leaving_out(needs)]
         hints = [*(checked.pins_and_python() if reason.about_python else ()), *without]
     if chooser.context.is_late:
         hints.append(
@@ -127,12 +131,30 @@ class Hints:
         wishes = self.request.requirements
         for name in dict.fromkeys(need.source for need in core):
             rest = tuple(w for w in wishes if name not in (w.name, self.context.stack_name(w.name or "")))
-            if (
-                rest
-                and rest != wishes
-                and (stack := self._gives_everywhere(replace(self.request, requirements=rest)))
-            ):
+            if not rest or rest == wishes:
+                continue
+            request = replace(self.request, requirements=rest)
+            if stack := self._gives_everywhere(request):
                 yield f"without {name} you get {stack}"
+            elif relaxed := self._relaxed(request):
+                yield f"without {name}, {_works(relaxed)} with `--relax`: {', '.join(relaxed.described())}"
+
+    def _relaxed(self, request: Request) -> Relaxed | None:
+        with suppress(GpuenvError):
+            try:
+                for chooser in self.choosers:
+                    Solver(chooser, request).solve(stack_is_enough=True)
+            except Conflict as conflict:
+                return relax(self.choosers, request, conflict)
+        return None
+
+    def under_wsl(self) -> Iterator[str]:
+        if self.target.platform is Platform.WINDOWS_X86_64 and not self.others:
+            linux = (
+                replace(m, platform=Platform.LINUX_X86_64, glibc=_WSL_GLIBC) for m in self.target.machines
+            )
+            if stack := self._gives(replace(self.target, machines=tuple(linux))):
+                yield f"Ubuntu 22.04 or newer under WSL gets {stack}"
 
     def _gives(self, target: Target) -> str | None:
         """What other machines of the conflict's platform would get."""
@@ -167,7 +189,7 @@ class Hints:
         if relaxed is None or not relaxed.moves:
             return
         wishes = (*relaxed.request.requirements, *relaxed.request.constraints)
-        works = ", ".join(["this works", *_doubts(relaxed.stack)])
+        works = _works(relaxed)
         if python:
             moves = ", ".join(relaxed.described())
             yield f"{works}, and `--python-version {python} --relax` applies it: Python {python}, {moves}"
@@ -279,9 +301,14 @@ def _outcome(solution: Solution | None) -> str | None:
     return ", ".join([stack, *_doubts(solution.stack)])
 
 
+def _works(relaxed: Relaxed) -> str:
+    return ", ".join(["this works", *_doubts(relaxed.stack)])
+
+
 def _doubts(stack: Stack | None) -> list[str]:
-    costs = {made.cost for made in stack.compromises} if stack else set()
-    return [doubt for cost, doubt in _DOUBTS.items() if cost in costs]
+    picks = stack.picks.values() if stack else ()
+    made = {cost for pick in picks for cost in (*pick.compromises, *costs(pick.verdicts))}
+    return [doubt for cost, doubt in _DOUBTS.items() if cost in made]
 
 
 def with_driver(target: Target, version: DriverVersion) -> Target:

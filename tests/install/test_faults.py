@@ -86,7 +86,12 @@ def test_what_a_killed_venv_creation_left_is_made_again(gpuenv, server, env, tmp
 
 @pytest.mark.parametrize(
     ("number", "whole_group", "code"),
-    [(signal.SIGINT, True, 130), (signal.SIGTERM, False, 143), (signal.SIGKILL, False, -signal.SIGKILL)],
+    [
+        (signal.SIGINT, True, 130),
+        (signal.SIGTERM, False, 143),
+        (signal.SIGHUP, True, 129),
+        (signal.SIGKILL, False, -signal.SIGKILL),
+    ],
 )
 def test_a_signal_in_mid_download_loses_nothing(gpuenv, server, env, working, number, whole_group, code):
     server.fail(WHEEL, hang(after=2**20))

@@ -18,6 +18,7 @@ from gpuenv.text import command_line
 DOCS = Path(__file__).parent
 MARK = "<!-- The rest is written by docs/generate.py. -->\n"
 TARGET = ["--driver", "535.183", "--python-version", "3.11", "--torch-index", "none"]
+WIDTH = 108
 PICTURED = [["resolve", "torchvision", "xformers", "--gpu", "V100", *TARGET]]
 
 
@@ -64,12 +65,16 @@ def picture():
     from rich.text import Text
 
     with open(os.devnull, "w") as silent:
-        console = Console(record=True, width=104, file=silent)
+        console = Console(record=True, width=WIDTH, file=silent)
         for arguments in PICTURED:
             reader, terminal = pty.openpty()
             command = [sys.executable, "-m", "gpuenv", *arguments, "-q"]
             subprocess.run(
-                command, stdout=terminal, stderr=terminal, check=True, env={**os.environ, "TERM": "xterm"}
+                command,
+                stdout=terminal,
+                stderr=terminal,
+                check=True,
+                env={**os.environ, "TERM": "xterm", "COLUMNS": str(WIDTH)},
             )
             console.print(Text(f"$ {command_line(['gpuenv', *arguments])}", style="bold green"))
             console.print(Text.from_ansi(os.read(reader, 2**16).decode().replace("\r", "").rstrip()))

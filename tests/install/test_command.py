@@ -193,7 +193,7 @@ def test_another_makers_build_is_locked_and_installed_as_unknown(install, gpuenv
 
 
 def test_a_new_venv_gets_the_users_python_if_that_will_do(install, env, tmp_path):
-    result = install("torch", *A100, "--venv", "-new venv", "--no-verify")
+    result = install("torch<2.15", *A100, "--venv", "-new venv", "--no-verify")  # the last for Python 3.10
     made = find_environment(str(tmp_path / "-new venv"))
     assert (made.python, installed_variant(made)[:4], versions(env)) == (env.python, "cu13", {})
     assert f"Chose Python {env.python}" in result.err

@@ -25,8 +25,8 @@ def run(arguments: Sequence[str]) -> int:
     return invoke(words, words[:1] if words and words[0] in COMMANDS else COMMANDS)
 
 
-def _treat_stops_as_ctrl_c() -> list[int]:
-    """So that half-done steps are undone. The list gets the signal that came."""
+def _treat_stops_as_ctrl_c() -> None:
+    """So that half-done steps are undone."""
     received: list[int] = []
 
     def stop(number: int, frame: object) -> None:
@@ -37,7 +37,6 @@ def _treat_stops_as_ctrl_c() -> list[int]:
     for number in _STOPS:
         if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
             signal.signal(number, stop)
-    return received
 
 
 def _run_and_flush() -> int:
@@ -70,11 +69,11 @@ def main() -> None:
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by whoever started us
             setattr(sys, name, open(os.devnull, mode))  # noqa: SIM115
-    received = _treat_stops_as_ctrl_c()
+    _treat_stops_as_ctrl_c()
     code = _run_and_flush()
     for number in _STOPS:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)  # nothing is left to undo
     _say_last("")
     gc.freeze()  # spares the last collection, at exit
-    sys.exit(128 + received[0] if received else code)
+    sys.exit(code)

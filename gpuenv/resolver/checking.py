@@ -41,7 +41,7 @@ _CODES: Mapping[Aspect, str] = {
     "driver": "driver-too-old",
     "gpu": "no-kernel",
 }
-_LOCK_AGAIN = "lock again for these machines: `gpuenv lock -r FILE --relax`, with the same target options"
+_LOCK_AGAIN = "give this file to `gpuenv lock --relax -r`, with the same target options"
 
 
 class Findings(NamedTuple):

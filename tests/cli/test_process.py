@@ -26,16 +26,14 @@ def explaining(number, inherited):
     return process, Path("log").open("w")
 
 
-@pytest.mark.parametrize(
-    ("number", "code"), [(signal.SIGINT, 130), (signal.SIGTERM, 143), (signal.SIGHUP, 129)]
-)
-def test_a_signal_gives_the_shells_code_and_one_message(number, code):
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_gives_130_and_one_message(number):
     process, log = explaining(number, signal.SIG_DFL)
     with log:
         process.send_signal(number)
         out, err = process.communicate()
 
-    assert (process.returncode, err) == (code, "error: interrupted\n")
+    assert (process.returncode, err) == (130, "error: interrupted\n")
     assert json.loads(out)["error"]["message"] == "interrupted"
 
 

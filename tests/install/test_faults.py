@@ -88,8 +88,8 @@ def test_what_a_killed_venv_creation_left_is_made_again(gpuenv, server, env, tmp
     ("number", "whole_group", "code"),
     [
         (signal.SIGINT, True, 130),
-        (signal.SIGTERM, False, 143),
-        (signal.SIGHUP, True, 129),
+        (signal.SIGTERM, False, 130),
+        (signal.SIGHUP, True, 130),
         (signal.SIGKILL, False, -signal.SIGKILL),
     ],
 )

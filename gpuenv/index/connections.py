@@ -1,25 +1,20 @@
 """One request over a pooled connection. Importing this is slow, so it waits for the first real request."""
 
 import base64
-import os
-import re
 import ssl
 import threading
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import Any
 
-import certifi
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 from requests.utils import get_environ_proxies, should_bypass_proxies
 
 from gpuenv._version import __version__
-from gpuenv.errors import InputError
-from gpuenv.index.credentials import authority_files
 from gpuenv.index.faults import TRUST_AUTHORITY, FetchError, TimedOutError, TransientError, UnreachableError
 from gpuenv.index.model import Sources
+from gpuenv.index.tls import Contexts
 from gpuenv.index.urls import Login, origin
 
 POOL_SIZE = 32
@@ -45,11 +40,10 @@ class _WatchedTimeout(urllib3.Timeout):
 class Connections(HTTPAdapter):
     """A bare adapter, not a session: it is thread-safe, and follows no redirect behind our back."""
 
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, sources: Sources, contexts: Contexts) -> None:
         super().__init__(pool_connections=POOL_SIZE, pool_maxsize=POOL_SIZE)
         self._sources = sources
-        self._lock = threading.Lock()
-        self._contexts: dict[bool, ssl.SSLContext] = {}
+        self._contexts = contexts
         self._proxies: dict[tuple[str, str, int], dict[str, str]] = {}
 
     def get(
@@ -69,8 +63,9 @@ class Connections(HTTPAdapter):
         }
         if login:
             sent["Authorization"] = f"Basic {base64.b64encode(':'.join(login).encode()).decode()}"
-        if url.startswith("https:"):
-            self._context_for(url)  # inside `send`, a bad certificate file would pass for a bad URL
+        # The context is made here: inside `send`, a bad certificate file would pass for a bad URL.
+        if url.startswith("https:") and not self._contexts.for_url(url).check_hostname:
+            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
         try:
             request = requests.PreparedRequest()
             request.prepare(method="GET", url=url, headers=sent)
@@ -94,63 +89,11 @@ class Connections(HTTPAdapter):
         address = {"scheme": scheme, "host": host, "port": port}
         if scheme != "https":
             return address, {}
-        context = self._context_for(request.url)
+        context = self._contexts.for_url(request.url)
         return address, {"ssl_context": context, "cert_reqs": context.verify_mode}
-
-    def _context_for(self, url: str) -> ssl.SSLContext:
-        checked = not is_trusted(url, self._sources)
-        with self._lock:
-            if checked not in self._contexts:
-                self._contexts[checked] = _tls_context(self._sources, checked)
-        return self._contexts[checked]
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
         """The shared context has the certificates; requests would parse them again for each connection."""
-
-
-def is_trusted(url: str, sources: Sources) -> bool:
-    _, host, port = origin(url)
-    names = {name.lower().rpartition("://")[2].rstrip("/") for name in sources.trusted_hosts}
-    return bool(names & {"*", host, f"{host}:{port}", f"[{host}]", f"[{host}]:{port}"})
-
-
-def _tls_context(sources: Sources, checked: bool) -> ssl.SSLContext:
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    loading = sources.cert
-    try:
-        if not checked:
-            context.check_hostname = False
-            context.verify_mode = ssl.CERT_NONE
-            urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
-        elif sources.cert and os.path.isdir(sources.cert):
-            _load_folder(context, sources.cert)
-        elif sources.cert:
-            for path in authority_files(sources.cert):
-                context.load_verify_locations(path)
-        else:
-            context.load_default_certs()
-            context.load_verify_locations(certifi.where())
-            for folder in filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep)):
-                _load_folder(context, folder)
-        if loading := sources.client_cert:
-            context.load_cert_chain(loading, password="")
-    except OSError as error:
-        raise InputError(
-            f"cannot load the certificate {loading}: {error.strerror}",
-            hints=["name a PEM file in `cert` or `client-cert`, PIP_CERT or SSL_CERT_FILE"],
-        ) from error
-    return context
-
-
-def _load_folder(context: ssl.SSLContext, folder: str) -> None:
-    """OpenSSL finds only the files that are named by their hash, where uv reads any."""
-    context.load_verify_locations(capath=folder)
-    with suppress(OSError):
-        names = os.listdir(folder)
-        if not any(re.fullmatch(r"[0-9a-f]{8}\.\d+", name) for name in names):
-            for name in names:
-                with suppress(OSError):
-                    context.load_verify_locations(os.path.join(folder, name))
 
 
 def _causes(error: BaseException) -> list[BaseException]:

@@ -193,7 +193,7 @@ class Transport:
         raise FetchError(url, f"it redirects more than {MAX_REDIRECTS} times", hints=["check the address"])
 
     def _redirect_target(self, response: Response) -> str:
-        from gpuenv.index.connections import is_trusted
+        from gpuenv.index.tls import is_trusted
 
         try:
             target = urljoin(response.url, response.headers["Location"])
@@ -208,7 +208,7 @@ class Transport:
 
     @contextmanager
     def _exchange(self, url: str, headers: Mapping[str, str], quick: bool) -> Iterator[Response]:
-        connections = self._once("connections", self._connect)
+        connections = self._once("connections", self._connect, url)
         timeout = self._quick_seconds * QUICK_ANSWER_FACTOR if quick else self.sources.timeout
         arguments = url, headers, self.credentials.login(url), timeout
         started = time.monotonic()
@@ -232,10 +232,17 @@ class Transport:
             response.close()
             self._record(response, headers.get("Range"), time.monotonic() - started)
 
-    def _connect(self) -> Connections:
+    def _connect(self, first_url: str) -> Connections:
+        from gpuenv.index.tls import Contexts
+
+        # OpenSSL reads the authorities on another core, in about the time that requests takes to import.
+        contexts = Contexts(self.sources)
+        secure = [url for url in (first_url, self.sources.index_url or "") if url.startswith("https:")]
+        loading = [submit(contexts.for_url, url) for url in secure[:1]]
         from gpuenv.index.connections import Connections
 
-        return Connections(self.sources)
+        wait(loading)
+        return Connections(self.sources, contexts)
 
     def _record(self, response: Response, span: str | None, seconds: float) -> None:
         address = " ".join(filter(None, (redact(response.url.partition("?")[0]), span)))

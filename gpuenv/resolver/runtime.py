@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 
 from packaging.utils import canonicalize_name
 
+from gpuenv.index.client import IndexClient
 from gpuenv.request import Wish
 from gpuenv.resolver.family import Family, cuda_of
 from gpuenv.resolver.model import Pick, Stack
@@ -32,6 +33,13 @@ def still_wanted(pins: Iterable[Wish], stack: Stack | None) -> list[str]:
     if cuda is None or brings_its_own:
         return []
     return [str(wish.name) for wish in pins if wish.name == "triton"]
+
+
+def prefetch_triton(client: IndexClient, stack: Stack) -> None:
+    """Beside a torch from PyTorch's index it is locked by URL; its page can arrive while uv works."""
+    torch = stack.picks["torch"]
+    if torch.location and "triton" not in stack.picks and any(r.name == "triton" for r in torch.requires):
+        client.submit(client.project, "triton")
 
 
 def from_torch_index(family: Family, stack: Stack) -> Iterator[Pick]:

@@ -89,6 +89,8 @@ class Solver:
                     continue
                 extras = runtime.from_torch_index(self.chooser.family, stack)
                 stack = replace(stack, picks={**stack.picks, **{pick.name: pick for pick in extras}})
+                if self.uv.hashes:
+                    runtime.prefetch_triton(self.context.client, stack)
             job, warnings = self._job(demand, query, stack)
             try:
                 self.tree = self._compile(job, only_family)

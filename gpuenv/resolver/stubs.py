@@ -6,6 +6,7 @@ With them uv never reads PyTorch's index, downloads a large wheel, or runs a com
 import hashlib
 import io
 from collections.abc import Iterable
+from functools import lru_cache
 from pathlib import Path
 
 from gpuenv.cache import cache_dir
@@ -36,6 +37,7 @@ def stub_wheel(name: str, version: str, requires: Iterable[str], spare: Path) ->
     return path
 
 
+@lru_cache(maxsize=256)
 def _archive(info: str, metadata: str) -> bytes:
     import zipfile
 

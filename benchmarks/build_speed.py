@@ -6,6 +6,7 @@ It uses this Python's torch if it has one, else torch 2.14.1 from PyPI, and need
 import importlib.util
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -16,6 +17,7 @@ from benchmarks._harness import print_table, print_targets
 from tests.support.builds import SM_75_ONLY, cuda_13_home, gpu_code, torch_environment, write_tree
 
 ON_REQUEST = True
+RUNS = 3
 
 ATEN_KERNEL = """
     #include <ATen/ATen.h>
@@ -81,10 +83,14 @@ def measure(root, python):
         return taken, *code
 
     with_gpuenv(write_tree(root / "warm-up", SM_75_ONLY))  # fills the disk's cache, and tries the compilers
-    ours = with_gpuenv(write_tree(root / "project", PROJECT))
+    turns = []
+    for turn in range(RUNS):
+        project = write_tree(root / "project", PROJECT | {"turn": str(turn)})  # so that it is not cached
+        turns.append((with_gpuenv(project), by_hand("8.0+PTX")))
+    ours, (one, one_code) = map(statistics.median_low, zip(*turns, strict=True))
     (our_code,) = gpu_code(next((root / "ours").glob("*.whl")))
-    again = with_gpuenv(root / "project")
-    (one, one_code), (whole, whole_code) = by_hand("8.0+PTX"), by_hand(whole_list)
+    again = with_gpuenv(project)
+    whole, whole_code = by_hand(whole_list)
     print_table(
         [f"one job, torch {version}", "GPU code", "seconds"],
         [

@@ -10,7 +10,7 @@ from benchmarks._harness import GPUENV, PIP, environment, print_table, print_tar
 from tests.hardware import servers
 from tests.support.nvml import FakeGpu, smi_script
 
-RUNS = 5
+RUNS = 15
 KINDS = [
     (gpu, driver) for gpu in ("T4", "A100", "A40", "L4", "H100") for driver in ("535", "550", "570", "580")
 ]
@@ -18,9 +18,10 @@ SSH_HOSTS = 50
 RESOLVE = ("resolve", "torch", "torchvision", "--offline", "--python-version", "3.12")
 
 
-def seconds(command, env, runs=RUNS):
-    """The median, after one run that warms the caches."""
-    return statistics.median([timed(command, env).seconds for _ in range(runs + 1)][1:])
+def seconds(commands, env, runs=RUNS):
+    """Each one's median. They take turns, so that noise hits them alike; the first warms the caches."""
+    turns = [[timed(command, env).seconds for command in commands] for _ in range(runs + 1)]
+    return [statistics.median(times) for times in zip(*turns[1:], strict=True)]
 
 
 def fleet_text(form, count):
@@ -39,14 +40,15 @@ def fleet_text(form, count):
 
 
 def fleet_rows(folder, env):
-    def load(form, count, *command):
-        (folder / "fleet").write_text(fleet_text(form, count))
-        return seconds([GPUENV, *command, "--machine", folder / "fleet"], env)
+    def load(form, counts, *command):
+        for count in counts:
+            (folder / f"fleet-{count}").write_text(fleet_text(form, count))
+        return seconds([[GPUENV, *command, "--machine", folder / f"fleet-{count}"] for count in counts], env)
 
     for form in ("CSV", "TOML", "JSON", "sinfo"):
-        large, small = (load(form, count, *RESOLVE) for count in (10_000, 20))
+        large, small = load(form, (10_000, 20), *RESOLVE)
         yield f"`resolve` for 10,000 nodes from {form} / for 20", large, small, 1.5
-    large, usual = (load("CSV", count, "detect") for count in (100_000, 10_000))
+    large, usual = load("CSV", (100_000, 10_000), "detect")
     yield "`detect` of 100,000 nodes from CSV / of 10,000", large, usual, 10
 
 
@@ -60,13 +62,13 @@ def ssh_rows(folder, env):
     with servers.ssh_hosts(folder, scripts) as programs:
         env = env | {"PATH": f"{programs}{os.pathsep}{env['PATH']}"}
         for kind, delay in delays.items():
-            commands = ([GPUENV, "detect", "--ssh", f"{kind}[0-{last}]"] for last in (SSH_HOSTS - 1, 0))
-            every, one = (seconds(command, env, runs=3) for command in commands)
+            commands = [[GPUENV, "detect", "--ssh", f"{kind}[0-{last}]"] for last in (SSH_HOSTS - 1, 0)]
+            every, one = seconds(commands, env, runs=5)
             yield f"{SSH_HOSTS} ssh hosts / one, each nvidia-smi call taking {delay} s", every, one, 5
         # Eight at a time, as sshd drops some of more than ten and nothing here would try them again.
         bare = ["/bin/sh", "-c", f"seq 0 {SSH_HOSTS - 1} | xargs -P 8 -I N ssh quickN true"]
         ours = [GPUENV, "detect", "--ssh", f"quick[0-{SSH_HOSTS - 1}]"]
-        every, logins = (seconds(command, env, runs=3) for command in (ours, bare))
+        every, logins = seconds([ours, bare], env, runs=5)
         yield f"{SSH_HOSTS} ssh hosts / {SSH_HOSTS} times `ssh true`", every, logins, None
 
 
@@ -74,7 +76,7 @@ def main():
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         env = environment(folder)
-        detect, pip = seconds([GPUENV, "detect"], env), seconds([PIP, "--version"], env)
+        detect, pip = seconds([[GPUENV, "detect"], [PIP, "--version"]], env)
         rows = [("`detect` / `pip --version`", detect, pip, 1.5), *fleet_rows(folder, env)]
         if reason := servers.missing(servers.SSH_PROGRAMS):
             print(f"ssh hosts were not measured: that {reason}\n")

@@ -3,6 +3,8 @@
 Each tool downloads about 3 GB, and needs up to 10 GB of disk while it runs.
 """
 
+import os
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -12,6 +14,7 @@ from benchmarks._harness import GPUENV, PIP, UV, environment, print_table, print
 
 ON_REQUEST = True
 REQUEST = "torch==2.14.1"
+RUNS = 7
 COMMANDS = {
     "gpuenv install --no-verify": lambda python: [
         *(GPUENV, "install", REQUEST, "--no-verify", "--python", python),
@@ -24,6 +27,7 @@ COMMANDS = {
 
 def install(command, folder, venv):
     """Into a new venv, with whatever the cache in `folder` holds."""
+    os.sync()  # or the last install's gigabytes are written during this one
     subprocess.run([sys.executable, "-m", "venv", "--clear", "--without-pip", venv], check=True)
     run = timed(command(venv / "bin/python"), environment(folder, TMPDIR=folder))
     if not any(venv.glob("lib/*/site-packages/torch/lib/libtorch_cuda.so")):
@@ -32,12 +36,14 @@ def install(command, folder, venv):
 
 
 def main():
-    runs = {}
-    for name, command in COMMANDS.items():
-        with tempfile.TemporaryDirectory() as folder:
-            for cache in ("cold", "warm"):
-                runs[name, cache] = install(command, Path(folder), Path(folder, "venv"))
-    print(f"`{REQUEST}`, one run each.\n")
+    done = {(name, cache): [] for name in COMMANDS for cache in ("cold", "warm")}
+    for turn in range(RUNS):
+        for name in list(COMMANDS)[: 2 if turn else None]:
+            with tempfile.TemporaryDirectory() as folder:
+                for cache in ("cold", "warm"):
+                    done[name, cache].append(install(COMMANDS[name], Path(folder), Path(folder, "venv")))
+    runs = {key: statistics.median_low(found) for key, found in done.items()}
+    print(f"`{REQUEST}`: medians of {RUNS} runs, taken in turns; pip installs once each way.\n")
     rows = (
         (f"`{name}`", cache, f"{run.seconds:.1f}", f"{run.peak_mb:.0f}")
         for (name, cache), run in runs.items()

@@ -12,7 +12,7 @@ from benchmarks._network import counted_pypi, uv_torch_backend
 from tests.support.indexes import serve_indexes
 from tests.support.wheels import make_wheel
 
-COLD_RUNS, WARM_RUNS = 3, 5
+COLD_RUNS, WARM_RUNS = 15, 15
 DELAY = 0.05
 MEMORY_LIMIT_MB = 150
 STACK = "torch torchvision torchaudio"
@@ -23,6 +23,7 @@ PROJECT = (
 PLATFORM = ["--platform", "linux-x86_64", "--glibc", "2.28", "--python-version", PYTHON]
 NEW_GPU = ["--gpu", "H100", "--driver", "595.58.03", *PLATFORM]
 OLD_GPU = ["--gpu", "GTX 1080 Ti", "--driver", "580.95", *PLATFORM]
+IMPOSSIBLE = ["--gpu", "RTX 5090", *OLD_GPU]
 COMPILE = [UV, "pip", "compile", "--python-version", PYTHON, "--python-platform", "x86_64-manylinux_2_28"]
 # Where an index has no metadata files, `fast-deps` keeps pip from downloading every wheel.
 PIP_RESOLVE = [PIP, "install", "--dry-run", "--ignore-installed", "--use-feature=fast-deps"]
@@ -120,7 +121,7 @@ def start_up(folder):
     commands = {"pip --version": [PIP, "--version"]}
     commands |= {f"gpuenv {word}": [GPUENV, word] for word in ("--version", "--help", "detect")}
     env = environment(folder)
-    turns = [{name: timed(words, env) for name, words in commands.items()} for _ in range(3 * WARM_RUNS)]
+    turns = [{name: timed(words, env) for name, words in commands.items()} for _ in range(WARM_RUNS)]
     seconds = {name: statistics.median(turn[name].seconds for turn in turns) for name in commands}
     print("### Start-up\n")
     rows = ((f"`{name}`", f"{seconds[name]:.3f}", f"{turns[-1][name].peak_mb:.0f}") for name in commands)
@@ -144,10 +145,9 @@ def _compile_commands(folder, requirements, options=()):
 
 
 def stack(folder, target, uv_options=(), pip_options=(), **bench):
-    impossible = ["--gpu", "GTX 1080 Ti", "--gpu", "RTX 5090", "--driver", "580.95", *PLATFORM]
     commands = {
         "gpuenv resolve": Command([GPUENV, "resolve", *STACK.split(), *target]),
-        "gpuenv resolve (refused)": Command([GPUENV, "resolve", *STACK.split(), *impossible], exit_code=1),
+        "gpuenv resolve (refused)": Command([GPUENV, "resolve", *STACK.split(), *IMPOSSIBLE], exit_code=1),
         "gpuenv lock": Command([GPUENV, "lock", *STACK.split(), *target]),
         **_compile_commands(folder, STACK, uv_options),
         "pip install --dry-run": Command([*PIP_RESOLVE, *STACK.split(), *pip_options], slow=True),
@@ -204,8 +204,10 @@ def stack_from_torch_index(folder):
 
 def project(folder):
     commands = _compile_commands(folder, PROJECT)
+    lock = [GPUENV, "lock", "-r", folder / "requirements.in"]
     commands = {
-        "gpuenv lock": Command([GPUENV, "lock", "-r", folder / "requirements.in", *NEW_GPU]),
+        "gpuenv lock": Command([*lock, *NEW_GPU]),
+        "gpuenv lock (refused)": Command([*lock, *IMPOSSIBLE], exit_code=1),
         **commands,
     }
     results = Bench(folder, commands).measure()
@@ -218,6 +220,8 @@ def project(folder):
         ("gpuenv lock", "uv pip compile --generate-hashes", "cold"),
         ("gpuenv lock", "uv pip compile --generate-hashes", "warm"),
         ("gpuenv lock", "uv pip compile --generate-hashes --offline", "warm"),
+        ("gpuenv lock (refused)", "gpuenv lock", "warm", 2.0),
+        ("gpuenv lock (refused)", "gpuenv lock", "cold", 2.0),
     ]
     print_targets(ratio(results, *comparison) for comparison in comparisons)
 

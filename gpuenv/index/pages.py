@@ -27,6 +27,7 @@ _COMMENT = r"(?s)<!--.*?(?:-->|\Z)"
 _EMPTY_INDEX = r"(?i)links for |index of |directory listing|simple index|pypi:repository-version"
 _SENDS_ELSEWHERE = r"(?i)<(?:script|i?frame|form)\b|http-equiv=[\"']?refresh"
 _FILENAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9._+!-]*)\.(whl|tar\.gz|tgz|tar\.bz2|tar\.xz|zip)")
+_PLAIN_FOLDERS = re.compile(r"(https://[a-z0-9.-]+/|/|(?:\.\./)+)((?:\w+/)+)")
 
 
 class NotAnIndexError(ValueError):
@@ -176,8 +177,7 @@ def _listing(links: Iterable[_Link], base: str, local: bool) -> Listing:
         if not (identity := name_and_version(filename)):
             continue
         if (key := folder + slash) not in folders:
-            # Joining is slow, and PyTorch's thousands of files lie in a few dozen folders.
-            folders[key] = key if _is_plain(key) else _joined(base, key or ".")
+            folders[key] = _folder_url(base, key)
         if not (root := folders[key]) or not root.startswith(schemes):
             continue
         digest = hash_in(f"sha256={link.sha256}" if link.sha256 else fragment)
@@ -197,5 +197,12 @@ def _listing(links: Iterable[_Link], base: str, local: bool) -> Listing:
     return listing
 
 
-def _is_plain(url: str) -> bool:
-    return re.fullmatch(r"https://[a-z0-9.-]+/[\w/]*", url) is not None
+def _folder_url(base: str, reference: str) -> str | None:
+    """Joining is slow, and on PyPI each file has a folder, so only the start that they share is joined."""
+    if plain := _PLAIN_FOLDERS.fullmatch(reference):
+        start = _joined_start(base, plain[1])
+        return start and start + plain[2]
+    return _joined(base, reference or ".")
+
+
+_joined_start = lru_cache(maxsize=64)(_joined)

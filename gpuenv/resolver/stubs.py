@@ -18,10 +18,10 @@ _WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 def stub_wheel(name: str, version: str, requires: Iterable[str], spare: Path) -> Path:
     """In the cache, where uv recognises it from run to run; if that is full, in the folder `spare`."""
-    lines = ["Metadata-Version: 2.1", f"Name: {name}", f"Version: {version}"]
-    metadata = "\n".join([*lines, *(f"Requires-Dist: {line}" for line in requires), ""])
+    needs = "".join(f"Requires-Dist: {line}\n" for line in requires)
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
     stem = f"{name.replace('-', '_')}-{version}"
-    folder = cache_dir() / "stubs" / hashlib.sha256(metadata.encode()).hexdigest()[:16]
+    folder = cache_dir() / "stubs" / hashlib.sha256(needs.encode()).hexdigest()[:16]
     path = folder / f"{stem}-py3-none-any.whl"
     content = _archive(f"{stem}.dist-info", metadata)
     try:

@@ -1,5 +1,5 @@
 import json
-from urllib.parse import urlsplit
+from urllib.parse import urljoin, urlsplit
 
 import pytest
 from hypothesis import given, settings
@@ -173,3 +173,23 @@ def test_whatever_the_link_a_file_has_a_plain_name_and_a_web_address(href):
         assert urlsplit(file.url).hostname
         assert not set(file.filename) & set("/\\:")
         assert file.url.split() == [file.url]
+
+
+@pytest.mark.parametrize(
+    "base", ["https://host.test/a/simple/p/", "http://host.test:81/p/?page=2", "https://host.test"]
+)
+@pytest.mark.parametrize(
+    "folder",
+    [
+        "/files/ab/",
+        "../../files/ab/",
+        "../../../../../ab/",
+        "//cdn.test/ab/",
+        "https://cdn.test/ab/",
+        "/a/../b/",
+    ],
+)
+def test_a_link_leads_where_a_browser_would_go(base, folder):
+    link = f"{folder}p-1.0.tar.gz"
+    (file,) = parse_page(f'<a href="{link}">p</a>'.encode(), base)["p"]
+    assert file.url == urljoin(base, link)

@@ -2,6 +2,7 @@ import contextlib
 import io
 import json
 import os
+import signal
 import sys
 from dataclasses import dataclass
 
@@ -12,6 +13,9 @@ from gpuenv.cli.main import run
 
 # nox sets the last two, and `uv sync` would then empty the environment that runs the tests.
 LEAKING_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "PIP_FIND_LINKS", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT")
+
+# A shell's background jobs ignore Ctrl-C, and so would the programs that the tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

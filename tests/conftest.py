@@ -14,8 +14,10 @@ from gpuenv.cli.main import run
 # nox sets the last two, and `uv sync` would then empty the environment that runs the tests.
 LEAKING_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "PIP_FIND_LINKS", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT")
 
-# A shell's background jobs ignore Ctrl-C, and so would the programs that the tests interrupt.
+# Background jobs and nohup ignore these signals, and so would the programs that the tests send them to.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+if hasattr(signal, "SIGHUP") and signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:
+    signal.signal(signal.SIGHUP, lambda number, frame: None)
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

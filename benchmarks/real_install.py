@@ -38,7 +38,7 @@ def install(command, folder, venv):
 def main():
     done = {(name, cache): [] for name in COMMANDS for cache in ("cold", "warm")}
     for turn in range(RUNS):
-        for name in list(COMMANDS)[: 2 if turn else None]:
+        for name in (name for name in COMMANDS if turn == 0 or name != "pip install"):
             with tempfile.TemporaryDirectory() as folder:
                 for cache in ("cold", "warm"):
                     done[name, cache].append(install(COMMANDS[name], Path(folder), Path(folder, "venv")))

@@ -58,7 +58,7 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
         path = root.joinpath(*PurePosixPath(name).parts[strip:])
         if "\0" in name:
             raise refuse("a name in it holds a null character")
-        if name.startswith("/") or not _is_inside(path, root):
+        if name.startswith("/") or not is_inside(path, root):
             raise refuse(f"`{name}` points outside it")
         return path
 
@@ -96,22 +96,22 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
     _make_links(links, root)
 
 
-def _is_inside(path: Path, root: Path) -> bool:
+def is_inside(path: Path, root: Path) -> bool:
     return Path(os.path.realpath(path)).is_relative_to(root)
 
 
 def _make_links(links: list[tuple[Path, str]], root: Path) -> None:
     """They come last, so that nothing is written through one. One that leaves the folder is dropped."""
     for path, destination in links:
-        if _is_inside(path.parent, root) and not os.path.lexists(path):
+        if is_inside(path.parent, root) and not os.path.lexists(path):
             try:
                 path.symlink_to(destination)
             except OSError:  # Windows asks for a privilege
                 original = path.parent / destination
-                if _is_inside(original, root) and original.is_file():
+                if is_inside(original, root) and original.is_file():
                     shutil.copy(original, path)
     for path, _ in links:
-        if _is_inside(path.parent, root) and path.is_symlink() and not _is_inside(path, root):
+        if is_inside(path.parent, root) and path.is_symlink() and not is_inside(path, root):
             path.unlink()
 
 

@@ -74,13 +74,13 @@ def _make_wheel(
             f"{name}={value}\n" for name, value in ours.items() if name not in order.recipe.variables
         )
     asks_torch = tools.architectures and not order.recipe.first_use and "torch" in project.build_scripts
-    jobs = job_count(order.recipe.memory_per_job)
+    at_once = job_count(order.recipe.memory_per_job) if order.recipe.independent_extensions else 1
     request = {
         "backend": project.backend,
         "backend_path": project.backend_path,
         "arguments": order.arguments(tools),
         "gpus": tools.architectures.capabilities if tools.architectures and asks_torch else [],
-        "extensions_at_once": jobs if order.recipe.independent_extensions else 1,
+        "extensions_at_once": at_once,
         "output": str(output),
     }
     for step in ("requires", "wheel") if project.backend else ("wheel",):

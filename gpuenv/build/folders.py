@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuenv import cache
-from gpuenv.build.archives import MAX_FILES
+from gpuenv.build.archives import MAX_FILES, is_inside
 from gpuenv.build.project import Project
 from gpuenv.errors import InputError
 
@@ -73,7 +73,7 @@ def placed_in(folder: Path) -> set[Path]:
     return {
         path
         for path, value in listed.items()
-        if Path(os.path.realpath(path.parent)).is_relative_to(folder.resolve())
+        if is_inside(path.parent, folder.resolve())
         if (path.is_symlink() or path.is_file())
         and signature(os.readlink(path) if path.is_symlink() else path.read_bytes()) == value
     }
@@ -146,7 +146,7 @@ def copy_tree(tree: Path, copy: Path) -> None:
             if path.exists():
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, twin)
         elif path.is_symlink():
-            inside = Path(os.path.realpath(path)).is_relative_to(tree.resolve())
+            inside = is_inside(path, tree.resolve())
             twin.symlink_to(
                 os.path.relpath(path.resolve(), path.parent.resolve()) if inside else path.resolve()
             )

@@ -53,11 +53,12 @@ def build_requirements(project: Project, torch: TorchBuild, env: Environment) ->
             "setuptools>=61" if "project" in project.pyproject and env.python[:2] > (3, 6) else "setuptools"
         ]
         wanted += ["setuptools>=49.6,<70", "wheel"] if torch.needs_pkg_resources else []
-        installed = env.distributions().get("setuptools")
+        distributions = env.distributions()
+        installed = distributions.get("setuptools")
         has_bdist_wheel = installed and Requirement("s>=70.1").specifier.contains(installed.version)
         wanted += [] if has_bdist_wheel else ["wheel"]
         # From 71 on, setuptools takes an installed `packaging` for its own, and fails with an old one.
-        wanted += ["packaging>=22"] if "packaging" in env.distributions() and env.python[:2] > (3, 7) else []
+        wanted += ["packaging>=22"] if "packaging" in distributions and env.python[:2] > (3, 7) else []
     if re.search(r"""["']pip3?\b""", project.setup_py) or "pip" in project.imports:
         wanted.append("pip")
     ninja = shutil.which("ninja", path=os.pathsep.join([*os.get_exec_path(), str(env.scripts_dir)]))

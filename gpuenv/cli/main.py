@@ -27,11 +27,12 @@ def run(arguments: Sequence[str]) -> int:
 
 def _treat_stops_as_ctrl_c() -> None:
     """So that half-done steps are undone."""
-    received: list[int] = []
+    is_stopping = False
 
     def stop(number: int, frame: object) -> None:
-        if not received:  # `timeout` and Slurm signal twice, which must not cut the undoing short
-            received.append(number)
+        nonlocal is_stopping
+        if not is_stopping:  # `timeout` and Slurm signal twice, which must not cut the undoing short
+            is_stopping = True
             raise KeyboardInterrupt
 
     for number in _STOPS:

@@ -16,7 +16,7 @@ from gpuenv.formats.pins import as_copy, installable, package_records, pin_text
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.index.settings import load_sources
-from gpuenv.index.urls import is_local, local_path
+from gpuenv.index.urls import is_local, local_path, project_page
 from gpuenv.plan import Package, Plan
 from gpuenv.request import Location, Wish
 from gpuenv.text import command_line, listing, redact
@@ -119,7 +119,7 @@ class Draft:
             for number, index in enumerate(indexes, start=1):
                 if number == len(indexes) and not hidden:
                     break
-                page = f"{index.rstrip('/')}/{package.name}/"
+                page = project_page(index, package.name)
                 files = client.page(page, package.name) or []
                 if any(same_version(file.version, package.version) for file in files):
                     return page if hidden else None

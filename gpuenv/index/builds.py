@@ -12,6 +12,7 @@ from packaging.version import Version
 from gpuenv.index.model import DistFile
 from gpuenv.index.shipped import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
+from gpuenv.index.urls import project_page
 from gpuenv.index.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.target import Platform
 
@@ -75,7 +76,7 @@ class Project:
 
     def shipped_for_pypi(self, index_url: str) -> list[Build]:
         """A file's real address is only on the page that was not reached, so each gets that page's."""
-        page = f"{index_url.rstrip('/')}/{self._name}/"
+        page = project_page(index_url, self._name)
         entries = []
         for wheel in self.pypi_wheels.values():
             file = DistFile(

@@ -18,7 +18,7 @@ from gpuenv.index.page_cache import FRESH_SECONDS, Page, load_page, read_local_p
 from gpuenv.index.pages import MAX_PAGE_BYTES, normalize
 from gpuenv.index.ranges import HttpFile, LocalFile, RemoteFile, remote_size
 from gpuenv.index.transport import Transport
-from gpuenv.index.urls import as_url, is_local, local_path
+from gpuenv.index.urls import as_url, is_local, local_path, project_page
 from gpuenv.reporting import SILENT, Reporter
 from gpuenv.text import redact
 
@@ -139,7 +139,7 @@ class IndexClient:
     def _project(self, name: str) -> list[DistFile]:
         sources = self.sources
         indexes = [*sources.extra_index_urls, sources.index_url] if sources.index_url else []
-        pages = list(dict.fromkeys(f"{index.rstrip('/')}/{name}/" for index in indexes))
+        pages = list(dict.fromkeys(project_page(index, name) for index in indexes))
         searches: list[tuple[Any, ...]] = [(self._linked_files, url, name) for url in sources.find_links]
         if sources.first_index:
             searches.append((self._first_index_files, pages, name))

@@ -8,6 +8,7 @@ from gpuenv.errors import NetworkError
 from gpuenv.index.client import IndexClient
 from gpuenv.index.faults import InterceptedError, TransientError, status_error
 from gpuenv.index.pages import normalize
+from gpuenv.index.urls import project_page
 
 UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug"}
 """The variable that makes uv tell what it passed over."""
@@ -38,15 +39,11 @@ def look_again(client: IndexClient, log: str, chosen: Iterable[str] = ()) -> Non
             future.result()
 
 
-def _page_of(index: str, name: str) -> str:
-    return f"{index.rstrip('/')}/{normalize(name)}/"
-
-
 def _ask_every_index(client: IndexClient, name: str) -> None:
     """To uv, a 401, a 403 and a sign-in page all mean that the project has no releases."""
     sources = client.sources
     for index in filter(None, (*sources.extra_index_urls, sources.index_url)):
-        page = client.refresh(_page_of(index, name))
+        page = client.refresh(project_page(index, normalize(name)))
         if sources.first_index and page.status == 200:
             break
         if sources.first_index and page.status == 403 and index != sources.index_url:
@@ -56,7 +53,10 @@ def _ask_every_index(client: IndexClient, name: str) -> None:
 def _ask_rivals(client: IndexClient, name: str) -> None:
     """Where one source fails uv takes another's release. What no other has came from the main index."""
     sources = client.sources
-    pages = [*(_page_of(index, name) for index in sources.extra_index_urls), *sources.find_links]
+    pages = [
+        *(project_page(index, normalize(name)) for index in sources.extra_index_urls),
+        *sources.find_links,
+    ]
     if any(client.refresh(page).files(normalize(name)) for page in pages):
         _ask_every_index(client, name)
 

@@ -67,6 +67,11 @@ def local_path(url: str) -> Path:
     return Path(path[1:] if os.name == "nt" and re.match(r"/[A-Za-z]:", path) else path)
 
 
+def project_page(index: str, name: str) -> str:
+    """`name` is normalized."""
+    return f"{index.rstrip('/')}/{name}/"
+
+
 def file_name(url: str) -> str:
     return unquote(urlsplit(url).path.rpartition("/")[2])
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import hashlib
 import os
 import re
 from base64 import urlsafe_b64encode
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
@@ -195,16 +195,15 @@ def _check_package(case: Case, package: Installed) -> Results:
 
 def _has_changed(package: Installed, path: str) -> bool:
     """Whether its RECORD has another hash for the file. The size can be right where a write was lost."""
-    digest = hashlib.sha256()
+    from gpuenv.build.wheel_files import sha256_of
+
     try:
         record = (package.info / "RECORD").read_text("utf-8", "replace")
-        with open(path, "rb") as file:
-            while chunk := file.read(2**20):
-                digest.update(chunk)
+        digest = bytes.fromhex(sha256_of(Path(path)))
     except OSError:
         return False
     hashes = re.findall(rf'{re.escape(os.path.basename(path))}"?,sha256=([\w-]+)', record)
-    return bool(hashes) and urlsafe_b64encode(digest.digest()).decode().rstrip("=") not in hashes
+    return bool(hashes) and urlsafe_b64encode(digest).decode().rstrip("=") not in hashes
 
 
 def _check_files(inventory: Inventory, package: Installed) -> Results:

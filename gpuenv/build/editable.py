@@ -42,7 +42,8 @@ def _place(twins: Mapping[Path, Path], libraries: set[Path], sources: Sequence[P
     }
     if contents:
         listed = {os.path.relpath(twin, folder): folders.signature(value) for twin, value in contents.items()}
-        write_atomic(folder / folders.PLACED, json.dumps(listed, indent=1))
+        record = {"version": folders.PLACED_VERSION, "files": listed}
+        write_atomic(folder / folders.PLACED, json.dumps(record, indent=1))
     for built, twin in twins.items():
         if isinstance(content := contents.get(twin), str):
             twin.parent.mkdir(parents=True, exist_ok=True)

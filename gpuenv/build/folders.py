@@ -19,6 +19,7 @@ LINKED_FROM_BYTES = 8 * 2**20
 """Larger files are data sets and checkpoints: they are linked, and known by size and time."""
 PLACED = ".gpuenv-editable.json"
 """Lists the generated files that an editable install put into a folder."""
+PLACED_VERSION = 1
 
 _ANYWHERE = re.compile(
     r"__pycache__|node_modules|\.(git|hg|svn|tox|nox|eggs|\w+_cache|ipynb_checkpoints)|.+\.(egg-info|libs)"
@@ -67,8 +68,10 @@ def signature(content: bytes | str) -> str:
 def placed_in(folder: Path) -> set[Path]:
     """The files that an editable install put into a project's folder, and that nobody has changed since."""
     try:
-        listed = {folder / name: value for name, value in json.loads((folder / PLACED).read_bytes()).items()}
-    except (OSError, ValueError, AttributeError):
+        record = json.loads((folder / PLACED).read_bytes())
+        files = record["files"] if record["version"] == PLACED_VERSION else {}
+        listed = {folder / name: value for name, value in files.items()}
+    except (OSError, ValueError, AttributeError, KeyError, TypeError):
         return set()
     return {
         path

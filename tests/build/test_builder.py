@@ -13,6 +13,7 @@ import pytest
 from gpuenv.binaries.reader import read_library
 from gpuenv.build import builder
 from gpuenv.build.builder import build_wheel, check_buildable
+from gpuenv.build.folders import placed_in
 from gpuenv.build.on_request import read_wish
 from gpuenv.build.project import Project
 from gpuenv.build.sandbox import build_requirements
@@ -186,6 +187,14 @@ def test_an_editable_folder_gets_its_library_and_no_objects(build, demo, fake_en
     write_tree(demo, {"src/demo/__init__.py": "ANSWER = 42\n"})
     code = "import site; site.addsitedir('site'); import demo; print(demo.ANSWER)"
     assert subprocess.check_output([sys.executable, "-IBc", code], text=True) == "42\n"
+
+
+@pytest.mark.parametrize(("version", "is_ours"), [(1, True), (2, False)])
+def test_a_stored_list_of_placed_files_is_read_by_its_version(tmp_path, version, is_ours):
+    digest = "2d711642b726b04401627ca9fbac32f5c8530fb1903cc4db02258717921a4881"
+    record = f'{{"version": {version}, "files": {{"pkg/made.py": "{digest}", "edited.py": "{digest}"}}}}'
+    write_tree(tmp_path, {".gpuenv-editable.json": record, "pkg/made.py": "x", "edited.py": "y"})
+    assert placed_in(tmp_path) == ({tmp_path / "pkg/made.py"} if is_ours else set())
 
 
 def test_a_plan_that_cannot_be_compiled_is_refused_before_any_download(bare_machine, demo, client):

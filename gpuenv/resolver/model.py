@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date
@@ -10,6 +11,7 @@ from typing import Literal, NamedTuple, get_args
 
 from packaging.requirements import Requirement
 from packaging.specifiers import Specifier, SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.binaries.verdict import Verdict
@@ -205,6 +207,14 @@ class Stack:
 
     def __str__(self) -> str:
         return describe(self.torch)
+
+
+class UvWarning(str):
+    """A warning in uv's own words, which are the only form in which it tells these facts."""
+
+    def is_missing_extra(self, wish: Wish) -> bool:
+        found = re.search(r"`([\w.-]+)==.* does not have an extra named `([\w.-]+)`", self)
+        return bool(found and found[1] == wish.name and found[2] in map(canonicalize_name, wish.extras))
 
 
 class Relaxed(NamedTuple):

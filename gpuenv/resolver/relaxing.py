@@ -15,7 +15,7 @@ from gpuenv.request import Request, Wish
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.dependents import files_by_version
-from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed
+from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed, UvWarning
 from gpuenv.resolver.reasons import minimal_core
 from gpuenv.resolver.runtime import is_runtime_package
 from gpuenv.resolver.solver import Conflict, Solution, Solver
@@ -109,13 +109,9 @@ class Relaxer:
 
     def _loses_an_extra(self, changes: Mapping[str, str], solution: Solution) -> bool:
         """A release from before an extra existed drops the conflict only by dropping what was asked for."""
-        return any(
-            f"`{wish.name}==" in warning and f"does not have an extra named `{extra}`" in warning
-            for wish in self.pins
-            if self._key(wish) in changes
-            for extra in wish.extras
-            for warning in solution.warnings
-        )
+        moved = [wish for wish in self.pins if self._key(wish) in changes]
+        from_uv = (warning for warning in solution.warnings if isinstance(warning, UvWarning))
+        return any(warning.is_missing_extra(wish) for warning in from_uv for wish in moved)
 
     def _pinned_names(self) -> set[str]:
         return {self._key(wish) for wish in self.pins}

@@ -20,6 +20,7 @@ from gpuenv.index.faults import TRUST_AUTHORITY
 from gpuenv.index.urls import is_local
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.context import Host
+from gpuenv.resolver.model import UvWarning
 from gpuenv.resolver.stubs import stub_wheel
 from gpuenv.tags import macos_version
 from gpuenv.text import redact
@@ -112,7 +113,7 @@ class Uv:
         return _parse(self._answer(job)[0], job)
 
     def warnings(self, job: Job) -> list[str]:
-        return self._answer(job)[1:] if job.requirements else []
+        return list(map(UvWarning, self._answer(job)[1:])) if job.requirements else []
 
     def _answer(self, job: Job) -> list[str]:
         """uv's output, then its warnings."""

@@ -68,6 +68,8 @@ class Plan:
     warnings: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     """Reasons and advice that are not warnings."""
+    torch_reminder: str | None = None
+    """The one of `warnings` that says to add torch, which is of no use where torch is installed already."""
 
     def package(self, name: str) -> Package | None:
         return next((package for package in self.packages if package.name == name), None)
@@ -96,6 +98,8 @@ class Problem(NamedTuple):
     package: str | None
     message: str
     fix: str
+    gpus: tuple[Gpu, ...] = ()
+    """Those that the package's code was found not to run on."""
 
     def to_json(self) -> dict[str, Any]:
-        return dict(self._asdict())
+        return {"code": self.code, "package": self.package, "message": self.message, "fix": self.fix}

@@ -22,6 +22,10 @@ class FormatError(Exception):
     """What is wrong with some bytes. The reader, which knows their file, turns it into a full error."""
 
 
+class NoMagicError(FormatError):
+    """The bytes do not start as any binary does."""
+
+
 class GarbledError(FormatError):
     """The archive around the bytes is at fault, as it would be after a bad transfer."""
 

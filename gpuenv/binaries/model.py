@@ -6,7 +6,7 @@ import re
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from gpuenv.compat import GpuCode
+from gpuenv.compat import GpuCode, Runs
 from gpuenv.errors import InputError
 
 TorchAbi = Literal["cxx", "stable"]
@@ -14,6 +14,10 @@ TorchAbi = Literal["cxx", "stable"]
 
 class DamagedFileError(InputError):
     """A library or wheel is cut short, corrupt, of another kind, or past a limit."""
+
+
+class NotABinaryError(DamagedFileError):
+    """A file of another kind, such as a linker script that is named like a library."""
 
 
 class Unit(NamedTuple):
@@ -89,3 +93,13 @@ class Linkage(NamedTuple):
     cxx11_abi: bool | None = None
     unbundled: tuple[str, ...] = ()
     """The CUDA libraries that it needs and does not carry, by soname. The driver's own are left out."""
+
+
+class Verdict(NamedTuple):
+    runs: Runs
+    reason: str
+    """A clause that starts with the library's file name, where there is one."""
+    library: str | None = None
+    """The path of the library that decided it."""
+    driver_at_fault: bool = False
+    """Whether the code would run on this GPU under a newer driver."""

@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpuenv.binaries import abi, elf, fatbin, pe
-from gpuenv.binaries.content import Content, FormatError
-from gpuenv.binaries.model import DamagedFileError, Library, Unit
+from gpuenv.binaries.content import Content, FormatError, NoMagicError
+from gpuenv.binaries.model import DamagedFileError, Library, NotABinaryError, Unit
 from gpuenv.compat import GpuCode
 from gpuenv.errors import InputError
 
-NOT_A_BINARY = "it is not a library, a wheel or a file of GPU code"
 _LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _MAGICS = (elf.MAGIC, pe.MAGIC, fatbin.MAGIC, *_MACH_O)
@@ -39,7 +38,8 @@ def blaming(name: object) -> Iterator[None]:
     try:
         yield
     except FormatError as error:
-        raise DamagedFileError(
+        kind = NotABinaryError if isinstance(error, NoMagicError) else DamagedFileError
+        raise kind(
             f"cannot read {name}: {error}",
             hints=["if this is the file you meant, download or install it again"],
         ) from error
@@ -102,7 +102,7 @@ def exported_among(path: Path | str, symbols: Collection[str]) -> frozenset[str]
 
 def _open_binary(content: Content) -> elf.Elf | pe.Pe | None:
     if not is_binary(content):
-        raise FormatError(NOT_A_BINARY)
+        raise NoMagicError("it is not a library, a wheel or a file of GPU code")
     if content[0:4] == elf.MAGIC:
         return elf.Elf(content) if elf.is_supported(content) else None
     return pe.Pe(content) if content[0:2] == pe.MAGIC else None

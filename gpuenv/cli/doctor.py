@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpuenv.cli.output import UNDO, OutputOptions, say
+from gpuenv.cli.output import OutputOptions, Unwrapped, say
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
 from gpuenv.errors import InputError, ProblemError
@@ -112,7 +112,7 @@ def _fix(
         reporter.warn("nothing was changed; `--yes` makes the change without asking")
         return report, [], []
     undo = undo_commands(repair.changes, env, client.sources)
-    way_back = [UNDO + line for line in undo]
+    way_back = [Unwrapped(f"to undo: {line}") for line in undo]
     try:
         changes = repair.apply(client)
         reporter.status("Checking again")

@@ -17,11 +17,14 @@ from gpuenv.errors import GpuenvError
 from gpuenv.reporting import Reporter
 from gpuenv.text import printable, redact
 
-UNDO = "to undo: "
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "1;33", "cyan": "1;36"}
 _NARROWEST = 40
 # Backticks hold a word together. A command without them runs to the end of the message.
 _WORD = rf"( *)((?:gpuenv (?:{'|'.join(COMMANDS)})|pip install|uv pip|export) .*|(?:`[^`]*`|[^ ])+)"
+
+
+class Unwrapped(str):
+    """A status or warning that stays on one line even on a terminal, as it holds a command to paste."""
 
 
 def styled(text: str, style: str, stream: TextIO) -> str:
@@ -130,7 +133,7 @@ class ConsoleReporter(Reporter):
 
     def status(self, message: str) -> None:
         if not self._quiet:
-            say(message, error=True, whole=message.startswith(UNDO))
+            say(message, error=True, whole=isinstance(message, Unwrapped))
 
     def detail(self, message: str) -> None:
         if self._verbose:
@@ -139,7 +142,7 @@ class ConsoleReporter(Reporter):
     def warn(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            say(message, label="warning", style="yellow", error=True, whole=message.startswith(UNDO))
+            say(message, label="warning", style="yellow", error=True, whole=isinstance(message, Unwrapped))
 
     def confirm(self, question: str) -> bool:
         if not (sys.stdin and sys.stdin.isatty()):

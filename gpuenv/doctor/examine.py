@@ -95,11 +95,11 @@ def _run(case: Case, known: Sequence[Finding]) -> tuple[Verification, list[Findi
     verification = verify(inventory.env, names, gpus_here(case.target, inventory.variant))
     explained = {finding.package for finding in known}
     findings = []
-    for code, package, message, fix in verification.problems:
+    for code, package, message, fix, gpus in verification.problems:
         if package not in explained and "torch" not in explained:
             is_manual = not fix.startswith("gpuenv ")
             remedy = Remedy(manual=fix) if is_manual else Remedy(reinstall=(package or "torch",))
-            findings.append(Finding(code, package, message, remedy, from_run=True))
+            findings.append(Finding(code, package, message, remedy, from_run=True, gpus=gpus))
     return verification, findings
 
 

@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+from gpuenv.target import Gpu
+
 
 class Remedy(NamedTuple):
     """With no field set, the GPU stack must be chosen again as a whole."""
@@ -28,3 +30,5 @@ class Finding(NamedTuple):
     remedy: Remedy = Remedy()
     from_run: bool = False
     """Whether only running the stack showed it."""
+    gpus: tuple[Gpu, ...] = ()
+    """Those that the package's code was found not to run on."""

@@ -56,7 +56,7 @@ class Inventory:
         self.env = env
         self.packages = env.distributions()
         self.torch = self.packages.get("torch")
-        self.unreadable: dict[str, str] = {}
+        self.unreadable: dict[str, InputError] = {}
         """Why, for each file that was asked for and is no sound library."""
         self.paths = cache(self._paths)
         self.libraries = cache(self._libraries)
@@ -171,7 +171,7 @@ class Inventory:
         try:
             return read_library(path, gpu_code=owner is not None and not is_gpu_runtime(owner))
         except InputError as error:
-            self.unreadable[path] = error.message
+            self.unreadable[path] = error
             return None
 
     def with_kernels(self, paths: Iterable[str]) -> Iterator[Library]:

@@ -13,6 +13,7 @@ from gpuenv.install.environment import Environment
 from gpuenv.install.verify import Verification, gpus_here, verify
 from gpuenv.plan import GpuVerdict, Plan, Problem
 from gpuenv.reporting import Reporter
+from gpuenv.target import Gpu
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,11 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter) -> Outcome:
 
 def _corrected(verdict: GpuVerdict, problems: Iterable[Problem]) -> GpuVerdict:
     """The plan's verdict covers only the packages that were read before the download."""
-    faults = (problem for problem in problems if problem.code in ("no-kernel", "driver-too-old"))
-    is_named = any(f" {verdict.gpu}" in fault.message for fault in faults)
-    return verdict._replace(runs=Runs.NO) if is_named else verdict
+    fails = any(_rules_out(problem, verdict.gpu) for problem in problems)
+    return verdict._replace(runs=Runs.NO) if fails else verdict
+
+
+def _rules_out(problem: Problem, gpu: Gpu) -> bool:
+    if problem.code == "no-kernel":  # by capability, as torch's name for a card need not be the user's
+        return any(failed.capability == gpu.capability for failed in problem.gpus)
+    return problem.code == "driver-too-old" and gpu in problem.gpus

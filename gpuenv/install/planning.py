@@ -66,7 +66,8 @@ def plan_for(
             ],
         )
     if torch and not plan.package("torch"):  # the resolver cannot know that torch is there already
-        plan = replace(plan, warnings=tuple(text for text in plan.warnings if "add torch" not in text))
+        warnings = tuple(warning for warning in plan.warnings if warning != plan.torch_reminder)
+        plan = replace(plan, warnings=warnings, torch_reminder=None)
     return Fitted(plan)
 
 

@@ -249,6 +249,7 @@ def _judge_launch(
     if any(text in error for text in _BUSY):
         result.warnings.append(f"{gpu} was not checked: it is busy, or its memory is full")
     elif gpus is None or gpu.capability is None or gpu.capability in {other.capability for other in gpus}:
-        result.problems.append(_problem("torch", f"a kernel launch on {gpu}", error, "launch-failed", doctor))
+        problem = _problem("torch", f"a kernel launch on {gpu}", error, "launch-failed", doctor)
+        result.problems.append(problem._replace(gpus=(gpu,)))
     else:
         result.warnings.append(f"this machine's {gpu} is not part of the target, and the stack fails on it")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import combinations
+from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -14,15 +15,21 @@ from gpuenv.hardware.fleet import describe_group, group_machines
 from gpuenv.plan import GpuVerdict, Package, Plan
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.family import cuda_of
+from gpuenv.resolver.family import Family, cuda_of
 from gpuenv.resolver.model import Cost, Need, Query, Stack
 from gpuenv.tags import platform_marker
-from gpuenv.target import Machine, Target
+from gpuenv.target import Device, Machine, Target
 from gpuenv.text import listing
 
 _MOST_LOCKS_SEARCHED_EXACTLY = 4
 _NOTES_SHOWN = 3
 Kinds = frozenset[int]
+"""Groups of like machines, by their places in what `group_machines` returns."""
+
+
+class _Trait(NamedTuple):
+    name: str
+    is_driver: bool = False
 
 
 def held_back(context: Context, target: Target, query: Query, stack: Stack) -> list[str]:
@@ -30,54 +37,53 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
     groups = group_machines(target.machines)
     if len(groups) < 2 or any(need.name == "torch" and need.pinned for need in query.needs):
         return []
-    traits: dict[str, list[int]] = {}
-    for number, (machine, *_) in enumerate(groups):
-        for trait in (
-            *([str(machine.driver)] if machine.driver else []),
-            *map(str, dict.fromkeys(machine.gpus)),
-        ):
-            traits.setdefault(trait, []).append(number)
-    # Only machines that alone stand in the way of some newer build are worth a search.
     family = Chooser(context, target).family
-    newer = (torch for torch in family.torches([], query) if torch.version > stack.torch.version)
-    obstacles = [
-        {d for d, v in family.verdicts(t)[0].items() if v.runs is Runs.NO} for t in newer if cuda_of(t)
-    ]
+    obstacles = _obstacles(family, query, stack)
     notes: dict[Kinds, tuple[Version, str]] = {}
-    for trait, numbers in traits.items():
-        rest = replace(
-            target, machines=tuple(g[0] for number, g in enumerate(groups) if number not in numbers)
-        )
-        if not rest.devices or not any(
-            blocking and blocking.isdisjoint(rest.devices) for blocking in obstacles
-        ):
+    for trait, kinds in _traits(groups).items():
+        others = tuple(group[0] for number, group in enumerate(groups) if number not in kinds)
+        rest = replace(target, machines=others)
+        # Only machines that alone stand in the way of some newer build are worth a search.
+        if not rest.devices or not any(blocking.isdisjoint(rest.devices) for blocking in obstacles):
             continue
         better = Chooser(context, rest).choose(replace(query, preferred={}))
-        if better and better.torch.version > stack.torch.version:
-            owners = [machine for number in numbers for machine in groups[number]]
-            verdicts = [
-                family.verdicts(better.torch)[0].get(d)
-                for d in replace(target, machines=tuple(owners)).devices
-            ]
-            by_driver = any(verdict and verdict.driver_at_fault for verdict in verdicts)
-            if by_driver == ("driver" in trait):
-                note = f"without {_owned(owners, trait)} you would get torch {better.torch.version}"
-                notes.setdefault(frozenset(numbers), (better.torch.version, note))
-    fewest = [
-        value
-        for kinds, value in notes.items()
-        if not any(o < kinds and notes[o][0] >= value[0] for o in notes)
+        if better is None or better.torch.version <= stack.torch.version:
+            continue
+        owners = tuple(machine for number in sorted(kinds) for machine in groups[number])
+        verdicts = map(family.verdicts(better.torch)[0].get, replace(target, machines=owners).devices)
+        if trait.is_driver == any(verdict and verdict.driver_at_fault for verdict in verdicts):
+            note = f"without {_owned(owners, trait.name)} you would get torch {better.torch.version}"
+            notes.setdefault(kinds, (better.torch.version, note))
+    telling = [
+        (version, note)
+        for kinds, (version, note) in notes.items()
+        if not any(fewer < kinds and gained >= version for fewer, (gained, _) in notes.items())
     ]
-    return [note for _, note in sorted(fewest, reverse=True)[:_NOTES_SHOWN]]
+    return [note for _, note in sorted(telling, reverse=True)[:_NOTES_SHOWN]]
+
+
+def _obstacles(family: Family, query: Query, stack: Stack) -> list[set[Device]]:
+    """For each newer CUDA build that some devices cannot run, those devices."""
+    newer = (t for t in family.torches([], query) if t.version > stack.torch.version and cuda_of(t))
+    failing = ({d for d, v in family.verdicts(torch)[0].items() if v.runs is Runs.NO} for torch in newer)
+    return [devices for devices in failing if devices]
+
+
+def _traits(groups: Sequence[Sequence[Machine]]) -> dict[_Trait, Kinds]:
+    """Each driver and each GPU, with the groups that have it."""
+    found: dict[_Trait, set[int]] = {}
+    for number, (machine, *_) in enumerate(groups):
+        driver = [_Trait(str(machine.driver), is_driver=True)] if machine.driver else []
+        for trait in (*driver, *(_Trait(str(gpu)) for gpu in machine.gpus)):
+            found.setdefault(trait, set()).add(number)
+    return {trait: frozenset(numbers) for trait, numbers in found.items()}
 
 
 def _owned(machines: Sequence[Machine], trait: str) -> str:
     trait = trait.removeprefix("a ")
-    return (
-        f"{machines[0].name}'s {trait}"
-        if len(machines) == 1
-        else f"the {trait} of {describe_group(machines)}"
-    )
+    if len(machines) == 1:
+        return f"{machines[0].name}'s {trait}"
+    return f"the {trait} of {describe_group(machines)}"
 
 
 def fewest_parts(context: Context, target: Target, query: Query) -> list[tuple[Target, Version]] | None:

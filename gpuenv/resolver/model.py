@@ -14,7 +14,7 @@ from packaging.specifiers import Specifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from gpuenv.binaries.verdict import Verdict
+from gpuenv.binaries.model import Verdict
 from gpuenv.compat import Runs
 from gpuenv.errors import NoSolutionError
 from gpuenv.index.catalog import FAMILY, Build
@@ -214,7 +214,8 @@ class UvWarning(str):
 
     def is_missing_extra(self, wish: Wish) -> bool:
         found = re.search(r"`([\w.-]+)==.* does not have an extra named `([\w.-]+)`", self)
-        return bool(found and found[1] == wish.name and found[2] in map(canonicalize_name, wish.extras))
+        extras = {canonicalize_name(extra) for extra in wish.extras}
+        return bool(found and found[1] == wish.name and found[2] in extras)
 
 
 class Relaxed(NamedTuple):

@@ -65,6 +65,7 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
         oldest_driver=_oldest_driver(target, cuda, any(v.runs is Runs.JIT for v in gpus)) if cuda else None,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=tuple(remarks.notes()),
+        torch_reminder=remarks.torch_reminder(),
     )
 
 

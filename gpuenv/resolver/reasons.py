@@ -29,9 +29,11 @@ class Reason(NamedTuple):
     details: tuple[str, ...] = ()
     about_python: bool = False
     holds_for_any_file: bool = False
+    premises: tuple[str, ...] = ()
+    """Those of `details` that only lead up to the cause."""
 
-    def after(self, facts: Iterable[str]) -> Reason:
-        return self._replace(details=(*facts, *self.details))
+    def after(self, facts: Sequence[str]) -> Reason:
+        return self._replace(details=(*facts, *self.details), premises=(*facts, *self.premises))
 
 
 def minimal_core(chooser: Chooser, query: Query) -> Query:
@@ -112,9 +114,8 @@ class Reasons:
                 others = listing(
                     [subject, *(_subject(n, by_name[n]) for n in followers[: followers.index(name)])]
                 )
-                return Reason(
-                    f"no build of {_subject(name, own)} goes with {others}", tuple(facts), about_python=True
-                )
+                message = f"no build of {_subject(name, own)} goes with {others}"
+                return Reason(message, about_python=True).after(facts)
             torches = going
         if followers:
             subject = f"{subject} for {listing(_subject(name, by_name[name]) for name in followers)}"
@@ -308,7 +309,7 @@ class Reasons:
             if not any(need.in_family and need.required for need in needs):
                 facts.append(f"{release} does not use torch, but gpuenv chooses its CUDA by torch's builds")
             # A follower's range says little beside the reason why no such torch runs.
-            cause = sorted(reason.details, key=lambda detail: " goes with torch" in detail)
+            cause = sorted(reason.details, key=lambda detail: detail in reason.premises)
             cause = [detail for detail in cause if detail not in self._only_pypi()] or cause
             return Reason("", (*facts, reason.message, *cause[:1]), reason.about_python)
         results = [self.search.fit(release, torch) for torch in torches]

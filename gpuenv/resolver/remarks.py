@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date, timedelta
+from itertools import takewhile
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -57,8 +58,13 @@ class Remarks:
             yield from self._authors_machine(stack)
             yield from self._picks(stack)
             yield from self._behind(stack, far=True)
-        elif self.target.devices:
-            yield "nothing here declares a need for torch, so no GPU was checked; add torch if it is needed"
+        elif reminder := self.torch_reminder():
+            yield reminder
+
+    def torch_reminder(self) -> str | None:
+        if self.solution.stack or not self.target.devices:
+            return None
+        return "nothing here declares a need for torch, so no GPU was checked; add torch if it is needed"
 
     def notes(self) -> Iterator[str]:
         stack = self.solution.stack
@@ -99,11 +105,9 @@ class Remarks:
     def _newest_of(self, torch: Build) -> str:
         """What keeps later releases from being candidates at all."""
         host, query = self.chooser.family.host, self.query
-        later = [
-            b
-            for b in self.catalog.builds("torch")
-            if b.version > torch.version and not b.version.is_prerelease
-        ]
+        releases = self.catalog.releases("torch")
+        newer = takewhile(lambda version: version > torch.version, releases)
+        later = [build for version in newer if not version.is_prerelease for build in releases[version]]
         if query.until:
             return f"the newest as of {query.until}"
         if not later:
@@ -242,11 +246,9 @@ class Remarks:
     ) -> tuple[Version, tuple[date | None, date | None]]:
         """The latest release that the user's own limits admit; the days of `chosen` and of that."""
         companion, files = self.chooser.context.companions.find(name), self.chooser.fitter.files
-        versions = (
-            files.versions(companion, []) if companion else {b.version for b in self.catalog.builds(name)}
-        )
+        versions = files.versions(companion, []) if companion else self.catalog.releases(name)
         admitted = (v for v in versions if not v.is_prerelease and all(need.admits(v) for need in limits))
-        latest = max(admitted, default=chosen)
+        latest = next(admitted, chosen)
         if companion is None:
             return latest, (self.catalog.released(name, chosen), self.catalog.released(name, latest))
         return latest, (files.released(companion, chosen), files.released(companion, latest))

@@ -11,6 +11,7 @@ import sys
 import pip
 import pytest
 
+from gpuenv.cli.output import ConsoleReporter, Unwrapped
 from gpuenv.doctor import examine
 from gpuenv.install.environment import installed_variant
 from tests.doctor.sites import OLD_ABI_ERROR, extension, write_files
@@ -199,6 +200,15 @@ def test_a_fix_that_is_stopped_loses_nothing_and_can_be_run_again(
         assert versions(site.env)["numpy"] == after
     assert doctor("--fix", "--yes").found == []
     assert versions(site.env) == {"numpy": "1.26.4", "torch": "2.2.2"}
+
+
+@pytest.mark.parametrize("kind", ["status", "warn"])
+def test_a_terminal_does_not_wrap_the_way_back(capsys, monkeypatch, kind):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "40")
+    line = "to undo: '/a folder with a long name/bin/python' -m pip install numpy==2.0.2"
+    getattr(ConsoleReporter(quiet=False, verbose=False), kind)(Unwrapped(line))
+    assert capsys.readouterr().err.endswith(f"{line}\n")
 
 
 def test_ctrl_c_in_the_last_check_leaves_the_way_back(site, gpuenv, monkeypatch):

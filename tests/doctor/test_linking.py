@@ -270,6 +270,13 @@ def test_a_library_of_the_right_size_that_ends_in_zeros(site, doctor, kept):
     assert doctor().found == [("damaged-file", "fast-ops")]
 
 
+def test_a_linker_script_is_not_taken_for_a_damaged_library(site, doctor):
+    site.add_torch()
+    site.add("fast-ops", "1.0", {"fast_ops/libops.so": "INPUT(libops.so.1)\n"}, requires=["torch"])
+    result = doctor()
+    assert (result.found, result.warnings) == ([], [])
+
+
 def test_a_library_that_came_unreadable_is_not_passed_in_silence(site, doctor):
     site.add_torch()
     site.add("fast-ops", "1.0", {"fast_ops/_C.so": make_library("8.0")[:-70]}, requires=["torch"])

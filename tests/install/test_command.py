@@ -168,7 +168,7 @@ def test_gpu_code_that_arrives_as_a_dependency_is_read(install, indexes, beside)
     indexes.add(*make_wheel("model", "1.0", requires=["kernels"]))
     result = install("model", *beside, *A100, "--json", code=1).json
     assert [(p["code"], p["package"]) for p in result["problems"]] == [("no-kernel", "kernels")]
-    assert {gpu["runs"] for gpu in result["gpus"]} <= {"no"}
+    assert [gpu["runs"] for gpu in result["gpus"]] == ["no"] * len(beside)
     assert install("model", "--gpu", "T4", "--driver", "580.95", "--json").json["problems"] == []
 
 

@@ -62,7 +62,7 @@ def test_a_launch_that_fails_or_miscounts_is_a_problem(env, outcome, code):
     put_torch(env, (P40, outcome), (A100, RIGHT))
     result = verify(env, ["torch"], [A100, P40])
     assert [(problem.code, "P40" in problem.message) for problem in result.problems] == [(code, True)]
-    assert result.launched == [A100]
+    assert (result.launched, result.problems[0].gpus) == ([A100], (P40,))
 
 
 @pytest.mark.parametrize(

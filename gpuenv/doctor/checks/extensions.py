@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
-from gpuenv.binaries.model import Library
-from gpuenv.binaries.reader import NOT_A_BINARY
+from gpuenv.binaries.model import Library, NotABinaryError
 from gpuenv.binaries.roles import Need, listed_role
 from gpuenv.doctor.case import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
@@ -217,11 +216,12 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
             cause = f"{title} was compiled for another Python than {inventory.env.python}: {library.filename}"
             yield Finding("python-version", package.name, cause, remedy)
     for path in paths:
-        if path not in inventory.unreadable or not os.path.isfile(path):
+        error = inventory.unreadable.get(path)
+        if error is None or not os.path.isfile(path):
             continue
-        cause = inventory.unreadable[path].replace(path, inventory.shown(path))
+        cause = error.message.replace(path, inventory.shown(path))
         has_changed = _has_changed(package, path)
-        if not has_changed and cause.endswith(NOT_A_BINARY):  # such as a linker script
+        if not has_changed and isinstance(error, NotABinaryError):
             continue
         if has_changed and (package.name == "torch" or inventory.requirement(package, "torch")):
             yield Finding("damaged-file", package.name, f"{title}: {cause}", remedy)

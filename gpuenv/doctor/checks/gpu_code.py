@@ -102,12 +102,13 @@ def _judge(case: Case, name: str, libraries: Sequence[Library], *, driver_report
         if verdict.runs is not Runs.NATIVE:
             outcomes.setdefault((code, verdict.runs, verdict.reason), []).append(device)
     for (code, runs, reason), devices in outcomes.items():
-        gpus = listing(dict.fromkeys(device.gpu for device in devices))
+        gpus = tuple(dict.fromkeys(device.gpu for device in devices))
+        where = listing(gpus)
         if code == "driver-too-old" and devices[0].driver:
-            gpus += f" with {case.describe(devices[0].driver)}"
-        cause = f"{inventory.title(name)} {_WORDING[runs]} {gpus}: {reason}"
+            where += f" with {case.describe(devices[0].driver)}"
+        cause = f"{inventory.title(name)} {_WORDING[runs]} {where}: {reason}"
         if runs is Runs.NO:
-            yield _cannot_run(case, code, name, cause)
+            yield _cannot_run(case, code, name, cause)._replace(gpus=gpus)
         elif case.strict:
             yield Finding(code, name, cause, _remedy(name))
         else:
@@ -146,7 +147,9 @@ def _judge_by_table(case: Case, cuda: CudaVersion) -> Results:
     unread = f"found no GPU code in the files of {inventory.torch_name}"
     if lacking:
         cause = f"the published {inventory.torch_name} cannot run on {listing(dict.fromkeys(lacking))}"
-        yield _cannot_run(case, "no-kernel", "torch", f"{cause}: it holds {code}")
+        yield _cannot_run(case, "no-kernel", "torch", f"{cause}: it holds {code}")._replace(
+            gpus=tuple(lacking)
+        )
     elif case.strict:
         yield Finding("no-kernel", "torch", unread, Remedy(reinstall=("torch",)))
     else:

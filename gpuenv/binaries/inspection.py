@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from gpuenv.binaries.model import Library
+from gpuenv.binaries.model import Library, Verdict
 from gpuenv.binaries.reader import open_file, read_library
 from gpuenv.binaries.units import worst
-from gpuenv.binaries.verdict import Verdict, judge_package
+from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import CudaVersion, Runs
 from gpuenv.index.pages import name_and_version
 from gpuenv.index.urls import as_url, file_name, is_local, local_path

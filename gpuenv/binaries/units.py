@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from gpuenv.binaries.abi import cuda_major_of
-from gpuenv.binaries.model import Library, Unit
+from gpuenv.binaries.model import Library, Unit, Verdict
 from gpuenv.binaries.roles import Units
 from gpuenv.compat import Capability, CudaVersion, Driver, GpuCode, Runs, judge
 from gpuenv.compat.kernels import driver_obstacle
@@ -14,16 +13,6 @@ from gpuenv.compat.kernels import driver_obstacle
 # A mistake leaves two kinds of unit, seldom three. This many kinds, in this many units, are a design.
 _KINDS_BY_DESIGN, _UNITS_BY_DESIGN = 3, 10
 BULK_UNITS = 8
-
-
-class Verdict(NamedTuple):
-    runs: Runs
-    reason: str
-    """A clause that starts with the library's file name, where there is one."""
-    library: str | None = None
-    """The path of the library that decided it."""
-    driver_at_fault: bool = False
-    """Whether the code would run on this GPU under a newer driver."""
 
 
 def worst(verdicts: Iterable[Verdict]) -> Verdict:

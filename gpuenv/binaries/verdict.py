@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 from packaging.version import InvalidVersion, Version
 
-from gpuenv.binaries.model import Library
+from gpuenv.binaries.model import Library, Verdict
 from gpuenv.binaries.roles import CudaTag, Need, arch_family, cuda_tags, listed_role, short_paths
-from gpuenv.binaries.units import Verdict, best, covers, is_specialised, judge_units, widest, worst
+from gpuenv.binaries.units import best, covers, is_specialised, judge_units, widest, worst
 from gpuenv.compat import Capability, CudaVersion, Driver, Runs
 from gpuenv.text import listing
 

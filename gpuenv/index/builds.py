@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
-from functools import cache, cached_property
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from functools import cache, cached_property, partial
 from typing import NamedTuple
 
 from packaging.version import Version
 
 from gpuenv.index.model import DistFile
+from gpuenv.index.releases import Batch
 from gpuenv.index.shipped import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
 from gpuenv.index.urls import project_page
@@ -54,15 +56,15 @@ class Project:
     def __init__(self, name: str, platform: Platform, tables: Tables) -> None:
         self._name, self._platform, self._tables = name, platform, tables
 
-    @cached_property
-    def pypi_wheels(self) -> dict[str, PypiWheel]:
-        """PyPI's own files according to the data, by file name."""
-        wheels = self._tables.pypi_wheels(self._name, self._platform) if self._name in FAMILY else []
-        return {wheel.filename: wheel for wheel in wheels}
+    def namesake(self, file: DistFile) -> PypiWheel | None:
+        """The row of PyPI's own file of that name."""
+        if self._name not in FAMILY:
+            return None
+        return self._tables.pypi_release(self._name, file.version, self._platform).get(file.filename)
 
     def proven(self, file: DistFile) -> PypiWheel | None:
         """The row that is about these very bytes."""
-        wheel = self.pypi_wheels.get(file.filename)
+        wheel = self.namesake(file)
         return wheel if wheel and file.sha256 and file.sha256.startswith(wheel.digest) else None
 
     def from_user_sources(self, files: list[DistFile]) -> list[Build]:
@@ -78,7 +80,7 @@ class Project:
         """A file's real address is only on the page that was not reached, so each gets that page's."""
         page = project_page(index_url, self._name)
         entries = []
-        for wheel in self.pypi_wheels.values():
+        for wheel in self._tables.pypi_wheels(self._name, self._platform):
             file = DistFile(
                 wheel.filename,
                 page + wheel.filename,
@@ -119,7 +121,7 @@ class Project:
         """The user's own sources may hold anybody's build, under any name."""
         if "+" in file.version:
             return variant_in_label(file.version)
-        namesake = self.pypi_wheels.get(file.filename)
+        namesake = self.namesake(file)
         if namesake is None:
             return None
         if not self.proven(file) and (file.url.startswith("file:") or is_variant(folder_of(file.url))):
@@ -136,6 +138,22 @@ class Project:
         """The root's own aarch64 builds are for the CPU. Any other file without a variant has to be read."""
         known = self._platform is Platform.LINUX_AARCH64 and file.filename in self._root_files
         return "cpu" if known else None
+
+
+def in_batches(files: Iterable[DistFile], make: Callable[[list[DistFile]], list[Build]]) -> list[Batch]:
+    """Puts off `make` for each version's files."""
+    by_release: dict[str, list[DistFile]] = defaultdict(list)
+    for file in files:
+        by_release[file.version.partition("+")[0]].append(file)
+    versions = ((public_version(release), group) for release, group in by_release.items())
+    return [(version, partial(make, group)) for version, group in versions if version is not None]
+
+
+def as_batches(builds: Iterable[Build]) -> list[Batch]:
+    by_version: dict[Version, list[Build]] = defaultdict(list)
+    for build in builds:
+        by_version[build.version].append(build)
+    return [(version, group.copy) for version, group in by_version.items()]
 
 
 def _build_tag(build: Build) -> tuple[tuple[str | None, ...], int]:

@@ -14,10 +14,11 @@ from packaging.version import Version
 from gpuenv import cache
 from gpuenv.compat import GpuCode
 from gpuenv.errors import NetworkError
-from gpuenv.index.builds import FAMILY, Build, Project
+from gpuenv.index.builds import FAMILY, Build, Project, as_batches, in_batches
 from gpuenv.index.client import IncompleteListingError, IndexClient
 from gpuenv.index.declared import for_variant, torch_requirement
 from gpuenv.index.model import DistFile, Metadata
+from gpuenv.index.releases import Batch, Releases
 from gpuenv.index.shipped import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.torch_index import TorchIndex, channel_root
 from gpuenv.index.variants import folder_of, is_variant, read_variant, variant_in_requirements
@@ -47,11 +48,11 @@ class Catalog:
         self._projects: dict[str, Project] = {}
         self._user_pages: dict[str, Future[list[DistFile]]] = {}
         self._index_pages: dict[str, Future[list[DistFile]]] = {}
-        self._builds: dict[str, list[Build]] = {}
+        self._releases: dict[str, Releases] = {}
         self._read_variants: dict[str, str | None] = {}
 
     def prefetch(self, names: Iterable[str]) -> None:
-        """Start fetching the pages that `builds` will need."""
+        """Start fetching the pages that `releases` will need."""
         with self._lock:
             for name in names:
                 if name not in self._user_pages:
@@ -59,12 +60,16 @@ class Catalog:
                         self._index_pages[name] = self.client.submit(self._index.files, name)
                     self._user_pages[name] = self.client.submit(self.client.project, name)
 
-    def builds(self, name: str) -> list[Build]:
+    def releases(self, name: str) -> Releases:
         """Every wheel for this platform, for any Python and glibc; yanked and pre-release ones too."""
-        if name not in self._builds:
+        if name not in self._releases:
             self.prefetch([name])
-            self._builds[name] = self._user_builds(name) + self._index_builds(name)
-        return self._builds[name]
+            self._releases[name] = Releases(self._user_batches(name) + self._index_batches(name))
+        return self._releases[name]
+
+    def builds(self, name: str) -> list[Build]:
+        """All of `releases`."""
+        return [build for builds in self.releases(name).values() for build in builds]
 
     def describes(self, build: Build) -> bool:
         """Whether a file is named like PyTorch's own build of a release that the data knows."""
@@ -72,7 +77,7 @@ class Catalog:
             return False
         if "+" in build.label:
             return is_variant(build.label.partition("+")[2])
-        return not build.on_pypi or build.file.filename in self._project(build.name).pypi_wheels
+        return not build.on_pypi or self._project(build.name).namesake(build.file) is not None
 
     def variant_of(self, build: Build) -> str | None:
         """The variant for certain: a file that may not be the one that the data describes is read.
@@ -91,7 +96,7 @@ class Catalog:
         if build.name != "torch":
             return None
         variant = self._read_variants.get(build.file.url) or build.variant or self.variant_of(build)
-        namesake = self._project("torch").pypi_wheels.get(build.file.filename) if build.on_pypi else None
+        namesake = self._project("torch").namesake(build.file) if build.on_pypi else None
         if variant == "cpu":
             return TableCode(GpuCode(), "read", {})
         if variant is None or (namesake and namesake.variant != variant) or not self.describes(build):
@@ -120,7 +125,7 @@ class Catalog:
         """By PyPI's dates: PyTorch's index shows when a file was last touched, often years later."""
         if known := self._tables.release_dates.get((name, str(version))):
             return known
-        files = (build.file for build in self.builds(name) if build.on_pypi and build.version == version)
+        files = (build.file for build in self.releases(name).get(version, ()) if build.on_pypi)
         times = (f.upload_time for f in files if f.upload_time and not is_variant(folder_of(f.url)))
         day = re.match(r"(\d{4})-?(\d\d)-?(\d\d)", min(times, default=str(version.dev)))
         try:
@@ -134,7 +139,7 @@ class Catalog:
         if pair := self._tables.pairs.get((build.name, version)):
             return SpecifierSet(pair)
         # PyPI's older aarch64 and macOS wheels accept any torch, so go by the x86_64 wheel.
-        reference = self._tables.reference_wheels(build.name).get(version) if self.describes(build) else None
+        reference = self._tables.reference_wheel(build.name, version) if self.describes(build) else None
         return torch_requirement(self._tables.metadata(reference) if reference else self.metadata(build))
 
     def fits_variant(self, build: Build, variant: str | None) -> bool:
@@ -147,22 +152,22 @@ class Catalog:
             self._projects[name] = Project(name, self.platform, self._tables)
         return self._projects[name]
 
-    def _user_builds(self, name: str) -> list[Build]:
+    def _user_batches(self, name: str) -> list[Batch]:
         project, sources = self._project(name), self.client.sources
         try:
-            return project.from_user_sources(self._user_pages[name].result())
+            return in_batches(self._user_pages[name].result(), project.from_user_sources)
         except IncompleteListingError as error:
             if name not in FAMILY or sources.index_url is None:
                 raise
             self.pypi_error = self.pypi_error or error
             reached = project.from_user_sources(error.files)
         if any(self._row(build) and not build.file.url.startswith("file:") for build in reached):
-            return reached  # PyPI itself answered, and another of the user's indexes did not
+            return as_batches(reached)  # PyPI itself answered, and another of the user's indexes did not
         names = {build.file.filename for build in reached}
         shipped = project.shipped_for_pypi(redact(sources.index_url))
-        return reached + [build for build in shipped if build.file.filename not in names]
+        return as_batches(reached + [build for build in shipped if build.file.filename not in names])
 
-    def _index_builds(self, name: str) -> list[Build]:
+    def _index_batches(self, name: str) -> list[Batch]:
         if self._index is None:
             return []
         project, root = self._project(name), redact(self._index.root)
@@ -170,25 +175,26 @@ class Catalog:
             files = self._index_pages[name].result()
         except NetworkError as error:
             self.torch_index_error = self.torch_index_error or error
-            return project.shipped_for_torch_index(root) if self.client.sources.channel == "stable" else []
+            is_stable = self.client.sources.channel == "stable"
+            return as_batches(project.shipped_for_torch_index(root)) if is_stable else []
         if not files and name in ("torchvision", "torchaudio"):
             self.client.reporter.warn(
                 f"{root} lists torch but no {name}, so only PyPI's builds of it are seen"
             )
-        return project.from_torch_index(files)
+        return in_batches(files, project.from_torch_index)
 
     def _row(self, build: Build) -> PypiWheel | None:
         """The shipped row of a file that is provably PyPI's."""
         project = self._project(build.name)
         if build.on_pypi and not build.listed:
-            return project.pypi_wheels.get(build.file.filename)
+            return project.namesake(build.file)
         return project.proven(build.file)
 
     def _nearest_row(self, build: Build) -> PypiWheel | None:
         version, python = str(build.version), build.file.filename.split("-")[-3:-1]
-        same = [wheel for wheel in self._project(build.name).pypi_wheels.values() if wheel.version == version]
+        same = list(self._tables.pypi_release(build.name, version, self.platform).values())
         alike = (wheel for wheel in same if wheel.filename.split("-")[-3:-1] == python)
-        return next(alike, same[-1] if same else self._tables.reference_wheels(build.name).get(version))
+        return next(alike, same[-1] if same else self._tables.reference_wheel(build.name, version))
 
     def _read_variant(self, build: Build) -> str | None:
         file = build.file
@@ -198,6 +204,6 @@ class Catalog:
             if file.sha256:
                 cache.store("variants", file.sha256, stated)
         variant = stated[0] or variant_in_requirements(self.metadata(build).requires_dist)
-        if variant is None and (namesake := self._project(build.name).pypi_wheels.get(file.filename)):
+        if variant is None and (namesake := self._project(build.name).namesake(file)):
             return namesake.variant
         return variant or ("cpu" if build.name == "torch" else None)

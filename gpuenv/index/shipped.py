@@ -94,13 +94,28 @@ def _filenames(row: Mapping[str, str], label: str) -> Iterator[str]:
     return (f"{stem}-{python_and_abi(python)}-{row['platform_tag']}.whl" for python in row["pythons"].split())
 
 
+def _wheels(row: Mapping[str, str]) -> Iterator[PypiWheel]:
+    for filename, digest in zip(_filenames(row, row["version"]), row["sha256"].split(), strict=True):
+        yield PypiWheel(
+            row["project"],
+            row["version"],
+            filename,
+            row["released"],
+            row["variant"],
+            digest,
+            row["requires"],
+            row["yanked"] == "yes",
+            row["confidence"],
+        )
+
+
 class Tables:
     """The tables in one folder, each read when it is first needed."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._rows: dict[str, list[dict[str, str]]] = {}
-        self._references: dict[str, dict[str, PypiWheel]] = {}
+        self._releases: dict[tuple[str, str, Platform], dict[str, PypiWheel]] = {}
 
     def rows(self, table: str) -> list[dict[str, str]]:
         if table not in self._rows:
@@ -115,21 +130,22 @@ class Tables:
                 yield row
 
     def pypi_wheels(self, project: str, platform: Platform | None = None) -> list[PypiWheel]:
-        return [
-            PypiWheel(
-                project,
-                row["version"],
-                filename,
-                row["released"],
-                row["variant"],
-                digest,
-                row["requires"],
-                row["yanked"] == "yes",
-                row["confidence"],
-            )
-            for row in self._wheel_rows(PYPI_WHEELS, project, platform)
-            for filename, digest in zip(_filenames(row, row["version"]), row["sha256"].split(), strict=True)
-        ]
+        return [wheel for row in self._wheel_rows(PYPI_WHEELS, project, platform) for wheel in _wheels(row)]
+
+    def pypi_release(self, project: str, version: str, platform: Platform) -> dict[str, PypiWheel]:
+        """The wheels of one release, by file name."""
+        if (key := (project, version, platform)) not in self._releases:
+            rows = self._rows_by_release.get((project, version), ())
+            suited = (row for row in rows if platform in platforms_of(row["platform_tag"]))
+            self._releases[key] = {wheel.filename: wheel for row in suited for wheel in _wheels(row)}
+        return self._releases[key]
+
+    @cached_property
+    def _rows_by_release(self) -> dict[tuple[str, str], list[dict[str, str]]]:
+        found: dict[tuple[str, str], list[dict[str, str]]] = {}
+        for row in self.rows(PYPI_WHEELS):
+            found.setdefault((row["project"], row["version"]), []).append(row)
+        return found
 
     def index_wheels(self, project: str, platform: Platform | None = None) -> list[IndexWheel]:
         return [
@@ -140,13 +156,9 @@ class Tables:
             for filename in _filenames(row, label)
         ]
 
-    def reference_wheels(self, project: str) -> dict[str, PypiWheel]:
-        """One of PyPI's Linux x86_64 wheels for each version."""
-        if project not in self._references:
-            self._references[project] = {
-                w.version: w for w in self.pypi_wheels(project, Platform.LINUX_X86_64)
-            }
-        return self._references[project]
+    def reference_wheel(self, project: str, version: str) -> PypiWheel | None:
+        """One of PyPI's Linux x86_64 wheels of a release."""
+        return next(reversed(self.pypi_release(project, version, Platform.LINUX_X86_64).values()), None)
 
     def metadata(self, wheel: PypiWheel) -> Metadata:
         return self.requires[wheel.project, wheel.version, wheel.requires]
@@ -165,8 +177,7 @@ class Tables:
     @cached_property
     def release_dates(self) -> dict[tuple[str, str], date]:
         """By project and version, for every release that the data describes."""
-        rows = self.rows(PYPI_WHEELS)
-        return {(row["project"], row["version"]): date.fromisoformat(row["released"]) for row in rows}
+        return {key: date.fromisoformat(rows[-1]["released"]) for key, rows in self._rows_by_release.items()}
 
     @cached_property
     def pairs(self) -> dict[tuple[str, str], str]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from gpuenv.binaries.verdict import Verdict
+from gpuenv.binaries.model import Verdict
 from gpuenv.compat import Runs
 from gpuenv.errors import NetworkError
 from gpuenv.hardware.fleet import describe_group

@@ -45,7 +45,7 @@ class Chooser:
         self.prefetch(query)
         catalog = self.family.catalog
         if self.context.client.sources.channel != "stable":
-            catalog.builds("torch")
+            catalog.releases("torch")
             if catalog.torch_index_error:  # the shipped data knows only the stable channel
                 raise catalog.torch_index_error
         flawless = self.search(query, lambda made: True)

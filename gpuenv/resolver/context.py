@@ -13,14 +13,14 @@ from packaging.markers import UndefinedComparison
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
-from packaging.version import Version
 
 from gpuenv.errors import GpuenvError
-from gpuenv.index.catalog import FAMILY, Build, Catalog
+from gpuenv.index.catalog import FAMILY, Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import CompanionFiles
 from gpuenv.index.companions import load_companions
 from gpuenv.index.model import DistFile
+from gpuenv.index.releases import Releases
 from gpuenv.request import Location
 from gpuenv.resolver.model import Need
 from gpuenv.tags import marker_environment, wheel_tag_ranks
@@ -40,7 +40,7 @@ class Context:
     def __init__(self, client: IndexClient) -> None:
         self.client = client
         self.companions = load_companions()
-        self.installable: dict[object, dict[str, dict[Version, list[Build]]]] = {}
+        self.installable: dict[object, dict[str, Releases]] = {}
         """By Python, platform and glibc: each project's builds that can be installed there."""
         self.deadline = math.inf
         """When side questions, such as hints, are given up."""

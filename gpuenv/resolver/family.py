@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import takewhile
 
 from packaging.version import Version
 
-from gpuenv.binaries.verdict import Verdict
+from gpuenv.binaries.model import Verdict
 from gpuenv.compat import CudaVersion, Runs, Support, runtime_support
 from gpuenv.index import known_issues
 from gpuenv.index.catalog import Build
 from gpuenv.index.known_issues import ForgottenLimit, accepts_any_minor, forgotten_limits
+from gpuenv.index.releases import Releases
 from gpuenv.index.variants import public_version, variant_in_label
 from gpuenv.plan import Evidence
 from gpuenv.request import Location
@@ -58,17 +60,15 @@ class Family:
         self._installable = context.installable.setdefault((target.python, target.platform, target.glibc), {})
         self._verdicts: dict[str, tuple[Verdicts, Evidence]] = {}
 
-    def installable(self, name: str) -> dict[Version, list[Build]]:
-        """Newest version first; within one, the files that suit best first."""
+    def installable(self, name: str) -> Releases:
+        """Within a version, the files that suit best come first."""
         if name not in self._installable:
-            ranked = [
-                (rank, b) for b in self.catalog.builds(name) if (rank := self.host.rank(b.file)) is not None
-            ]
-            by_version: dict[Version, list[Build]] = {}
-            for _, build in sorted(ranked, key=lambda pair: pair[0]):
-                by_version.setdefault(build.version, []).append(build)
-            self._installable[name] = dict(sorted(by_version.items(), key=lambda item: item[0], reverse=True))
+            self._installable[name] = self.catalog.releases(name).narrowed(self._best_first)
         return self._installable[name]
+
+    def _best_first(self, builds: list[Build]) -> list[Build]:
+        ranked = [(rank, build) for build in builds if (rank := self.host.rank(build.file)) is not None]
+        return [build for _, build in sorted(ranked, key=lambda pair: pair[0])]
 
     def forgotten_limits(self, torch: Build) -> list[ForgottenLimit]:
         oldest_gpu = min((device.capability for device in self.devices), default=None)
@@ -113,9 +113,7 @@ class Family:
                 yield usable
 
     def _admit_later(self, name: str, needs: Sequence[Need]) -> bool:
-        later = {
-            build.version for build in self.catalog.builds(name) if build.version >= _FIRST_CONSIDERED[name]
-        }
+        later = takewhile(lambda version: version >= _FIRST_CONSIDERED[name], self.catalog.releases(name))
         return any(all(need.admits(version) for need in needs) for version in later)
 
     def torches(self, needs: Sequence[Need], query: Query) -> Iterator[Build]:

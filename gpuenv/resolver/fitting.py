@@ -9,8 +9,7 @@ from typing import Any
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from gpuenv.binaries.model import DamagedFileError, Linkage
-from gpuenv.binaries.verdict import Verdict
+from gpuenv.binaries.model import DamagedFileError, Linkage, Verdict
 from gpuenv.compat import Runs
 from gpuenv.errors import NetworkError
 from gpuenv.index.catalog import Build

@@ -46,7 +46,7 @@ def tied_by_abi(pick: Pick, offer: Offer, linkage: Linkage, torch: Build, catalo
     exact = any(part.operator in ("==", "~=") for specifier in declared for part in specifier)
     if exact or _loads_by_release(catalog.client, offer.file):
         return pick
-    versions = {b.version for b in catalog.builds("torch") if not b.version.is_prerelease} | {torch.version}
+    versions = {v for v in catalog.releases("torch") if not v.is_prerelease} | {torch.version}
     admitted = [v for v in versions if all(s.contains(v, prereleases=True) for s in declared)]
     if len({version.release[:2] for version in admitted}) == 1:
         return pick

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from gpuenv.binaries.model import DamagedFileError
-from gpuenv.binaries.verdict import Verdict, judge_package
+from gpuenv.binaries.model import DamagedFileError, Verdict
 from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
 from gpuenv.data import toolkits
 from gpuenv.errors import NetworkError
@@ -80,6 +79,8 @@ def measured_verdicts(
     expect_code: bool = False,
 ) -> tuple[Verdicts, Evidence]:
     """Empty for a wheel without GPU code, unless it must have some: then nothing is known."""
+    from gpuenv.binaries.verdict import judge_package
+
     if not context.reader.known(file):
         context.client.reporter.status(f"Reading the GPU code in {file.filename}")
     try:

@@ -63,8 +63,8 @@ def test_a_new_release_is_added_and_measured(indexes, folder, refresh):
 
     tables = Tables(folder)
     torch, follower = (
-        tables.reference_wheels("torch")["2.30.0"],
-        tables.reference_wheels("torchvision")["0.45.0"],
+        tables.reference_wheel("torch", "2.30.0"),
+        tables.reference_wheel("torchvision", "0.45.0"),
     )
     assert (torch.variant, torch.confidence, torch.released) == ("cu134", "measured", "2028-01-02")
     assert tables.metadata(torch).requires_dist == ("filelock", "sympy>=2")

@@ -74,7 +74,7 @@ def test_pypis_torch_pins_the_cuda_of_its_variant():
 
 @pytest.mark.parametrize("name", ["torchvision", "torchaudio"])
 def test_every_follower_on_pypi_has_a_torch_there(name):
-    torches = TABLES.reference_wheels("torch").values()
-    for wheel in TABLES.reference_wheels(name).values():
+    torches = TABLES.pypi_wheels("torch", Platform.LINUX_X86_64)
+    for wheel in {w.version: w for w in TABLES.pypi_wheels(name, Platform.LINUX_X86_64)}.values():
         accepted = torch_requirement(TABLES.metadata(wheel))
         assert any(t.version in accepted and wheel.variant in ("any", t.variant) for t in torches), wheel

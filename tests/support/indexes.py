@@ -128,7 +128,7 @@ def _pypi_family(name):
 @cache
 def _index_metadata(name, version, variant, windows):
     tables = shipped_tables()
-    reference = tables.reference_wheels(name).get(version)
+    reference = tables.reference_wheel(name, version)
     if reference is None:
         return Metadata()
     metadata = tables.requires[name, version, reference.requires]

@@ -1,0 +1,49 @@
+"""A project's builds by version. A search looks at few of torch's thousands, so each is made on demand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import TYPE_CHECKING
+
+from packaging.version import Version
+
+if TYPE_CHECKING:
+    from gpuenv.index.builds import Build
+
+Batch = tuple[Version, Callable[[], "list[Build]"]]
+"""A version, and what makes one index's builds of it."""
+
+
+class Releases(Mapping[Version, "list[Build]"]):
+    """Newest first, without the versions that have no build."""
+
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self._makers: dict[Version, list[Callable[[], list[Build]]]] = {}
+        for version, make in sorted(batches, key=lambda batch: batch[0], reverse=True):
+            self._makers.setdefault(version, []).append(make)
+        self._made: dict[Version, list[Build]] = {}
+
+    def __getitem__(self, version: Version) -> list[Build]:
+        if builds := self._builds(version):
+            return builds
+        raise KeyError(version)
+
+    def __iter__(self) -> Iterator[Version]:
+        return filter(self._builds, self._makers)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def narrowed(self, choose: Callable[[list[Build]], list[Build]]) -> Releases:
+        """With only the builds that `choose` returns for each version."""
+
+        def make(version: Version) -> list[Build]:
+            return choose(self._builds(version))
+
+        return Releases((version, partial(make, version)) for version in self._makers)
+
+    def _builds(self, version: Version) -> list[Build]:
+        if version not in self._made:
+            self._made[version] = [build for make in self._makers[version] for build in make()]
+        return self._made[version]

@@ -63,9 +63,9 @@ def command(
     """Write every package pinned, with hashes, for the target's GPUs."""
     from gpuenv.cli.plan_view import show_warnings
     from gpuenv.formats.destination import choose_destination
-    from gpuenv.formats.locking import LockJob, make_locks
     from gpuenv.formats.wishes import parse_wish
     from gpuenv.index.client import IndexClient
+    from gpuenv.index.head_start import ask_ahead
 
     path, kind = choose_destination(options.path, options.format)
     files = request_options.requirement_files or []
@@ -73,6 +73,10 @@ def command(
     project = [str(path or "pyproject.toml")] if kind == "uv" else []
     inputs = replace(request_options, requirement_files=[*files, *project]).load(source_options.sources())
     target = target_options.target(output.reporter, inputs.python)
+    client = IndexClient(inputs.sources, output.reporter)
+    ask_ahead(client, inputs.request)
+    from gpuenv.formats.locking import LockJob, make_locks
+
     # Whether the cache was enough must not show in the lock.
     rest = [
         *target_options.arguments(),
@@ -90,7 +94,7 @@ def command(
         upgrades=[parse_wish(text) for text in options.upgrade_package or ()],
         wheelhouse=options.wheelhouse,
     )
-    locks = make_locks(job, target, IndexClient(inputs.sources, output.reporter))
+    locks = make_locks(job, target, client)
     for lock in locks:
         show_warnings(lock.plan, output.reporter)
         output.reporter.status(_summary(lock))

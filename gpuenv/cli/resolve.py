@@ -23,12 +23,15 @@ def command(
 ) -> None:
     """Choose the stack and show it with the reasons. Changes nothing."""
     from gpuenv.index.client import IndexClient
-    from gpuenv.resolver import resolve_request, resolve_split
+    from gpuenv.index.head_start import ask_ahead
 
     reporter = output.reporter
     inputs = request.load(source.sources())
     machines = target.target(reporter, inputs.python)
     client = IndexClient(inputs.sources, reporter)
+    ask_ahead(client, inputs.request)
+    from gpuenv.resolver import resolve_request, resolve_split
+
     options = [
         *request.arguments()[len(request.requirements or ()) :],
         *target.arguments(),

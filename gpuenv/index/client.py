@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable
-from concurrent.futures import Future
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -58,6 +58,11 @@ class IndexClient:
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
         """Run in the background. This never delays the program's exit, and tasks may wait for tasks."""
         return tasks.submit(function, *arguments)
+
+    def let_start(self, pending: Iterable[Future[Any]]) -> None:
+        """Wait until tasks are done or can send requests; work beside them would only delay that."""
+        for task in pending:
+            wait([task, self._transport.is_ready], return_when=FIRST_COMPLETED)
 
     def project(self, name: str) -> list[DistFile]:
         """A project's files on the user's find-links and indexes, yanked ones too, each file name once."""

@@ -23,6 +23,11 @@ Listing = dict[str, list[DistFile]]
 # html.parser takes several times as long over the 3,000 links of one PyTorch page.
 _TAG = r"""(?i)<(a|base)\s([^<>"']*(?:(?:"[^"]*"|'[^']*')[^<>"']*)*)>"""
 _ATTRIBUTE = r"""([^\s=]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?"""
+# Nearly every anchor has only these, and one match reads them in a third of the time.
+_USUAL_ATTRIBUTES = (
+    r'href="([^"]*)"(?: data-(?:upload-time="([^"]*)"|requires-python="([^"]*)"'
+    r'|core-metadata="([^"]+)"|dist-info-metadata="([^"]+)"))* ?'
+)
 _COMMENT = r"(?s)<!--.*?(?:-->|\Z)"
 _EMPTY_INDEX = r"(?i)links for |index of |directory listing|simple index|pypi:repository-version"
 _SENDS_ELSEWHERE = r"(?i)<(?:script|i?frame|form)\b|http-equiv=[\"']?refresh"
@@ -105,30 +110,41 @@ def _html_links(text: str, url: str) -> tuple[str, list[_Link]]:
     from html import unescape
 
     links, base = [], None
-    attributes_of = re.compile(_ATTRIBUTE).findall
+    as_usual = re.compile(_USUAL_ATTRIBUTES).fullmatch
     for tag, inside in re.findall(_TAG, re.sub(_COMMENT, "", text)):
-        found = {
-            name.lower(): double or single or bare for name, double, single, bare in attributes_of(inside)
-        }
-        href = unescape(found.get("href", "")).strip()
         if len(tag) > 1:
+            href = unescape(_attributes(inside).get("href", "")).strip()
             if len(href) > MAX_BASE:
                 raise NotAnIndexError
             base = base or (href and _joined(url, href))  # as in a browser, only the first counts
-            continue
-        metadata = found.get("data-core-metadata", found.get("data-dist-info-metadata", "false"))
-        size = found.get("data-size", "")
-        links.append(
-            _Link(
-                href,
-                size=int(size) if size.isdecimal() and len(size) < 20 else None,
-                upload_time=found.get("data-upload-time"),
-                requires_python=unescape(found.get("data-requires-python", "")),
-                yanked="data-yanked" in found,
-                has_metadata=metadata != "false",
-            )
-        )
+        elif usual := as_usual(inside):
+            href, uploaded, python, core, dist_info = usual.groups()
+            has_metadata = (core or dist_info or "false") != "false"
+            href, python = unescape(href).strip(), python and unescape(python)
+            links.append(_Link(href, None, None, None, uploaded, python, False, has_metadata))
+        else:
+            links.append(_anchor(_attributes(inside)))
     return base or url, links
+
+
+def _attributes(inside: str) -> dict[str, str]:
+    found = re.findall(_ATTRIBUTE, inside)
+    return {name.lower(): double or single or bare for name, double, single, bare in found}
+
+
+def _anchor(found: dict[str, str]) -> _Link:
+    from html import unescape
+
+    size = found.get("data-size", "")
+    return _Link(
+        unescape(found.get("href", "")).strip(),
+        size=int(size) if size.isdecimal() and len(size) < 20 else None,
+        upload_time=found.get("data-upload-time"),
+        requires_python=unescape(found.get("data-requires-python", "")),
+        yanked="data-yanked" in found,
+        has_metadata=found.get("data-core-metadata", found.get("data-dist-info-metadata"))
+        not in (None, "false"),
+    )
 
 
 def _json_links(text: str) -> Iterator[_Link]:

@@ -7,7 +7,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -110,6 +110,8 @@ class Transport:
         self.traffic = Traffic()
         self.doubts: list[str] = []
         self.without_suffix_ranges: set[tuple[str, str, int]] = set()
+        self.is_ready: Future[None] = Future()
+        """Done once the HTTP library is loaded."""
         self._quick_seconds = _quick_seconds()
         self._once = Once()
         self._counting = threading.Lock()
@@ -242,6 +244,7 @@ class Transport:
         from gpuenv.index.connections import Connections
 
         wait(loading)
+        self.is_ready.set_result(None)
         return Connections(self.sources, contexts)
 
     def _record(self, response: Response, span: str | None, seconds: float) -> None:

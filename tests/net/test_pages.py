@@ -193,3 +193,26 @@ def test_a_link_leads_where_a_browser_would_go(base, folder):
     link = f"{folder}p-1.0.tar.gz"
     (file,) = parse_page(f'<a href="{link}">p</a>'.encode(), base)["p"]
     assert file.url == urljoin(base, link)
+
+
+USUAL_ATTRIBUTES = [
+    'data-upload-time="2024-07-24T23:17:46Z"',
+    'data-requires-python="&gt;=3.9"',
+    'data-requires-python=""',
+    'data-core-metadata="false"',
+    'data-core-metadata=""',
+    f'data-core-metadata="sha256={HASH}"',
+    'data-dist-info-metadata="false"',
+    'data-dist-info-metadata="true"',
+]
+
+
+@settings(max_examples=200)
+@given(
+    st.sampled_from([WHEEL, f" /{WHEEL}?a=1&amp;b=2 "]),
+    st.lists(st.sampled_from(USUAL_ATTRIBUTES), max_size=4),
+)
+def test_an_anchor_reads_the_same_however_it_is_quoted(href, attributes):
+    anchor = " ".join([f'<a href="{href}"', *attributes]) + ">"
+    (file,) = files_on(anchor)
+    assert [file] == files_on(anchor.replace('"', "'"))

@@ -1,0 +1,16 @@
+"""Asking for torch's pages before the resolver is imported, so that they travel in the meantime."""
+
+from gpuenv.index.builds import FAMILY
+from gpuenv.index.client import IndexClient
+from gpuenv.index.torch_index import TorchIndex, channel_root
+from gpuenv.request import Request
+
+
+def ask_ahead(client: IndexClient, request: Request) -> None:
+    """Only for pages that resolving is sure to want. The client keeps each answer, or fault, for it."""
+    asked = [wish.name for wish in request.requirements if wish.name in FAMILY and not wish.marker]
+    root = client.sources.torch_index
+    index = TorchIndex(client, channel_root(root, client.sources.channel)) if root else None
+    lookups = [index.files, client.project] if index else [client.project]
+    names = dict.fromkeys(["torch", *asked] if asked else [])
+    client.let_start([client.submit(lookup, name) for name in names for lookup in lookups])

@@ -17,6 +17,7 @@ PYPI = Sources().index_url
 PYPI_HOSTS = {urlsplit(url).netloc for url in (PYPI, IndexClient(Sources()).project("pip")[0].url)}
 _ASKED = ("Accept", "Range", "If-None-Match", "If-Modified-Since")
 _ANSWERED = ("Content-Type", "Content-Range", "Accept-Ranges", "Cache-Control", "ETag", "Last-Modified")
+_LARGE = 8 * 2**20
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -38,21 +39,37 @@ class _Relay(_Handler):
             return
         asked = {name: self.headers[name] for name in _ASKED if name in self.headers}
         asked["Accept-Encoding"] = "identity"
-        reply = self.server.session.request(self.command, f"https:/{self.path}", headers=asked, timeout=120)
-        body = reply.content
+        url = f"https:/{self.path}"
+        with self.server.session.request(self.command, url, headers=asked, timeout=120, stream=True) as reply:
+            length = int(reply.headers.get("Content-Length", 0))
+            if self.command == "GET" and length > _LARGE and "/simple/" not in self.path:
+                self._stream(reply, length)
+                return
+            body = reply.content
         self.server.log.append(len(body))
         if "/simple/" in self.path:
             for host in PYPI_HOSTS:
                 body = body.replace(f"https://{host}/".encode(), f"{self.server.url}/{host}/".encode())
+        self._start(reply, length if self.command == "HEAD" else len(body))
+        self.wfile.write(body)
+
+    def _start(self, reply, length):
         self.send_response(reply.status_code)
         for name in _ANSWERED:
             if name in reply.headers:
                 self.send_header(name, reply.headers[name])
-        self.send_header(
-            "Content-Length", reply.headers.get("Content-Length", 0) if self.command == "HEAD" else len(body)
-        )
+        self.send_header("Content-Length", length)
         self.end_headers()
-        self.wfile.write(body)
+
+    def _stream(self, reply, length):
+        """A client that waited for a whole CUDA wheel could time out and ask again, and be counted twice."""
+        sent = 0
+        try:
+            self._start(reply, length)
+            for chunk in reply.iter_content(2**20):
+                sent += self.wfile.write(chunk)
+        finally:
+            self.server.log.append(sent)
 
     do_HEAD = do_GET
 

@@ -14,6 +14,7 @@ RUNS = 15
 KINDS = [
     (gpu, driver) for gpu in ("T4", "A100", "A40", "L4", "H100") for driver in ("535", "550", "570", "580")
 ]
+FORMS = ("CSV", "TOML", "JSON", "sinfo")
 SSH_HOSTS = 50
 RESOLVE = ("resolve", "torch", "torchvision", "--offline", "--python-version", "3.12")
 
@@ -45,7 +46,7 @@ def fleet_rows(folder, env):
             (folder / f"fleet-{count}").write_text(fleet_text(form, count))
         return seconds([[GPUENV, *command, "--machine", folder / f"fleet-{count}"] for count in counts], env)
 
-    for form in ("CSV", "TOML", "JSON", "sinfo"):
+    for form in FORMS:
         large, small = load(form, (10_000, 20), *RESOLVE)
         yield f"`resolve` for 10,000 nodes from {form} / for 20", large, small, 1.5
     large, usual = load("CSV", (100_000, 10_000), "detect")

@@ -49,7 +49,7 @@ def measure(job):
     job()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    return [f"{min(times) * 1000:.0f}", f"{peak / 1e6:.1f}"]
+    return [f"{min(times) * 1000:.1f}", f"{peak / 1e6:.2f}"]
 
 
 def main():

@@ -20,6 +20,7 @@ from gpuenv.index.known_issues import checked_extra
 from gpuenv.index.model import DistFile
 from gpuenv.index.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.plan import GpuVerdict, Package, Problem
+from gpuenv.request import Location
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.demand import adopt
@@ -167,9 +168,15 @@ class _Check:
             self.warnings.append(
                 f"`{package.name}` on PyPI is {companion.unrelated_on_pypi}, not the CUDA extension"
             )
+        return self._companion_wheel(package, release, wheel, torch)
+
+    def _companion_wheel(
+        self, package: Package, release: Release, wheel: DistFile, torch: Build | None
+    ) -> None:
+        companion, location = release.companion, package.location
         if torch:
             offer = Offer(wheel, location and "the lock", made_for_torch=bool(location and package.in_stack))
-            result = fitter.tie_wheel(release, offer, torch)
+            result = self.chooser.fitter.tie_wheel(release, offer, torch)
             if isinstance(result, Misfit):
                 return self._misfit(package, result)
             self.warnings += [*result.warnings, *filter(None, result.compromises.values())]
@@ -205,37 +212,36 @@ class _Check:
 
     def _build(self, package: Package) -> Build | None:
         """The file that the pin stands for; without one, the problem has been recorded."""
-        version = public_version(package.version)
-        if package.location:
-            file = file_at(package.location, package.name)
-            version = public_version(file.version) or Version("0")
-            folder = folder_of(file.url)
-            variant = variant_in_label(file.version) or (folder if is_variant(folder) else "")
-            file = self._nearby(package, [file])[0]
-            fits_any = fits_any_variant(package.name, version)
-            builds = [
-                Build(package.name, version, file.version, None if fits_any else variant, file, False, True)
-            ]
-        else:
-            same = [build for build in self.family.catalog.builds(package.name) if build.version == version]
-            builds = [
-                b
-                for b in same
-                if ("+" in package.version or b.on_pypi) and _is_the_pinned_file(package, b.file)
-            ]
-            if not builds and (variant := variant_in_label(package.version) or ""):
-                builds = [build for build in same if build.variant == variant and not build.on_pypi]
-                if not builds and self.context.client.sources.torch_index is None and version:
-                    # The index is turned off, but the tag says which build is meant.
-                    file = DistFile(
-                        f"{package.name}-{package.version}-py3-none-any.whl", package.version, package.version
-                    )
-                    builds = [Build(package.name, version, package.version, variant, file, False, False)]
+        location = package.location
+        builds = [self._build_at(package, location)] if location else self._listed_builds(package)
         for build in builds:
             if self.host.rank(build.file) is not None:
                 return build._replace(variant=self.family.catalog.variant_of(build))
         self._misfit(package, self._not_installable(package, [build.file for build in builds]))
         return None
+
+    def _build_at(self, package: Package, location: Location) -> Build:
+        file = file_at(location, package.name)
+        version = public_version(file.version) or Version("0")
+        folder = folder_of(file.url)
+        named = variant_in_label(file.version) or (folder if is_variant(folder) else "")
+        variant = None if fits_any_variant(package.name, version) else named
+        readable = self._nearby(package, [file])[0]
+        return Build(package.name, version, file.version, variant, readable, on_pypi=False, listed=True)
+
+    def _listed_builds(self, package: Package) -> list[Build]:
+        name, label = package.name, package.version
+        version, variant = public_version(label), variant_in_label(label)
+        same = [build for build in self.family.catalog.builds(name) if build.version == version]
+        pinned = [b for b in same if ("+" in label or b.on_pypi) and _is_the_pinned_file(package, b.file)]
+        if pinned or not variant:
+            return pinned
+        of_variant = [build for build in same if build.variant == variant and not build.on_pypi]
+        if of_variant or self.context.client.sources.torch_index is not None or not version:
+            return of_variant
+        # The index is turned off, but the tag says which build is meant.
+        file = DistFile(f"{name}-{label}-py3-none-any.whl", label, label)
+        return [Build(name, version, label, variant, file, on_pypi=False, listed=False)]
 
     def _not_installable(self, package: Package, files: list[DistFile]) -> Misfit:
         label, host = f"{package.name} {package.version}", self.host

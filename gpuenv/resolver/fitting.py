@@ -123,27 +123,31 @@ class Fitter:
                 best = result
             if best and not best.compromises:
                 break
-        # Compiling is better than a wheel that may not run.
-        never_strict = strict and release.companion.compiles_on_first_use and bool(self.devices)
-        if never_strict:
+        if strict and release.companion.compiles_on_first_use and self.devices:
             misfits.append(Misfit("gpu", f"{release} compiles on first use, so it cannot be checked"))
         elif not prebuilt and (best is None or _worst_cost(best) <= Cost.JIT):
+            # Compiling is better than a wheel that may not run.
             built = self._from_source(release, torch)
-            if isinstance(built, Misfit):
-                misfits += [built] * (built.aspect != "source" or not misfits)
-            else:
+            if isinstance(built, Pick):
                 best = built
+            elif built.aspect != "source" or not misfits:
+                misfits.append(built)
         if best is None:
             return max(misfits or [self._no_wheel(release, torch)], key=lambda misfit: misfit.depth)
+        return self._with_advice(best, release, strict)
+
+    def _with_advice(self, pick: Pick, release: Release, strict: bool) -> Pick | Misfit:
+        """Adds what the companions' data says against this release, and about using it."""
         avoid, advice = rules_for(release).avoid, release.companion.advice
         if avoid:
-            compromises = {**best.compromises, Cost.KNOWN_BAD: f"{best} is a poor choice: {avoid}"}
+            warning = f"{pick} is a poor choice: {avoid}"
             unknown = dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, "it has no GPU code to check"))
-            verdicts = best.verdicts or unknown
-            best = replace(best, compromises={**costs(verdicts), **compromises}, verdicts=verdicts)
-            if strict and refusal(best.verdicts, strict=True):
-                return Misfit("gpu", compromises[Cost.KNOWN_BAD])
-        return replace(best, warnings=(*best.warnings, advice)) if advice else best
+            verdicts = pick.verdicts or unknown
+            if strict and refusal(verdicts, strict=True):
+                return Misfit("gpu", warning)
+            compromises = {**costs(verdicts), **pick.compromises, Cost.KNOWN_BAD: warning}
+            pick = replace(pick, compromises=compromises, verdicts=verdicts)
+        return replace(pick, warnings=(*pick.warnings, advice)) if advice else pick
 
     def rule_against_pair(self, release: Release, torch: Build) -> Misfit | None:
         rules, companion, cuda = rules_for(release), release.companion, cuda_of(torch)
@@ -153,9 +157,8 @@ class Fitter:
             return Misfit("cuda", f"{release} works only with CUDA, not with {describe(torch)}")
         # A source tree that the user names may be a fork that lifts the limit.
         if cuda and not release.location and not admits(rules.cuda, cuda):
-            return Misfit(
-                "cuda", f"{release} needs CUDA {rules.cuda}" + f": {companion.note}" * bool(companion.note)
-            )
+            note = f": {companion.note}" if companion.note else ""
+            return Misfit("cuda", f"{release} needs CUDA {rules.cuda}{note}")
         return None
 
     def _wheels(self, release: Release, torch: Build, strict: bool) -> Iterator[Pick | Misfit]:
@@ -254,7 +257,7 @@ class Fitter:
             return Linkage()  # reading its code fails the same way, which makes the verdict `unknown`
 
     def _from_source(self, release: Release, torch: Build) -> Pick | Misfit:
-        companion, cuda = release.companion, cuda_of(torch)
+        companion = release.companion
         found = self._source(release)
         if found is None:
             return self._no_wheel(release, torch)
@@ -274,6 +277,12 @@ class Fitter:
                 pick, file=sdist, location=None if sdist else location, reason="installs as Python"
             )
             return self._compiling_on_first_use(pick, torch) if companion.compiles_on_first_use else pick
+        return self._compiled(pick, release, torch, location, is_sdist=sdist is not None)
+
+    def _compiled(
+        self, pick: Pick, release: Release, torch: Build, location: Location, *, is_sdist: bool
+    ) -> Pick | Misfit:
+        cuda = cuda_of(torch)
         if cuda and not self.devices:
             return Misfit("gpu", f"{release} must be compiled, and no GPU was named to compile it for")
         if cuda is None and torch.variant != "cpu":
@@ -281,9 +290,8 @@ class Fitter:
                 "cuda", f"{release} must be compiled, and gpuenv does not compile for {torch.variant}"
             )
         capabilities = sorted({device.capability for device in self.devices}) if cuda else []
-        origin = (
-            "its sdist" if sdist else redact(location.url) + (f" at {location.ref}" if location.ref else "")
-        )
+        ref = f" at {location.ref}" if location.ref else ""
+        origin = "its sdist" if is_sdist else redact(location.url) + ref
         pick = replace(
             pick,
             source="build",
@@ -354,4 +362,5 @@ class Fitter:
 
 
 def _worst_cost(pick: Pick) -> int:
+    """The lower, the worse."""
     return min(pick.compromises, default=len(Cost))

@@ -21,6 +21,7 @@ from gpuenv.resolver.verdicts import refusal
 from gpuenv.target import Device
 from gpuenv.text import listing
 
+_RELEASES_TRIED = 40
 _RELEASES_SHOWN = 3
 
 
@@ -91,10 +92,9 @@ class Reasons:
         by_name = {name: [need for need in needs if need.name == name] for name in FAMILY}
         followers = [name for name in FAMILY[1:] if any(need.required for need in by_name[name])]
         for name in ("torch", *followers):
-            if not (name == "functorch" and not by_name[name][0].specifier) and (
-                r := self._absent(name, by_name[name])
-            ):
-                return r
+            may_be_bundled = name == "functorch" and not by_name[name][0].specifier
+            if not may_be_bundled and (absent := self._absent(name, by_name[name])):
+                return absent
         subject = _subject("torch", by_name["torch"])
         torches = list(self.family.torches(by_name["torch"], self.query))
         if not torches:
@@ -159,7 +159,8 @@ class Reasons:
                 f"{subject} has only yanked releases or pre-releases", ("pin one exactly, or add `--pre`",)
             )
         details = (f"it has wheels for Python {_pythons(tagged)}",)
-        return Reason(f"{subject} has no wheel for Python {host.python} on {host.platform}", details, True)
+        message = f"{subject} has no wheel for Python {host.python} on {host.platform}"
+        return Reason(message, details, about_python=True)
 
     def _glibc(self, subject: str, builds: Iterable[Build]) -> Reason | None:
         needed = min(filter(None, (self.host.glibc_needed(build.file) for build in builds)), default=None)
@@ -179,9 +180,8 @@ class Reasons:
     def _no_variant(self, subject: str, needs: Sequence[Need]) -> Reason:
         query, host = self.query, self.host
         if query.until and next(self.family.torches(needs, replace(query, until=None)), None):
-            return Reason(
-                f"no release of {subject} for Python {host.python} had come out by {query.until}", (), True
-            )
+            message = f"no release of {subject} for Python {host.python} had come out by {query.until}"
+            return Reason(message, about_python=True)
         builds = [build for builds in self.family.matching("torch", needs, query) for build in builds]
         admitted = [b for b in self.catalog.builds("torch") if all(need.admits(b.version) for need in needs)]
         wanted = [b for b in admitted if (b.variant == query.variant if query.variant else cuda_of(b))]
@@ -227,6 +227,11 @@ class Reasons:
             return Reason(
                 message, (f"{describe(torch)} comes closest, but {verdict.reason}", *self._only_pypi())
             )
+        message = f"no build of {subject} runs on {self._name(device)}"
+        return Reason(message, (self._where_code_is(torches, device), *self._only_pypi()), about_python=True)
+
+    def _where_code_is(self, torches: list[Build], device: Device) -> str:
+        """Which builds have the code for `device` that none of `torches` has."""
         capability = device.capability
         tables = (
             (build, self.catalog.code(build)) for build in self.catalog.builds("torch") if build.variant
@@ -242,20 +247,16 @@ class Reasons:
         versions = [torch.version for torch in torches]
         between = [build for build in having if min(versions) <= build.version <= max(versions)]
         if not having:
-            detail = f"no build that gpuenv knows for {self.host.platform} has {capability} code"
-        elif between and self.query.variant and (own := verdicts[torches[0]]):
-            detail = f"{describe(torches[0])} does not have {capability} code: {own.reason}"
-        elif between:
-            detail = f"{describe(between[-1])} has {capability} code, but not for this Python or date"
-        elif having[-1].version < min(versions):
-            detail = f"the last build with {capability} code is {describe(having[-1])}"
-        else:
-            first = next(build for build in having if build.version > max(versions))
-            which = "first" if first is having[0] else "next"
-            detail = f"the {which} build with {capability} code is {describe(first)}"
-        return Reason(
-            f"no build of {subject} runs on {self._name(device)}", (detail, *self._only_pypi()), True
-        )
+            return f"no build that gpuenv knows for {self.host.platform} has {capability} code"
+        if between and self.query.variant and (own := self.family.verdicts(torches[0])[0].get(device)):
+            return f"{describe(torches[0])} does not have {capability} code: {own.reason}"
+        if between:
+            return f"{describe(between[-1])} has {capability} code, but not for this Python or date"
+        if having[-1].version < min(versions):
+            return f"the last build with {capability} code is {describe(having[-1])}"
+        first = next(build for build in having if build.version > max(versions))
+        which = "first" if first is having[0] else "next"
+        return f"the {which} build with {capability} code is {describe(first)}"
 
     def _name(self, device: Device, *, with_driver: bool = False) -> str:
         machines = self.chooser.target.machines
@@ -273,21 +274,16 @@ class Reasons:
         companion = self.chooser.context.companions.find(name)
         assert companion
         if not releases:
-            details = [f"gpuenv knows the releases {listing(companion.tagged_versions)}"] * bool(
-                companion.tagged_versions
-            )
+            known = listing(companion.tagged_versions)
+            details = [f"gpuenv knows the releases {known}"] if known else []
             if companion.unrelated_on_pypi:
                 details.append(f"`{name}` on PyPI is {companion.unrelated_on_pypi}, and is never used")
             return Reason(f"no release of {name} meets {listing(needs)}", tuple(details))
         others = [str(need) for need in family_needs if need.specifier or need.local]
-        message = (
-            f"no release of {subject} works {f'with {listing(others)} ' * bool(others)}on {self._target()}"
-        )
-        reasons = [self.release(release, family_needs) for release in islice(releases, 40)]
-        shown = {re.sub(r"\d[\w.+]*", "", " ".join(reason.details)): reason for reason in reversed(reasons)}
-        telling = [reason for reason in reasons if any(reason is kept for kept in shown.values())][
-            :_RELEASES_SHOWN
-        ]
+        beside = f"with {listing(others)} " if others else ""
+        message = f"no release of {subject} works {beside}on {self._target()}"
+        reasons = [self.release(release, family_needs) for release in islice(releases, _RELEASES_TRIED)]
+        telling = _unlike(reasons)[:_RELEASES_SHOWN]
         details = [detail for reason in telling for detail in reason.details]
         details += ["its other releases do no better"] * (len(releases) > len(telling))
         may_help = not all(reason.holds_for_any_file for reason in reasons)
@@ -297,6 +293,7 @@ class Reasons:
         return Reason(message, tuple(dict.fromkeys(details)), any(reason.about_python for reason in telling))
 
     def release(self, release: Release, family_needs: list[Need]) -> Reason:
+        """Why one release of a companion cannot be had: details only, for the caller's message."""
         if misfit := self.chooser.fitter.rule_against(release):
             return Reason("", (misfit.reason,), misfit.aspect == "python", holds_for_any_file=True)
         declared = self.search.get_dependencies(release)
@@ -317,8 +314,12 @@ class Reasons:
         if len(misfits) == len(results):
             misfit = max(misfits, key=lambda misfit: misfit.depth)
             context = [f"the best torch for it here is {describe(torches[0])}"] * (misfit.aspect == "cuda")
-            aspect = misfit.aspect
-            return Reason("", (misfit.reason, *context), aspect == "python", aspect == "dependency")
+            return Reason(
+                "",
+                (misfit.reason, *context),
+                about_python=misfit.aspect == "python",
+                holds_for_any_file=misfit.aspect == "dependency",
+            )
         for need in (need for need in declared if not need.in_family):
             inner = replace(self.query, needs=(*needs, need))
             if not self.chooser.can_meet(inner):
@@ -349,10 +350,18 @@ class Reasons:
         )
 
 
+def _unlike(reasons: Iterable[Reason]) -> list[Reason]:
+    """The first of each set of reasons that read the same but for their numbers."""
+    by_wording: dict[str, Reason] = {}
+    for reason in reasons:
+        by_wording.setdefault(re.sub(r"\d[\w.+]*", "", " ".join(reason.details)), reason)
+    return list(by_wording.values())
+
+
 def _subject(name: str, needs: Sequence[Need]) -> str:
-    return name + ",".join(
-        dict.fromkeys(filter(None, (str(need._replace(distribution=None))[len(name) :] for need in needs)))
-    )
+    """`torch>=2,<3`: the name once, then the limits of all its needs."""
+    limits = (str(need._replace(distribution=None))[len(name) :] for need in needs)
+    return name + ",".join(dict.fromkeys(filter(None, limits)))
 
 
 def _span(builds: Sequence[Build]) -> str:

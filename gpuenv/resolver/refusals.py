@@ -20,7 +20,7 @@ from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Cost, Need, Relaxed, Stack
 from gpuenv.resolver.reasons import Reason, Reasons, minimal_core
-from gpuenv.resolver.relaxing import relax
+from gpuenv.resolver.relaxing import relax, solve_on_each
 from gpuenv.resolver.remarks import unread_remarks
 from gpuenv.resolver.solver import Conflict, Solution, Solver
 from gpuenv.resolver.verdicts import costs
@@ -31,6 +31,7 @@ PYTHONS = tuple(PythonVersion(3, minor) for minor in range(6, 16))
 _GLIBCS = (17, 28, 31, 34, 35, 39)
 _WSL_GLIBC = (2, 35)
 _GROUPS_SHOWN = 6
+_BRANCH_WIDTH = 5  # driver 472 is of branch 470
 HINT_SECONDS = 45
 _DOUBTS = {
     Cost.UNKNOWN: "as far as can be checked",
@@ -106,7 +107,7 @@ class Hints:
         self.invocation = invocation
 
     def all(self, reason: Reason) -> Iterator[str]:
-        cheap = not self.conflict.failure and all(need.in_family for need in self.conflict.query.needs)
+        only_family = not self.conflict.failure and all(need.in_family for need in self.conflict.query.needs)
         # These take one solve each, and other pins can take many: they come first if the time runs out.
         quick = list(self._options())
         if not self.conflict.failure:
@@ -119,9 +120,9 @@ class Hints:
                         quick.append(hint)
         yield from self._other_pins(self.choosers, self.conflict)
         yield from quick
-        if cheap or reason.about_python:
+        if only_family or reason.about_python:
             yield from self._python()
-        if cheap:
+        if only_family:
             yield from self._torch_index()
 
     def _is_assumed(self, fact: str) -> bool:
@@ -141,11 +142,9 @@ class Hints:
 
     def _relaxed(self, request: Request) -> Relaxed | None:
         with suppress(GpuenvError):
-            try:
-                for chooser in self.choosers:
-                    Solver(chooser, request).solve(stack_is_enough=True)
-            except Conflict as conflict:
-                return relax(self.choosers, request, conflict)
+            result = solve_on_each(self.choosers, request)
+            if isinstance(result, Conflict):
+                return relax(self.choosers, request, result)
         return None
 
     def under_wsl(self) -> Iterator[str]:
@@ -170,13 +169,11 @@ class Hints:
         for python in (python for python in PYTHONS if python.minor > self.target.python.minor):
             choosers = [Chooser(self.context, replace(c.target, python=python)) for c in self.choosers]
             try:
-                for chooser in choosers:
-                    Solver(chooser, self.request).solve(stack_is_enough=True)
-            except Conflict as conflict:
-                if hints := list(self._other_pins(choosers, conflict, python)):
-                    yield from hints
-                    return
+                result = solve_on_each(choosers, self.request)
             except GpuenvError:
+                return
+            if isinstance(result, Conflict) and (hints := list(self._other_pins(choosers, result, python))):
+                yield from hints
                 return
 
     def _other_pins(
@@ -212,22 +209,25 @@ class Hints:
 
     def _apart(self) -> Iterator[str]:
         groups = group_machines(self.target.machines)
-        if len(groups) > 1:
-            answers = [(group, self._gives(replace(self.target, machines=(group[0],)))) for group in groups]
-            elsewhere = (
-                self._gives(replace(other, machines=(group[0],)))
-                for other in self.others
-                for group in group_machines(other.machines)
-            )
-            if all(stack for _, stack in answers) and all(elsewhere):
-                yield "one lock for each group of machines works: add `--split`"
-            elif 0 < sum(bool(stack) for _, stack in answers) < len(answers):
-                hopeless = [machine for group, stack in answers if not stack for machine in group]
-                yield f"nothing serves {describe_group(hopeless)}; `--skip NAME` leaves a machine out"
-            for group, stack in [answer for answer in answers if answer[1]][:_GROUPS_SHOWN]:
-                yield f"{describe_group(group)} ({listing(dict.fromkeys(group[0].gpus))}) alone gets {stack}"
-            return
-        machine = groups[0][0]
+        return self._machines_apart(groups) if len(groups) > 1 else self._gpus_apart(groups[0][0])
+
+    def _machines_apart(self, groups: Sequence[Sequence[Machine]]) -> Iterator[str]:
+        answers = [(group, self._gives(replace(self.target, machines=(group[0],)))) for group in groups]
+        served = [(group, stack) for group, stack in answers if stack]
+        hopeless = [machine for group, stack in answers if not stack for machine in group]
+        elsewhere = (
+            self._gives(replace(other, machines=(group[0],)))
+            for other in self.others
+            for group in group_machines(other.machines)
+        )
+        if not hopeless and all(elsewhere):
+            yield "one lock for each group of machines works: add `--split`"
+        elif hopeless and served:
+            yield f"nothing serves {describe_group(hopeless)}; `--skip NAME` leaves a machine out"
+        for group, stack in served[:_GROUPS_SHOWN]:
+            yield f"{describe_group(group)} ({listing(dict.fromkeys(group[0].gpus))}) alone gets {stack}"
+
+    def _gpus_apart(self, machine: Machine) -> Iterator[str]:
         kinds = list(dict.fromkeys(machine.gpus))
         alone = {gpu: self._gives(self._only(machine, [gpu])) for gpu in kinds if len(kinds) > 1}
         served = [gpu for gpu in alone if alone[gpu]]
@@ -317,7 +317,7 @@ def with_driver(target: Target, version: DriverVersion) -> Target:
     for group in group_machines(target.machines):
         machine, driver = group[0], group[0].driver
         lasts = (toolkits().last_branch_for(gpu.capability) for gpu in machine.gpus if gpu.capability)
-        if driver and version.branch < min(filter(None, lasts), default=10**6) + 5:
+        if driver and all(version.branch < last + _BRANCH_WIDTH for last in lasts if last):
             raised = toolkits().driver(version, windows=driver.windows)
             if (raised.cuda, raised.runs_up_to) > (driver.cuda, driver.runs_up_to):
                 group = [replace(member, driver=raised) for member in group]

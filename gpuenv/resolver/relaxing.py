@@ -15,7 +15,7 @@ from gpuenv.request import Request, Wish
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.dependents import files_by_version
-from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed, UvWarning
+from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed, Stack, UvWarning
 from gpuenv.resolver.reasons import minimal_core
 from gpuenv.resolver.runtime import is_runtime_package
 from gpuenv.resolver.solver import Conflict, Solution, Solver
@@ -26,6 +26,17 @@ _MOST_MOVED_SINGLY = 3
 _UNSUPPORTED = (Cost.NEVER_COMPILED, Cost.UNTESTED)
 
 
+def solve_on_each(
+    choosers: Sequence[Chooser], request: Request, *, lowest: bool = False
+) -> Solution | Conflict:
+    """The first conflict on any of the platforms, or else the first platform's solution."""
+    try:
+        solutions = [Solver(each, request, lowest=lowest).solve(stack_is_enough=True) for each in choosers]
+    except Conflict as conflict:
+        return conflict
+    return solutions[0]
+
+
 class Relaxer:
     def __init__(self, choosers: Sequence[Chooser], request: Request) -> None:
         """The pins must hold with each chooser, one for each platform."""
@@ -33,16 +44,13 @@ class Relaxer:
         self.chooser = choosers[0]
         self.context = self.chooser.context
         self.request = request
-        self.pins = [
-            w
-            for w in (*request.requirements, *request.constraints)
-            if w.name and w.specifier and not w.location
-        ]
+        wishes = (*request.requirements, *request.constraints)
+        self.pins = [wish for wish in wishes if wish.name and wish.specifier and not wish.location]
         self.frozen = {
-            str(wish.name): version
+            name: version
             for wish in self.pins
-            if (version := _exact(wish)) and not self.context.stack_name(wish.name or "")
-            if not is_runtime_package(wish.name or "")
+            if (name := wish.name) and (version := _exact(wish))
+            if not (self.context.stack_name(name) or is_runtime_package(name))
         }
         """The ordinary packages that are pinned to one version."""
 
@@ -57,6 +65,7 @@ class Relaxer:
         return Relaxed(self._with(changes), [(old, new) for old, new in moves if old != new], solution.stack)
 
     def _search(self, result: Solution | Conflict) -> tuple[Changes, Solution] | None:
+        """Free the blamed pins until there is a solution, then pin each again as near as it can be."""
         changes: Changes = {}
         while isinstance(result, Conflict):
             blamed = self._blamed(result) - set(changes)
@@ -66,14 +75,18 @@ class Relaxer:
             if len(changes.keys() & self.frozen.keys()) > _MOST_MOVED_SINGLY:
                 return self._thawed()
             result = self._attempt(changes)
-        order = sorted(changes, key=self._importance)
-        for name in order if len(order) > 1 else ():
-            fewer = {key: value for key, value in changes.items() if key != name}
-            if fewer and isinstance(attempt := self._attempt(fewer), Solution):
-                changes, result = fewer, attempt
+        changes, result = self._fewest(changes, result)
         for name in sorted(changes, key=self._importance):
             changes[name], result = self._nearest(name, changes, result)
         return self._supported(changes, result) if "torch" in changes else (changes, result)
+
+    def _fewest(self, changes: Changes, result: Solution) -> tuple[Changes, Solution]:
+        """Put back each freed pin that can hold after all, the most important first."""
+        for name in sorted(changes, key=self._importance):
+            fewer = {other: specifier for other, specifier in changes.items() if other != name}
+            if fewer and isinstance(attempt := self._attempt(fewer), Solution):
+                changes, result = fewer, attempt
+        return changes, result
 
     def _thawed(self) -> tuple[Changes, Solution] | None:
         """For a frozen environment: its ordinary pins become preferences, and uv moves them all at once."""
@@ -156,12 +169,7 @@ class Relaxer:
             kept = {n: str(v) for n, v in _versions_in(lowest).items() if n not in changes}
             kept = {name: v for name, v in kept.items() if not self.context.stack_name(name)}
             request = replace(request, preferred={**request.preferred, **kept})
-        try:
-            solvers = (Solver(chooser, request, lowest=bool(lowest)) for chooser in self.choosers)
-            first, *_ = (solver.solve(stack_is_enough=True) for solver in solvers)
-            return first
-        except Conflict as conflict:
-            return conflict
+        return solve_on_each(self.choosers, request, lowest=bool(lowest))
 
     def _nearest(self, name: str, changes: Mapping[str, str], loose: Solution) -> tuple[str, Solution]:
         wishes = [wish for wish in self.pins if self._key(wish) == name]
@@ -174,21 +182,18 @@ class Relaxer:
         for version in _by_distance(self._versions(name), wanted):
             result = self._attempt({**changes, name: f"=={version}"})
             if isinstance(result, Solution) and result.stack:
-                pick = result.stack.picks.get(name)
-                tag = (
-                    f"+{result.stack.torch.variant}"
-                    if local and pick and name in FAMILY[:3] and pick.file and len(self.choosers) == 1
-                    else ""
-                )
-                exact = (
-                    f"=={version}{tag}"
-                    if pick and (pick.label.endswith(tag) or name == "torch")
-                    else f"=={version}"
-                )
+                exact = f"=={version}{self._tag(name, result.stack) if local else ''}"
                 if not _doubts(result) - _doubts(loose):
                     return exact, result
                 flawed = flawed or (exact, result)
         return flawed or ("", loose)
+
+    def _tag(self, name: str, stack: Stack) -> str:
+        """What a pin that had a `+variant` gets in its place. No one tag suits several platforms."""
+        pick, tag = stack.picks.get(name), f"+{stack.torch.variant}"
+        if not (pick and pick.file and name in FAMILY[:3]) or len(self.choosers) > 1:
+            return ""
+        return tag if name == "torch" or pick.label.endswith(tag) else ""
 
     def _versions(self, name: str) -> Iterable[Version]:
         if name in FAMILY:
@@ -223,9 +228,9 @@ class Relaxer:
 
 
 def _edge(specifier: SpecifierSet) -> Version | None:
-    return max(
-        filter(None, (public_version(part.version.removesuffix(".*")) for part in specifier)), default=None
-    )
+    """The highest version that a specifier names, from which distances are counted."""
+    named = (public_version(part.version.removesuffix(".*")) for part in specifier)
+    return max(filter(None, named), default=None)
 
 
 def _by_distance(versions: Iterable[Version], wanted: SpecifierSet) -> list[Version]:

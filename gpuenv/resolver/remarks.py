@@ -28,6 +28,7 @@ from gpuenv.text import listing
 
 LONG_BEHIND = timedelta(days=365)
 _FIRST_TORCH_TO_SHARE_LIBRARIES = Version("2.2")
+_SUIT_LESS_WELL = "the newer ones suit this target, or the other packages, less well"
 
 
 def unread_remarks(context: Context) -> list[str]:
@@ -55,7 +56,8 @@ class Remarks:
         yield from self._passed_over()
         if stack := self.solution.stack:
             yield from self._machine(stack)
-            yield from self._authors_machine(stack)
+            yield from self._authors_builds(stack)
+            yield from self._runtime_pins(stack)
             yield from self._picks(stack)
             yield from self._behind(stack, far=True)
         elif reminder := self.torch_reminder():
@@ -160,7 +162,8 @@ class Remarks:
         elif not (self.query.variant or others) and self.target.platform is not Platform.MACOS_ARM64:
             yield "there is no NVIDIA GPU, so this is the CPU build; name another machine's with `--gpu`"
 
-    def _authors_machine(self, stack: Stack) -> Iterator[str]:
+    def _authors_builds(self, stack: Stack) -> Iterator[str]:
+        """The builds that suited the machine on which the requirements were written, and not this target."""
         demand, wanted = self.solution.demand, self.query.file_variant
         if wanted not in (None, stack.torch.variant):
             yield f"the requirements name the {wanted} build, which does not fit here: {stack} replaces it"
@@ -173,15 +176,15 @@ class Remarks:
             )
             if pick and not same and not wish.specifier.lower().endswith(pick.label.lower()):
                 yield f"the build {wish} is not used here: {pick} replaces it"
-        tree = self.solution.tree or {}
-        changed = [
-            f"{wish} ({'now ' + tree[wish.name].version if wish.name in tree else 'not needed'})"
-            for wish, required in demand.runtime.items()
-            if wish.name
-            and (
-                not admits(wish.specifier, tree[wish.name].version or "0") if wish.name in tree else required
-            )
-        ]
+
+    def _runtime_pins(self, stack: Stack) -> Iterator[str]:
+        tree, changed = self.solution.tree or {}, []
+        for wish, required in self.solution.demand.runtime.items():
+            node = tree.get(wish.name or "")
+            if node and not admits(wish.specifier, node.version or "0"):
+                changed.append(f"{wish} (now {node.version})")
+            elif wish.name and required and not node:
+                changed.append(f"{wish} (not needed)")
         if changed:
             yield f"{stack} decides its own GPU libraries, so these pins were set aside: {', '.join(changed)}"
 
@@ -265,19 +268,15 @@ class Remarks:
         for need in self.query.needs:
             if need.name == name and need.by and not need.admits(latest):
                 return f"{need.by} limits it to {need.specifier}"
-        newer = self.chooser.search(self.query).releases(name, [])
-        following = min(
-            (release for release in newer if release.version and release.version > chosen),
-            key=_version,
-            default=None,
-        )
+        releases = self.chooser.search(self.query).releases(name, [])
+        later = [release for release in releases if release.version and release.version > chosen]
+        if not later:
+            return _SUIT_LESS_WELL
+        following = min(later, key=_version)
         needs = [need for need in self.query.needs if need.in_family]
-        alone = (*needs, Need(name, SpecifierSet(f"=={following.version}"))) if following else ()
-        if following is None or (possible := self.chooser.choose(replace(self.query, needs=alone))):
-            flaws = possible.picks[name].compromises.values() if following and possible else ()
-            return next(
-                filter(None, flaws), "the newer ones suit this target, or the other packages, less well"
-            )
+        alone = (*needs, Need(name, SpecifierSet(f"=={following.version}")))
+        if possible := self.chooser.choose(replace(self.query, needs=alone)):
+            return next(filter(None, possible.picks[name].compromises.values()), _SUIT_LESS_WELL)
         return "; ".join(Reasons(self.chooser, self.query).release(following, needs).details[:2])
 
     def _held_back(self) -> Iterator[str]:
@@ -319,9 +318,8 @@ class Remarks:
                 yield f"a third party may have {listing(compiled)} prebuilt: try `--third-party-index {name}`"
 
     def _could_use(self, torch_range: str, stack: Stack) -> bool:
-        needs = [need for need in self.query.needs if need.in_family] + [
-            Need("torch", SpecifierSet(torch_range))
-        ]
+        needs = [need for need in self.query.needs if need.in_family]
+        needs.append(Need("torch", SpecifierSet(torch_range)))
         best = next(self.chooser.search(self.query).torches(needs), None)
         days = (self.catalog.released("torch", build.version) for build in (best or stack.torch, stack.torch))
         return best is not None and not _long_behind(*days)

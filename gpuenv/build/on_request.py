@@ -2,14 +2,15 @@
 
 import os
 import re
+import shutil
 from pathlib import Path
 
 from gpuenv.build.builder import Built, build
 from gpuenv.build.sources import describe_source
+from gpuenv.build.store import work_folder
 from gpuenv.build.torch_build import find_torch
 from gpuenv.compat import Support, runtime_support
-from gpuenv.errors import InputError
-from gpuenv.files import write_atomic
+from gpuenv.errors import InputError, ToolError
 from gpuenv.formats.inputs import parse_wish
 from gpuenv.index.client import IndexClient
 from gpuenv.install.environment import Environment
@@ -33,6 +34,20 @@ def read_wish(text: str) -> Wish:
 
 def name_of(wish: Wish, client: IndexClient) -> str | None:
     return wish.name or (describe_source(wish.location, client).name if wish.location else None)
+
+
+def _deliver(wheel: Path, folder: Path) -> None:
+    """By way of a work folder, so that the next build removes the half of a copy that a kill leaves."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with work_folder(folder) as work:
+            shutil.copyfile(wheel, work / "wheel")
+            (work / "wheel").replace(folder / wheel.name)
+    except OSError as error:
+        raise ToolError(
+            f"cannot write {folder / wheel.name}: {error.strerror}",
+            hints=["check the free space and the permissions there"],
+        ) from error
 
 
 def build_into(folder: Path, wish: Wish, env: Environment, target: Target, client: IndexClient) -> Built:
@@ -62,5 +77,5 @@ def build_into(folder: Path, wish: Wish, env: Environment, target: Target, clien
                 "`gpuenv install` chooses a torch that does"
             )
     built = build(package, env, target, client)
-    write_atomic(folder / built.wheel.name, built.wheel.read_bytes())
+    _deliver(built.wheel, folder)
     return built._replace(wheel=folder.absolute() / built.wheel.name)

@@ -142,21 +142,51 @@ def _scratch_root() -> Path:
 
 
 @contextlib.contextmanager
-def work_folder() -> Iterator[Path]:
-    """A fresh folder for one build. Those that killed builds left behind are removed."""
-    root, prefix = _scratch_root(), f"{_WORK_PREFIX}{digest(socket.gethostname())[:6]}-"
-    for left in root.glob(f"{_WORK_PREFIX}*"):
-        is_ours = left.name.startswith(prefix)
-        if not left.is_symlink() and ((is_ours and _is_unlocked(left / "lock")) or _is_abandoned(left)):
-            remove(left)
-    folder = Path(os.path.realpath(tempfile.mkdtemp(prefix=prefix, dir=root)))
+def work_folder(inside: Path | None = None) -> Iterator[Path]:
+    """A fresh folder for one build, hidden if `inside` a user's. Those of killed builds are removed."""
+    root, kind = (inside, f".{_WORK_PREFIX}") if inside else (_scratch_root(), _WORK_PREFIX)
+    prefix = f"{kind}{digest(socket.gethostname())[:6]}-"
+    for left in root.glob(f"{kind}*"):
+        is_orphan = left.name.startswith(prefix) and _is_orphan(left, left.name.removeprefix(prefix))
+        if not left.is_symlink() and (is_orphan or _is_abandoned(left)):
+            _remove_work(left)
+    folder = Path(os.path.realpath(root), f"{prefix}{os.getpid()}.{os.urandom(3).hex()}")
+    folder.mkdir(0o700)
     try:
         with _locked(folder / "starting", lambda: None) as held:
             if held:
                 (folder / "starting").rename(folder / "lock")
             yield folder
     finally:
+        _remove_work(folder)
+
+
+def _remove_work(folder: Path) -> None:
+    """The lock goes last, so that the next build knows what a kill has left."""
+    try:
+        with contextlib.suppress(OSError):
+            for inner in folder.iterdir():
+                if inner.is_dir() and not inner.is_symlink():
+                    remove(inner)
+                elif inner.name != "lock":
+                    inner.unlink(missing_ok=True)
         remove(folder)
+    except KeyboardInterrupt:  # a build's objects take seconds to delete
+        remove(folder)
+        raise
+
+
+def _is_orphan(folder: Path, suffix: str) -> bool:
+    """Whether the process on this machine that made this work folder is gone."""
+    try:
+        if os.name == "nt" or set(os.listdir(folder)) - {"starting"}:
+            return _is_unlocked(folder / "lock")
+        os.kill(int(suffix.partition(".")[0]), 0)  # it has yet to take its lock, or has just deleted it
+    except ProcessLookupError:
+        return True
+    except (OSError, ValueError, OverflowError):
+        pass
+    return False
 
 
 def _is_unlocked(path: Path) -> bool:

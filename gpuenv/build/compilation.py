@@ -6,6 +6,8 @@ import shutil
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.utils import canonicalize_name
+
 from gpuenv import cache
 from gpuenv.build import archives, folders, store
 from gpuenv.build.diagnosis import first_error, likely_cause
@@ -55,9 +57,14 @@ def _failed(order: Order, log: Path, status: int, project: Project) -> ToolError
     )
 
 
-def _make_wheel(
+def _project_of(wheel: Path) -> str:
+    return canonicalize_name(wheel.name.partition("-")[0])
+
+
+def _make_wheels(
     order: Order, tools: Toolchain, project: Project, work: Path, log: Path, client: IndexClient
-) -> Path:
+) -> list[Path]:
+    """The package's own first: a setup.py may call `setup()` for others too, as DROID-SLAM's for lietorch."""
     sandbox = Sandbox(work / "venv", order.env, client)
     sandbox.require([*build_requirements(project, order.torch, order.env), *order.recipe.requires])
     home, output = work / "cuda", work / "dist"
@@ -90,8 +97,8 @@ def _make_wheel(
             raise _failed(order, log, status, project)
         if step == "requires":
             sandbox.require(json.loads((output / "requires.json").read_text(encoding="utf-8")))
-    if wheel := next(output.glob("*.whl"), None):
-        return wheel
+    if wheels := sorted(output.glob("*.whl"), key=lambda wheel: wheel.stat().st_mtime_ns):
+        return sorted(wheels, key=lambda wheel: _project_of(wheel) != canonicalize_name(order.name))
     raise _failed(order, log, 0, project)
 
 
@@ -106,11 +113,18 @@ def compile_wheel(
         client.reporter.status(f"Compiling {order.name}{gpus} against torch {order.torch.version}")
         client.reporter.status(f"  with {tools}")
         client.reporter.detail(f"the log is {log}")
-        made = _make_wheel(order, tools, project, work, log, client)
+        made, *others = _make_wheels(order, tools, project, work, log, client)
+        warnings = [
+            f"the source of {order.name} also builds {name}, which is left out: install that by itself"
+            for name in map(_project_of, others)
+        ]
         wheel = destination / made.name
         if tools.gcc is None:
             shutil.copyfile(made, wheel)
-            return wheel, [f"{order.name} was compiled, but gpuenv checks what it builds only on Linux"]
+            return wheel, [
+                *warnings,
+                f"{order.name} was compiled, but gpuenv checks what it builds only on Linux",
+            ]
         unpacked = work / "wheel"
         archives.unpack(made, unpacked, made.name)
         # The environment may itself be a preview of the one that the wheel will be installed in.
@@ -119,7 +133,7 @@ def compile_wheel(
             unpacked, tools, order.torch, temporary, order.lasting_site_dirs if source.editable else ()
         )
         try:
-            warnings = prove(
+            warnings += prove(
                 order, unpacked, bundle, tools.architectures.jit_only if tools.architectures else ()
             )
         except ProblemError as error:

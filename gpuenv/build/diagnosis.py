@@ -43,6 +43,11 @@ _CAUSES = (
         r"namespace \"thrust\" has no member|__to_address",
         "the package was written for an older CUDA's Thrust: use a build of torch with an older CUDA",
     ),
+    (
+        r"hidden symbol .* isn't defined|against undefined hidden symbol|undefined reference to `void .*<",
+        "a template is used in one file and defined in another; for a kernel, CUDA 13 then needs "
+        '`nvcc_flags = ["-static-global-template-stub=false"]` in the recipe',
+    ),
     (r"cub/cub\.cuh", "CUDA 10 has no CUB: unpack CUB 1.10 somewhere and set CUB_HOME to it"),
     (
         r"fatal error: (\S+): No such file",

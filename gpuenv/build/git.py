@@ -1,5 +1,6 @@
 """Git, through the user's own `git`, so that its settings, keys and `insteadOf` rules apply."""
 
+import itertools
 import os
 import re
 import shutil
@@ -14,6 +15,7 @@ from gpuenv.text import redact
 LIST_SECONDS = 60
 STALL_SECONDS = 60
 
+_NEEDS_A_KEY_OR_DAEMON = re.compile(r"git@([\w.-]+):/?(.+)|(?:ssh://git@|git://)([\w.-]+)/(.+)")
 _OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
 
 
@@ -143,17 +145,39 @@ class Git:
             if fetched.returncode:  # the wheel would get a wrong version, and keep it
                 raise self._unreachable(fetched.stderr, f"the tags of {self.url}")
 
+    def _declared(self, folder: Path) -> dict[str, tuple[str, str]]:
+        """The name and URL of the submodule at each path."""
+        listed = self._run("config", "-f", ".gitmodules", "-z", "--get-regexp", r"^submodule\.", cwd=folder)
+        values = dict(
+            entry.removeprefix("submodule.").partition("\n")[::2] for entry in listed.stdout.split("\0")
+        )
+        names = (key.removesuffix(".path") for key in values if key.endswith(".path"))
+        return {values[f"{name}.path"]: (name, values.get(f"{name}.url", "")) for name in names}
+
     def submodules(self, folder: Path) -> list[str]:
         staged = self._run("ls-files", "--stage", "-z", cwd=folder).stdout.split("\0")
-        declared = self._run("config", "-f", ".gitmodules", "--get-regexp", r"\.path$", cwd=folder).stdout
+        declared = self._declared(folder)
         paths = (line.partition("\t")[2] for line in staged if line.startswith("160000"))
-        return [path for path in paths if f".path {path}\n" in declared]
+        return [path for path in paths if path in declared]
 
     def fetch_submodule(self, folder: Path, path: str) -> None:
-        update = ("submodule", "update", "-q", "--init", "--recursive")
-        if self._run(*update, "--depth=1", "--", path, cwd=folder).returncode:
+        name, url = self._declared(folder)[path]
+        urls: list[str | None] = [None]
+        if parts := _NEEDS_A_KEY_OR_DAEMON.fullmatch(url):
+            # Authors write the address that their own key opens. The commit is the same over either.
+            urls.append("https://{}/{}".format(*filter(None, parts.groups())))
+        complaints = []
+        for other_url, depth in itertools.product(urls, (["--depth=1"], [])):
+            if other_url:
+                self._change("config", f"submodule.{name}.url", other_url, cwd=folder)
+            updated = self._run(
+                "submodule", "update", "-q", "--init", "--recursive", *depth, "--", path, cwd=folder
+            )
+            if not updated.returncode:
+                return
+            complaints.append(updated.stderr)
             self._run("submodule", "deinit", "-q", "--force", "--", path, cwd=folder)
-            shutil.rmtree(folder / ".git" / "modules" / path, ignore_errors=True)
-            updated = self._run(*update, "--", path, cwd=folder)
-            if updated.returncode:
-                raise self._unreachable(updated.stderr, f"the submodule `{path}` of {self.url}")
+            modules = folder / ".git" / "modules"
+            if (modules / name).resolve().is_relative_to(modules.resolve()):
+                shutil.rmtree(modules / name, ignore_errors=True)
+        raise self._unreachable(complaints[1], f"the submodule `{path}` of {self.url}")

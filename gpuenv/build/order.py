@@ -112,6 +112,7 @@ class Order:
         return Corrections(
             oldest_standard=self.torch.oldest_standard,
             replace_architectures=self.recipe.replace_architectures,
+            raise_nvcc_standard=self.recipe.raise_nvcc_standard,
             nvcc_flags=self.recipe.nvcc_flags,
             cxx_flags=self.recipe.cxx_flags,
             run_path=run_path,
@@ -148,6 +149,7 @@ class Order:
             variables["DISTUTILS_USE_SDK"] = "1"
         if tools.cuda:
             cuda_home = home if tools.gcc else tools.cuda.tools_dir.parent
+            values["cuda_home"] = str(cuda_home)
             variables |= {
                 "CUDA_HOME": str(cuda_home),
                 "CUDA_PATH": str(cuda_home),

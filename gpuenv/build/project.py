@@ -216,9 +216,19 @@ class Project:
 
     @property
     def empty_submodules(self) -> list[str]:
-        """What a clone without `--recursive` lacks."""
-        paths = re.findall(r"^\s*path\s*=\s*(.*\S)", self._text(".gitmodules"), re.MULTILINE)
-        return [path for path in paths if not any((self.folder / path).glob("[!.]*"))]
+        """What a clone without `--recursive` lacks, also inside the submodules that it has."""
+        empty, repositories, seen = [], [""], {os.path.realpath(self.folder)}
+        for above in repositories:
+            for name in re.findall(r"^\s*path\s*=\s*(.*\S)", self._text(f"{above}.gitmodules"), re.MULTILINE):
+                folder = self.folder / above / name
+                if not any(folder.glob("[!.]*")):
+                    empty.append(above + name)
+                elif (real := os.path.realpath(folder)) not in seen and Path(real).is_relative_to(
+                    self.folder.resolve()
+                ):
+                    seen.add(real)
+                    repositories.append(f"{above}{name}/")
+        return empty
 
     def files(self) -> Iterator[str]:
         """The path of each file, outside hidden folders, environments and earlier builds."""

@@ -1,7 +1,7 @@
-"""Reading a finished wheel: it must hold code for every GPU, and ask nothing of torch that torch lacks."""
+"""Reading a finished wheel: it must hold code for every GPU, and need no symbol that nothing supplies."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from gpuenv.binaries.abi import is_cuda_library, is_torch_cxx_symbol
@@ -9,7 +9,7 @@ from gpuenv.binaries.model import Library
 from gpuenv.binaries.reader import exported_among, read_library, undefined_symbols
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.build.order import Order, compiler_prefixes
-from gpuenv.build.relocation import first_with, torch_library_dirs
+from gpuenv.build.relocation import FROM_THE_SYSTEM, first_with, torch_library_dirs
 from gpuenv.build.toolchain import stated_glibc
 from gpuenv.build.wheel_files import libraries_in
 from gpuenv.compat import Capability, Runs
@@ -20,6 +20,11 @@ MAX_SYMBOLS_SHOWN = 3
 
 _CUDA_RUNTIME_SYMBOL = re.compile(r"_*cuda[A-Z]")
 _TORCH_LIBRARY = re.compile(r"lib(torch|c10)\w*\.so")
+# Mangled names outside libstdc++'s: `std::` and its abbreviations, GNU's namespaces, `new` and `delete`.
+_OWN_CXX_SYMBOL = re.compile(
+    r"_Z(?!(?:T[A-Z]|T[hv][n\d_]+|GV|GTt)?P?K?Z?N?[rVK]*[RO]?(?:S[tabsiod]|\d+__(?:gnu|cxx))|n[wa]|d[la]|T[IS])"
+    r"(?!GV[a-z][MN])"  # glibc's vector maths
+)
 
 
 def _failure(order: Order, what: str, details: Sequence[str], hint: str) -> ProblemError:
@@ -61,6 +66,16 @@ def _check_gpu_code(
             )
 
 
+def _unsupplied(users: Mapping[str, str], suppliers: Sequence[Path]) -> list[str]:
+    """The first few symbols that no supplier exports, each with the library that uses it."""
+    missing = set(users)
+    # The small ones first: often the largest need not be read.
+    for supplier in sorted(suppliers, key=lambda path: path.stat().st_size):
+        if missing:
+            missing -= exported_among(supplier, missing)
+    return [f"{users[symbol]}: {symbol}" for symbol in sorted(missing)[:MAX_SYMBOLS_SHOWN]]
+
+
 def _check_symbols(
     order: Order, paths: Sequence[Path], libraries: Sequence[Library], carried: Sequence[Path]
 ) -> None:
@@ -79,16 +94,11 @@ def _check_symbols(
     torch_libraries = [
         path for path in order.torch.folder.glob("lib/*") if _TORCH_LIBRARY.fullmatch(path.name)
     ]
-    # The small ones first: often the largest need not be read.
-    for supplier in sorted([*torch_libraries, *runtimes, *paths], key=lambda path: path.stat().st_size):
-        if missing:
-            for symbol in exported_among(supplier, list(missing)):
-                del missing[symbol]
-    if missing:
+    if details := _unsupplied(missing, [*torch_libraries, *runtimes, *paths]):
         raise _failure(
             order,
             f"it needs symbols that torch {order.torch.version} and its CUDA runtime lack",
-            [f"{missing[symbol]}: {symbol}" for symbol in sorted(missing)[:MAX_SYMBOLS_SHOWN]],
+            details,
             "check that it does not set _GLIBCXX_USE_CXX11_ABI or use another torch's headers, "
             "and that it supports this torch",
         )
@@ -101,6 +111,43 @@ def _check_symbols(
         )
 
 
+def _check_own_symbols(order: Order, folder: Path, libraries: Mapping[Path, Library]) -> list[str]:
+    """The linker lets a shared library call a function that no source file defines; `import` does not."""
+    in_torch = [path for path in order.torch.folder.glob("lib/*.so*") if path.is_file()]
+    suppliers = [*libraries_in(folder), *in_torch]
+    known = {path.name for path in suppliers}
+
+    def is_known(name: str) -> bool:
+        return bool(
+            name in known or FROM_THE_SYSTEM.fullmatch(name) or is_cuda_library(name) or "libgomp" in name
+        )
+
+    if not all(is_known(name) for library in libraries.values() for name in library.needed):
+        return []  # a library of this machine's may define anything
+    missing = {
+        symbol: path.name
+        for path in libraries
+        for symbol in filter(_OWN_CXX_SYMBOL.match, undefined_symbols(path))
+        if not is_torch_cxx_symbol(symbol)
+    }
+    details = _unsupplied(missing, suppliers)
+    if not details:
+        return []
+    # conda's torch loads libraries such as glog, and its headers call them.
+    loaded = (name for path in in_torch for name in read_library(path, gpu_code=False).needed)
+    if not all(map(is_known, loaded)) or any(
+        b"RTLD_GLOBAL" in path.read_bytes() for path in folder.rglob("*.py")
+    ):
+        return [f"{order.name} can be imported only if another library defines this: {details[0]}"]
+    raise _failure(
+        order,
+        "it cannot be imported: it uses C++ functions that nothing defines",
+        details,
+        "`c++filt SYMBOL` shows the name: look for a source file or library that its setup.py leaves out, "
+        "or a declaration that differs from the definition",
+    )
+
+
 def prove(order: Order, folder: Path, bundle: Path, jit_only: Sequence[Capability]) -> list[str]:
     """Raises `ProblemError` unless the unpacked wheel in `folder` is good; returns warnings."""
     carried = libraries_in(folder)
@@ -108,6 +155,7 @@ def prove(order: Order, folder: Path, bundle: Path, jit_only: Sequence[Capabilit
     libraries = [read_library(path) for path in paths]
     warnings = list(_check_gpu_code(order, folder, libraries, jit_only)) if order.expects_gpu_code else []
     _check_symbols(order, paths, libraries, carried)
+    warnings += _check_own_symbols(order, folder, dict(zip(paths, libraries, strict=True)))
     if glibc := stated_glibc(order.target):
         for library in map(read_library, carried):
             if library.glibc and library.glibc > glibc:

@@ -29,6 +29,7 @@ _KINDS: dict[str, type] = {
     "needs_cuda": bool,
     "first_use": bool,
     "replace_architectures": bool,
+    "raise_nvcc_standard": bool,
     "same_cuda_minor": bool,
     "independent_extensions": bool,
     "memory_per_job": float,
@@ -59,6 +60,7 @@ class Recipe:
     needs_cuda: bool = False
     first_use: bool = False
     replace_architectures: bool = True
+    raise_nvcc_standard: bool = True
     same_cuda_minor: bool = False
     independent_extensions: bool = False
     memory_per_job: float = 2.5

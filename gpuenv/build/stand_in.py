@@ -61,6 +61,7 @@ class Corrections:
     nvcc_flags: Sequence[str] = ()
     cxx_flags: Sequence[str] = ()
     run_path: Sequence[str] = ()
+    raise_nvcc_standard: bool = True
 
 
 def _link_all(folder: Path, originals: Iterable[Path]) -> None:
@@ -124,6 +125,7 @@ def write_stand_in(
         "cc": str(gcc.cc),
         "architectures": architectures.numbers if architectures and corrections.replace_architectures else [],
         "oldest_standard": corrections.oldest_standard,
+        "keep_nvcc_standard": not corrections.raise_nvcc_standard,
         "nvcc_flags": list(corrections.nvcc_flags),
         "headers": str(final / "headers"),
         "host_flags": host_flags,

@@ -179,6 +179,15 @@ def test_the_traps_of_lietorch(build, torch_27, tmp_path):
 
 
 @pytest.mark.compile
+def test_a_real_extension_that_would_not_import_is_refused(gpuenv, torch_214, tmp_path):
+    """The binding calls `launch`, whose definition has another signature."""
+    kernel = "__global__ void k() {}\nconst char* launch(float*, long) { k<<<1, 1>>>(); return nullptr; }\n"
+    source = write_tree(tmp_path / "doubler", SM_75_ONLY | {"kernel.cu": kernel})
+    result = gpuenv("build", source, "--python", torch_214, "--gpu", "A30")
+    assert (result.code, "_Z6launchPfi" in result.err) == (1, True), result.err
+
+
+@pytest.mark.compile
 def test_the_traps_of_tiny_cuda_nn_and_of_gaussian_splatting(build, torch_214, tmp_path):
     """Files above setup.py, `-lcuda`, a library for each GPU, forgotten headers and `tensor.type()`."""
     setup = """
@@ -190,7 +199,9 @@ def test_the_traps_of_tiny_cuda_nn_and_of_gaussian_splatting(build, torch_214, t
         extensions = [
             CUDAExtension(
                 f"tinycudann_{n}._C", ["binding.cpp", "../../src/kernel.cu"], libraries=["cuda", "nvrtc"],
-                extra_compile_args={"nvcc": ["-std=c++17", f"-gencode=arch=compute_{n},code=sm_{n}"]},
+                extra_compile_args={
+                    "cxx": ["-std=c++17"], "nvcc": ["-std=c++17", f"-gencode=arch=compute_{n},code=sm_{n}"]
+                },
             )
             for n in os.environ["TCNN_CUDA_ARCHITECTURES"].split(",")
         ]
@@ -208,7 +219,12 @@ def test_the_traps_of_tiny_cuda_nn_and_of_gaussian_splatting(build, torch_214, t
     files = {
         "bindings/torch/setup.py": setup,
         "bindings/torch/binding.cpp": BINDING + uses,
-        "src/kernel.cu": f"std::uintptr_t address; float most = FLT_MAX;\n{KERNEL}",
+        "src/kernel.cu": """
+            static_assert(__cplusplus == 201703L, "as with its copy of fmt");
+            std::uintptr_t address;
+            __global__ void fill(float* x) { *x = FLT_MAX; }
+            const char* launch(float* x, int n) { fill<<<1, n>>>(x); return nullptr; }
+        """,
     }
     source = write_tree(tmp_path / "tiny cuda nn", files) / "bindings/torch"
     wheel, _ = build(source, torch_214, "--gpu", "A30", "--gpu", "H100")

@@ -107,6 +107,18 @@ def test_only_a_submodule_that_gpuenv_can_replace_may_be_unreachable(repository,
     assert "another copy of that library" in client.reporter.warnings[0]
 
 
+@pytest.mark.parametrize("url", ["git@git.invalid:lab/kernels", "ssh://git@git.invalid/lab/kernels"])
+def test_a_submodule_that_wants_an_ssh_key_is_fetched_over_https(
+    repository, client, tmp_path, monkeypatch, url
+):
+    monkeypatch.setenv("GIT_SSH_COMMAND", "exit 255;")
+    commit_tree(tmp_path / "hub/lab/kernels", {"k.cuh": ""})
+    git(repository, "submodule", "add", "--name", "v1.0", str(tmp_path / "hub/lab/kernels"), "third party")
+    git(repository, "config", "-f", ".gitmodules", "submodule.v1.0.url", url)
+    git(repository, "commit", "-qam", "add kernels")
+    assert (complete_tree(pin_location(Location("git", URL), client), client) / "third party/k.cuh").is_file()
+
+
 def test_a_repositorys_password_reaches_the_server_and_not_the_cache(repository, client, server):
     git(repository, "update-server-info")
     for path in filter(Path.is_file, (repository / ".git").rglob("*")):

@@ -18,6 +18,7 @@ ONE_ARCHITECTURE_MODES = ("-ptx", "--ptx", "-cubin", "--cubin", "-optix-ir", "--
 FOR_OTHER_TOOLS = re.compile(r"-X[a-z]+$|--[a-z]+-options$")
 INJECTED_FLAGS = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 FORGOTTEN_HEADERS = "cfloat,cstdint"  # older g++ and Thrust included them in passing
+KEEP_STANDARD = "GPUENV_KEEP_STANDARD"  # in the environment, so that the g++ that nvcc starts agrees
 DRAFT_STANDARDS = {"98": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2c": 26}
 
 
@@ -98,6 +99,10 @@ def main(settings_path: str, program: str, *arguments: str) -> None:
     # ccache looks for the real compiler on PATH, and would find this one again.
     path = [folder for folder in os.get_exec_path() if folder != settings["bin"]]
     os.environ["PATH"] = os.pathsep.join(path)
+    if program == "nvcc" and settings["keep_nvcc_standard"]:
+        os.environ[KEEP_STANDARD] = "1"
+    if KEEP_STANDARD in os.environ:
+        settings["oldest_standard"] = 0
     if program == "nvcc":
         command = nvcc_command(list(arguments), settings)
     else:

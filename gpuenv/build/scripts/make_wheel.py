@@ -1,6 +1,7 @@
 """Builds the project in the current folder. Usage: make_wheel.py REQUEST.json"""
 
 import importlib
+import inspect
 import json
 import os
 import runpy
@@ -84,6 +85,28 @@ def build_extensions_side_by_side(jobs: int) -> None:
     setuptools_command.build_extensions = side_by_side
 
 
+def older_locals(setup_py: str) -> "dict[str, Any]":
+    """From Python 3.13 on, `locals()` lacks what `exec` has set, which is how mmcv reads its version."""
+    with open(setup_py, "rb") as file:
+        if sys.version_info < (3, 13) or b"locals()" not in file.read():
+            return {}
+    kept: "dict[Any, dict[str, Any]]" = {}
+
+    def variables_of(frame: Any) -> Any:
+        if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a module or a class
+            return frame.f_locals
+        kept.setdefault(frame, {}).update(frame.f_locals)
+        return kept[frame]
+
+    def run(code: Any, *namespaces: Any, **options: Any) -> None:
+        caller = sys._getframe(1)
+        if not (namespaces or options):
+            namespaces = (caller.f_globals, variables_of(caller))
+        exec(code, *namespaces, **options)
+
+    return {"exec": run, "locals": lambda: variables_of(sys._getframe(1))}
+
+
 def load_backend(request: "dict[str, Any]") -> Any:
     sys.path[:0] = request["backend_path"]
     module, _, attributes = request["backend"].partition(":")
@@ -108,7 +131,7 @@ def main(request_path: str) -> None:
     if request["backend"] is None:
         sys.path.insert(0, os.getcwd())
         sys.argv[:] = ["setup.py", "bdist_wheel", "--dist-dir", request["output"]] + request["arguments"]
-        runpy.run_path(os.path.abspath("setup.py"), run_name="__main__")
+        runpy.run_path(os.path.abspath("setup.py"), older_locals("setup.py"), run_name="__main__")
         return
     backend = load_backend(request)
     settings = dict(argument.partition("=")[::2] for argument in request["arguments"]) or None

@@ -18,6 +18,7 @@ from gpuenv.build.jobs import job_count
 from gpuenv.build.order import Order, compiler_prefixes, cuda_to_use, target_here
 from gpuenv.build.project import Project
 from gpuenv.build.recipes import load_recipe
+from gpuenv.build.sandbox import Sandbox, build_requirements
 from gpuenv.build.wheel_files import sha256_of
 from gpuenv.compat import CudaVersion
 from gpuenv.errors import InputError
@@ -97,6 +98,8 @@ def _record(entry: Path) -> dict[str, Any] | None:
 def _entries(order: Order, identity: object, choices: list[toolchain.Choice]) -> list[Path]:
     recipe = asdict(order.recipe) | {"advice": None, "memory_per_job": None}
     del recipe["independent_extensions"]  # like those two, it leaves the wheel as it is
+    if order.recipe.raise_nvcc_standard:  # wheels cached without this key stay valid
+        del recipe["raise_nvcc_standard"]
     common = [
         RECORD_VERSION,
         identity,
@@ -191,7 +194,7 @@ def build_wheel(package: Package, env: Environment, target: Target, client: Inde
 
 
 def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = None) -> None:
-    """Fetch each source and its compilers, and try the compilers, before torch's gigabytes are downloaded."""
+    """Fetch and try each source's compilers and build requirements, before torch is downloaded."""
     torch = plan.package("torch")
     version = torch.version if torch else "0"
     torch_cuda = CudaVersion.of_variant(plan.variant or "")
@@ -208,3 +211,6 @@ def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = N
         libraries.add_others(tools, recipe.libraries, project, client)
         if env:
             libraries.add_python_headers(tools, env, client)
+            with store.work_folder() as work:
+                sandbox = Sandbox(work / "venv", env, client, plan.packages)
+                sandbox.require([*build_requirements(project, None, env), *recipe.requires])

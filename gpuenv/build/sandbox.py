@@ -21,6 +21,7 @@ from gpuenv.build.torch_build import TorchBuild
 from gpuenv.errors import InputError, ToolError
 from gpuenv.index.client import IndexClient
 from gpuenv.install.environment import Environment, python_in
+from gpuenv.plan import Package
 from gpuenv.tags import marker_environment
 from gpuenv.target import Platform
 from gpuenv.text import listing
@@ -43,8 +44,8 @@ _LEADS_OUTSIDE = re.compile(
 )
 
 
-def build_requirements(project: Project, torch: TorchBuild, env: Environment) -> list[str]:
-    """What the project declares, and what it takes for granted."""
+def build_requirements(project: Project, torch: TorchBuild | None, env: Environment) -> list[str]:
+    """What the project declares, and what it takes for granted. `torch` is None until it is installed."""
     wanted = list(project.build_requires)
     wanted += [name for module, name in _UNDECLARED_IMPORTS.items() if module in project.imports]
     if project.backend is None or project.backend.startswith("setuptools"):
@@ -52,7 +53,7 @@ def build_requirements(project: Project, torch: TorchBuild, env: Environment) ->
         wanted += [
             "setuptools>=61" if "project" in project.pyproject and env.python[:2] > (3, 6) else "setuptools"
         ]
-        wanted += ["setuptools>=49.6,<70", "wheel"] if torch.needs_pkg_resources else []
+        wanted += ["setuptools>=49.6,<70", "wheel"] if torch and torch.needs_pkg_resources else []
         distributions = env.distributions()
         installed = distributions.get("setuptools")
         has_bdist_wheel = installed and Requirement("s>=70.1").specifier.contains(installed.version)
@@ -69,8 +70,12 @@ def build_requirements(project: Project, torch: TorchBuild, env: Environment) ->
 
 
 class Sandbox:
-    def __init__(self, folder: Path, env: Environment, client: IndexClient) -> None:
+    def __init__(
+        self, folder: Path, env: Environment, client: IndexClient, arriving: Iterable[Package] = ()
+    ) -> None:
+        """`arriving` are the packages that the environment will have by the time of the build."""
         self._folder, self._env, self._client = folder, env, client
+        self._arriving = {package.name: package.version for package in arriving}
         self._wanted: list[str] = []
         made = subprocess.run(
             [env.executable, "-IB", "-m", "venv", "--without-pip", folder],
@@ -97,7 +102,9 @@ class Sandbox:
 
     def _missing(self, lines: Iterable[str]) -> list[Requirement]:
         """Every requirement on each project of which the user's environment has no fitting release."""
-        installed = self._env.distributions()
+        installed = {
+            name: found.version for name, found in self._env.distributions().items()
+        } | self._arriving
         markers = marker_environment(self._env.python, self._env.platform or Platform.LINUX_X86_64)
         wanted, unmet = [], set()
         for line in lines:
@@ -112,7 +119,8 @@ class Sandbox:
                 continue
             if requirement.marker is None or requirement.marker.evaluate(markers):
                 wanted.append(requirement)
-                if name not in installed or not requirement.specifier.contains(installed[name].version, True):
+                version = installed.get(name)
+                if version is None or (version and not requirement.specifier.contains(version, True)):
                     unmet.add(name)
         return [requirement for requirement in wanted if canonicalize_name(requirement.name) in unmet]
 

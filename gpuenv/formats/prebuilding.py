@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 
 from gpuenv.build.builder import build_wheel, check_buildable
 from gpuenv.build.compilers import this_platform
+from gpuenv.build.store import work_folder
 from gpuenv.errors import ToolError
 from gpuenv.formats.pins import as_copy, on_platform
 from gpuenv.index.client import IndexClient
@@ -25,7 +25,6 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
     if here is None or not builds:
         fill_wheelhouse(plan, folder, client)
         return
-    check_buildable(here, client)
     pythons = Pythons(client.sources)
     python = pythons.present(plan.target.python) or pythons.downloadable(plan.target.python)
     if python is None:
@@ -33,11 +32,11 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
             f"compiling {builds[0].name} needs Python {plan.target.python}, which is not here",
             hints=[f"install it, for example with `uv python install {plan.target.python}`"],
         )
+    with work_folder() as work, new_venv(work / "venv", python, client, with_pip=False) as empty:
+        check_buildable(here, client, empty)
     fill_wheelhouse(_without_builds(plan), folder, client)
-    with (
-        tempfile.TemporaryDirectory(prefix=".building-", dir=folder) as work,
-        new_venv(Path(work).absolute(), python, client, with_pip=False) as env,
-    ):
+    # The temporary folder may have no room for torch.
+    with work_folder(folder) as work, new_venv(work / "venv", python, client, with_pip=False) as env:
         install_plan(from_wheelhouse(_without_builds(here), folder), env, client)
         built = [build_wheel(as_copy(package), env, here.target, client) for package in builds]
     fill_wheelhouse(plan, folder, client, built)

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import time
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from gpuenv.binaries.reader import read_library
-from gpuenv.build import builder
+from gpuenv.build import builder, libraries
 from gpuenv.build.builder import build_wheel, check_buildable
 from gpuenv.build.folders import placed_in
 from gpuenv.build.on_request import read_wish
@@ -20,6 +21,7 @@ from gpuenv.build.sandbox import build_requirements
 from gpuenv.build.torch_build import find_torch
 from gpuenv.cli.target_options import TargetOptions
 from gpuenv.errors import GpuenvError, InputError, NoSolutionError
+from gpuenv.formats.prebuilding import fill_with_builds
 from gpuenv.install.environment import find_environment
 from gpuenv.plan import Package, Plan
 from gpuenv.reporting import SILENT
@@ -225,6 +227,24 @@ def test_the_early_check_misses_python_h(bare_machine, fake_toolkit, demo, clien
     write_tree(next(folder.glob("lib/*/site-packages")), {"headerless.pth": headerless + "\n"})
     with pytest.raises(GpuenvError, match="the headers of Python"):
         check_buildable(demo_plan(demo), client, find_environment(str(folder)))
+
+
+def test_the_early_check_misses_a_build_requirement_unless_the_plan_brings_it(build, demo, client, fake_env):
+    write_tree(demo, {"pyproject.toml": DEMO["pyproject.toml"].replace('"torch>=99"', '"torch", "maker>=2"')})
+    plan, env = demo_plan(demo), find_environment(str(fake_env))
+    for more in ([], [Package("maker", "1")]):
+        with pytest.raises(GpuenvError, match="cannot install maker>=2, which the build needs"):
+            check_buildable(replace(plan, packages=(*plan.packages, *more)), client, env)
+    check_buildable(replace(plan, packages=(*plan.packages, Package("maker", "2"))), client, env)
+
+
+def test_a_wheelhouse_is_not_begun_for_a_python_without_headers(build, demo, client, monkeypatch):
+    monkeypatch.setattr(libraries, "ask", lambda *command: "/none")
+    plan = demo_plan(demo)
+    plan = replace(plan, target=replace(plan.target, python=find_environment(sys.executable).python))
+    with pytest.raises(GpuenvError, match="the headers of Python"):
+        fill_with_builds(plan, Path("wheels"), client)
+    assert not Path("wheels").exists()
 
 
 @pytest.mark.parametrize(

@@ -20,6 +20,7 @@ from gpuenv.errors import NoSolutionError
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.companions import Companion
 from gpuenv.index.model import DistFile
+from gpuenv.index.variants import public_version
 from gpuenv.plan import Evidence
 from gpuenv.request import Location, Request, Wish
 from gpuenv.target import Device
@@ -225,7 +226,26 @@ class Relaxed(NamedTuple):
     stack: Stack | None = None
 
     def described(self) -> list[str]:
-        return list(dict.fromkeys(f"{old} -> {new}" for old, new in self.moves))
+        lines = (f"{old} -> {new}{_downgrade_remark(old, new)}" for old, new in self.moves)
+        return list(dict.fromkeys(lines))
+
+    def downgraded(self) -> list[Wish]:
+        return [new for old, new in self.moves if _downgrade_remark(old, new)]
+
+
+def _downgrade_remark(old: Wish, new: Wish) -> str:
+    """A move back is easily missed among many, and can land on a release with little in common."""
+    asked, got = _oldest_admitted(old), _oldest_admitted(new)
+    if asked is None or got is None or got >= asked:
+        return ""
+    return " (a downgrade to an earlier major version)" if got.major < asked.major else " (a downgrade)"
+
+
+def _oldest_admitted(wish: Wish) -> Version | None:
+    floors = (part for part in SpecifierSet(wish.specifier) if part.operator not in ("<", "<=", "!="))
+    return max(
+        filter(None, (public_version(part.version.removesuffix(".*")) for part in floors)), default=None
+    )
 
 
 def unsettled(rounds: int, details: Iterable[str] = ()) -> NoSolutionError:

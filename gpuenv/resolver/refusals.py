@@ -194,7 +194,12 @@ class Hints:
             yield f"{works}, and `--relax` applies it: {', '.join(relaxed.described())}"
         else:
             words = ["gpuenv", self.invocation.command, *map(str, wishes), *self.invocation.options]
-            yield f"{works}: {command_line(words)}"
+            # That the GPU stack goes back is plain from the reason; nothing else explains the others.
+            older = [
+                wish.name for wish in relaxed.downgraded() if not self.context.stack_name(wish.name or "")
+            ]
+            caveat = f", with a downgrade of {listing(dict.fromkeys(older))}" if older else ""
+            yield f"{works}{caveat}: {command_line(words)}"
 
     def _options(self) -> Iterator[str]:
         request = self.request

@@ -112,7 +112,9 @@ def test_a_pin_is_relaxed_once_for_all_platforms(fleet):
     plan = fleet([PASCAL, KEPLER_ON_WINDOWS], "torch==2.16.0", "--relax", "--json").json
 
     assert torch_of(plan) == ["2.7.1", "2.7.1+cu118"]
-    assert [w for w in plan["warnings"] if "relaxed" in w] == ["relaxed: torch==2.16.0 -> torch==2.7.1"]
+    assert [w for w in plan["warnings"] if "relaxed" in w] == [
+        "relaxed: torch==2.16.0 -> torch==2.7.1 (a downgrade)"
+    ]
 
 
 def test_a_split_names_its_machines_and_warns_of_an_old_torch(fleet):

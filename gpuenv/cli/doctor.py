@@ -13,6 +13,8 @@ from gpuenv.errors import InputError, ProblemError
 
 if TYPE_CHECKING:
     from gpuenv.doctor.examine import Report
+    from gpuenv.doctor.repair import Repair
+    from gpuenv.index.client import IndexClient
     from gpuenv.install.changes import Changes
 
 
@@ -85,11 +87,12 @@ def _fix(
     from gpuenv.doctor.repair import plan_repair
     from gpuenv.doctor.undo import undo_commands
     from gpuenv.index.client import IndexClient
-    from gpuenv.install.transaction import is_interrupted, recover
+    from gpuenv.install.transaction import has_leftovers, is_interrupted, recover
 
     reporter, report = output.reporter, look()
     env = report.case.inventory.env
-    if is_interrupted(env) and (yes or reporter.confirm("Undo the interrupted install?")):
+    question = "Undo the interrupted install?" if is_interrupted(env) else "Delete a stopped install's files?"
+    if has_leftovers(env) and (yes or reporter.confirm(question)):
         recover(env, reporter)
         report = look()
     if not report.problems or is_interrupted(env):
@@ -112,22 +115,30 @@ def _fix(
         reporter.warn("nothing was changed; `--yes` makes the change without asking")
         return report, [], []
     undo = undo_commands(repair.changes, env, client.sources)
-    way_back = [Unwrapped(f"to undo: {line}") for line in undo]
+    changes, report = _make(repair, client, look, [Unwrapped(f"to undo: {line}") for line in undo])
+    return report, changes.to_json(), undo
+
+
+def _make(
+    repair: "Repair", client: "IndexClient", look: Callable[[], "Report"], way_back: list[Unwrapped]
+) -> tuple["Changes", "Report"]:
+    """Apply the repair and check it. If all is not well, `way_back` is repeated where `-q` cannot hide it."""
+    reporter = client.reporter
+
+    def show_way_back() -> None:  # ahead of the change, as a killed process cannot tell it afterwards
+        for line in way_back:
+            reporter.status(line)
+
     try:
-        changes = repair.apply(client)
+        changes = repair.apply(client, show_way_back)
         reporter.status("Checking again")
         report = look()
     except BaseException:
-        for line in (
-            ("the change was made, but not checked", *way_back) if repair.has_moved_versions() else ()
-        ):
-            reporter.warn(line)
+        if repair.is_made():
+            for warning in ("the change was made, but not checked", *way_back):
+                reporter.warn(warning)
         raise
     if report.problems:
-        report = replace(
-            report, warnings=[*report.warnings, "the change was made, and problems remain", *way_back]
-        )
-    else:
-        for line in way_back:
-            reporter.status(line)
-    return report, changes.to_json(), undo
+        warnings = [*report.warnings, "the change was made, and problems remain", *way_back]
+        report = replace(report, warnings=warnings)
+    return changes, report

@@ -59,11 +59,13 @@ def install_plan(
     remove: Collection[str] = (),
     replace_vendor: bool = False,
     agree: Callable[[str], bool] | None = None,
+    before_swap: Callable[[], None] | None = None,
 ) -> Changes:
     """Install what the plan has and `env` lacks. A failure or an interruption leaves `env` as it was.
 
     `installer` is `uv` or `pip`; by default uv, except on the Pythons that it does not support. Packages
-    that would break are warned about first, and then `agree` is asked whether to go on.
+    that would break are warned about first, and then `agree` is asked whether to go on. `before_swap` is
+    called once all is fetched and built, and `env` is about to change.
     """
     reporter = client.reporter
     name = choose_installer(installer, env.python)
@@ -85,6 +87,8 @@ def install_plan(
         announce([found.message for found in overwritten])
         leaving = [old for old in changes.before.values() if old.name in changes.names]
         stage_egg_list(env, leaving, backend.site)
+        if before_swap:
+            before_swap()
         work.swap(files_to_remove(env, changes.names), backend.trees())
         backend.finish()
     if backend.deferred:

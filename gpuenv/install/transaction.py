@@ -43,9 +43,15 @@ def is_interrupted(env: Environment) -> bool:
     return any(_work_root(env).glob("*/journal.json"))
 
 
+def has_leftovers(env: Environment) -> bool:
+    """Whether a stopped install left its work folder, which can hold gigabytes of old or new packages."""
+    return _work_root(env).exists()
+
+
 def recover(env: Environment, reporter: Reporter) -> None:
-    with _exclusive(env, reporter):
-        pass
+    """Undo an interrupted install, and delete what stopped ones left."""
+    with _exclusive(env, reporter), contextlib.suppress(OSError):
+        _work_root(env).rmdir()
 
 
 @contextlib.contextmanager

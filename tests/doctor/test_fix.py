@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -14,11 +15,15 @@ import pytest
 from gpuenv.cli.output import ConsoleReporter, Unwrapped
 from gpuenv.doctor import examine
 from gpuenv.install.environment import installed_variant
+from gpuenv.install.transaction import recover
+from gpuenv.reporting import SILENT
 from tests.doctor.sites import OLD_ABI_ERROR, extension, write_files
+from tests.install.stopping import stopped_at_each_step
 from tests.support.elf import make_library
 from tests.support.environments import snapshot, torch_files, versions
 from tests.support.wheels import make_wheel, write_wheel
 
+CUDNN = "nvidia/cudnn/lib/libcudnn.so.9"
 STOPPED_AT_A_STEP = """
 import os, signal, sys
 from gpuenv.cli.main import main
@@ -56,11 +61,21 @@ def changed(result):
     return {change["name"]: change["after"] for change in result.json["changes"] if change["before"]}
 
 
-def undo(result):
+def undo(printed):
     """Paste the commands into a shell."""
-    commands = [line.partition("to undo: ")[2] for line in result.err.splitlines() if "to undo: " in line]
+    commands = dict.fromkeys(re.findall("to undo: (.*)", printed))
     assert commands
     subprocess.run(["/bin/sh", "-e"], input="\n".join([*commands, ""]), text=True, check=True)
+
+
+def fix_arguments(site):
+    return ["doctor", "--fix", "--yes", "--python", site.env.prefix, "--gpu", "A100", "--driver", "580"]
+
+
+def stop_fix(site, number, event, text):
+    """Signals the command at the first audit `event` whose path ends in `text`."""
+    command = [sys.executable, "-c", STOPPED_AT_A_STEP, str(int(number)), event, text, *fix_arguments(site)]
+    return subprocess.run(command, capture_output=True, text=True)
 
 
 def test_numpy_is_all_that_changes(site, doctor):
@@ -124,14 +139,16 @@ def test_with_no_solution_the_problems_and_the_reason_are_shown(site, gpuenv):
     assert "error: " in result.err
 
 
-def test_an_overwritten_library_is_put_back_and_its_overwriter_removed(site, doctor, indexes):
-    def cudnn(mark):
-        return {"nvidia/cudnn/lib/libcudnn.so.9": make_library(rodata=mark)}
-
+def add_torch_with_cudnn(site, indexes):
+    files = {CUDNN: make_library()}
     site.add("torch", "2.6.0", torch_files("2.6.0", "cu124"), requires=["nvidia-cudnn-cu12==9.1.0.70"])
-    site.add("nvidia-cudnn-cu12", "9.1.0.70", cudnn(b""))
-    site.add("nvidia-cudnn-cu13", "9.13.0.50", cudnn(b"for CUDA 13"))
-    indexes.add(*make_wheel("nvidia-cudnn-cu12", "9.1.0.70", files=cudnn(b"")))
+    site.add("nvidia-cudnn-cu12", "9.1.0.70", files)
+    indexes.add(*make_wheel("nvidia-cudnn-cu12", "9.1.0.70", files=files))
+
+
+def test_an_overwritten_library_is_put_back_and_its_overwriter_removed(site, doctor, indexes):
+    add_torch_with_cudnn(site, indexes)
+    site.add("nvidia-cudnn-cu13", "9.13.0.50", {CUDNN: make_library(rodata=b"for CUDA 13")})
     result = doctor("--fix", "--yes")
     assert (result.found, changed(result)) == (
         [],
@@ -148,7 +165,7 @@ def test_a_fix_that_does_not_help_is_not_called_a_success(site, doctor, indexes)
     result = doctor("--fix", "--yes", gpu="none")
     assert changed(result) == {"fast-ops": "1.1"}
     assert "its folder or git URL" in result.only
-    undo(result)
+    undo(result.err)
     assert versions(site.env)["fast-ops"] == "1.0"
 
 
@@ -168,7 +185,7 @@ def test_a_fix_that_worked_can_be_undone(site, doctor, tmp_path, monkeypatch, in
     assert (result.found, changed(result)) == ([], {"numpy": "1.26.4"})
     [command] = result.json["undo"]
     assert ("-m pip" in command, "--no-index" in command) == (installer == "pip", True)
-    undo(result)
+    undo(result.err)
     assert versions(site.env) == before
 
 
@@ -189,17 +206,68 @@ def test_a_fix_that_is_stopped_loses_nothing_and_can_be_run_again(
 ):
     add_torch(site, "2.2.2", "cu121")
     site.add("numpy", "2.0.2")
-    arguments = ["doctor", "--fix", "--yes", "--python", site.env.prefix, "--gpu", "A100"]
-    done = subprocess.run(
-        [sys.executable, "-c", STOPPED_AT_A_STEP, str(int(number)), event, text, *arguments]
-    )
+    done = stop_fix(site, number, event, text)
     assert done.returncode == (130 if number == signal.SIGINT else -number)
     if moving and number == signal.SIGKILL:
         assert ("interrupted-install", None) in doctor().found
     else:
         assert versions(site.env)["numpy"] == after
+    assert after == "2.0.2" or "to undo: " in done.stderr
     assert doctor("--fix", "--yes").found == []
     assert versions(site.env) == {"numpy": "1.26.4", "torch": "2.2.2"}
+    assert not (site.env.prefix / ".gpuenv").exists()
+
+
+def packages_of(site):
+    """Every file, without gpuenv's work folder."""
+    return {path: data for path, data in snapshot(site.env.prefix).items() if not path.startswith(".gpuenv")}
+
+
+@pytest.mark.big
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "kill"])
+def test_a_fix_can_be_stopped_at_any_step(site, gpuenv, doctor, tmp_path_factory, number):
+    """The fix starts where a killed one left off, so that its steps include putting the old files back."""
+    add_torch(site, "2.2.2", "cu121")
+    site.add("numpy", "2.0.2")
+    prefix, old = site.env.prefix, packages_of(site)
+    stop_fix(site, signal.SIGKILL, "os.rename", "numpy-1.26.4.dist-info")
+    start = shutil.copytree(prefix, tmp_path_factory.mktemp("start") / "env", symlinks=True)
+
+    def reset():
+        shutil.rmtree(prefix)
+        shutil.copytree(start, prefix, symlinks=True)
+
+    seen = set()
+    for step, printed in stopped_at_each_step(number, fix_arguments(site), reset):
+        if number == signal.SIGINT:
+            assert re.findall("(?m)^error: .*", printed) == ["error: interrupted"], step
+        is_half_done = ("interrupted-install", None) in doctor().found
+        if is_half_done:
+            assert number == signal.SIGKILL or "The smallest change" not in printed, step
+            recover(site.env, SILENT)
+        is_made = packages_of(site) != old
+        assert not (is_half_done and is_made), step
+        assert ("made, but not checked" in printed) == (is_made and number == signal.SIGINT), step
+        seen.add((is_half_done, is_made))
+        assert gpuenv(*fix_arguments(site)).code == 0, step
+        assert versions(site.env) == {"numpy": "1.26.4", "torch": "2.2.2"}, step
+        assert not (prefix / ".gpuenv").exists(), step
+        if is_made:
+            undo(printed)
+            assert versions(site.env) == {"numpy": "2.0.2", "torch": "2.2.2"}, step
+    assert seen == {(True, False), (False, False), (False, True)}
+
+
+def test_a_stopped_fix_that_moved_no_version_says_that_it_was_made(site, doctor, indexes):
+    add_torch_with_cudnn(site, indexes)
+    site.add("nvidia-cudnn-cu13", "9.13.0.50", {CUDNN: make_library(rodata=b"for CUDA 13")})
+    site.add("other", "1.0", requires=["nvidia-cudnn-cu13"])  # so that it is not removed
+    doctor("--fix", "--yes")  # which also adds what torch depends on
+    site.add("nvidia-cudnn-cu13", "9.13.0.50", {CUDNN: make_library(rodata=b"for CUDA 13")})
+    before = versions(site.env)
+    done = stop_fix(site, signal.SIGINT, "os.rmdir", "/.gpuenv")
+    assert (done.returncode, versions(site.env)) == (130, before)
+    assert "the change was made, but not checked" in done.stderr
 
 
 @pytest.mark.parametrize("kind", ["status", "warn"])
@@ -221,7 +289,7 @@ def test_ctrl_c_in_the_last_check_leaves_the_way_back(site, gpuenv, monkeypatch)
     monkeypatch.setattr(examine, "examine", interrupted_once_changed)
     result = gpuenv("doctor", "--fix", "--yes", "--python", site.env.prefix, "--gpu", "A100")
     assert (result.code, "made, but not checked" in result.err) == (130, True)
-    undo(result)
+    undo(result.err)
     assert versions(site.env) == {"torch": "2.6.0+cpu"}
 
 

@@ -1,7 +1,6 @@
 """The real command, in its own process, meets a bad network, signals and a full disk."""
 
 import contextlib
-import itertools
 import os
 import random
 import shutil
@@ -18,6 +17,7 @@ from gpuenv.errors import NetworkError
 from gpuenv.index.client import IndexClient
 from gpuenv.install.environment import find_environment
 from gpuenv.install.wheelhouse import wheelhouse_sources
+from tests.install.stopping import stopped_at_each_step
 from tests.support.environments import make_venv, snapshot, versions
 from tests.support.servers import cut_after, hang, serve, sign_in_page, status
 from tests.support.wheels import make_wheel
@@ -133,42 +133,11 @@ def test_a_venv_outlives_the_failure_of_the_process_that_began_it(server, env):
     assert versions(find_environment("new")) == {"tool": "2"}
 
 
-# Runs a command line, and sends itself a signal before its nth write below the working folder, or nth child.
-SIGNALLED = """
-import itertools, os, sys
-from gpuenv.cli.main import main
-step, number, counter, here = int(sys.argv.pop(1)), int(sys.argv.pop(1)), itertools.count(), os.getcwd()
-def hook(event, arguments):
-    opens = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
-    writes = opens or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
-    if event == "subprocess.Popen" or (writes and os.path.abspath(str(arguments[0])).startswith(here)):
-        if next(counter) == step:
-            os.write(2, b"signalled")
-            os.kill(os.getpid(), number)
-sys.addaudithook(hook)
-main()
-"""
-
-
-def stopped_at_each_step(number, arguments, reset):
-    """Yields after each run, until one gets through."""
-    for step in itertools.count():
-        reset()
-        command = [sys.executable, "-c", SIGNALLED, step, int(number), *arguments]
-        done = subprocess.run(list(map(str, command)), capture_output=True, text=True)
-        if "signalled" not in done.stderr:
-            assert (done.returncode, step > 1) == (0, True), done.stderr
-            return
-        assert done.returncode == (130 if number == signal.SIGINT else -number), done.stderr
-        assert "Traceback" not in done.stderr
-        yield step
-
-
 @pytest.mark.big
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_a_new_venv_can_be_stopped_at_any_step(gpuenv, server, env, number):
     arguments = ("install", "tool==2", "--gpu", "none", "--venv", "new", "--python", env.prefix)
-    for step in stopped_at_each_step(number, arguments, lambda: shutil.rmtree("new", ignore_errors=True)):
+    for step, _ in stopped_at_each_step(number, arguments, lambda: shutil.rmtree("new", ignore_errors=True)):
         assert gpuenv(*arguments).code == 0, step
         assert versions(find_environment("new")) == {"tool": "2"}
         assert sorted(os.listdir()) == ["my env", "new"]
@@ -188,7 +157,7 @@ def test_a_lock_can_be_stopped_at_any_step(gpuenv, server, number, more):
         lock("tool==1")
 
     old, new = lock("tool==1"), lock("tool==2")
-    for step in stopped_at_each_step(number, ("lock", "tool==2", *options), reset):
+    for step, _ in stopped_at_each_step(number, ("lock", "tool==2", *options), reset):
         assert Path("lock.txt").read_text() in (old, new), step
         assert lock("tool==2") == new
 

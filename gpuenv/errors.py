@@ -31,6 +31,10 @@ class ProblemError(GpuenvError):
     exit_code = 1
 
 
+class BrokenDriverError(ProblemError):
+    """A machine has an NVIDIA GPU, and its driver does not answer."""
+
+
 class InputError(GpuenvError, ValueError):
     """An option, a requirement or a file that the user gave is not usable."""
 

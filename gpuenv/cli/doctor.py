@@ -9,7 +9,7 @@ import typer
 from gpuenv.cli.output import OutputOptions, Unwrapped, say
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import InputError, ProblemError
+from gpuenv.errors import BrokenDriverError, InputError
 
 if TYPE_CHECKING:
     from gpuenv.doctor.examine import Report
@@ -47,7 +47,7 @@ def command(
         )
     try:
         machines = target.target(output.reporter, env.python)
-    except ProblemError as error:
+    except BrokenDriverError as error:
         machines, broken_driver = without_driver(env, error)
         known.append(broken_driver)
     options = [*(["--python", python] if python else []), *target.arguments(), *source.arguments()]

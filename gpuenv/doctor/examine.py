@@ -11,7 +11,7 @@ from gpuenv.doctor.checks import extensions, gpu_code, system, torch_libraries, 
 from gpuenv.doctor.commands import problem_of
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.errors import ProblemError
+from gpuenv.errors import BrokenDriverError
 from gpuenv.install.environment import Environment
 from gpuenv.plan import Problem
 from gpuenv.target import Machine, Platform, Target
@@ -63,12 +63,10 @@ class Report:
         return f"{read}. {self.verification.summary}" if self.verification else f"{read}; nothing was run"
 
 
-def without_driver(env: Environment, error: ProblemError) -> tuple[Target, Finding]:
-    """This machine as if it had no GPU, and its broken driver as a finding; other errors are raised again."""
+def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, Finding]:
+    """This machine as if it had no GPU, and its broken driver as a finding."""
     from gpuenv.hardware.system import this_glibc
 
-    if "driver" not in error.message:
-        raise error
     machine = Machine("this machine", env.platform or Platform.LINUX_X86_64, glibc=this_glibc(), local=True)
     message = "; ".join([error.message, *error.details])
     remedy = Remedy(manual=next(iter(error.hints), "nvidia-smi"))

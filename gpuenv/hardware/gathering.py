@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from gpuenv.errors import InputError, ProblemError, ToolError
+from gpuenv.errors import BrokenDriverError, InputError, ToolError
 from gpuenv.hardware.assumptions import by_driver, complete
 from gpuenv.hardware.description import (
     Description,
@@ -58,7 +58,7 @@ def _require_answers(hosts: list[Host]) -> None:
     hints.append("or describe it by hand, with `--gpu NAME --driver VERSION` or in a `--machine` file")
     if all(description.broken_driver for _, description in failed):
         hints.insert(0, driver_advice(failed[0][1].failure))
-        raise ProblemError(
+        raise BrokenDriverError(
             f"the NVIDIA driver of {describe_names(names)} does not work", details=details, hints=hints
         )
     if len(hints) == 1:

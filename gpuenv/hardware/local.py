@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from gpuenv.data import toolkits
-from gpuenv.errors import ProblemError
+from gpuenv.errors import BrokenDriverError, ProblemError
 from gpuenv.hardware import system
 from gpuenv.hardware.cards import NVIDIA_VENDOR_ID, cards_with_pci_id, other_gpus
 from gpuenv.hardware.driver import Answer, LocalGpu, ask_driver, driver_advice, hides_gpus, proves_a_gpu
@@ -39,7 +39,7 @@ def _require_platform() -> Platform:
     return platform
 
 
-def _broken_driver(answer: Answer, device_ids: list[int]) -> ProblemError:
+def _broken_driver(answer: Answer, device_ids: list[int]) -> BrokenDriverError:
     known = [next((card.name for card in cards_with_pci_id(number)), "") for number in device_ids]
     names = list(dict.fromkeys(filter(None, known)))
     if answer.error:
@@ -56,7 +56,7 @@ def _broken_driver(answer: Answer, device_ids: list[int]) -> ProblemError:
     described = " ".join(f"--gpu {quote_argument(name)}" for name in names) or "--gpu NAME"
     hints.append(f"or go on without it: `{described} --driver VERSION`, or `--gpu none` for the CPU")
     subject = f"this machine has an NVIDIA GPU{f' ({listing(names)})' if names else ''}"
-    return ProblemError(f"{subject}, but its driver does not work", details=[cause], hints=hints)
+    return BrokenDriverError(f"{subject}, but its driver does not work", details=[cause], hints=hints)
 
 
 def _is_broken(answer: Answer, has_device: bool) -> bool:

@@ -217,7 +217,7 @@ def _judge_driver(
         result.warnings.append("no GPU was checked: they are busy, or their memory is full")
     elif gpus or (gpus is None and "too old" in error):
         result.why_no_launch = "CUDA did not start"
-        result.problems.append(_start_problem(error, doctor))
+        result.problems.append(_start_problem(error, doctor)._replace(gpus=tuple(gpus or ())))
     elif "no NVIDIA driver" not in error:
         result.why_no_launch = "torch finds no GPU here"
 

@@ -172,6 +172,15 @@ def test_gpu_code_that_arrives_as_a_dependency_is_read(install, indexes, beside)
     assert install("model", "--gpu", "T4", "--driver", "580.95", "--json").json["problems"] == []
 
 
+def test_a_dependency_that_is_too_new_for_the_driver_rules_the_gpu_out(install, indexes):
+    files = {"kernels/ops.so": make_library("8.0", needed=["libcudart.so.13"])}
+    indexes.add(*make_wheel("kernels", "1.0", tag="py3-none-manylinux2014_x86_64", files=files))
+    indexes.add(*make_wheel("model", "1.0", requires=["kernels"]))
+    result = install("model", "torch", "--gpu", "A100", "--driver", "550", "--json", code=1).json
+    assert ("driver-too-old", "kernels") in [(p["code"], p["package"]) for p in result["problems"]]
+    assert [gpu["runs"] for gpu in result["gpus"]] == ["no"]
+
+
 @pytest.mark.parametrize(
     ("variant", "gpu"),
     [("rocm7.2", "AMD Instinct MI250"), pytest.param("xpu", "Intel Arc A770", marks=pytest.mark.big)],

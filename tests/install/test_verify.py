@@ -87,7 +87,8 @@ def test_without_a_gpu_only_the_import_is_claimed(env):
 
 def test_a_gpu_that_torch_cannot_see_is_a_problem(env):
     put(env, "torch", TORCH.format(gpus="The NVIDIA driver on your system is too old"))
-    assert [problem.code for problem in verify(env, ["torch"], [A100]).problems] == ["driver-too-old"]
+    problems = verify(env, ["torch"], [A100]).problems
+    assert [(problem.code, problem.gpus) for problem in problems] == [("driver-too-old", (A100,))]
 
 
 @pytest.mark.parametrize(

@@ -73,16 +73,20 @@ def check_other_makes(case: Case) -> Results:
 
 
 def _too_old(case: Case, name: str, cuda: CudaVersion, *, whole_major: bool = False) -> Finding | None:
-    drivers = (device.driver for device in case.target.devices if device.driver)
-    driver = next((each for each in drivers if runtime_support(each, cuda) is Support.NONE), None)
-    if driver is None:
+    behind = [
+        (device.gpu, device.driver)
+        for device in case.target.devices
+        if device.driver and runtime_support(device.driver, cuda) is Support.NONE
+    ]
+    if not behind:
         return None
+    driver = behind[0][1]
     needed = toolkits().at_or_before(cuda).oldest_driver(windows=driver.windows, in_full=False)
     cause = (
         f"{case.inventory.title(name)} is built for CUDA {cuda.major if whole_major else cuda}, which needs "
         f"driver {needed} or newer; the target has {case.describe(driver)}"
     )
-    return _cannot_run(case, "driver-too-old", name, cause)
+    return _cannot_run(case, "driver-too-old", name, cause)._replace(gpus=tuple(gpu for gpu, _ in behind))
 
 
 def _remedy(name: str) -> Remedy:

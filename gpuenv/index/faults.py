@@ -71,7 +71,8 @@ def unreadable_error(url: str, error: OSError | ValueError) -> FetchError:
 
 
 def too_large_error(url: str, limit: int) -> FetchError:
-    return FetchError(url, f"it is larger than the limit of {size_text(limit)}", hints=["check the address"])
+    cause = f"it is larger than the limit of {limit / 2**20:.3g} MiB"
+    return FetchError(url, cause, hints=["check the address"])
 
 
 def means_missing(forbidden_body: bytes) -> bool:

@@ -64,7 +64,7 @@ def _project_of(wheel: Path) -> str:
 def _make_wheels(
     order: Order, tools: Toolchain, project: Project, work: Path, log: Path, client: IndexClient
 ) -> list[Path]:
-    """The package's own first: a setup.py may call `setup()` for others too, as DROID-SLAM's for lietorch."""
+    """The package's own comes first."""
     sandbox = Sandbox(work / "venv", order.env, client)
     sandbox.require([*build_requirements(project, order.torch, order.env), *order.recipe.requires])
     home, output = work / "cuda", work / "dist"
@@ -88,6 +88,7 @@ def _make_wheels(
         "arguments": order.arguments(tools),
         "gpus": tools.architectures.capabilities if tools.architectures and asks_torch else [],
         "extensions_at_once": at_once,
+        "left_out": project.other_packages(order.name),
         "output": str(output),
     }
     for step in ("requires", "wheel") if project.backend else ("wheel",):
@@ -116,7 +117,7 @@ def compile_wheel(
         made, *others = _make_wheels(order, tools, project, work, log, client)
         warnings = [
             f"the source of {order.name} also builds {name}, which is left out: install that by itself"
-            for name in map(_project_of, others)
+            for name in (*project.other_packages(order.name), *map(_project_of, others))
         ]
         wheel = destination / made.name
         if tools.gcc is None:

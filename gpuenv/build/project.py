@@ -57,6 +57,12 @@ def _valid_version(text: object) -> str | None:
         return None
 
 
+def _setup_keywords(node: ast.AST) -> list[ast.keyword]:
+    if isinstance(node, ast.Call) and getattr(node.func, "id", getattr(node.func, "attr", "")) == "setup":
+        return node.keywords
+    return []
+
+
 class Project:
     def __init__(self, folder: Path, label: str) -> None:
         self.folder = folder
@@ -119,14 +125,23 @@ class Project:
 
     def _setup_argument(self, name: str) -> Any:
         for node in ast.walk(self._tree):
-            if (
-                isinstance(node, ast.Call)
-                and getattr(node.func, "id", getattr(node.func, "attr", "")) == "setup"
-            ):
-                for keyword in node.keywords:
-                    if keyword.arg == name:
-                        return self._literal(keyword.value)
+            for keyword in _setup_keywords(node):
+                if keyword.arg == name:
+                    return self._literal(keyword.value)
         return None
+
+    def other_packages(self, name: str) -> list[str]:
+        """Those for which setup.py always calls `setup()` as well, as DROID-SLAM's does for lietorch."""
+        calls = (statement.value for statement in self._tree.body if isinstance(statement, ast.Expr))
+        names = [
+            self._literal(word.value)
+            for call in calls
+            for word in _setup_keywords(call)
+            if word.arg == "name"
+        ]
+        valid = [each for each in names if _valid_name(each)]
+        others = [each for each in valid if _valid_name(each) != _valid_name(name)]
+        return others if len(others) < len(valid) and self.backend is None else []
 
     def _setup_cfg(self, section: str, key: str) -> str | None:
         parser = configparser.ConfigParser(interpolation=None, strict=False)

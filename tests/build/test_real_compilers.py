@@ -188,6 +188,20 @@ def test_a_real_extension_that_would_not_import_is_refused(gpuenv, torch_214, tm
 
 
 @pytest.mark.compile
+def test_the_second_setup_call_of_droid_slam_is_left_out(build, torch_214, tmp_path):
+    setup = """
+        from setuptools import setup
+        setup(name="droid_backends", py_modules=["droid"])
+        setup(name="lietorch", py_modules=["lie"])
+    """
+    source = write_tree(tmp_path / "slam", {"setup.py": setup, "droid.py": "", "lie.py": ""})
+    wheel, progress = build(source, torch_214, "--gpu", "A30")
+    with zipfile.ZipFile(wheel) as archive:
+        assert [name for name in archive.namelist() if name.endswith(".py")] == ["droid.py"]
+    assert "also builds lietorch" in progress
+
+
+@pytest.mark.compile
 def test_the_traps_of_tiny_cuda_nn_and_of_gaussian_splatting(build, torch_214, tmp_path):
     """Files above setup.py, `-lcuda`, a library for each GPU, forgotten headers and `tensor.type()`."""
     setup = """

@@ -45,7 +45,6 @@ def test_a_function_may_come_from_a_library_that_is_not_ours(build, demo, files,
 
 @pytest.mark.parametrize("other", ["a_dependency", "lietorch"])
 def test_of_two_wheels_from_one_source_the_named_one_is_taken(build, demo, other):
-    """DROID-SLAM's setup.py calls `setup()` twice."""
     second = f"""
     first = build_wheel
     def build_wheel(folder, settings=None):
@@ -57,6 +56,19 @@ def test_of_two_wheels_from_one_source_the_named_one_is_taken(build, demo, other
     assert result.code == 0, result.err
     assert gpu_code("out/demo-1.0-py3-none-any.whl") == {"8.0, 8.0 PTX"}
     assert f"also builds {other.replace('_', '-')}, which is left out" in result.err
+
+
+@pytest.mark.parametrize(
+    ("setup", "name", "others"),
+    [
+        ("setup(name='droid_backends')\nsetup(name='lietorch')", "droid-backends", ["lietorch"]),
+        ("setup(name='droid_backends')\nsetup(name='lietorch')", "lietorch", ["droid_backends"]),
+        ("setup(name='tinycudann')", "tiny-cuda-nn", []),
+        ("if ops:\n setup(name='mmcv-full')\nelse:\n setup(name='mmcv')", "mmcv", []),
+    ],
+)
+def test_only_a_setup_call_beside_the_named_one_is_left_out(tmp_path, setup, name, others):
+    assert Project(write_tree(tmp_path, {"setup.py": setup}), name).other_packages(name) == others
 
 
 def test_an_empty_submodule_is_found_inside_another(tmp_path):

@@ -85,6 +85,13 @@ def build_extensions_side_by_side(jobs: int) -> None:
     setuptools_command.build_extensions = side_by_side
 
 
+def leave_out(names: "list[str]") -> None:
+    """A second `setup()` would pack the first one's files too, and fails in newer setuptools."""
+    setuptools: Any = importlib.import_module("setuptools")
+    setup = setuptools.setup
+    setuptools.setup = lambda **options: None if options.get("name") in names else setup(**options)
+
+
 def older_locals(setup_py: str) -> "dict[str, Any]":
     """From Python 3.13 on, `locals()` lacks what `exec` has set, which is how mmcv reads its version."""
     with open(setup_py, "rb") as file:
@@ -126,6 +133,8 @@ def main(request_path: str) -> None:
         importlib.import_module("setuptools")  # before anything imports distutils
     if request["extensions_at_once"] > 1 and sys.platform == "linux":
         build_extensions_side_by_side(request["extensions_at_once"])
+    if request.get("left_out"):
+        leave_out(request["left_out"])
     if request["gpus"]:
         show_target_gpus(request["gpus"])
     if request["backend"] is None:

@@ -212,5 +212,6 @@ def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = N
         if env:
             libraries.add_python_headers(tools, env, client)
             with store.work_folder() as work:
-                sandbox = Sandbox(work / "venv", env, client, plan.packages)
+                # The installer may add a numpy that the plan does not list, and the build then takes that.
+                sandbox = Sandbox(work / "venv", env, client, [Package("numpy", ""), *plan.packages])
                 sandbox.require([*build_requirements(project, None, env), *recipe.requires])

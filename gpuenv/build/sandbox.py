@@ -57,7 +57,7 @@ def build_requirements(project: Project, torch: TorchBuild | None, env: Environm
         distributions = env.distributions()
         installed = distributions.get("setuptools")
         has_bdist_wheel = installed and Requirement("s>=70.1").specifier.contains(installed.version)
-        wanted += [] if has_bdist_wheel else ["wheel"]
+        wanted += [] if has_bdist_wheel or torch is None else ["wheel"]  # torch may bring a newer setuptools
         # From 71 on, setuptools takes an installed `packaging` for its own, and fails with an old one.
         wanted += ["packaging>=22"] if "packaging" in distributions and env.python[:2] > (3, 7) else []
     if re.search(r"""["']pip3?\b""", project.setup_py) or "pip" in project.imports:

@@ -238,6 +238,14 @@ def test_the_early_check_misses_a_build_requirement_unless_the_plan_brings_it(bu
     check_buildable(replace(plan, packages=(*plan.packages, Package("maker", "2"))), client, env)
 
 
+def test_the_early_check_asks_for_nothing_that_the_build_may_not_need(build, client, fake_env, tmp_path):
+    plan = demo_plan(write_tree(tmp_path / "p", {"setup.py": "setup(setup_requires=['numpy==1.19'])"}))
+    env = find_environment(str(fake_env))
+    with pytest.raises(GpuenvError, match="cannot install setuptools, which"):
+        check_buildable(plan, client, env)
+    check_buildable(replace(plan, packages=(*plan.packages, Package("setuptools", "80"))), client, env)
+
+
 def test_a_wheelhouse_is_not_begun_for_a_python_without_headers(build, demo, client, monkeypatch):
     monkeypatch.setattr(libraries, "ask", lambda *command: "/none")
     plan = demo_plan(demo)

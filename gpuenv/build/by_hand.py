@@ -1,7 +1,7 @@
 """The settings of a build, for people who run it themselves and for packages that compile on first use."""
 
 import os
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,9 +29,9 @@ def settings_for(name: str | None, env: Environment, target: Target, client: Ind
     order.add_libraries(tools, None, client)
     # Nobody will mend the search path afterwards, so it names the real folders.
     folders = [*tools.runtime_dirs, *tools.cuda_library_dirs]
-    corrections = order.corrections(
-        [str(folder) for folder in folders if not folder.is_relative_to("/usr/lib")]
-    )
+    run_path = [str(folder) for folder in folders if not folder.is_relative_to("/usr/lib")]
+    # What compiles on first use runs where it is compiled, and deepspeed's CPU code needs `-march=native`.
+    corrections = replace(order.corrections(run_path), any_processor=False)
     python = Path(os.path.realpath(env.executable))
     key = [
         tools.gcc,

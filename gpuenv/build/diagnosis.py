@@ -48,6 +48,11 @@ _CAUSES = (
         "a template is used in one file and defined in another; for a kernel, CUDA 13 then needs "
         '`nvcc_flags = ["-static-global-template-stub=false"]` in the recipe',
     ),
+    (
+        r"target specific option mismatch|ISA extension not enabled|needs isa option",
+        "it needs this processor's instructions, and gpuenv drops `-march=native` so that a wheel runs on "
+        'other machines: put `cxx_flags = ["-march=haswell"]` in the recipe, or `skylake-avx512` for AVX-512',
+    ),
     (r"cub/cub\.cuh", "CUDA 10 has no CUB: unpack CUB 1.10 somewhere and set CUB_HOME to it"),
     (
         r"fatal error: (\S+): No such file",

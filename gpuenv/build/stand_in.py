@@ -62,6 +62,8 @@ class Corrections:
     cxx_flags: Sequence[str] = ()
     run_path: Sequence[str] = ()
     raise_nvcc_standard: bool = True
+    any_processor: bool = True
+    """Drops `-march=native`, since a wheel and the cache also serve other machines."""
 
 
 def _link_all(folder: Path, originals: Iterable[Path]) -> None:
@@ -126,6 +128,7 @@ def write_stand_in(
         "architectures": architectures.numbers if architectures and corrections.replace_architectures else [],
         "oldest_standard": corrections.oldest_standard,
         "keep_nvcc_standard": not corrections.raise_nvcc_standard,
+        "any_processor": corrections.any_processor,
         "nvcc_flags": list(corrections.nvcc_flags),
         "headers": str(final / "headers"),
         "host_flags": host_flags,

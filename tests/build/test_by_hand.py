@@ -1,4 +1,6 @@
 import json
+import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -74,6 +76,21 @@ def test_printed_settings_do_not_become_the_next_builds_compilers(build, monkeyp
         monkeypatch.setenv(name, value)
     monkeypatch.setenv("PATH", f"{first['path_prefix']}:{bare_machine}")
     assert build("--print-env", "--json").json == first
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="uses x86's instructions")
+def test_code_for_this_processor_compiles_by_hand_and_a_wheel_names_the_flag(build, demo):
+    crc = "#include <nmmintrin.h>\nunsigned crc(unsigned n) { return _mm_crc32_u32(0, n); }\n"
+    words = ["-march=native", "-c", "crc.cpp"]
+    step = f"import os, subprocess; subprocess.check_call([os.environ['CXX'], *{words}])"
+    compiler = build("--print-env", "--json").json["variables"]["CXX"]
+    write_tree(demo, {"crc.cpp": crc, "before.py": step})
+    assert subprocess.run([compiler, *words], cwd=demo).returncode == 0
+
+    refused = build("demo", "--json")
+    recipe = re.search(r"`(cxx_flags.*?)`", refused.json["error"]["hints"][0])[1]
+    write_tree(demo.parent, {"gpuenv.toml": f"[companions.demo.build]\n{recipe}\n"})
+    assert (refused.code, build("demo").code) == (3, 0)
 
 
 def test_a_control_character_is_refused():

@@ -83,8 +83,8 @@ def nvcc_command(arguments: "list[str]", settings: "dict[str, Any]") -> "list[st
 
 def host_command(program: str, arguments: "list[str]", settings: "dict[str, Any]") -> "list[str]":
     arguments = with_standard(arguments, settings["oldest_standard"])
-    # The wheel and the cache also serve machines with other processors.
-    arguments = [argument for argument in arguments if not re.match(r"-m(arch|cpu)=native$", argument)]
+    if settings["any_processor"]:
+        arguments = [argument for argument in arguments if not re.match(r"-m(arch|cpu)=native$", argument)]
     if any(argument == "-" or not argument.startswith("-") for argument in arguments):
         arguments = ["-I" + settings["headers"], *arguments, *settings["host_flags"]]
     if "-shared" in arguments:

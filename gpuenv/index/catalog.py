@@ -20,7 +20,7 @@ from gpuenv.index.declared import for_variant, torch_requirement
 from gpuenv.index.model import DistFile, Metadata
 from gpuenv.index.releases import Batch, Releases
 from gpuenv.index.shipped import PypiWheel, TableCode, shipped_tables
-from gpuenv.index.torch_index import TorchIndex, channel_root
+from gpuenv.index.torch_index import torch_index_of
 from gpuenv.index.variants import folder_of, is_variant, read_variant, variant_in_requirements
 from gpuenv.target import Platform
 from gpuenv.text import redact
@@ -41,8 +41,7 @@ class Catalog:
         """Set once a page of PyTorch's index could not be had."""
         self.pypi_error: NetworkError | None = None
         """Set once a page of the user's indexes could not be had, and shipped rows may stand in."""
-        root = client.sources.torch_index
-        self._index = TorchIndex(client, channel_root(root, client.sources.channel)) if root else None
+        self._index = torch_index_of(client)
         self._tables = shipped_tables()
         self._lock = threading.Lock()
         self._projects: dict[str, Project] = {}

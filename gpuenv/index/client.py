@@ -51,7 +51,8 @@ class IndexClient:
         self.doubts = self._transport.doubts
         """The faults that were worked around. An answer found despite one must say so, and is not kept."""
         self._fresh = fresh
-        self._once = tasks.Once()
+        self.once = tasks.Once()
+        """For all that is worked out once in a run."""
         for note in filter(None, (*sources.notes, cache.cache_warning())):
             reporter.warn(note)
 
@@ -67,7 +68,7 @@ class IndexClient:
     def project(self, name: str) -> list[DistFile]:
         """A project's files on the user's find-links and indexes, yanked ones too, each file name once."""
         name = normalize(name)
-        return list(self._once(("project", name), self._project, name))
+        return list(self.once(("project", name), self._project, name))
 
     def page(self, url: str, project: str | None = None, *, quick: bool = False) -> list[DistFile] | None:
         """The files on a page or in a folder; None if there is no such page. `quick` gives up in seconds."""
@@ -79,11 +80,11 @@ class IndexClient:
         url = self._address(url)
         if is_local(url):
             return self._page(url)
-        return self._once(("refresh", url), lambda: load_page(self._transport, url, refresh=True))
+        return self.once(("refresh", url), lambda: load_page(self._transport, url, refresh=True))
 
     def metadata(self, file: DistFile) -> Metadata:
         """Without the requirements by which a remote file would have a local one read, or built."""
-        metadata = self._once(("metadata", file.url), self._metadata, file)
+        metadata = self.once(("metadata", file.url), self._metadata, file)
         local = [
             line for line in metadata.requires_dist if "@" in line and re.match(_LOCAL_REQUIREMENT, line)
         ]
@@ -105,7 +106,7 @@ class IndexClient:
         url = self._address(url)
         if is_local(url):
             return os.path.getsize(local_path(url)) if os.path.isfile(local_path(url)) else None
-        return self._once(("size", url), self._size, url)
+        return self.once(("size", url), self._size, url)
 
     def get(self, url: str, *, limit: int = MAX_PAGE_BYTES) -> bytes:
         """A small file, not cached."""
@@ -128,7 +129,7 @@ class IndexClient:
 
     def sha256(self, file: DistFile) -> str:
         """The listed hash; without one, the file is read once and its hash remembered."""
-        return file.sha256 or self._once(("sha256", file.url), self._sha256, file)
+        return file.sha256 or self.once(("sha256", file.url), self._sha256, file)
 
     def _address(self, url: str) -> str:
         return self._transport.credentials.adopt(as_url(url).partition("#")[0])
@@ -136,10 +137,10 @@ class IndexClient:
     def _page(self, url: str, quick: bool = False) -> Page:
         url = self._address(url)
         if is_local(url):
-            return self._once(("page", url), read_local_page, url)
+            return self.once(("page", url), read_local_page, url)
         if self._fresh:
             return self.refresh(url)
-        return self._once(("page", url, quick), lambda: load_page(self._transport, url, quick=quick))
+        return self.once(("page", url, quick), lambda: load_page(self._transport, url, quick=quick))
 
     def _project(self, name: str) -> list[DistFile]:
         sources = self.sources

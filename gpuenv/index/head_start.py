@@ -2,15 +2,14 @@
 
 from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
-from gpuenv.index.torch_index import TorchIndex, channel_root
+from gpuenv.index.torch_index import torch_index_of
 from gpuenv.request import Request
 
 
 def ask_ahead(client: IndexClient, request: Request) -> None:
     """Only for pages that resolving is sure to want. The client keeps each answer, or fault, for it."""
     asked = [wish.name for wish in request.requirements if wish.name in FAMILY and not wish.marker]
-    root = client.sources.torch_index
-    index = TorchIndex(client, channel_root(root, client.sources.channel)) if root else None
+    index = torch_index_of(client)
     lookups = [index.files, client.project] if index else [client.project]
     names = dict.fromkeys(["torch", *asked] if asked else [])
     client.let_start([client.submit(lookup, name) for name in names for lookup in lookups])

@@ -66,6 +66,9 @@ class TorchIndex:
 
     def files(self, project: str) -> list[DistFile]:
         """Empty where the index lacks the project; `NetworkError` where it cannot tell."""
+        return self._client.once((self, project), self._files, project)
+
+    def _files(self, project: str) -> list[DistFile]:
         if self._layout is None:
             # Nearly every index has this page, so ask for it before looking into the layout.
             try:
@@ -143,3 +146,10 @@ class TorchIndex:
         except FetchError:  # many mirrors list no folders
             return []
         return sorted(set(filter(is_variant, _LINKED_FOLDER.findall(listing))))[:MAX_VARIANTS]
+
+
+def torch_index_of(client: IndexClient) -> TorchIndex | None:
+    """The one that the client's sources name, shared so that it is listed once."""
+    if not (root := client.sources.torch_index):
+        return None
+    return client.once(TorchIndex, TorchIndex, client, channel_root(root, client.sources.channel))

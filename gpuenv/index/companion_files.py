@@ -142,11 +142,11 @@ class CompanionFiles:
         if not companion.compiles_on_first_use:
             yield from own
         if companion.on_torch_index:
-            builds = self.catalog.builds(companion.name)
+            builds = self.catalog.releases(companion.name).get(version, [])
             yield [
                 Offer(build.file, "PyTorch's index")
                 for build in builds
-                if build.version == version and build.variant == torch.variant and not build.on_pypi
+                if build.variant == torch.variant and not build.on_pypi
             ]
         for index in self._indexes(companion) if distribution in (None, companion.name) else ():
             endings = tuple(

@@ -23,7 +23,7 @@ Listing = dict[str, list[DistFile]]
 # html.parser takes several times as long over the 3,000 links of one PyTorch page.
 _TAG = r"""(?i)<(a|base)\s([^<>"']*(?:(?:"[^"]*"|'[^']*')[^<>"']*)*)>"""
 _ATTRIBUTE = r"""([^\s=]+)(?:\s*=\s*(?:"([^"]*)"|'([^']*)'|(\S*)))?"""
-# Nearly every anchor has only these, and one match reads them in a third of the time.
+# Nearly every anchor has only these, and one match reads them in half the time.
 _USUAL_ATTRIBUTES = (
     r'href="([^"]*)"(?: data-(?:upload-time="([^"]*)"|requires-python="([^"]*)"'
     r'|core-metadata="([^"]+)"|dist-info-metadata="([^"]+)"))* ?'

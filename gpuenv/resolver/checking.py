@@ -232,7 +232,7 @@ class _Check:
     def _listed_builds(self, package: Package) -> list[Build]:
         name, label = package.name, package.version
         version, variant = public_version(label), variant_in_label(label)
-        same = [build for build in self.family.catalog.builds(name) if build.version == version]
+        same = self.family.catalog.releases(name).get(version, []) if version else []
         pinned = [b for b in same if ("+" in label or b.on_pypi) and _is_the_pinned_file(package, b.file)]
         if pinned or not variant:
             return pinned

@@ -243,9 +243,12 @@ def _downgrade_remark(old: Wish, new: Wish) -> str:
 
 def _oldest_admitted(wish: Wish) -> Version | None:
     floors = (part for part in SpecifierSet(wish.specifier) if part.operator not in ("<", "<=", "!="))
-    return max(
-        filter(None, (public_version(part.version.removesuffix(".*")) for part in floors)), default=None
-    )
+    return highest_named(floors)
+
+
+def highest_named(parts: Iterable[Specifier]) -> Version | None:
+    named = (public_version(part.version.removesuffix(".*")) for part in parts)
+    return max(filter(None, named), default=None)
 
 
 def unsettled(rounds: int, details: Iterable[str] = ()) -> NoSolutionError:

@@ -15,7 +15,7 @@ from gpuenv.request import Request, Wish
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.dependents import files_by_version
-from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed, Stack, UvWarning
+from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed, Stack, UvWarning, highest_named
 from gpuenv.resolver.reasons import minimal_core
 from gpuenv.resolver.runtime import is_runtime_package
 from gpuenv.resolver.solver import Conflict, Solution, Solver
@@ -212,7 +212,7 @@ class Relaxer:
             return "", loose
         files = files_by_version(self.context, self.chooser.family.host, name)
         usable = (v for v in files if not v.is_prerelease and not files[v][0].yanked and files[v][0].is_wheel)
-        edge = _edge(wanted) or working
+        edge = highest_named(wanted) or working
         between = sorted(
             (v for v in usable if edge < v < working or working < v < edge), reverse=working < edge
         )
@@ -227,16 +227,10 @@ class Relaxer:
         return best
 
 
-def _edge(specifier: SpecifierSet) -> Version | None:
-    """The highest version that a specifier names, from which distances are counted."""
-    named = (public_version(part.version.removesuffix(".*")) for part in specifier)
-    return max(filter(None, named), default=None)
-
-
 def _by_distance(versions: Iterable[Version], wanted: SpecifierSet) -> list[Version]:
     """The wanted ones, in case only their tag was wrong; the upgrades, least first; the downgrades."""
     ascending = sorted(versions)
-    edge = _edge(wanted) or Version("0")
+    edge = highest_named(wanted) or Version("0")
     inside = [version for version in reversed(ascending) if wanted.contains(version, prereleases=True)]
     above = [version for version in ascending if version >= edge]
     return list(dict.fromkeys([*inside, *above, *reversed(ascending)]))

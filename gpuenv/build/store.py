@@ -17,6 +17,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from gpuenv import cache
+from gpuenv.locks import is_unlocked, locked_if_possible
 from gpuenv.reporting import Reporter
 
 ABANDONED_AFTER_SECONDS = 3 * 24 * 3600
@@ -57,34 +58,6 @@ def remove(path: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-@contextlib.contextmanager
-def _locked(path: Path, on_wait: Callable[[], None]) -> Iterator[bool]:
-    """Yields whether the lock is really held. The kernel frees it when its holder is killed."""
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except PermissionError:  # a colleague's lock in a shared cache
-        yield False
-        return
-    try:
-        yield _lock(descriptor, on_wait)
-    finally:
-        os.close(descriptor)
-
-
-def _lock(descriptor: int, on_wait: Callable[[], None]) -> bool:
-    try:
-        import fcntl
-
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            on_wait()
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-    except (ImportError, OSError):  # Windows; Lustre without `flock`; NFS without its lock daemon
-        return False
-    return True
-
-
 def ensure(
     entry: Path,
     fill: Callable[[Path], object],
@@ -96,7 +69,7 @@ def ensure(
         return entry
     entry.parent.mkdir(parents=True, exist_ok=True)
     waiting = f"Waiting for another job that is making {entry.name.rpartition('-')[0]}"
-    with _locked(entry.with_name(f".{entry.name}.lock"), lambda: reporter.status(waiting)) as held:
+    with locked_if_possible(entry.with_name(f".{entry.name}.lock"), lambda: reporter.status(waiting)) as held:
         # Listing the parent also makes an NFS client forget that the entry was missing.
         neighbours = os.listdir(entry.parent)
         if is_complete(entry) and is_sound(entry):
@@ -153,8 +126,8 @@ def work_folder(inside: Path | None = None) -> Iterator[Path]:
     folder = Path(os.path.realpath(root), f"{prefix}{os.getpid()}.{os.urandom(3).hex()}")
     folder.mkdir(0o700)
     try:
-        with _locked(folder / "starting", lambda: None) as held:
-            if held:
+        with locked_if_possible(folder / "starting") as held:
+            if held and os.name != "nt":  # Windows cannot rename an open file
                 (folder / "starting").rename(folder / "lock")
             yield folder
     finally:
@@ -180,21 +153,10 @@ def _is_orphan(folder: Path, suffix: str) -> bool:
     """Whether the process on this machine that made this work folder is gone."""
     try:
         if os.name == "nt" or set(os.listdir(folder)) - {"starting"}:
-            return _is_unlocked(folder / "lock")
+            return is_unlocked(folder / "lock")
         os.kill(int(suffix.partition(".")[0]), 0)  # it has yet to take its lock, or has just deleted it
     except ProcessLookupError:
         return True
     except (OSError, ValueError, OverflowError):
         pass
     return False
-
-
-def _is_unlocked(path: Path) -> bool:
-    def give_up() -> None:
-        raise OSError
-
-    try:
-        with path.open("r+b") as file:
-            return _lock(file.fileno(), give_up)
-    except OSError:
-        return False

@@ -13,6 +13,7 @@ from gpuenv.index.faults import FetchError, TransientError
 from gpuenv.index.ranges import LocalFile, content_range
 from gpuenv.index.transport import Response, Transport
 from gpuenv.index.urls import file_name, is_local
+from gpuenv.locks import locked_if_possible
 from gpuenv.text import redact
 
 Advance = Callable[[int], None]
@@ -155,7 +156,7 @@ def _partial_file(destination: Path, *, resumable: bool) -> Iterator[Path]:
     stem = f".{destination.name[:200]}"
     lock_path = destination.with_name(f"{stem}.lock")
     with contextlib.ExitStack() as held:
-        resumable = resumable and _lock(lock_path, held)
+        resumable = resumable and held.enter_context(locked_if_possible(lock_path))
         partial = destination.with_name(f"{stem}.part" if resumable else f"{stem}.{os.urandom(6).hex()}.part")
         try:
             yield partial
@@ -166,16 +167,6 @@ def _partial_file(destination: Path, *, resumable: bool) -> Iterator[Path]:
             if resumable and not partial.exists():
                 with contextlib.suppress(OSError):
                     lock_path.unlink()  # while it is held: afterwards it may be the next process's
-
-
-def _lock(path: Path, held: contextlib.ExitStack) -> bool:
-    from filelock import FileLock
-
-    try:
-        held.enter_context(FileLock(path))
-    except (OSError, NotImplementedError):  # some clusters' file systems have no locks
-        return False
-    return True
 
 
 def _complete(

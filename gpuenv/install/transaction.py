@@ -17,7 +17,7 @@ from pathlib import Path
 from gpuenv.errors import ToolError
 from gpuenv.files import write_atomic
 from gpuenv.install.environment import Environment
-from gpuenv.install.turns import turn
+from gpuenv.locks import locked
 from gpuenv.reporting import Reporter
 
 JOURNAL_VERSION = 1
@@ -57,7 +57,7 @@ def recover(env: Environment, reporter: Reporter) -> None:
 @contextlib.contextmanager
 def _exclusive(env: Environment, reporter: Reporter) -> Iterator[None]:
     """Keep other installs out, and undo whatever a killed one left."""
-    with turn(_home(env) / ".gpuenv.lock", env.prefix, reporter):
+    with locked(_home(env) / ".gpuenv.lock", reporter, f"Waiting for another install into {env.prefix}"):
         for folder in sorted(_work_root(env).glob("*")):
             if Transaction(env, folder).finish():
                 reporter.warn(f"an earlier install into {env.prefix} was interrupted; it is now undone")

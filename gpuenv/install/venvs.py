@@ -14,7 +14,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.install.environment import Environment, describe, python_in
 from gpuenv.install.pythons import BasePython, same_python
-from gpuenv.install.turns import turn
+from gpuenv.locks import lock_file_for, locked
 from gpuenv.reporting import Reporter
 from gpuenv.tools import run_uv
 
@@ -23,7 +23,7 @@ _UNFINISHED = ".gpuenv-unfinished"
 
 def existing_venv(folder: Path, reporter: Reporter) -> Environment | None:
     """The environment in `folder`; None if one can be made there. Waits for a process that is making it."""
-    with _making(folder, reporter) if _lock_file(folder).exists() else contextlib.nullcontext():
+    with _making(folder, reporter) if lock_file_for(folder).exists() else contextlib.nullcontext():
         return _finished_venv(folder)
 
 
@@ -41,22 +41,17 @@ def _finished_venv(folder: Path) -> Environment | None:
     )
 
 
-def _lock_file(folder: Path) -> Path:
-    """Beside the venv, since a failure deletes all that is in it."""
-    return folder.parent / f".{folder.name[:100]}.gpuenv.lock"
-
-
 @contextlib.contextmanager
 def _making(folder: Path, reporter: Reporter) -> Iterator[None]:
     if folder.is_dir() and not os.access(folder.parent, os.W_OK):  # such as a container's volume
         yield
         return
-    with turn(_lock_file(folder), folder, reporter):
+    with locked(lock_file_for(folder), reporter, f"Waiting for another install into {folder}"):
         try:
             yield
         finally:
             with contextlib.suppress(OSError):
-                _lock_file(folder).unlink()  # while it is held: afterwards it may be the next process's
+                lock_file_for(folder).unlink()  # while it is held: afterwards it may be the next process's
 
 
 @contextlib.contextmanager

@@ -1,6 +1,7 @@
 """`gpuenv lock`."""
 
 import sys
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -45,6 +46,7 @@ class LockOptions:
     wheelhouse: Annotated[
         Path | None, typer.Option("--wheelhouse", metavar="DIR", help="Also download or build every wheel.")
     ] = None
+    force: Annotated[bool, typer.Option("--force", help="Overwrite what a person wrote in FILE.")] = False
 
     def arguments(self) -> list[str]:
         """The options that shape a lock's content."""
@@ -61,6 +63,7 @@ def command(
     output: OutputOptions,
 ) -> None:
     """Write every package pinned, with hashes, for the target's GPUs."""
+    from gpuenv.cli.lock_target import lock_target
     from gpuenv.cli.plan_view import show_warnings
     from gpuenv.formats.destination import choose_destination
     from gpuenv.formats.wishes import parse_wish
@@ -72,14 +75,15 @@ def command(
     # The stack has to fit the project that it is written into.
     project = [str(path or "pyproject.toml")] if kind == "uv" else []
     inputs = replace(request_options, requirement_files=[*files, *project]).load(source_options.sources())
-    target = target_options.target(output.reporter, inputs.python)
+    target, target_words = lock_target(target_options, path, inputs.python, output.reporter)
     client = IndexClient(inputs.sources, output.reporter)
     ask_ahead(client, inputs.request)
     from gpuenv.formats.locking import LockJob, make_locks
+    from gpuenv.locks import updating
 
     # Whether the cache was enough must not show in the lock.
     rest = [
-        *target_options.arguments(),
+        *target_words,
         *replace(source_options, offline=False).arguments(),
         *options.arguments(),
     ]
@@ -93,8 +97,10 @@ def command(
         upgrade=options.upgrade,
         upgrades=[parse_wish(text) for text in options.upgrade_package or ()],
         wheelhouse=options.wheelhouse,
+        force=options.force,
     )
-    locks = make_locks(job, target, client)
+    with updating(path, output.reporter) if path else nullcontext():
+        locks = make_locks(job, target, client)
     for lock in locks:
         show_warnings(lock.plan, output.reporter)
         output.reporter.status(_summary(lock))

@@ -10,22 +10,16 @@ from pathlib import Path
 
 from gpuenv.errors import GpuenvError, InputError
 from gpuenv.files import read_text, write_atomic
-from gpuenv.formats.header import read_header
-from gpuenv.formats.lockfile import DOCKER_HEREDOC
-from gpuenv.formats.requirements import logical_lines
-from gpuenv.formats.writers import dockerfile_ending
+from gpuenv.formats.edits import lost_from_project, lost_lines
+from gpuenv.formats.header import Header, read_header
 from gpuenv.plan import Plan
-from gpuenv.text import listing
+from gpuenv.target import PythonVersion
+from gpuenv.text import listing, redact
 
 FORMATS = ("requirements", "pylock", "uv", "conda", "dockerfile")
 _PYLOCK_NAME = re.compile(r"pylock(\.[^.]+)?\.toml")
-# How each line starts that a tool, rather than a person, puts in a file of that format.
-_LOCK_LINES = {
-    "requirements": r"[\w.-]+(\[[\w, .-]*\])? *(==|@)|-(?!r|-requirement|c|-constraint)|\.*/|\.$|[\w+]+://|file:",
-    "conda": r"name:|channels:|dependencies:|- (conda-forge$|python[=-]|pip:?$|[\"']|--|\S+(==| @ ))",
-    "dockerfile": r"FROM (--platform=\S+ )?python:[\d.]+$|ENV NVIDIA_DRIVER_CAP|WORKDIR /app$"
-    r'|COPY \[("[^"]*"), \2\]$|RUN .*pip install .*--no-deps .*requirements\.txt$',
-}
+_LINES_SHOWN = 20
+_FORCE = "to overwrite it all the same, add `--force`"
 
 
 def choose_destination(path: Path | None, named: str | None) -> tuple[Path | None, str]:
@@ -61,22 +55,37 @@ def _format_of_name(name: str) -> str:
     return "dockerfile" if re.search(r"(^|\.)(docker|container)file($|[.-])", name) else "requirements"
 
 
-def existing_text(path: Path | None, kind: str, inputs: Sequence[Path]) -> str:
-    """What is at `path` now. Raises where replacing it would lose something that a person wrote."""
+def existing_text(path: Path | None) -> str:
+    """Return what is at `path` now."""
     if path is not None and os.path.isdir(path):
         raise InputError(f"{path} is a folder", hints=["give `-o` the name of a file"])
-    if path is None or not os.path.isfile(path):
-        return ""
-    text = read_to_edit(path)
-    ours = "# /// gpuenv" in text
-    if not ours and text.strip():
-        if any(os.path.isfile(other) and path.samefile(other) for other in inputs):
-            raise _would_replace(path, "is one of its inputs")
-        if kind in ("conda", "dockerfile") or (kind == "pylock" and "lock-version" not in text):
-            raise _would_replace(path, "gpuenv did not write")
-    if not (ours and kind == "requirements") and (line := _written_by_hand(text, kind)):
-        raise _would_replace(path, f"has a line that a lock cannot keep: `{line[:100]}`")
-    return text
+    return read_to_edit(path) if path is not None and os.path.isfile(path) else ""
+
+
+def require_replaceable(path: Path, text: str, kind: str, inputs: Sequence[Path]) -> None:
+    """Raise for a file that is plainly not an earlier lock, before anything is resolved."""
+    if "# /// gpuenv" in text or not text.strip():
+        return
+    if any(os.path.isfile(other) and path.samefile(other) for other in inputs):
+        raise _would_replace(f"{path}, which is one of its inputs", text)
+    if kind != "requirements":
+        raise _would_replace(f"{path}, which gpuenv did not write", text)
+
+
+def require_nothing_lost(path: Path, old: str, new: str, kind: str) -> None:
+    """Raise if `old` holds something that a person wrote, and `new` does not."""
+    header = None
+    with contextlib.suppress(InputError):
+        header = read_header(old, path)
+    if header is None and "# /// gpuenv" in old:  # damaged, as by a git merge
+        header = Header(kind, "", PythonVersion(3, 0))
+    lost = lost_from_project(old, header, new) if kind == "uv" else lost_lines(old, header, new, kind)
+    if lost:
+        raise InputError(
+            f"the lock would drop this from {path}:",
+            details=_first_lines(lost),
+            hints=["move it to the lock's inputs, or choose another name for the lock", _FORCE],
+        )
 
 
 def read_to_edit(path: Path) -> str:
@@ -88,21 +97,22 @@ def read_to_edit(path: Path) -> str:
     return text
 
 
-def _would_replace(path: Path, why: str) -> InputError:
+def _would_replace(what: str, text: str) -> InputError:
     return InputError(
-        f"the lock would replace {path}, which {why}",
-        hints=["choose another name for the lock, or move that file away"],
+        f"the lock would replace {what}",
+        details=_first_lines([line for line in text.splitlines() if line.strip()]),
+        hints=["choose another name for the lock", _FORCE],
     )
 
 
-def _written_by_hand(text: str, kind: str) -> str | None:
-    if kind not in _LOCK_LINES:
-        return None
-    if kind == "dockerfile":
-        text = text.removesuffix(dockerfile_ending(text))
-        text = re.sub(rf"(?ms)^COPY <<'{DOCKER_HEREDOC}'.*?^{DOCKER_HEREDOC}$", "", text)
-    lines = (line for _, line in logical_lines(text) if not re.match(r"[<=>|]{7}", line))  # git's marks
-    return next((line for line in lines if not re.match(_LOCK_LINES[kind], line)), None)
+def _first_lines(lines: Sequence[str]) -> list[str]:
+    shown = [redact(line)[:200] for line in lines[:_LINES_SHOWN]]
+    return shown if len(lines) == len(shown) else [*shown, f"and {len(lines) - len(shown)} more lines"]
+
+
+def recorded_header(path: Path | None) -> Header | None:
+    """Return the header of the lock at `path`, if there is one."""
+    return read_header(read_text(path), path) if path and os.path.isfile(path) else None
 
 
 def part_labels(plans: Sequence[Plan]) -> list[str]:
@@ -122,7 +132,7 @@ def part_path(path: Path, label: str) -> Path:
 
 def is_own_lock(path: Path) -> bool:
     try:
-        return os.path.isfile(path) and read_header(read_text(path), path) is not None
+        return recorded_header(path) is not None
     except InputError:
         return False
 

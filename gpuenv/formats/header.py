@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 MAX_NAMES_PER_KIND = 8
 TITLE = "# Locked by gpuenv."
 
+_UNNAMED = "the lock's machine"
+_MAX_COUNT = 100_000
 _OPENING, _CLOSING = "# /// gpuenv", "# ///"
 _BLOCK = re.compile(rf"(?m)^[ \t]*{_OPENING}[ \t]*\n((?:[ \t]*(?:#.*)?\n)*?)[ \t]*{_CLOSING}[ \t]*$\n?")
 
@@ -46,6 +48,10 @@ class Header:
     parts: Sequence[str] = ()
     edits: Mapping[str, Sequence[str]] = field(default_factory=dict)
     """In a pyproject.toml, the entries that gpuenv added, so that it can take them out again."""
+    contents: Sequence[str] = ()
+    """The names of the hashed pins, and each other line, that gpuenv wrote."""
+    fleet: tuple[Machine, ...] = ()
+    """When read, as many of each of `machines` as were recorded."""
 
 
 def toml_value(value: object) -> str:
@@ -90,7 +96,9 @@ def _machine_table(alike: Sequence[Machine]) -> dict[str, Any]:
     first, driver = alike[0], alike[0].driver
     gpus = sorted({(str(gpu.capability or ""), gpu.name) for gpu in first.gpus})
     return {
-        "names": sorted({machine.name for machine in alike if not machine.local})[:MAX_NAMES_PER_KIND],
+        "names": sorted({machine.name for machine in alike if not machine.local} - {_UNNAMED})[
+            :MAX_NAMES_PER_KIND
+        ],
         "count": len(alike) > 1 and len(alike),
         "gpus": [{"name": name, "capability": capability} for capability, name in gpus],
         "driver": driver and driver.version and str(driver.version),
@@ -121,6 +129,12 @@ def header_lines(header: Header, advice: Sequence[str]) -> list[str]:
     # pip takes `coding:` in the first two lines for an encoding, so those hold nobody else's text.
     prose = [f"# {line.encode('unicode_escape').decode()}".rstrip() for line in advice]
     return [TITLE, "#", *prose, "#", _OPENING, *(f"# {line}" for line in toml_lines(table)), _CLOSING]
+
+
+def with_contents(text: str, contents: Sequence[str]) -> str:
+    """Return a new lock's `text` with `contents` added to its header."""
+    lines = "".join(f"# {line}\n" for line in toml_lines({"contents": contents}))
+    return text.replace(f"\n{_CLOSING}\n", f"\n{lines}{_CLOSING}\n", 1)
 
 
 def without_header(text: str) -> str:
@@ -184,7 +198,15 @@ def _from_table(table: Mapping[str, Any]) -> Header:
         options=list(map(_text, table.get("options", ()))),
         parts=list(map(_text, table.get("parts", ()))),
         edits={key: list(map(_text, entries)) for key, entries in table.get("edits", {}).items()},
+        contents=list(map(_text, table.get("contents", ()))),
+        fleet=tuple(machine for kind in table["machines"] for machine in _all_of_kind(kind)),
     )
+
+
+def _all_of_kind(table: Mapping[str, Any]) -> list[Machine]:
+    machine = _machine(table)
+    named = [machine.renamed(name) for name in table.get("names", ())]
+    return named + [machine.renamed(_UNNAMED)] * (min(table.get("count", 1), _MAX_COUNT) - len(named))
 
 
 def _machine(table: Mapping[str, Any]) -> Machine:

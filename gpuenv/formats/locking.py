@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,9 +14,18 @@ from packaging.specifiers import SpecifierSet
 
 from gpuenv.errors import InputError, NoSolutionError
 from gpuenv.formats import writers
-from gpuenv.formats.destination import existing_text, is_own_lock, part_labels, part_path, write_together
+from gpuenv.formats.destination import (
+    existing_text,
+    is_own_lock,
+    part_labels,
+    part_path,
+    require_nothing_lost,
+    require_replaceable,
+    write_together,
+)
 from gpuenv.formats.draft import Draft
-from gpuenv.formats.header import Header, header_lines, read_header
+from gpuenv.formats.edits import contents_of
+from gpuenv.formats.header import Header, header_lines, read_header, with_contents
 from gpuenv.formats.inputs import Inputs
 from gpuenv.formats.locations import portable_path
 from gpuenv.formats.lockfile import Lock, describe_machine, lock_for, part_paths
@@ -49,6 +58,8 @@ class LockJob:
     upgrade: bool = False
     upgrades: Sequence[Wish] = ()
     wheelhouse: Path | None = None
+    force: bool = False
+    """Whether to overwrite what a person wrote."""
 
 
 class Locked(NamedTuple):
@@ -79,15 +90,25 @@ def make_locks(job: LockJob, target: Target, client: IndexClient) -> list[Locked
     drafts = [_draft(job, plan, label, target, client) for plan, label in zip(plans, labels, strict=True)]
     locks = []
     for plan, draft in zip(plans, drafts, strict=True):
-        old = existing if draft.path == job.path else existing_text(draft.path, job.kind, job.inputs.paths)
+        old = existing if draft.path == job.path else _replaceable_text(job, draft.path)
         locks.append(Locked(plan, draft.path, _render(job.kind, draft, old or existing)))
+    texts = {lock.path: lock.text for lock in locks if lock.path}
+    if job.path and len(locks) > 1:
+        texts[job.path] = _list_of_parts(locks, job.kind, drafts[0].command)
+    stale = _stale_parts(job.path, existing, texts) if job.path else []
+    if not job.force:
+        for path in [*texts, *stale]:
+            require_nothing_lost(path, existing_text(path), "\n".join(texts.values()), job.kind)
     for plan, draft in zip(plans, drafts, strict=True):
         if draft.wheelhouse:
             from gpuenv.formats.prebuilding import fill_with_builds
 
             fill_with_builds(plan, draft.wheelhouse, client)
-    if job.path:
-        _write(job.path, job.kind, existing, locks, drafts[0].command)
+    if job.kind == "uv" and job.path and b"\r\n" in job.path.read_bytes():
+        texts[job.path] = texts[job.path].replace("\n", "\r\n")
+    write_together(texts)
+    for path in stale:
+        path.unlink()
     return locks
 
 
@@ -107,10 +128,17 @@ def _check_job(job: LockJob) -> str:
                 f"{job.path} is the wheelhouse's own file", hints=["choose another name for the lock"]
             )
     if job.kind != "uv":
-        return existing_text(job.path, job.kind, job.inputs.paths)
+        return _replaceable_text(job, job.path)
     from gpuenv.formats.uv_project import read_editable_project
 
     return read_editable_project(job.path or Path("pyproject.toml"))
+
+
+def _replaceable_text(job: LockJob, path: Path | None) -> str:
+    text = existing_text(path)
+    if path and not job.force:
+        require_replaceable(path, text, job.kind, job.inputs.paths)
+    return text
 
 
 def _warn_about_python(inputs: Inputs, target: Target, client: IndexClient) -> None:
@@ -209,36 +237,34 @@ def _portable_word(word: str) -> str:
 
 
 def _render(kind: str, draft: Draft, existing: str) -> str:
-    if kind == "pylock":
-        from gpuenv.formats.pylock_writer import pylock_text
-
-        return pylock_text(draft)
     if kind == "uv":
         from gpuenv.formats.uv_project import uv_project_text
 
         return uv_project_text(draft, existing)
+    text = _whole_lock(kind, draft, existing)
+    ending = writers.dockerfile_ending(existing) if kind == "dockerfile" else ""
+    return with_contents(text, contents_of(text, kind)) + ending
+
+
+def _whole_lock(kind: str, draft: Draft, existing: str) -> str:
+    if kind == "pylock":
+        from gpuenv.formats.pylock_writer import pylock_text
+
+        return pylock_text(draft)
     if kind == "conda":
         renamed = re.search(r"(?m)^name:\s*[\"']?([\w.-]+)", existing)
         return writers.conda_text(draft, renamed[1] if renamed else "gpuenv")
     if kind == "dockerfile":
-        return writers.dockerfile_text(draft, writers.dockerfile_ending(existing))
+        return writers.dockerfile_text(draft)
     return writers.requirements_text(draft)
 
 
-def _write(path: Path, kind: str, existing: str, locks: Sequence[Locked], command: str) -> None:
-    texts = {lock.path: lock.text for lock in locks if lock.path}
-    if len(locks) > 1:
-        texts[path] = _list_of_parts(locks, kind, command)
-    elif kind == "uv" and existing and b"\r\n" in path.read_bytes():
-        texts[path] = texts[path].replace("\n", "\r\n")
-    earlier_parts = []
+def _stale_parts(path: Path, existing: str, written: Collection[Path]) -> list[Path]:
+    """Return the locks of an earlier `--split` that are no longer needed."""
     with contextlib.suppress(InputError):
         if header := read_header(existing, path):
-            earlier_parts = part_paths(path, header)
-    write_together(texts)
-    for part in earlier_parts:
-        if part not in texts and is_own_lock(part):
-            part.unlink()
+            return [part for part in part_paths(path, header) if part not in written and is_own_lock(part)]
+    return []
 
 
 def _list_of_parts(locks: Sequence[Locked], kind: str, command: str) -> str:

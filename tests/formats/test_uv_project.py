@@ -88,7 +88,7 @@ def test_the_authors_build_is_replaced_where_it_does_not_run(gpuenv, write, warm
         "pyproject.toml",
         (project + settings.format(url=f"{warm_indexes.torch_url}/cu128")).replace("\n", "\r\n"),
     )
-    result = gpuenv("lock", *GTX_1080)
+    result = gpuenv("lock", *GTX_1080, "--force")
     assert result.code == 0
     assert "override-dependencies" in result.err
     packages = synced()

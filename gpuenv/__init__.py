@@ -1,12 +1,11 @@
 """Choose, lock and install a PyTorch stack that runs on your GPUs. docs/api.md describes what is exported."""
 
-from typing import TYPE_CHECKING
-
 from gpuenv._version import __version__
-from gpuenv.errors import GpuenvError, InputError, NetworkError, NoSolutionError, ProblemError, ToolError
 
+TYPE_CHECKING = False  # `typing` is slow to import, and Ctrl-C cannot be caught yet
 if TYPE_CHECKING:
     from gpuenv.api import Gpu, Machine, Package, Plan, detect, resolve
+    from gpuenv.errors import GpuenvError, InputError, NetworkError, NoSolutionError, ProblemError, ToolError
 
 __all__ = [
     "Gpu",
@@ -30,6 +29,6 @@ if not TYPE_CHECKING:
         """The API is imported on first use, so that the command line does not pay for it."""
         if name not in __all__:
             raise AttributeError(f"module 'gpuenv' has no attribute {name!r}")
-        from gpuenv import api
+        from importlib import import_module
 
-        return getattr(api, name)
+        return getattr(import_module("gpuenv.errors" if name.endswith("Error") else "gpuenv.api"), name)

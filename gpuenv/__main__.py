@@ -1,3 +1,14 @@
-from gpuenv.cli.main import main
+"""The entry point. It imports nothing before it can catch Ctrl-C."""
 
-main()
+
+def main() -> None:
+    try:
+        from gpuenv.cli import main as program
+
+        program.main()
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None
+
+
+if __name__ == "__main__":
+    main()

@@ -1,5 +1,6 @@
-"""The entry point. Only the command that was asked for is imported, which keeps start-up short."""
+"""The program. Only the command that was asked for is imported, which keeps start-up short."""
 
+import atexit
 import gc
 import os
 import signal
@@ -66,6 +67,10 @@ def _say_last(text: str) -> None:
 
 
 def main() -> None:
+    code: int | None = None
+    # Registered first, so it runs last. Requests that nobody waits for may still be inside OpenSSL, which
+    # an ordinary exit tears down under them.
+    atexit.register(lambda: code is None or os._exit(code))
     gc.set_threshold(200_000)  # imports and index pages make many objects and almost no garbage
     for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
         if getattr(sys, name) is None:  # closed by whoever started us
@@ -76,5 +81,4 @@ def main() -> None:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)  # nothing is left to undo
     _say_last("")
-    gc.freeze()  # spares the last collection, at exit
     sys.exit(code)

@@ -1,8 +1,10 @@
 """Which servers are trusted, and the TLS settings that all connections share."""
 
+import atexit
 import os
 import re
 import ssl
+import threading
 from contextlib import suppress
 
 import certifi
@@ -13,6 +15,10 @@ from gpuenv.index.model import Sources
 from gpuenv.index.tasks import Once
 from gpuenv.index.urls import origin
 
+# At exit OpenSSL frees its locks, and a thread that is still reading certificates would crash the program.
+_LOADING = threading.Lock()
+atexit.register(_LOADING.acquire, timeout=10)
+
 
 class Contexts:
     def __init__(self, sources: Sources) -> None:
@@ -21,7 +27,11 @@ class Contexts:
 
     def for_url(self, url: str) -> ssl.SSLContext:
         checked = not is_trusted(url, self._sources)
-        return self._once(checked, _tls_context, self._sources, checked)
+        return self._once(checked, self._load, checked)
+
+    def _load(self, checked: bool) -> ssl.SSLContext:
+        with _LOADING:
+            return _tls_context(self._sources, checked)
 
 
 def is_trusted(url: str, sources: Sources) -> bool:

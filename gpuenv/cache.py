@@ -17,7 +17,7 @@ from gpuenv.files import write_atomic
 from gpuenv.folders import cache_home, is_writable
 
 ENTRY_SUFFIX = ".entry"
-_FORMAT = b"gpuenv-1"
+_FORMAT = b"gpuenv-2"
 
 
 def _wanted_dir() -> Path:

@@ -19,7 +19,10 @@ if TYPE_CHECKING:
 INDEX = "index"
 PARTS = (INDEX, "builds", "toolchains", "sources")
 
-_CHANGEABLE_KINDS = ("hashes", "sizes", "resolutions", "variant-folders", "git-refs", "source-hashes")
+_CHANGEABLE_KINDS = (
+    *("hashes", "sizes", "unchecked-metadata", "resolutions"),
+    *("variant-folders", "git-refs", "source-hashes"),
+)
 _INDEX_FILE = rf"[0-9a-f]{{32}}{re.escape(cache.ENTRY_SUFFIX)}"
 _STORED_FOLDER = r"[A-Za-z0-9.-]*-[0-9a-f]{20}"
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable
@@ -14,7 +15,7 @@ from gpuenv.errors import NetworkError
 from gpuenv.index import faults, tasks
 from gpuenv.index.faults import FetchError
 from gpuenv.index.model import DistFile, Metadata, Sources
-from gpuenv.index.page_cache import FRESH_SECONDS, Page, load_page, read_local_page
+from gpuenv.index.page_cache import ACCEPT, FRESH_SECONDS, Page, load_page, read_local_page
 from gpuenv.index.pages import MAX_PAGE_BYTES, normalize
 from gpuenv.index.ranges import HttpFile, LocalFile, RemoteFile, remote_size
 from gpuenv.index.transport import Transport
@@ -29,6 +30,8 @@ __all__ = ["IncompleteListingError", "IndexClient", "RemoteFile"]
 
 T = TypeVar("T")
 METADATA, HASHES, SIZES = "metadata", "hashes", "sizes"
+UNCHECKED_METADATA = "unchecked-metadata"
+"""From metadata files without a listed hash; `cache refresh` forgets it."""
 _LOCAL_REQUIREMENT = r"(?i)[^@;]*@(?!\s*(?:(?:git\+)?https?|git\+ssh)://)"
 
 
@@ -81,6 +84,17 @@ class IndexClient:
         if is_local(url):
             return self._page(url)
         return self.once(("refresh", url), lambda: load_page(self._transport, url, refresh=True))
+
+    def has_whole_page(self, url: str) -> bool:
+        """Whether a page exists; a cut one is an error. Only one without a marked end is read."""
+        if is_local(url):
+            return self._page(url).status == 200
+        with self._transport.request(
+            self._address(url), {"Accept": ACCEPT, "Accept-Encoding": "gzip"}
+        ) as response:
+            if response.has_known_end or response.status != 200:
+                return response.status == 200
+        return self.refresh(url).status == 200
 
     def metadata(self, file: DistFile) -> Metadata:
         """Without the requirements by which a remote file would have a local one read, or built."""
@@ -188,7 +202,8 @@ class IndexClient:
     def _metadata(self, file: DistFile) -> Metadata:
         url = self._address(file.url)
         key = f"{url.partition('?')[0] if file.sha256 else url} {file.sha256}"
-        if not is_local(url) and (kept := cache.load(METADATA, key)):
+        kind = UNCHECKED_METADATA if file.has_metadata and not file.metadata_sha256 else METADATA
+        if not is_local(url) and (kept := cache.load(METADATA, key) or cache.load(UNCHECKED_METADATA, key)):
             return Metadata(tuple(kept[0]), kept[1])
         from gpuenv.index.metadata import MAX_METADATA_BYTES, parse_metadata, wheel_metadata
 
@@ -196,14 +211,17 @@ class IndexClient:
         if file.has_metadata and not is_local(url):
             path, mark, query = url.partition("?")
             reply = self._transport.fetch(f"{path}.metadata{mark}{query}", limit=MAX_METADATA_BYTES)
-            metadata = parse_metadata(reply.body) if reply.status == 200 else None
+            is_whole = reply.has_known_end
+            if file.metadata_sha256:
+                is_whole = hashlib.sha256(reply.body).hexdigest() == file.metadata_sha256
+            metadata = parse_metadata(reply.body) if reply.status == 200 and is_whole else None
         if metadata is None:
             if not file.is_wheel:
-                raise FetchError(url, "the index has no metadata for this source package", hints=[])
+                raise FetchError(url, "the index has no intact metadata for this source package", hints=[])
             with self.open(url, file.size) as wheel:
                 metadata = wheel_metadata(wheel)
         if not is_local(url) and not any(redact(line) != line for line in metadata.requires_dist):
-            cache.store(METADATA, key, metadata)
+            cache.store(kind, key, metadata)
         return metadata
 
     def _size(self, url: str) -> int | None:

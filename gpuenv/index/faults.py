@@ -47,6 +47,15 @@ class TimedOutError(TransientError):
     pass
 
 
+class CutShortError(TransientError):
+    def __init__(self, url: str) -> None:
+        super().__init__(
+            url,
+            "the page may be cut short: neither its length nor its text marks its end",
+            hints=["try again; if it persists, have the server or the proxy send Content-Length"],
+        )
+
+
 class UnreachableError(TransientError):
     """No connection could be made."""
 

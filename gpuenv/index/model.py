@@ -26,6 +26,7 @@ class DistFile(NamedTuple):
     yanked: bool = False
     has_metadata: bool = False
     """Whether `url + ".metadata"` is advertised (PEP 658)."""
+    metadata_sha256: str | None = None
 
     @property
     def is_wheel(self) -> bool:

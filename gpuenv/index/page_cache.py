@@ -12,7 +12,14 @@ from gpuenv.files import read_past
 from gpuenv.index import faults
 from gpuenv.index.faults import FetchError
 from gpuenv.index.model import DistFile
-from gpuenv.index.pages import MAX_PAGE_BYTES, Listing, NotAnIndexError, list_folder, parse_page
+from gpuenv.index.pages import (
+    MAX_PAGE_BYTES,
+    Listing,
+    NotAnIndexError,
+    list_folder,
+    parse_page,
+    shows_its_end,
+)
 from gpuenv.index.transport import Reply, Transport
 from gpuenv.index.urls import local_path
 from gpuenv.text import redact
@@ -20,7 +27,7 @@ from gpuenv.text import redact
 PAGES = "pages"
 FRESH_SECONDS = 600
 MISSING_FRESH_SECONDS = 60
-_ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
+ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 
 
 class Page(NamedTuple):
@@ -83,11 +90,12 @@ def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: b
     ):
         return kept
     try:
-        reply = transport.fetch(
-            url, {"Accept": _ACCEPT, **(kept.validators if kept else {})}, limit=MAX_PAGE_BYTES, quick=quick
-        )
+        headers = {"Accept": ACCEPT, **(kept.validators if kept else {})}
+        reply = transport.fetch(url, headers, limit=MAX_PAGE_BYTES, quick=quick, is_whole=shows_its_end)
         blocked = reply.status == 403 and (login is not None or not faults.means_missing(reply.body))
-        if blocked and kept and kept.status == 200:
+        # A rejected password must not let a public namesake in.
+        is_rejected = blocked and login is not None and not faults.means_missing(reply.body)
+        if is_rejected or (blocked and kept and kept.status == 200):
             raise faults.status_error(url, reply.status)
         page = _page(url, reply, kept)
     except FetchError as error:

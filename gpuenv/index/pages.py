@@ -47,7 +47,8 @@ class _Link(NamedTuple):
     upload_time: str | None = None
     requires_python: str | None = None
     yanked: bool = False
-    has_metadata: bool = False
+    metadata: str | None = None
+    """What the page says of the metadata file (PEP 658): `true`, `false` or a hash."""
 
 
 @lru_cache(maxsize=4096)
@@ -91,6 +92,17 @@ def parse_page(body: bytes, url: str) -> Listing:
     return listing
 
 
+def shows_its_end(body: bytes) -> bool:
+    """Whether the text alone proves that a page is whole. Any first part of a list of links looks whole."""
+    if not body.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+        return re.search(rb"(?i)</(?:body|html)\s*>", body) is not None
+    try:
+        json.loads(body)
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def list_folder(folder: Path) -> Listing:
     with os.scandir(folder) as entries:
         files = sorted((entry for entry in entries if entry.is_file()), key=lambda entry: entry.name)
@@ -119,9 +131,8 @@ def _html_links(text: str, url: str) -> tuple[str, list[_Link]]:
             base = base or (href and _joined(url, href))  # as in a browser, only the first counts
         elif usual := as_usual(inside):
             href, uploaded, python, core, dist_info = usual.groups()
-            has_metadata = (core or dist_info or "false") != "false"
             href, python = unescape(href).strip(), python and unescape(python)
-            links.append(_Link(href, None, None, None, uploaded, python, False, has_metadata))
+            links.append(_Link(href, None, None, None, uploaded, python, False, core or dist_info))
         else:
             links.append(_anchor(_attributes(inside)))
     return base or url, links
@@ -142,8 +153,7 @@ def _anchor(found: dict[str, str]) -> _Link:
         upload_time=found.get("data-upload-time"),
         requires_python=unescape(found.get("data-requires-python", "")),
         yanked="data-yanked" in found,
-        has_metadata=found.get("data-core-metadata", found.get("data-dist-info-metadata"))
-        not in (None, "false"),
+        metadata=found.get("data-core-metadata", found.get("data-dist-info-metadata")),
     )
 
 
@@ -161,10 +171,16 @@ def _json_links(text: str) -> Iterator[_Link]:
                 _typed(file.get("upload-time"), str),
                 _typed(file.get("requires-python"), str),
                 bool(file.get("yanked")),
-                file.get("core-metadata", file.get("dist-info-metadata")) not in (None, False),
+                _json_metadata(file.get("core-metadata", file.get("dist-info-metadata"))),
             )
     except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
         raise NotAnIndexError from error
+
+
+def _json_metadata(value: Any) -> str:
+    if isinstance(value, dict) and "sha256" in value:
+        return f"sha256={value['sha256']}"
+    return "false" if value in (None, False) else "true"
 
 
 def _typed(value: Any, kind: type) -> Any:
@@ -197,6 +213,7 @@ def _listing(links: Iterable[_Link], base: str, local: bool) -> Listing:
         if not (root := folders[key]) or not root.startswith(schemes):
             continue
         digest = hash_in(f"sha256={link.sha256}" if link.sha256 else fragment)
+        metadata_digest = hash_in(link.metadata or "")
         listing.setdefault(identity[0], []).append(
             DistFile(
                 filename,
@@ -207,7 +224,8 @@ def _listing(links: Iterable[_Link], base: str, local: bool) -> Listing:
                 link.upload_time,
                 link.requires_python or None,
                 link.yanked,
-                link.has_metadata,
+                link.metadata not in (None, "false"),
+                metadata_digest[1].lower() if metadata_digest else None,
             )
         )
     return listing

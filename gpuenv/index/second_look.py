@@ -1,12 +1,11 @@
 """uv takes some faults for missing packages and quietly chooses others. Our own client looks again."""
 
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection
 
 from gpuenv.errors import NetworkError
 from gpuenv.index.client import IndexClient
-from gpuenv.index.faults import InterceptedError, TransientError, status_error
+from gpuenv.index.faults import CutShortError, InterceptedError, TransientError, status_error
 from gpuenv.index.pages import normalize
 from gpuenv.index.urls import project_page
 
@@ -18,7 +17,7 @@ _BY_URL = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)\S* @ "
 _UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
 
 
-def look_again(client: IndexClient, log: str, chosen: Iterable[str] = ()) -> None:
+def look_again(client: IndexClient, log: str, chosen: Collection[str] = ()) -> None:
     """Raise, or add to `client.doubts`, where a fault shaped the outcome of a `uv pip compile`.
 
     `log` is its standard error under `UV_LOG`, and `chosen` the packages that it took from an index.
@@ -34,9 +33,25 @@ def look_again(client: IndexClient, log: str, chosen: Iterable[str] = ()) -> Non
     pending += [client.submit(_read_release, client, *releases) for releases in unreadable.items()]
     if sources.find_links or (sources.extra_index_urls and not sources.first_index):
         pending += [client.submit(_ask_rivals, client, name) for name in chosen]
+    # uv takes the first part of a page for all of it. Under TLS, a connection that breaks is an error to it.
+    if any(url and url.startswith("http:") for url in (*sources.extra_index_urls, sources.index_url)):
+        pending += [
+            client.submit(client.once, ("whole", name), _check_pages, client, name) for name in chosen
+        ]
     for future in pending:
-        with suppress(TransientError):  # uv stops at these itself, so it did not meet them
+        try:
             future.result()
+        except CutShortError:
+            raise
+        except TransientError:  # uv stops at the others itself, so it did not meet them
+            continue
+
+
+def _check_pages(client: IndexClient, name: str) -> None:
+    sources = client.sources
+    for index in filter(None, (*sources.extra_index_urls, sources.index_url)):
+        if client.has_whole_page(project_page(index, normalize(name))) and sources.first_index:
+            break
 
 
 def _ask_every_index(client: IndexClient, name: str) -> None:

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from urllib.parse import urljoin
@@ -56,6 +56,7 @@ class Reply(NamedTuple):
     status: int
     headers: Mapping[str, str]
     body: bytes
+    has_known_end: bool
 
 
 class Response:
@@ -67,8 +68,13 @@ class Response:
         self.headers: Mapping[str, str] = raw.headers
         length = raw.headers.get("Content-Length", "")
         self.length = int(length) if length.isdecimal() and len(length) < 20 else None
+        self.has_known_end = (
+            self.length is not None or "chunked" in raw.headers.get("Transfer-Encoding", "").lower()
+        )
+        """False where the body ends with the connection, so that a cut looks like the end."""
         self.raw = raw
         self._timeout = timeout
+        self._reading: Future[bytes] | None = None
 
     def chunks(self, *, decode: bool = False) -> Iterator[bytes]:
         from gpuenv.index.connections import FAULTS, translate
@@ -81,21 +87,35 @@ class Response:
 
     def read(self, limit: int) -> bytes:
         """The body, decompressed, unless it passes `limit` or merely trickles in."""
+        started = time.monotonic()
+        self._reading = pending = submit(self._read, limit)
+        # A single read can last for ever, on a server that drips bytes which decode to nothing.
+        while not pending.done():
+            left = started + self._timeout + self.raw.tell() / SLOWEST_BYTES_PER_SECOND - time.monotonic()
+            if left <= 0:
+                raise TimedOutError(
+                    self.url, f"no answer within {self._timeout:g} s, or it arrives too slowly"
+                )
+            wait([pending], left)
+        return pending.result()
+
+    def _read(self, limit: int) -> bytes:
         too_large = faults.too_large_error(self.url, limit)
         if (self.length or 0) > limit:
             raise too_large
-        body, started = bytearray(), time.monotonic()
+        body = bytearray()
         for chunk in self.chunks(decode=True):
             body += chunk
             if len(body) > limit:
                 raise too_large
-            if time.monotonic() - started > self._timeout + len(body) / SLOWEST_BYTES_PER_SECOND:
-                raise TimedOutError(self.url, "the answer arrives too slowly")
         return bytes(body)
 
     def close(self) -> None:
         """Give the connection back; one whose body was left half-read, or is long, is dropped instead."""
-        if self.raw.tell() == 0 and self.length is not None and self.length <= _SKIPPED_BYTES:
+        if self._reading and not self._reading.done():
+            with suppress(OSError, RuntimeError, ValueError):
+                self.raw.shutdown()  # closing would wait for the thread that reads
+        elif self.raw.tell() == 0 and self.length is not None and self.length <= _SKIPPED_BYTES:
             with suppress(FetchError):
                 next(self.chunks(), None)
         self.raw.close()
@@ -125,13 +145,25 @@ class Transport:
             self.reporter.warn(message)
 
     def fetch(
-        self, url: str, headers: Mapping[str, str] | None = None, *, limit: int, quick: bool = False
+        self,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        limit: int,
+        quick: bool = False,
+        is_whole: Callable[[bytes], bool] | None = None,
     ) -> Reply:
-        """The whole answer, whatever its status, after trying again where that may help."""
+        """The whole answer, whatever its status, after trying again where that may help.
+
+        `is_whole` judges a body whose end the server does not mark.
+        """
 
         def attempt() -> Reply:
             with self.request(url, {"Accept-Encoding": "gzip", **(headers or {})}, quick=quick) as response:
-                return Reply(response.url, response.status, response.headers, response.read(limit))
+                body = response.read(limit)
+            if is_whole and response.status == 200 and not (response.has_known_end or is_whole(body)):
+                raise faults.CutShortError(url)
+            return Reply(response.url, response.status, response.headers, body, response.has_known_end)
 
         return self.retrying(url, attempt, quick=quick)
 
@@ -216,18 +248,16 @@ class Transport:
         started = time.monotonic()
         with self._counting:
             self.traffic.requests += 1
-        if quick:  # a name lookup, or a host with many addresses, can outlast any socket's time-out
+        # A name lookup, a host with many addresses or dripping headers can outlast any socket's time-out.
+        with nullcontext() if quick else self._slots:
             asked = threading.Event()
             pending = submit(connections.get, *arguments, asked)
             pending.add_done_callback(lambda _: asked.set())
-            if not asked.wait(self._quick_seconds):
+            if not asked.wait(self._quick_seconds if quick else None):
                 raise TimedOutError(url, f"no connection within {self._quick_seconds:g} s")
             if not wait([pending], timeout + 1).done:
                 raise TimedOutError(url, f"no answer within {timeout:g} s")
             response = Response(url, pending.result(), timeout)
-        else:
-            with self._slots:
-                response = Response(url, connections.get(*arguments), timeout)
         try:
             yield response
         finally:

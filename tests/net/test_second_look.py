@@ -7,7 +7,7 @@ import pytest
 from gpuenv.errors import NetworkError
 from gpuenv.index.second_look import UV_LOG, look_again
 from gpuenv.tools import run_uv
-from tests.support.servers import sign_in_page, status
+from tests.support.servers import serve, sign_in_page, status, without_length
 from tests.support.wheels import make_wheel, write_wheel
 
 
@@ -31,14 +31,23 @@ def compiled(client, requirements="demo"):
         sys.executable,
     ]
     done = run_uv(command, client.sources, stdin=requirements, environment=UV_LOG)
-    look_again(client, done.stderr, [pin.partition("==")[0] for pin in done.stdout.split()])
+    look_again(client, done.stderr, [pin.partition("==")[0] for pin in done.stdout.split() if "==" in pin])
     return done.stdout.split()
 
 
-def test_without_a_fault_nothing_is_asked(connect):
-    client = connect()
-    assert compiled(client) == ["demo==2.0", "dep==2.0"]
+def test_without_a_fault_nothing_is_asked(connect, certificates, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificates[0]))
+    with serve(certificates[1]) as secure:
+        secure.publish(*make_wheel("demo", "1.0"))
+        client = connect(index_url=secure.index_url)
+        assert compiled(client) == ["demo==1.0"]
     assert (client.traffic.requests, client.doubts) == (0, [])
+
+
+def test_a_page_that_uv_got_cut_short_is_an_error(server, connect):
+    server.fail_always("/simple/dep/", without_length(until=b"\n"))
+    with pytest.raises(NetworkError, match="cut short"):
+        compiled(connect())
 
 
 def test_neither_python_nor_a_file_given_by_url_is_looked_for_on_an_index(server, connect, tmp_path):
@@ -106,3 +115,12 @@ def test_a_private_name_stays_with_the_first_index(server, other, connect, monke
     with pytest.raises(NetworkError, match="403 Forbidden"):
         compiled(connect())
     assert server.paths("/simple/dep/") == []
+
+
+def test_a_rejected_password_does_not_let_a_namesake_in(other, connect):
+    other.fail_always("/simple/dep/", status(403))
+    private = [other.with_login(other.index_url, "me:expired")]
+    with pytest.raises(NetworkError, match="403 Forbidden"):
+        compiled(connect(extra_index_urls=private))
+    with pytest.raises(NetworkError, match="403 Forbidden"):
+        connect(extra_index_urls=private).project("dep")

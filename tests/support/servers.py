@@ -90,6 +90,20 @@ def cut_after(count, *, reset=False):
     return fault
 
 
+def without_length(until=None):
+    """A fault: only the closing of the connection ends the body, which stops before the text `until`."""
+
+    def fault(handler, answer):
+        handler.send_response(answer.status)
+        for name, value in answer.headers.items():
+            handler.send_header(name, str(value))
+        handler.end_headers()
+        handler.wfile.write(answer.body[: until and answer.body.index(until)])
+        handler.close_connection = True
+
+    return fault
+
+
 def trickle(seconds_per_byte):
     def fault(handler, answer):
         handler.deliver(answer, 0)

@@ -96,7 +96,7 @@ class Project:
             return ast.Module([], [])
 
     def _literal(self, node: ast.expr | None, depth: int = 0) -> Any:
-        """The value of constants, lists, sums of lists and names set at the top level; else None."""
+        """The value of constants, lists, dicts, sums of lists and names set at the top level; else None."""
         if depth > _MAX_NESTING:
             return None
         if isinstance(node, ast.Constant):
@@ -107,6 +107,9 @@ class Project:
                 for item in (self._literal(item, depth + 1) for item in node.elts)
                 if isinstance(item, str)
             ]
+        if isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            return {k.value: self._literal(v, depth + 4) for k, v in pairs if isinstance(k, ast.Constant)}
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             parts = [self._literal(side, depth + 4) for side in (node.left, node.right)]
             return [item for part in parts if isinstance(part, list) for item in part] or None
@@ -167,6 +170,16 @@ class Project:
             return _valid_requirements(re.split(r"^\[", read_text(path), flags=re.MULTILINE)[0])
         return ()
 
+    def _optional_requires(self) -> Iterator[str]:
+        """Yield the requirements of the extras, as `Requires-Dist` would have them."""
+        tables = (self._table("project").get("optional-dependencies"), self._setup_argument("extras_require"))
+        for key, lines in next((table for table in tables if isinstance(table, dict)), {}).items():
+            extra, _, condition = str(key).partition(":")
+            for requirement in map(Requirement, _valid_requirements(lines)):
+                marker, requirement.marker = requirement.marker, None
+                parts = filter(None, [marker, condition, extra and f'extra == "{extra}"'])
+                yield f"{requirement} ; {' and '.join(f'({part})' for part in parts)}"
+
     def describe(self) -> SourceInfo:
         project, released = (
             self._table("project"),
@@ -194,6 +207,7 @@ class Project:
             or (self._egg_requires() if released["Name"] else ())
         )
         version = next(filter(None, map(_valid_version, versions)), None)
+        requires += tuple(self._optional_requires())
         return SourceInfo(name, version, requires, bool(_USES_TORCH.search(self.build_scripts)))
 
     @cached_property

@@ -21,10 +21,11 @@ from gpuenv.binaries.reader import (
     undefined_symbols,
 )
 from gpuenv.compat import CudaVersion
+from gpuenv.dependencies import parse_version
 from gpuenv.doctor.symbols import TORCH_LIBRARY, nvidia_library_of
 from gpuenv.errors import InputError
 from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.install.dependencies import closure, needs, parse_version
+from gpuenv.install.dependencies import closure, needs
 from gpuenv.install.distributions import Installed
 from gpuenv.install.environment import Environment, installed_variant
 from gpuenv.install.vendor import vendor_of

@@ -50,7 +50,7 @@ class PipChoice:
         self._limits = self._by_name(reading.constraints)
         others = [name for name in sorted(self._wishes) if name != "torch"]
         lookups = {
-            name: client.submit(self._view.release, name, self._specifier(name))
+            name: client.submit(self._view.release, name, self._specifier(name), self._extras(name))
             for name in others
             if not self._location(name)
         }
@@ -80,6 +80,9 @@ class PipChoice:
 
     def _specifier(self, name: str) -> SpecifierSet:
         return SpecifierSet(",".join(wish.specifier for wish in self._all(name) if wish.specifier))
+
+    def _extras(self, name: str) -> list[str]:
+        return [extra for wish in self._wishes[name] for extra in wish.extras]
 
     def _pin(self, name: str) -> str | None:
         """Of `2.1.0` and `2.1.0+cu118`, the one with the tag."""

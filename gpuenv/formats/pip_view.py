@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from gpuenv.dependencies import expand
 from gpuenv.errors import NetworkError
 from gpuenv.formats.gpu_urls import torch_url
 from gpuenv.formats.reading import Reading
@@ -81,9 +80,9 @@ class PipView:
         return self.declared(build).get("torch", SpecifierSet())
 
     def declared(self, build: Build) -> dict[str, SpecifierSet]:
-        return self._requires(self._catalog.metadata(build))
+        return self._requires(build.name, self._catalog.metadata(build))
 
-    def release(self, name: str, allowed: SpecifierSet) -> Release:
+    def release(self, name: str, allowed: SpecifierSet, extras: Iterable[str] = ()) -> Release:
         public = _public(allowed)
         if name in FAMILY:
             builds = list(public.filter(self.all_builds(name), key=lambda build: build.version))
@@ -98,25 +97,20 @@ class PipView:
             if not wheels:
                 return Release(any(not file.is_wheel for file in files), listed=bool(listed))
             wheel = max(wheels, key=lambda file: Version(file.version))
-            requires = self._requires(self._client.metadata(wheel))
+            requires = self._requires(name, self._client.metadata(wheel), extras)
         except NetworkError:
             if not self._client.sources.offline:
                 raise
             return Release(None)
         return Release(True, requires, not wheel.filename.endswith("-any.whl"), True, wheel.version)
 
-    def _requires(self, metadata: Metadata) -> dict[str, SpecifierSet]:
+    def _requires(
+        self, package: str, metadata: Metadata, extras: Iterable[str] = ()
+    ) -> dict[str, SpecifierSet]:
         """The limits on the packages that decide whether torch works, without local tags."""
         limits: dict[str, SpecifierSet] = {}
-        for line in metadata.requires_dist:
-            if not line.lower().startswith(("torch", "numpy", *GPU_RUNTIME)):
-                continue
-            try:
-                requirement = Requirement(line)
-            except InvalidRequirement:
-                continue
-            if not requirement.marker or requirement.marker.evaluate(self.environment):
-                name = canonicalize_name(requirement.name)
+        for requirement in expand(package, metadata.requires_dist, extras, self.environment):
+            if (name := requirement.name).startswith(("torch", "numpy", *GPU_RUNTIME)):
                 limits[name] = limits.get(name, SpecifierSet()) & _public(requirement.specifier)
         return limits
 

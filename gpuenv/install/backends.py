@@ -14,12 +14,12 @@ from typing import Protocol
 
 from packaging.specifiers import SpecifierSet
 
+from gpuenv.dependencies import allows, parse_version
 from gpuenv.errors import GpuenvError, InputError, NetworkError, ToolError
 from gpuenv.formats.pins import hashes_of, requirement_lines
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.index.urls import is_local
-from gpuenv.install.dependencies import allows, parse_version
 from gpuenv.install.environment import Environment
 from gpuenv.plan import Package
 from gpuenv.target import PythonVersion

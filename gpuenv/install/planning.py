@@ -10,12 +10,12 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 
 from gpuenv.compat import Runs
+from gpuenv.dependencies import allows
 from gpuenv.errors import InputError, NoSolutionError
 from gpuenv.index.catalog import FAMILY
 from gpuenv.index.variants import public_version
 from gpuenv.install.breakage import unmet_requirements
 from gpuenv.install.changes import Changes, find_changes, is_gpu_runtime, without_torchs_own
-from gpuenv.install.dependencies import allows
 from gpuenv.install.distributions import Installed
 from gpuenv.install.environment import Environment
 from gpuenv.install.vendor import vendor_of, vendor_refusal

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
 
+from gpuenv.dependencies import allows
 from gpuenv.errors import InputError, NetworkError, NoSolutionError
 from gpuenv.index.catalog import FAMILY
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import DistFile
-from gpuenv.install.dependencies import allows
 from gpuenv.install.destination import first_available
 from gpuenv.install.pythons import BasePython, Pythons
 from gpuenv.request import Request

@@ -5,15 +5,15 @@ from __future__ import annotations
 import math
 import re
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from functools import cache, cached_property
 from typing import TYPE_CHECKING
 
-from packaging.markers import UndefinedComparison
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
+from gpuenv.dependencies import expand
 from gpuenv.errors import GpuenvError
 from gpuenv.index.catalog import FAMILY, Catalog
 from gpuenv.index.client import IndexClient
@@ -141,7 +141,7 @@ class Host:
         self._ranks = wheel_tag_ranks(self.python, self.platform, self.glibc)
         self.markers = marker_environment(self.python, self.platform)
         self._known: dict[str, int | None] = {}
-        self._applicable: dict[tuple[tuple[str, ...], frozenset[str]], tuple[Requirement, ...]] = {}
+        self._applicable: dict[tuple[str, tuple[str, ...], frozenset[str]], tuple[Requirement, ...]] = {}
 
     def rank(self, file: DistFile) -> int | None:
         """Lower is better; None where the wheel cannot be installed."""
@@ -163,33 +163,14 @@ class Host:
     def has_python(self, requires_python: str | None) -> bool:
         return not requires_python or _python_fits(requires_python, self.python.full)
 
-    def applicable(self, lines: Iterable[str], extras: Collection[str] = ()) -> tuple[Requirement, ...]:
-        """The requirements that hold here, with their markers taken off."""
-        key = tuple(lines), frozenset(extras)
+    def applicable(
+        self, lines: Iterable[str], extras: Iterable[str] = (), name: str = ""
+    ) -> tuple[Requirement, ...]:
+        """Return what the package `name`, whose `Requires-Dist` are `lines`, requires here."""
+        key = name, tuple(lines), frozenset(extras)
         if key not in self._applicable:
-            self._applicable[key] = self._evaluate(*key)
+            self._applicable[key] = expand(*key, self.markers)
         return self._applicable[key]
-
-    def _evaluate(self, lines: Iterable[str], extras: Collection[str]) -> tuple[Requirement, ...]:
-        found = []
-        for line in lines:
-            condition = line.partition(";")[2]
-            if (
-                not extras
-                and re.search(r"\bextra *== *['\"]\w", condition)
-                and not re.search(r"\bor\b", condition)
-            ):
-                continue  # most lines are of this kind, and parsing is slow
-            try:
-                requirement = Requirement(line)
-                marker, requirement.marker = requirement.marker, None
-                if marker is None or any(
-                    marker.evaluate({**self.markers, "extra": e}) for e in ("", *extras)
-                ):
-                    found.append(requirement)
-            except (InvalidRequirement, UndefinedComparison):
-                continue  # pip accepted such lines once; uv reports the ones that matter
-        return tuple(found)
 
 
 @cache

@@ -86,7 +86,7 @@ class Fitter:
             lines = self.context.client.metadata(wheel).requires_dist
         elif rules.requires is not None or (release.location and release.location.kind != "wheel"):
             lines = self._source_requires(release, release.location)
-        return self._requirements(release, (*lines, *([f"torch{rules.torch}"] if rules.torch else [])))
+        return self._requirements(release, (*lines, *([f"torch{rules.torch}"] if rules.torch else [])), wheel)
 
     def sample_wheel(self, release: Release) -> DistFile | None:
         if release.location:
@@ -218,7 +218,7 @@ class Fitter:
             return Misfit(
                 "python", f"{label} needs Python {metadata.requires_python}, not {self.host.python}"
             )
-        requires = self._requirements(release, metadata.requires_dist)
+        requires = self._requirements(release, metadata.requires_dist, file)
         for requirement in (r for r in requires if r.name.lower() == "torch"):
             specifier, local = split_local(requirement.specifier)
             if not specifier.contains(torch.version, prereleases=True):
@@ -264,7 +264,7 @@ class Fitter:
         location, sdist = found
         if sdist and not self.host.has_python(sdist.requires_python):
             return Misfit("python", f"{release} needs Python {sdist.requires_python}, not {self.host.python}")
-        requires = self._requirements(release, self._source_requires(release, location))
+        requires = self._requirements(release, self._source_requires(release, location), None)
         for requirement in (r for r in requires if r.name.lower() == "torch"):
             if not split_local(requirement.specifier)[0].contains(torch.version, prereleases=True):
                 return Misfit("torch", f"{release} needs {requirement}")
@@ -335,9 +335,12 @@ class Fitter:
             return known
         return self.context.source_info(location).requires if location else ()
 
-    def _requirements(self, release: Release, lines: tuple[str, ...]) -> tuple[Requirement, ...]:
-        found = self.host.applicable((*lines, *release.companion.also_requires), release.extras)
+    def _requirements(
+        self, release: Release, lines: tuple[str, ...], wheel: DistFile | None
+    ) -> tuple[Requirement, ...]:
         name = release.companion.name
+        distribution = wheel.filename.partition("-")[0] if wheel else name
+        found = self.host.applicable((*lines, *release.companion.also_requires), release.extras, distribution)
         return tuple({str(r): r for r in found if self.context.stack_name(r.name) != name}.values())
 
     def _with_support(self, pick: Pick, release: Release, torch: Build) -> Pick:

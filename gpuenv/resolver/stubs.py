@@ -16,12 +16,12 @@ from gpuenv.files import write_atomic
 _WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
-def stub_wheel(name: str, version: str, requires: Iterable[str], spare: Path) -> Path:
+def stub_wheel(name: str, version: str, requires: Iterable[str], spare: Path, *, cached: bool = True) -> Path:
     """In the cache, where uv recognises it from run to run; if that is full, in the folder `spare`."""
     needs = "".join(f"Requires-Dist: {line}\n" for line in requires)
     metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
     stem = f"{name.replace('-', '_')}-{version}"
-    folder = cache_dir() / "stubs" / hashlib.sha256(needs.encode()).hexdigest()[:16]
+    folder = cache_dir() / "stubs" / hashlib.sha256(needs.encode()).hexdigest()[:16] if cached else spare
     path = folder / f"{stem}-py3-none-any.whl"
     content = _archive(f"{stem}.dist-info", metadata)
     try:

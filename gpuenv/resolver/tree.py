@@ -31,6 +31,7 @@ _WORTH_TELLING = re.compile(
     r"^warning: (?!.*\.whl` does not have)(.*(?:yanked|does not have an extra).*)", re.MULTILINE
 )
 _MISSING = re.compile(r"no versions? of|was not found|needs to be downloaded")
+_DISK_FULL = re.compile(r"No space left on device|[Qq]uota exceeded|not enough space on the disk")
 _NETWORK_TROUBLE = re.compile(
     r"Failed to fetch|error sending request|Request failed|could not be queried|Git operation failed"
     r"|network was disabled|Network connectivity is disabled"
@@ -130,14 +131,15 @@ class Uv:
                 cache.store("resolutions", redact(key), self._answers[key])
         return self._answers[key]
 
-    def _run(self, job: Job) -> list[str]:
+    def _run(self, job: Job, *, cached_stubs: bool = True) -> list[str]:
         from gpuenv.index.second_look import UV_LOG, look_again
 
         with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
-            stubs = {
-                name: f"{name} @ {stub_wheel(name, *stub, Path(folder)).as_uri()}"
+            wheels = {
+                name: stub_wheel(name, *stub, Path(folder), cached=cached_stubs)
                 for name, stub in job.stubs.items()
             }
+            stubs = {name: f"{name} @ {wheel.as_uri()}" for name, wheel in wheels.items()}
             inputs = {
                 "--overrides": [line for name, line in stubs.items() if name not in job.binding],
                 "--constraints": [*job.constraints, *(stubs[name] for name in job.binding)],
@@ -160,6 +162,8 @@ class Uv:
                 cwd=folder,
                 environment=environment | UV_LOG,
             )
+            if done.returncode and cached_stubs and not all(map(Path.exists, wheels.values())):
+                return self._run(job, cached_stubs=False)  # the cache was cleared meanwhile
         look_again(self.client, done.stderr, re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout))
         if done.returncode:
             sources = self.client.sources
@@ -184,6 +188,9 @@ def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:
     )
     if failure.unbuildable:
         return failure
+    if _DISK_FULL.search(stderr):
+        hint = "free some space there: `uv cache clean` empties uv's cache, and UV_CACHE_DIR moves it"
+        return ToolError("uv ran out of disk space", details=[first, *failure.details], hints=[hint])
     if _NETWORK_TROUBLE.search(stderr) or (blind and _MISSING.search(stderr)):
         hint = "check the network and the index settings; with `--offline`, only the cache is used"
         return NetworkError(
@@ -195,10 +202,12 @@ def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:
         return failure
     if "deserialize cache entry" in stderr:
         return ToolError("uv's cache is damaged", details=[first], hints=["run `uv cache clean`"])
+    if re.search(r"Failed to (?:download and )?build|The build backend returned", stderr):
+        hints = ["a source package failed to build: pin a release that has a wheel for this Python"]
+    else:
+        hints = ["run again with `-v` to see what uv was asked"]
     return ToolError(
-        f"uv could not resolve the other packages: {first}",
-        details=failure.details,
-        hints=["if a source package failed to build, pin a release that has a wheel for this Python"],
+        f"uv could not resolve the other packages: {first}", details=failure.details, hints=hints
     )
 
 

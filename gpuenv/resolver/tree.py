@@ -228,5 +228,7 @@ def _parse(output: str, job: Job) -> Tree:
         )
         extras = tuple(filter(None, re.split(r",\s*", match[2] or "")))
         hashes = tuple(re.findall(r"--hash=(sha256:\w+)", pin))
+        if earlier := tree.get(name):  # uv prints a line for each set of extras whose markers differ
+            extras, parents = tuple(sorted({*earlier.extras, *extras})), sorted({*earlier.parents, *parents})
         tree[name] = Node(match[3] or "", location, extras, hashes, tuple(parents))
     return tree

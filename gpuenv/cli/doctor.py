@@ -1,8 +1,8 @@
 """`gpuenv doctor`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
@@ -16,6 +16,16 @@ if TYPE_CHECKING:
     from gpuenv.doctor.repair import Repair
     from gpuenv.index.client import IndexClient
     from gpuenv.install.changes import Changes
+    from gpuenv.install.environment import Environment
+    from gpuenv.install.transaction import Stamp
+
+
+class _Fixed(NamedTuple):
+    report: "Report"
+    """On the environment as it is afterwards."""
+    changes: Sequence[dict[str, Any]] = ()
+    undo: Sequence[str] = ()
+    rolled_back: bool = False
 
 
 def command(
@@ -28,6 +38,9 @@ def command(
     run: Annotated[bool, typer.Option("--run", help="Also import the stack and launch a kernel.")] = False,
     fix: Annotated[bool, typer.Option("--fix", help="Show the smallest change, ask, and make it.")] = False,
     yes: Annotated[bool, typer.Option("--yes", "-y", help="With --fix, do not ask.")] = False,
+    keep_failed: Annotated[
+        bool, typer.Option("--keep-failed", help="With --fix, keep a change that brings a new problem.")
+    ] = False,
     strict: Annotated[
         bool, typer.Option("--strict", help="Count partial, JIT-only and unknown GPU code as problems.")
     ] = False,
@@ -36,9 +49,11 @@ def command(
     from gpuenv.cli.problem_view import show_problems
     from gpuenv.doctor.examine import examine, without_driver
     from gpuenv.install.environment import find_environment
+    from gpuenv.install.transaction import StalePlanError
 
-    if yes and not fix:
-        raise InputError("`--yes` is only for `--fix`", hints=["add `--fix`, or leave out `--yes`"])
+    for flag, is_given in (("--yes", yes), ("--keep-failed", keep_failed)):
+        if is_given and not fix:
+            raise InputError(f"`{flag}` is only for `--fix`", hints=[f"add `--fix`, or leave out `{flag}`"])
     env, known = find_environment(python), []
     wanted = target.requested_python()
     if wanted and wanted[:2] != env.python[:2]:
@@ -58,8 +73,14 @@ def command(
 
     extra: dict[str, Any] = {}
     if fix:
-        report, changes, undo = _fix(look, source, output, yes=yes)
-        extra |= {"changes": changes, "undo": undo}
+        while True:
+            try:
+                fixed = _fix(env, look, source, output, yes=yes, keep_failed=keep_failed)
+                break
+            except StalePlanError as error:
+                output.reporter.status(f"Looking again, as {error.message}")
+        report = fixed.report
+        extra |= {"changes": fixed.changes, "undo": fixed.undo, "rolled_back": fixed.rolled_back}
     else:
         report = look()
     extra["verified"] = report.verification and report.verification.to_json()
@@ -80,23 +101,28 @@ def _show_changes(changes: "Changes") -> None:
 
 
 def _fix(
-    look: Callable[[], "Report"], source: SourceOptions, output: OutputOptions, *, yes: bool
-) -> tuple["Report", list[dict[str, Any]], list[str]]:
-    """The report after whatever was changed, those changes, and the commands that undo them."""
+    env: "Environment",
+    look: Callable[[], "Report"],
+    source: SourceOptions,
+    output: OutputOptions,
+    *,
+    yes: bool,
+    keep_failed: bool,
+) -> _Fixed:
+    """Find the smallest change, and make it if the user agrees."""
     from gpuenv.cli.problem_view import print_problems
     from gpuenv.doctor.repair import plan_repair
-    from gpuenv.doctor.undo import undo_commands
     from gpuenv.index.client import IndexClient
-    from gpuenv.install.transaction import has_leftovers, is_interrupted, recover
+    from gpuenv.install.transaction import has_leftovers, is_interrupted, recover, stamp_of
 
-    reporter, report = output.reporter, look()
-    env = report.case.inventory.env
+    reporter = output.reporter
     question = "Undo the interrupted install?" if is_interrupted(env) else "Delete a stopped install's files?"
     if has_leftovers(env) and (yes or reporter.confirm(question)):
         recover(env, reporter)
-        report = look()
+    stamp = stamp_of(env)
+    report = look()
     if not report.problems or is_interrupted(env):
-        return report, [], []
+        return _Fixed(report)
     client = IndexClient(source.sources(), reporter)
     try:
         repair = plan_repair(report, client)
@@ -105,7 +131,7 @@ def _fix(
         raise
     if repair is None or not repair.changes:
         reporter.warn("nothing was changed: installing packages here would not solve these problems")
-        return report, [], []
+        return _Fixed(report)
     if yes or reporter.interactive:  # else nothing will change, and they are the result
         print_problems(report.problems, error=True)
     for warning in (*repair.plan.warnings, *repair.changes.warnings):
@@ -113,32 +139,43 @@ def _fix(
     _show_changes(repair.changes)
     if not (yes or reporter.confirm("Make this change?")):
         reporter.warn("nothing was changed; `--yes` makes the change without asking")
-        return report, [], []
-    undo = undo_commands(repair.changes, env, client.sources)
-    changes, report = _make(repair, client, look, [Unwrapped(f"to undo: {line}") for line in undo])
-    return report, changes.to_json(), undo
+        return _Fixed(report)
+    return _make(repair, report, stamp, client, look, keep_failed=keep_failed)
 
 
 def _make(
-    repair: "Repair", client: "IndexClient", look: Callable[[], "Report"], way_back: list[Unwrapped]
-) -> tuple["Changes", "Report"]:
-    """Apply the repair and check it. If all is not well, `way_back` is repeated where `-q` cannot hide it."""
+    repair: "Repair",
+    before: "Report",
+    stamp: "Stamp",
+    client: "IndexClient",
+    look: Callable[[], "Report"],
+    *,
+    keep_failed: bool,
+) -> _Fixed:
+    """Apply the repair, check it, and undo it if it brings a new problem."""
+    from gpuenv.doctor.undo import undo_commands
+    from gpuenv.install.outcome import new_faults
+
     reporter = client.reporter
+    undo = undo_commands(repair.changes, repair.env, client.sources)
+    way_back = [Unwrapped(f"to undo: {line}") for line in undo]
 
     def show_way_back() -> None:  # ahead of the change, as a killed process cannot tell it afterwards
         for line in way_back:
             reporter.status(line)
 
-    try:
-        changes = repair.apply(client, show_way_back)
+    with repair.applying(client, stamp, show_way_back) as swap:
         reporter.status("Checking again")
         report = look()
-    except BaseException:
-        if repair.is_made():
-            for warning in ("the change was made, but not checked", *way_back):
-                reporter.warn(warning)
-        raise
-    if report.problems:
+        if not keep_failed and (new := new_faults(report.problems, before.problems)):
+            swap.undo()
+            warnings = [
+                *before.warnings,
+                *(f"the change brought a new problem: {problem.message}" for problem in new),
+                "the old packages were put back; `--keep-failed` keeps the new ones",
+            ]
+            return _Fixed(replace(before, warnings=warnings), rolled_back=True)
+    if report.problems:  # the way back is repeated where `-q` cannot hide it
         warnings = [*report.warnings, "the change was made, and problems remain", *way_back]
         report = replace(report, warnings=warnings)
-    return changes, report
+    return _Fixed(report, swap.changes.to_json(), undo)

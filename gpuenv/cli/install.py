@@ -55,16 +55,23 @@ def command(
     no_verify: Annotated[
         bool, typer.Option("--no-verify", help="Skip the import and the kernel launch.")
     ] = False,
+    keep_failed: Annotated[
+        bool, typer.Option("--keep-failed", help="Keep the new packages if the check finds a new problem.")
+    ] = False,
     yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Do not ask before breaking other packages.")
+        bool, typer.Option("--yes", "-y", help="Allow breaking other packages or replacing an editable one.")
     ] = False,
 ) -> int:
     """Install a stack that runs on the target, then import it and launch a kernel."""
     from gpuenv.cli.plan_view import show_plan, show_warnings
     from gpuenv.install.job import Settings, prepare_lock, prepare_request
+    from gpuenv.install.transaction import StalePlanError
 
     reporter = output.reporter
-    can_ask = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()
+
+    def ask(question: str) -> bool:
+        return sys.stderr.isatty() and reporter.confirm(question)
+
     options = [
         *request.arguments()[len(request.requirements or ()) :],
         *target.arguments(),
@@ -84,19 +91,29 @@ def command(
         strict=request.strict,
         dry_run=dry_run,
         verify=not no_verify,
-        agree=reporter.confirm if can_ask and not yes else None,
+        keep_failed=keep_failed,
+        agree=None if yes else ask,
         options=(*options, *["--system"] * system),
     )
-    if lock := _lone_lock(request):
-        job = prepare_lock(
-            lock, source.sources(), lambda v: target.target(reporter, v, use_config=False), settings, reporter
-        )
-    else:
-        inputs = request.load(source.sources())
-        job = prepare_request(inputs, lambda v: target.target(reporter, v), settings, reporter)
-    (show_warnings if output.json else show_plan)(job.plan, reporter)
-    sys.stdout.flush()
-    outcome = job.run()
+    origin = _lone_lock(request) or request.load(source.sources())
+    while True:
+        if isinstance(origin, Path):
+            job = prepare_lock(
+                origin,
+                source.sources(),
+                lambda v: target.target(reporter, v, use_config=False),
+                settings,
+                reporter,
+            )
+        else:
+            job = prepare_request(origin, lambda v: target.target(reporter, v), settings, reporter)
+        (show_warnings if output.json else show_plan)(job.plan, reporter)
+        sys.stdout.flush()
+        try:
+            outcome = job.run()
+            break
+        except StalePlanError as error:
+            reporter.status(f"Planning again, as {error.message}")
     for warning in (*outcome.changes.warnings, *outcome.warnings):
         reporter.warn(warning)
     if output.json:
@@ -122,7 +139,10 @@ def _show(outcome: "Outcome", *, dry_run: bool) -> None:
 
     changes, prefix = outcome.changes, outcome.destination.prefix
     say()
-    if not changes:
+    if outcome.rolled_back:
+        say(f"Put the old packages back in {prefix}, as the check of the new ones found a new problem")
+        say("To keep the new ones instead, run the command again with `--keep-failed`")
+    elif not changes:
         say(f"Nothing to change in {prefix}")
     elif prefix:
         count = f"{len(changes.install)} package{'s' * (len(changes.install) != 1)}"
@@ -132,7 +152,7 @@ def _show(outcome: "Outcome", *, dry_run: bool) -> None:
         built = [package.name for package in outcome.plan.packages if package.source == "build"]
         say(f"With plain pip{' (without compiling ' + ', '.join(built) + ')' if built else ''}:")
         say(f"  {outcome.pip_command}", whole=True)
-    if outcome.verification:
+    if outcome.verification and not outcome.rolled_back:
         say(outcome.verification.summary)
     if outcome.problems:
         say()

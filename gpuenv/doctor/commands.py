@@ -87,9 +87,9 @@ def _without(options: Sequence[str], *flags: str) -> list[str]:
 
 
 def problem_of(finding: Finding, inventory: Inventory, options: Sequence[str]) -> Problem:
-    code, package, message, remedy, from_run, gpus = finding
+    code, package, message, remedy, from_run, gpus, outside = finding
     if remedy.manual:
-        return Problem(code, package, message, remedy.manual, gpus)
+        return Problem(code, package, message, remedy.manual, gpus, outside)
     members = stack_members(inventory, [finding])
     where = [*options, *["--system"] * _may_be_shared(inventory)]
     if needs_its_source(finding, inventory):
@@ -117,4 +117,4 @@ def problem_of(finding: Finding, inventory: Inventory, options: Sequence[str]) -
                 f". gpuenv knows no builds of {package}, so the fix can only try its newest release; "
                 "to compile it for this stack, give `gpuenv install` its folder or git URL"
             )
-    return Problem(code, package, message, command_line(["gpuenv", *command]), gpus)
+    return Problem(code, package, message, command_line(["gpuenv", *command]), gpus, outside)

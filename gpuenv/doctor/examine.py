@@ -70,7 +70,7 @@ def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, 
     machine = Machine("this machine", env.platform or Platform.LINUX_X86_64, glibc=this_glibc(), local=True)
     message = "; ".join([error.message, *error.details])
     remedy = Remedy(manual=next(iter(error.hints), "nvidia-smi"))
-    return Target((machine,), env.python), Finding("driver-broken", None, message, remedy)
+    return Target((machine,), env.python), Finding("driver-broken", None, message, remedy, outside=True)
 
 
 def _narrowed(env: Environment, target: Target) -> Target:
@@ -93,11 +93,13 @@ def _run(case: Case, known: Sequence[Finding]) -> tuple[Verification, list[Findi
     verification = verify(inventory.env, names, gpus_here(case.target, inventory.variant))
     explained = {finding.package for finding in known}
     findings = []
-    for code, package, message, fix, gpus in verification.problems:
+    for code, package, message, fix, gpus, outside in verification.problems:
         if package not in explained and "torch" not in explained:
             is_manual = not fix.startswith("gpuenv ")
             remedy = Remedy(manual=fix) if is_manual else Remedy(reinstall=(package or "torch",))
-            findings.append(Finding(code, package, message, remedy, from_run=True, gpus=gpus))
+            findings.append(
+                Finding(code, package, message, remedy, from_run=True, gpus=gpus, outside=outside)
+            )
     return verification, findings
 
 

@@ -32,3 +32,5 @@ class Finding(NamedTuple):
     """Whether only running the stack showed it."""
     gpus: tuple[Gpu, ...] = ()
     """Those that the package's code was found not to run on."""
+    outside: bool = False
+    """Whether the packages are sound, and the cause is in the system or the shell around them."""

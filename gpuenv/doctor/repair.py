@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from gpuenv.doctor.commands import needs_its_source, why_left_alone
 from gpuenv.doctor.examine import Report
@@ -20,22 +20,15 @@ from gpuenv.install.changes import Changes, is_gpu_runtime
 from gpuenv.install.dependencies import mentions
 from gpuenv.install.destination import Destination, narrow_target
 from gpuenv.install.environment import Environment
-from gpuenv.install.installer import install_plan, preview
+from gpuenv.install.installer import Swap, installing, preview
 from gpuenv.install.planning import plan_for
-from gpuenv.install.transaction import is_interrupted
+from gpuenv.install.transaction import Stamp
 from gpuenv.plan import Package, Plan
 from gpuenv.request import Request, Wish
 from gpuenv.resolver import resolve_request
 from gpuenv.target import Target
 
 _CHOICE_OF_TORCH = ("no-kernel", "driver-too-old", "cpu-build", "variant-mismatch", "glibc")
-
-
-class _Stamp(NamedTuple):
-    """Tells one install of a package from the next, even of the same version."""
-
-    version: str
-    record_written: int | None
 
 
 @dataclass(frozen=True)
@@ -47,26 +40,20 @@ class Repair:
     changes: Changes
     reinstall: frozenset[str]
     remove: frozenset[str]
-    installs_before: Mapping[str, _Stamp]
 
-    def apply(self, client: IndexClient, before_swap: Callable[[], None]) -> Changes:
-        """All is fetched and built first; a failure or an interruption changes nothing."""
-        return install_plan(
-            self.plan, self.env, client, reinstall=self.reinstall, remove=self.remove, before_swap=before_swap
+    def applying(
+        self, client: IndexClient, planned_for: Stamp, before_swap: Callable[[], None]
+    ) -> AbstractContextManager[Swap]:
+        """Make the change, and undo it unless the block ends normally."""
+        return installing(
+            self.plan,
+            self.env,
+            client,
+            reinstall=self.reinstall,
+            remove=self.remove,
+            before_swap=before_swap,
+            planned_for=planned_for,
         )
-
-    def is_made(self) -> bool:
-        """After an interruption, whether the change had already been made."""
-        return not is_interrupted(self.env) and _stamps(self.env, self.changes.names) != self.installs_before
-
-
-def _stamps(env: Environment, names: Collection[str]) -> dict[str, _Stamp]:
-    stamps = {}
-    for name, installed in env.distributions().items():
-        if name in names:
-            record = installed.info / "RECORD"
-            stamps[name] = _Stamp(installed.version, record.stat().st_mtime_ns if record.is_file() else None)
-    return stamps
 
 
 def _held(inventory: Inventory, name: str) -> Wish:
@@ -168,4 +155,4 @@ def plan_repair(report: Report, client: IndexClient) -> Repair | None:
     planned = {name_to_request(package.name) for package in plan.packages if package.in_stack}
     remove |= {name for name in inventory.packages if name_to_request(name) in planned - {name}}
     changes = preview(plan, inventory.env, reinstall=reinstall, remove=remove)
-    return Repair(inventory.env, plan, changes, reinstall, remove, _stamps(inventory.env, changes.names))
+    return Repair(inventory.env, plan, changes, reinstall, remove)

@@ -91,11 +91,15 @@ def _compiled_for_old_torch(other: Installed, changes: Changes, plan: Plan) -> I
 
 def _hand_made(changes: Changes) -> Iterator[Break]:
     """An editable or git install cannot be had again from an index."""
-    for package in changes.install:
-        old = changes.before.get(package.name)
-        if old and package.location is None and (old.editable or "vcs_info" in old.direct_url):
+    new = {package.name: package for package in changes.install}
+    for old in (old for name, old in changes.before.items() if name in changes.names):
+        package = new.get(old.name)
+        kind = package.location.kind if package and package.location else None
+        is_from_git = "vcs_info" in old.direct_url
+        if kind != "directory" and (old.editable or (is_from_git and kind != "git")):
             origin = old.source_dir or old.direct_url.get("url")
-            yield Break(old.name, f"{old.name} {old.version} from {origin} is replaced by {package.version}")
+            fate = f"replaced by {package.version}" if package else "removed"
+            yield Break(old.name, f"{old.name} {old.version} from {origin} is {fate}")
 
 
 def overwritten_libraries(changes: Changes, trees: Iterable[tuple[Path, Path]]) -> list[Break]:

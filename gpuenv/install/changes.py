@@ -34,6 +34,8 @@ class Changes:
     before: Mapping[str, Installed] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     """What the change may break."""
+    at_risk: frozenset[str] = frozenset()
+    """The packages that those warnings are about."""
 
     def __bool__(self) -> bool:
         return bool(self.install or self.remove)

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from gpuenv.errors import ProblemError, ToolError
 from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import Backend, choose_installer, make_backend, stage_all
-from gpuenv.install.breakage import find_breakage, overwritten_libraries
+from gpuenv.install.breakage import Break, find_breakage, overwritten_libraries
 from gpuenv.install.changes import Changes, find_changes
 from gpuenv.install.distributions import scan
 from gpuenv.install.environment import Environment
-from gpuenv.install.removal import files_to_remove, stage_egg_list
-from gpuenv.install.transaction import Transaction, transaction
+from gpuenv.install.removal import EASY_INSTALL, files_to_remove, stage_egg_list
+from gpuenv.install.transaction import Stamp, Transaction, transaction
 from gpuenv.install.vendor import refuse_to_replace
 from gpuenv.plan import Package, Plan
 from gpuenv.text import command_line, listing
 
-__all__ = ["Changes", "install_plan", "preview"]
+__all__ = ["Changes", "Swap", "install_plan", "installing", "preview"]
+
+
+class Swap(NamedTuple):
+    """A change that is in place, and can still be taken back."""
+
+    changes: Changes
+    undo: Callable[[], None]
+    redo: Callable[[], None]
 
 
 def preview(
@@ -34,7 +44,15 @@ def preview(
     if changes.replaces_torch and not replace_vendor:
         refuse_to_replace(changes.before["torch"])
     _require_unhidden(changes, env)
-    return replace(changes, warnings=tuple(found.message for found in find_breakage(changes, plan, env)))
+    return _with_breaks(changes, find_breakage(changes, plan, env))
+
+
+def _with_breaks(changes: Changes, breaks: Sequence[Break]) -> Changes:
+    return replace(
+        changes,
+        warnings=(*changes.warnings, *(found.message for found in breaks)),
+        at_risk=changes.at_risk.union(found.package for found in breaks),
+    )
 
 
 def _require_unhidden(changes: Changes, env: Environment) -> None:
@@ -49,7 +67,14 @@ def _require_unhidden(changes: Changes, env: Environment) -> None:
         )
 
 
-def install_plan(
+def install_plan(plan: Plan, env: Environment, client: IndexClient) -> Changes:
+    """Install what the plan has and `env` lacks, without a question or a check."""
+    with installing(plan, env, client) as swap:
+        return swap.changes
+
+
+@contextlib.contextmanager
+def installing(
     plan: Plan,
     env: Environment,
     client: IndexClient,
@@ -60,8 +85,11 @@ def install_plan(
     replace_vendor: bool = False,
     agree: Callable[[str], bool] | None = None,
     before_swap: Callable[[], None] | None = None,
-) -> Changes:
-    """Install what the plan has and `env` lacks. A failure or an interruption leaves `env` as it was.
+    planned_for: Stamp | None = None,
+) -> Iterator[Swap]:
+    """Install what the plan has and `env` lacks, then run the block, while other installs still wait.
+
+    A failure or an interruption, also in the block, leaves `env` as it was.
 
     `installer` is `uv` or `pip`; by default uv, except on the Pythons that it does not support. Packages
     that would break are warned about first, and then `agree` is asked whether to go on. `before_swap` is
@@ -74,26 +102,44 @@ def install_plan(
         for warning in warnings:
             reporter.warn(warning)
         if warnings and agree and not agree("Install anyway?"):
-            raise ProblemError("nothing was installed", hints=["make a new environment with `--venv DIR`"])
+            raise ProblemError(
+                "nothing was installed, as it would harm packages that are there",
+                details=warnings,
+                hints=["to install anyway, add `--yes`", "or make a new environment with `--venv DIR`"],
+            )
 
-    with transaction(env, reporter) as work:
+    with transaction(env, reporter, planned_for) as work:
         changes = preview(plan, env, reinstall=reinstall, remove=remove, replace_vendor=replace_vendor)
         if not changes:
-            return changes
+            yield Swap(changes, work.undo, lambda: None)
+            return
         announce(changes.warnings)
         backend = make_backend(name, env, client, work.stage)
         changes = _stage(plan, changes, env, backend, work, client)
         overwritten = overwritten_libraries(changes, backend.trees())
         announce([found.message for found in overwritten])
+        changes = _with_breaks(changes, overwritten)
         leaving = [old for old in changes.before.values() if old.name in changes.names]
-        stage_egg_list(env, leaving, backend.site)
+        stage_egg_list(env, leaving, backend.site, will_grow=bool(backend.deferred))
         if before_swap:
             before_swap()
-        work.swap(files_to_remove(env, changes.names), backend.trees())
-        backend.finish()
+        _swap_in(changes, env, backend, work)
+        if backend.deferred:
+            changes = _with_versions(
+                changes, {name: new.version for name, new in env.distributions().items()}
+            )
+        yield Swap(changes, work.undo, lambda: _swap_in(changes, env, backend, work))
+
+
+def _swap_in(changes: Changes, env: Environment, backend: Backend, work: Transaction) -> None:
+    work.swap(files_to_remove(env, changes.names), backend.trees())
     if backend.deferred:
-        changes = _with_versions(changes, {name: new.version for name, new in env.distributions().items()})
-    return replace(changes, warnings=(*changes.warnings, *(found.message for found in overwritten)))
+        try:
+            backend.finish()
+        finally:
+            linked = files_to_remove(env, [package.name for package in backend.deferred])
+            work.adopt([*linked, str(env.own_site_dirs[0] / EASY_INSTALL)])
+    work.settle()
 
 
 def _stage(

@@ -27,12 +27,12 @@ from gpuenv.install.destination import (
     with_python,
 )
 from gpuenv.install.environment import Environment
-from gpuenv.install.installer import install_plan, preview
+from gpuenv.install.installer import installing, preview
 from gpuenv.install.outcome import Outcome, checked
 from gpuenv.install.pip_line import pip_command
 from gpuenv.install.planning import Fitted, plan_for
 from gpuenv.install.pythons import Pythons, same_python
-from gpuenv.install.transaction import is_interrupted, recover
+from gpuenv.install.transaction import Stamp, is_interrupted, recover, stamp_of
 from gpuenv.install.vendor import vendor_of
 from gpuenv.install.venvs import new_venv
 from gpuenv.plan import Package, Plan
@@ -59,6 +59,7 @@ class Settings:
     """For a lock; a request carries its own."""
     dry_run: bool = False
     verify: bool = True
+    keep_failed: bool = False
     agree: Callable[[str], bool] | None = None
     """Asked before other packages are broken; without it they are only warned about."""
     options: tuple[str, ...] = ()
@@ -74,12 +75,15 @@ class Job:
     client: IndexClient
     settings: Settings
     pip_command: str | None
+    planned_for: Stamp | None
+    """The state of the environment when the planning began; None if the plan does not depend on it."""
 
     @property
     def plan(self) -> Plan:
         return self.fitted.plan
 
     def run(self) -> Outcome:
+        """Install and check. Raises `StalePlanError` if the environment has changed since the planning."""
         settings, destination, reporter = self.settings, self.destination, self.client.reporter
         plan, installer = (
             self.fitted.to_install,
@@ -90,8 +94,9 @@ class Job:
             return replace(outcome, changes=self._preview())
         if settings.installer is None and installer == "pip":
             reporter.status(f"Using pip, as uv does not fully support Python {plan.target.python}")
-        with self._environment(with_pip=installer == "pip") as env:
-            changes = install_plan(
+        with (
+            self._environment(with_pip=installer == "pip") as env,
+            installing(
                 plan,
                 env,
                 self.client,
@@ -99,10 +104,16 @@ class Job:
                 reinstall=self._vendors_to_replace(env),
                 replace_vendor=settings.replace_torch,
                 agree=settings.agree,
-            )
-        versions = {package.name: package.version for package in (*changes.install, *changes.keep)}
-        packages = tuple(replace(p, version=versions.get(p.name, p.version)) for p in self.plan.packages)
-        outcome = replace(outcome, plan=replace(self.plan, packages=packages), changes=changes)
+                planned_for=self.planned_for,
+            ) as swap,
+        ):
+            changes = swap.changes
+            versions = {package.name: package.version for package in (*changes.install, *changes.keep)}
+            packages = tuple(replace(p, version=versions.get(p.name, p.version)) for p in self.plan.packages)
+            outcome = replace(outcome, plan=replace(self.plan, packages=packages), changes=changes)
+            if settings.verify and changes and destination.env and not settings.keep_failed:
+                return checked(outcome, env, reporter, swap)
+        # With nothing to go back to, other installs need not wait for the check.
         return checked(outcome, env, reporter) if settings.verify else outcome
 
     def _preview(self) -> Changes:
@@ -138,6 +149,7 @@ def prepare_request(
     client = IndexClient(_with_wheelhouse(inputs.sources, settings), reporter)
     pythons = Pythons(client.sources)
     destination = _destination(settings, pythons, reporter)
+    stamp = stamp_of(destination.env) if destination.env else None
     request, notes = inputs.request, []
     if inputs.python and not settings.python_version:
         if destination.python is None:
@@ -167,7 +179,7 @@ def prepare_request(
         )
     else:
         fitted = Fitted(resolve(request, target))
-    return Job(fitted, destination, client, settings, pip_command(fitted.to_install, client.sources))
+    return Job(fitted, destination, client, settings, pip_command(fitted.to_install, client.sources), stamp)
 
 
 def prepare_lock(
@@ -197,7 +209,7 @@ def prepare_lock(
     command = pip_command(plan, client.sources)
     packages = _from_folder(plan, settings.wheelhouse) if settings.wheelhouse else plan.packages
     plan = replace(_checked_lock(lock, plan, client, strict=settings.strict), packages=packages)
-    return Job(Fitted(plan), destination, client, settings, command)
+    return Job(Fitted(plan), destination, client, settings, command, planned_for=None)
 
 
 def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from gpuenv.install.distributions import Installed, scan
 from gpuenv.install.environment import Environment
 
-_EASY_INSTALL = "easy-install.pth"
+EASY_INSTALL = "easy-install.pth"
 
 
 def files_to_remove(env: Environment, names: Collection[str]) -> list[str]:
@@ -25,7 +25,7 @@ def files_to_remove(env: Environment, names: Collection[str]) -> list[str]:
     # A package writes its own list of files, so the list may point anywhere.
     roots = tuple(f"{root}{os.sep}" for root in (env.prefix, env.scripts_dir.parent, *env.own_site_dirs))
     paths = {path for path in paths if path.startswith(roots)}
-    return sorted(paths | set(_bytecode(paths)))
+    return sorted(paths | set(bytecode_of(paths)))
 
 
 def _files(installed: Installed, env: Environment) -> Iterator[str]:
@@ -41,7 +41,8 @@ def _files(installed: Installed, env: Environment) -> Iterator[str]:
         yield from (os.path.join(folder, name) for name in names)
 
 
-def _bytecode(paths: Collection[str]) -> Iterator[str]:
+def bytecode_of(paths: Collection[str]) -> Iterator[str]:
+    """Yield the files in `__pycache__` that were compiled from any of `paths`."""
     for folder in {os.path.dirname(path) for path in paths if path.endswith(".py")}:
         cache = os.path.join(folder, "__pycache__")
         for name in os.listdir(cache) if os.path.isdir(cache) else ():
@@ -53,12 +54,17 @@ def _leads_to(site: Path, line: str, packages: Collection[Installed]) -> bool:
     return any(os.path.normpath(site / line.strip()) == str(installed.root) for installed in packages)
 
 
-def stage_egg_list(env: Environment, leaving: Collection[Installed], staged_site: Path) -> None:
-    """Stage setuptools' list of eggs and source trees without the ones that are leaving."""
+def stage_egg_list(
+    env: Environment, leaving: Collection[Installed], staged_site: Path, *, will_grow: bool
+) -> None:
+    """Stage setuptools' list of eggs and source trees without the ones that are leaving.
+
+    If pip is about to add to the list, it is staged even unchanged, so that the old one can come back.
+    """
     site = env.own_site_dirs[0]
     eggs = [installed for installed in leaving if installed.develop or installed.root.suffix == ".egg"]
-    if eggs and (site / _EASY_INSTALL).is_file():
-        lines = os.fsdecode((site / _EASY_INSTALL).read_bytes()).splitlines(keepends=True)
+    if (eggs or will_grow) and (site / EASY_INSTALL).is_file():
+        lines = os.fsdecode((site / EASY_INSTALL).read_bytes()).splitlines(keepends=True)
         staged_site.mkdir(parents=True, exist_ok=True)
         remaining = "".join(line for line in lines if not _leads_to(site, line, eggs))
-        (staged_site / _EASY_INSTALL).write_bytes(os.fsencode(remaining))
+        (staged_site / EASY_INSTALL).write_bytes(os.fsencode(remaining))

@@ -13,7 +13,8 @@ from gpuenv.errors import InputError, ToolError
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.install.environment import Environment, describe, python_in
-from gpuenv.install.pythons import BasePython, same_python
+from gpuenv.install.pythons import BasePython
+from gpuenv.install.transaction import StalePlanError
 from gpuenv.locks import lock_file_for, locked
 from gpuenv.reporting import Reporter
 from gpuenv.tools import run_uv
@@ -56,19 +57,12 @@ def _making(folder: Path, reporter: Reporter) -> Iterator[None]:
 
 @contextlib.contextmanager
 def new_venv(folder: Path, base: BasePython, client: IndexClient, *, with_pip: bool) -> Iterator[Environment]:
-    """A venv that is deleted again unless the block ends normally, or one that another process just made."""
+    """Make a venv that is deleted again unless the block ends normally."""
     with _making(folder, client.reporter):
-        env = _finished_venv(folder)
-        if env is None:
-            with _created(folder, base, client.sources, with_pip=with_pip) as env:
-                yield env
-        elif same_python(env.python, base.version):
+        if _finished_venv(folder):  # by the process that we waited for
+            raise StalePlanError(folder)
+        with _created(folder, base, client.sources, with_pip=with_pip) as env:
             yield env
-        else:
-            raise InputError(
-                f"another process has just made {folder} with Python {env.python}, not {base.version}",
-                hints=["give `--venv` another folder"],
-            )
 
 
 @contextlib.contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Collection, Iterable
@@ -11,7 +12,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpuenv.binaries.abi import is_cuda_library
 from gpuenv.compat import Capability, CudaVersion
+from gpuenv.doctor.symbols import TORCH_LIBRARY
 from gpuenv.errors import GpuenvError
 from gpuenv.install.distributions import Installed
 from gpuenv.install.environment import SCRIPTS, Environment, script_results
@@ -169,7 +172,16 @@ def _how_it_ended(code: int) -> str:
 
 def _problem(package: str, doing: str, error: str, otherwise: str, fix: str) -> Problem:
     code = next((code for text, code in _CODES.items() if text in error), otherwise)
-    return Problem(code, package, f"{doing} failed: {' '.join(error.split())[:500]}", fix)
+    message = f"{doing} failed: {' '.join(error.split())[:500]}"
+    outside = code in ("missing-library", otherwise) and _is_lack_of_the_system(error)
+    return Problem(code, package, message, fix, outside=outside)
+
+
+def _is_lack_of_the_system(error: str) -> bool:
+    """Return whether all that is missing is a GPU, its driver, or a library that torch does not bring."""
+    if missing := re.findall(r"([^\s/:]+): cannot open shared object", error):
+        return not any(is_cuda_library(name) or TORCH_LIBRARY.match(name) for name in missing)
+    return any(text in error for text in (*_NEEDS_A_GPU, "FFmpeg"))
 
 
 def _judge_import(
@@ -187,7 +199,8 @@ def _judge_import(
         result.problems.append(_problem(name, f"`import {step['subject']}`", error, "import-failed", doctor))
     elif file and installed and not installed.editable and (folder := _shadowing_folder(file, installed)):
         message = f"`import {step['subject']}` finds {file}, not the {name} that is installed"
-        result.problems.append(Problem("shadowed-package", name, message, f"take {folder} out of PYTHONPATH"))
+        fix = f"take {folder} out of PYTHONPATH"
+        result.problems.append(Problem("shadowed-package", name, message, fix, outside=True))
     else:
         result.imported.append(name)
 
@@ -232,9 +245,10 @@ def _start_problem(error: str, doctor: str) -> Problem:
     known = next((each for each in explain(error).problems if each.code == "driver-broken"), None)
     if known is None:
         return problem._replace(fix=_CHECK_DRIVER)
+    problem = problem._replace(code=known.code, outside=True)
     if known.fix.startswith("gpuenv "):  # which would only see the GPU again
-        return problem._replace(code=known.code, fix=_CHECK_DRIVER)
-    return problem._replace(code=known.code, message=f"{problem.message}: {known.message}", fix=known.fix)
+        return problem._replace(fix=_CHECK_DRIVER)
+    return problem._replace(message=f"{problem.message}: {known.message}", fix=known.fix)
 
 
 def _judge_launch(

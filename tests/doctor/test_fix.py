@@ -196,7 +196,7 @@ def test_a_fix_that_worked_can_be_undone(site, doctor, tmp_path, monkeypatch, in
         ("os.mkdir", "/old", False, "2.0.2"),
         ("os.rename", "numpy-2.0.2.dist-info/RECORD", True, "2.0.2"),
         ("os.rename", "numpy-1.26.4.dist-info", True, "2.0.2"),
-        ("os.remove", "/journal.json", True, "2.0.2"),
+        ("os.rename", "/journal.json", True, "2.0.2"),
         ("os.rmdir", "/.gpuenv", False, "1.26.4"),
     ],
     ids=["staged", "moving out", "moving in", "committing", "tidying up"],
@@ -247,7 +247,7 @@ def test_a_fix_can_be_stopped_at_any_step(site, gpuenv, doctor, tmp_path_factory
             recover(site.env, SILENT)
         is_made = packages_of(site) != old
         assert not (is_half_done and is_made), step
-        assert ("made, but not checked" in printed) == (is_made and number == signal.SIGINT), step
+        assert ("too late to stop" in printed) == (is_made and number == signal.SIGINT), step
         seen.add((is_half_done, is_made))
         assert gpuenv(*fix_arguments(site)).code == 0, step
         assert versions(site.env) == {"numpy": "1.26.4", "torch": "2.2.2"}, step
@@ -267,7 +267,7 @@ def test_a_stopped_fix_that_moved_no_version_says_that_it_was_made(site, doctor,
     before = versions(site.env)
     done = stop_fix(site, signal.SIGINT, "os.rmdir", "/.gpuenv")
     assert (done.returncode, versions(site.env)) == (130, before)
-    assert "the change was made, but not checked" in done.stderr
+    assert "the new packages are in place" in done.stderr
 
 
 @pytest.mark.parametrize("kind", ["status", "warn"])
@@ -279,7 +279,7 @@ def test_a_terminal_does_not_wrap_the_way_back(capsys, monkeypatch, kind):
     assert capsys.readouterr().err.endswith(f"{line}\n")
 
 
-def test_ctrl_c_in_the_last_check_leaves_the_way_back(site, gpuenv, monkeypatch):
+def test_ctrl_c_in_the_last_check_puts_the_old_packages_back(site, gpuenv, monkeypatch):
     def interrupted_once_changed(env, *arguments, look=examine.examine, **options):
         if installed_variant(env) != "cpu":
             raise KeyboardInterrupt
@@ -288,9 +288,45 @@ def test_ctrl_c_in_the_last_check_leaves_the_way_back(site, gpuenv, monkeypatch)
     add_torch(site, "2.6.0+cpu", "cpu")
     monkeypatch.setattr(examine, "examine", interrupted_once_changed)
     result = gpuenv("doctor", "--fix", "--yes", "--python", site.env.prefix, "--gpu", "A100")
-    assert (result.code, "made, but not checked" in result.err) == (130, True)
-    undo(result.err)
-    assert versions(site.env) == {"torch": "2.6.0+cpu"}
+    assert (result.code, versions(site.env)) == (130, {"torch": "2.6.0+cpu"})
+
+
+def test_a_fix_that_brings_a_new_problem_is_rolled_back(site, doctor, indexes):
+    site.add_torch(variant="cpu")
+    site.add("fast-ops", "1.0", {"fast_ops/_C.so": extension(needed=[], undefined=[OLD_ABI_ERROR])})
+    indexes.add(
+        *make_wheel("fast-ops", "1.1", files={"fast_ops/_C.so": extension(needed=["libc10_cuda.so"])})
+    )
+    before = snapshot(site.env.prefix)
+    result = doctor("--fix", "--yes", gpu="none")
+    assert (result.json["rolled_back"], result.json["changes"], result.json["undo"]) == (True, [], [])
+    assert (result.found, snapshot(site.env.prefix)) == ([("undefined-symbol", "fast-ops")], before)
+    assert "--keep-failed" in result.warnings[-1]
+
+    result = doctor("--fix", "--yes", "--keep-failed", gpu="none")
+    assert (result.found, changed(result)) == ([("variant-mismatch", "fast-ops")], {"fast-ops": "1.1"})
+
+
+def test_a_fix_stays_if_only_a_library_of_the_system_is_lacking(site, doctor, indexes):
+    site.add_torch(variant="cpu")
+    site.add("fast-ops", "1.0", {"fast_ops/_C.so": extension(needed=[], undefined=[OLD_ABI_ERROR])})
+    files = {"fast_ops/_C.so": extension(needed=["libavutil.so.999"], undefined=[])}
+    indexes.add(*make_wheel("fast-ops", "1.1", files=files))
+    result = doctor("--fix", "--yes", gpu="none")
+    assert (result.found, changed(result)) == ([("missing-library", "fast-ops")], {"fast-ops": "1.1"})
+
+
+def test_a_fix_looks_again_if_the_environment_changed_while_it_asked(site, doctor, monkeypatch):
+    def agree_late(reporter, question):
+        shutil.rmtree(site.folder / "torch-2.2.2.dist-info")
+        add_torch(site, "2.6.0", "cu124")
+        return True
+
+    add_torch(site, "2.2.2", "cu121")
+    site.add("numpy", "2.0.2")
+    monkeypatch.setattr(ConsoleReporter, "confirm", agree_late)
+    assert doctor("--fix").found == []
+    assert versions(site.env) == {"numpy": "2.0.2", "torch": "2.6.0"}
 
 
 @pytest.mark.parametrize("origin", [{"dir_info": {}}, {"archive_info": {}}])

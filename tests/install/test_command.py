@@ -83,7 +83,10 @@ def test_an_installed_package_is_spared_if_it_can_be_and_named_if_not(install, e
     assert versions(env)["numpy"] == "1.26.4"
     install("torch>2.2.2", *A100, "--no-verify")
     assert versions(env)["torch"].startswith("2.3.1")
-    result = install("torch", *BLACKWELL, "--no-verify")
+    before = snapshot(env.prefix)
+    assert "--yes" in install("torch", *BLACKWELL, "--no-verify", code=1).err
+    assert snapshot(env.prefix) == before
+    result = install("torch", *BLACKWELL, "--no-verify", "--yes")
     assert result.err.index("legacy 1.0 needs torch<2.4, but torch becomes") < result.err.index("Fetching")
 
 
@@ -166,7 +169,7 @@ def test_gpu_code_that_arrives_as_a_dependency_is_read(install, indexes, beside)
     files = {"kernels/ops.so": make_library("7.5")}
     indexes.add(*make_wheel("kernels", "1.0", tag="py3-none-manylinux2014_x86_64", files=files))
     indexes.add(*make_wheel("model", "1.0", requires=["kernels"]))
-    result = install("model", *beside, *A100, "--json", code=1).json
+    result = install("model", *beside, *A100, "--json", "--keep-failed", code=1).json
     assert [(p["code"], p["package"]) for p in result["problems"]] == [("no-kernel", "kernels")]
     assert [gpu["runs"] for gpu in result["gpus"]] == ["no"] * len(beside)
     assert install("model", "--gpu", "T4", "--driver", "580.95", "--json").json["problems"] == []

@@ -120,6 +120,56 @@ def test_the_way_back_can_be_killed_too(env):
     assert step > 5
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+@pytest.mark.parametrize("first", [interrupt, fill_disk, kill])
+def test_no_number_of_signals_stops_the_way_back(env, first, number):
+    def fail_when_all_is_moved(env):
+        site = env.site_dirs[0]
+        signal.signal(number, signal.default_int_handler)
+        with transaction(env, SILENT) as work:
+            fill(work.stage, NEW)
+            work.swap([str(site / "torch/a.py"), str(site / "torch/lib/b.so")], [(work.stage, site)])
+            sys.addaudithook(lambda event, _: event in WRITES and os.kill(os.getpid(), number))
+            first()
+
+    def recover_under_signals(env):
+        signal.signal(number, signal.default_int_handler)
+        sys.addaudithook(lambda event, _: event == "os.rename" and os.kill(os.getpid(), number))
+        recover(env, SILENT)
+
+    reset(env)
+    run_until(-1, None, fail_when_all_is_moved, env)
+    if first is kill:
+        run_until(-1, None, recover_under_signals, env)
+    assert snapshot(env.site_dirs[0]) == OLD
+    assert not (env.prefix / ".gpuenv").exists()
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"", lambda data: data[:-30], lambda data: bytes(len(data)), lambda data: b"[]"]
+)
+def test_a_damaged_journal_blocks_nothing_and_the_old_files_are_kept(env, damage):
+    reset(env)
+    run_until(-1, None, kill_when_all_is_moved, env)
+    (journal,) = env.prefix.glob(".gpuenv/*/journal.json")
+    journal.write_bytes(damage(journal.read_bytes()))
+    reporter = Recorder()
+    recover(env, reporter)
+    (kept,) = env.prefix.glob(".gpuenv-old-*")
+    assert str(kept) in reporter.warnings[0]
+    assert list(snapshot(kept).values()) == [b"old"] * 3
+    swap(env)
+    assert (snapshot(env.site_dirs[0]), is_interrupted(env)) == (SWAPPED, False)
+
+
+def test_the_journal_is_on_the_disk_before_an_old_file_moves(env, monkeypatch):
+    reset(env)
+    seen = []
+    monkeypatch.setattr(os, "fsync", lambda descriptor: seen.append(snapshot(env.site_dirs[0])))
+    swap(env)
+    assert seen[:2] == [OLD, OLD]
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_journal_from_another_release(env, version):
     folder, lost = env.prefix / ".gpuenv/abc123", env.site_dirs[0] / "torch/a.py"

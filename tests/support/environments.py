@@ -14,7 +14,7 @@ from gpuenv.hardware.system import this_platform
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.install.environment import find_environment
-from gpuenv.install.installer import install_plan
+from gpuenv.install.installer import installing
 from gpuenv.plan import Package, Plan
 from gpuenv.reporting import Reporter
 from gpuenv.request import Location
@@ -99,4 +99,5 @@ class Shop:
         return Plan(Target((Machine("here", this_platform()),), self.env.python), variant, packages)
 
     def install(self, *packages, variant=None, **options):
-        return install_plan(self.plan(*packages, variant=variant), self.env, self.client, **options)
+        with installing(self.plan(*packages, variant=variant), self.env, self.client, **options) as swap:
+            return swap.changes

@@ -187,7 +187,8 @@ def _check_package(case: Case, package: Installed) -> Results:
         for code, fault in first_of_code.items():
             if need is Need.REQUIRED and _depends_on(inventory, package, tied):
                 remedy = Remedy(reinstall=(package.name,)) if fault.certain else _ADD_TO_LIBRARY_PATH
-                yield Finding(code, package.name, f"{title} cannot load: {fault.cause}", remedy)
+                cause = f"{title} cannot load: {fault.cause}"
+                yield Finding(code, package.name, cause, remedy, outside=not fault.certain)
             elif case.target.gpus:
                 yield f"{title} cannot load a part of its code: {fault.cause}"
 

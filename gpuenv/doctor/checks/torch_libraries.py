@@ -136,7 +136,7 @@ def _report_shadows(inventory: Inventory, imported: TorchImport, shadows: Sequen
         name = os.path.basename(shadow.own)
         cause = f"{name} is taken from {_source(shadow)}, not from {inventory.title(owner)}. {shadow.harm}"
         fix = f"unset {PRELOAD}" if _is_preloaded(shadow) else setting
-        yield Finding("shadowed-library", "torch", cause, Remedy(manual=fix))
+        yield Finding("shadowed-library", "torch", cause, Remedy(manual=fix), outside=True)
     harmless: dict[str, list[str]] = {}
     for shadow in shadows:
         if shadow.entry is not None and shadow.entry not in {each.entry for each in harmful}:
@@ -192,6 +192,5 @@ def check_driver_library(case: Case) -> Results:
     if isinstance(found, Loaded) and found.entry and "stubs" in os.path.realpath(found.path).split(os.sep):
         cause = f"{_DRIVER} is taken from the {LIBRARY_PATH} entry {found.entry}, and is the toolkit's stub"
         kept = [entry for entry in process.library_path if entry and entry != found.entry]
-        yield Finding(
-            "shadowed-library", None, f"{cause}, not the driver", Remedy(manual=library_path_setting(kept))
-        )
+        remedy = Remedy(manual=library_path_setting(kept))
+        yield Finding("shadowed-library", None, f"{cause}, not the driver", remedy, outside=True)

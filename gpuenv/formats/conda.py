@@ -11,7 +11,7 @@ import yaml
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from gpuenv.errors import InputError
-from gpuenv.formats.conda_names import conda_name
+from gpuenv.formats.conda_names import conda_name, is_public_channel
 from gpuenv.formats.reading import MAX_REQUIREMENTS, Reading, located
 from gpuenv.formats.requirements import Include, logical_lines, read_line
 from gpuenv.formats.wishes import MAX_REQUIREMENT_LENGTH
@@ -26,7 +26,9 @@ _SELECTORS = {
     "sel(unix)": "sys_platform != 'win32'",
     "sel(win)": "sys_platform == 'win32'",
 }
-_SPEC = re.compile(r"(?:\S*::)?([A-Za-z0-9_][\w.-]*)([^\[]*)(?:\[(.*)\])?", re.ASCII)
+_SPEC = re.compile(
+    r"(?:(?P<channel>\S*)::)?(?P<name>[A-Za-z0-9_][\w.-]*)(?P<rest>[^\[]*)(?:\[(?P<keys>.*)\])?", re.ASCII
+)
 _COMPILED_LIBRARY_BUILD = re.compile(r"h[0-9a-f]{7}_\d+")
 _LAYOUT = "list packages under `dependencies:`, each after a dash, and pip's under `- pip:`"
 
@@ -35,18 +37,24 @@ class MatchSpec(NamedTuple):
     name: str
     version: str
     build: str
+    channel: str | None
 
 
 def parse_spec(text: str) -> MatchSpec:
     """From `pytorch=1.10`, `pytorch::pytorch 1.10.* *cuda11.3*`, `numpy>=1.2, <2` or `x[version='1']`."""
     match = _SPEC.fullmatch(text.strip()) if len(text) <= MAX_REQUIREMENT_LENGTH else None
-    if not match or not re.fullmatch(r"([\s=<>!~][\w\s=<>!~.,|*+-]*)?", match[2]):
+    if not match or not re.fullmatch(r"([\s=<>!~][\w\s=<>!~.,|*+-]*)?", match["rest"]):
         raise InputError(f"`{text[:200]}` is not a conda package", hints=["write it like `pytorch=2.1`"])
-    compact = re.sub(r"\s*([,|])\s*", r"\1", re.sub(r"(?<=[=<>])\s+", "", match[2].strip()))
+    compact = re.sub(r"\s*([,|])\s*", r"\1", re.sub(r"(?<=[=<>])\s+", "", match["rest"].strip()))
     version, build, *_ = [*re.split(r"\s+|(?<=[\w*])=", compact, maxsplit=1), ""]
-    keywords = re.findall(r"""(\w+)\s*=\s*('[^']*'|"[^"]*"|[^,]*)""", match[3] or "")
+    keywords = re.findall(r"""(\w+)\s*=\s*('[^']*'|"[^"]*"|[^,]*)""", match["keys"] or "")
     given: dict[str, str] = {key: value.strip("'\" ") for key, value in keywords}
-    return MatchSpec(match[1].lower(), given.get("version", version), given.get("build", build))
+    return MatchSpec(
+        match["name"].lower(),
+        given.get("version", version),
+        given.get("build", build),
+        given.get("channel", match["channel"]),
+    )
 
 
 def _specifier(version: str, name: str) -> str | None:
@@ -74,6 +82,24 @@ def _variant_of_build(spec: MatchSpec) -> str | None:
     return "cpu" if "cpu" in spec.build or spec.name.endswith("-cpu") else None
 
 
+def _check_private(spec: MatchSpec, reading: Reading) -> None:
+    """A lab's own package may share its name with a stranger's on PyPI."""
+    if conda_name(spec.name).kind == "unlisted":
+        raise InputError(
+            f"{spec.name} comes from the conda channel {_channel_text(spec.channel or '')}, "
+            f"and {spec.name} on PyPI may be another project",
+            hints=[
+                "if your index has the same project, take the channel out of the line; else remove the line"
+            ],
+        )
+    reading.note("taken from the index, not from the conda channel that the file names", spec.name)
+
+
+def _channel_text(channel: str) -> str:
+    """Without a URL's path, where conda keeps its tokens."""
+    return re.sub(r"\w+://(?:.*@)?([^/]*).*", r"at \1", channel)
+
+
 def _read_spec(spec: MatchSpec, origin: str, marker: str | None, reading: Reading, constraint: bool) -> None:
     known = conda_name(spec.name)
     series = re.fullmatch(r"=*(\d+)\.(\d+)(?:\.[\d.]*)?\*?", spec.version)
@@ -92,6 +118,8 @@ def _read_spec(spec: MatchSpec, origin: str, marker: str | None, reading: Readin
     elif known.kind == "none" or (known.kind == "unlisted" and _COMPILED_LIBRARY_BUILD.fullmatch(spec.build)):
         reading.note("left out, because these conda packages have no equivalent on PyPI", spec.name)
     else:
+        if spec.channel and not is_public_channel(spec.channel):
+            _check_private(spec, reading)
         reading.from_conda |= known.pypi in FAMILY
         if known.pypi != re.sub(r"[-_.]+", "-", spec.name):
             reading.note("conda's names on PyPI", f"{spec.name} is {known.pypi}")
@@ -175,6 +203,15 @@ def read_environment(text: str, path: Path, reading: Reading, include: Include, 
             with located(f"{path}:{line}"):
                 _read_spec(parse_spec(entry), f"{path}:{line}", _SELECTORS.get(key), reading, constraint)
     middle = len(reading.requirements)
+    lists = (node for name, node in sections if name == "channels" and isinstance(node, yaml.SequenceNode))
+    channels = (item.value for node in lists for item in node.value if isinstance(item, yaml.ScalarNode))
+    if private := [_channel_text(channel) for channel in channels if not is_public_channel(channel)]:
+        message = (
+            f"taken from the index, though the conda channel {private[0]} may have other projects so named"
+        )
+        for wish in reading.requirements[first:middle]:
+            if conda_name(str(wish.name)).kind == "unlisted":
+                reading.note(message, wish.name)
     for line, key, entry in entries:
         for _, joined in logical_lines(entry) if key == "pip" else ():
             read_line(joined, f"{path}:{line}", [path.parent], reading, include, constraint=constraint)
@@ -194,9 +231,12 @@ def read_package_list(text: str, path: Path, reading: Reading, *, constraint: bo
         with located(f"{path}:{number}"):
             if line == "@EXPLICIT":
                 continue
-            if "://" in line:
-                line = " ".join(re.sub(r"\.(conda|tar\.bz2)$", "", file_name(line)).rsplit("-", 2))
-            spec = parse_spec(" ".join(line.split()[:3]))
+            words = line.split()
+            if "://" in words[0]:
+                stem = re.sub(r"\.(conda|tar\.bz2)$", "", file_name(words[0]))
+                words = [*stem.rsplit("-", 2), words[0].rpartition("/")[0]]
+            spec = parse_spec(" ".join(words[:3]))
+            spec = spec._replace(channel=words[3] if len(words) > 3 else spec.channel)
             if spec.build == "pypi_0":
                 reading.add_text(
                     f"{spec.name}=={spec.version.lstrip('=')}", f"{path}:{number}", constraint=constraint

@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 from functools import cache
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from gpuenv.data import DATA_DIR
 from gpuenv.files import parse_toml
@@ -17,9 +17,20 @@ class CondaName(NamedTuple):
 
 
 @cache
-def _table() -> tuple[dict[str, CondaName], re.Pattern[str]]:
+def _document() -> dict[str, Any]:
     path = DATA_DIR / "conda_names.toml"
-    table = parse_toml(path.read_text(encoding="utf-8"), path)
+    return parse_toml(path.read_text(encoding="utf-8"), path)
+
+
+def is_public_channel(channel: str) -> bool:
+    """Whether a channel, given by name or URL, is one whose packages go by their names on PyPI."""
+    bare = re.sub(r"(/label/[^/]+)?(/(noarch|(linux|osx|win)-\w+))?/*$", "", channel.lower(), count=1)
+    return bare.rpartition("/")[2] in _document()["public_channels"]
+
+
+@cache
+def _table() -> tuple[dict[str, CondaName], re.Pattern[str]]:
+    table = _document()
     exact = {name: CondaName("pypi", name) for name in table["same"]}
     exact |= {name: CondaName("pypi", pypi) for name, pypi in table["renamed"].items()}
     exact |= dict.fromkeys(table["cuda"], CondaName("cuda")) | dict.fromkeys(table["cpu"], CondaName("cpu"))

@@ -109,3 +109,27 @@ def test_conda_list(read, listing):
 def test_bad_environments(read, content, message):
     with pytest.raises(InputError, match=message):
         read(content, "environment.yml")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "dependencies:\n- mylab::gamma=1.0",
+        "dependencies:\n- gamma[channel=mylab]",
+        "dependencies:\n- https://conda.test/t/SECRET/mylab/linux-64::gamma",
+        "# packages in environment at /opt:\ngamma 1.0 py_0 mylab",
+        "@EXPLICIT\nhttps://conda.test/t/SECRET/mylab/noarch/gamma-1.0-py_0.conda",
+    ],
+)
+def test_a_private_channels_package_does_not_become_its_namesake(read, text):
+    with pytest.raises(InputError, match="gamma on PyPI may be another project") as caught:
+        read(text)
+    assert "SECRET" not in caught.value.message
+    public = read(text.replace("mylab", "conda-forge")).request
+    assert ([wish.name for wish in public.requirements], public.notes) == (["gamma"], ())
+
+
+def test_what_a_private_channel_might_supply_is_named(read):
+    note = read("channels: [mylab, conda-forge]\ndependencies: [gamma, pytorch]").request.notes[-1]
+    assert "mylab" in note
+    assert note.endswith(": gamma")

@@ -209,9 +209,10 @@ def read_environment(text: str, path: Path, reading: Reading, include: Include, 
         message = (
             f"taken from the index, though the conda channel {private[0]} may have other projects so named"
         )
-        for wish in reading.requirements[first:middle]:
-            if conda_name(str(wish.name)).kind == "unlisted":
-                reading.note(message, wish.name)
+        taken = {wish.name for wish in reading.requirements[first:middle]}
+        for known in (conda_name(parse_spec(entry).name) for _, key, entry in entries if key != "pip"):
+            if known.kind == "unlisted" and known.pypi in taken:
+                reading.note(message, known.pypi)
     for line, key, entry in entries:
         for _, joined in logical_lines(entry) if key == "pip" else ():
             read_line(joined, f"{path}:{line}", [path.parent], reading, include, constraint=constraint)

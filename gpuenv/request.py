@@ -53,6 +53,10 @@ class Request:
     pre: bool = False
     strict: bool = False
     relax: bool = False
+    faultless: bool = False
+    """Whether a known partial failure rules a stack out, as it does with `strict`."""
+    mends: bool = False
+    """Whether gpuenv itself installs the plan, and so mends the files that need it."""
     exclude_newer: datetime | None = None
     preferred: Mapping[str, str] = field(default_factory=dict)
     """Versions to keep where they fit, from an installed environment or an earlier lock."""

@@ -107,6 +107,10 @@ class Target:
         return min((machine.glibc for machine in self.machines if machine.glibc), default=None)
 
     @cached_property
+    def newest_glibc(self) -> tuple[int, int] | None:
+        return max((machine.glibc for machine in self.machines if machine.glibc), default=None)
+
+    @cached_property
     def _distinct(self) -> list[Machine]:
         """One of the machines that share their GPUs and driver, as the nodes of one kind do."""
         return list({(id(machine.gpus), id(machine.driver)): machine for machine in self.machines}.values())

@@ -10,7 +10,8 @@ from packaging.version import Version
 
 from gpuenv.compat import Capability, CudaVersion, Driver, GpuCode, Runs, Support, judge, runtime_support
 from gpuenv.data import toolkits
-from gpuenv.index.known_issues import bad_pair
+from gpuenv.index import known_issues
+from gpuenv.index.known_issues import Effect, Setting
 from gpuenv.index.shipped import shipped_tables
 from gpuenv.target import Platform, PythonVersion
 
@@ -66,9 +67,13 @@ def table_code(version: Version, cuda: CudaVersion, platform: Platform) -> GpuCo
 
 def _suits(build: TorchBuild, platform: Platform, needs: Needs) -> bool:
     code = table_code(build.version, build.cuda, platform)
+    setting = Setting(platform, build.cuda, tuple(gpu for gpu, _ in needs if gpu))
+    issues = known_issues.judge("torch", build.version, setting, beside={})
+    if any(issue.effect is not Effect.NOTE for issue in issues):
+        return False
     return code is not None and all(
         (driver is None or runtime_support(driver, build.cuda) is not Support.NONE)
-        and (gpu is None or (judge(code, gpu, driver) is Runs.NATIVE and not bad_pair(build.cuda, gpu)))
+        and (gpu is None or judge(code, gpu, driver) is Runs.NATIVE)
         for gpu, driver in needs
     )
 

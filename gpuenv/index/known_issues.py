@@ -2,80 +2,167 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import DATA_DIR
 from gpuenv.files import parse_toml
 from gpuenv.index.companions import admits
-from gpuenv.target import Platform
+from gpuenv.index.variants import public_version
+from gpuenv.target import Platform, Target
+
+Row = dict[str, Any]
+
+
+class Effect(Enum):
+    FAILS = "fails"
+    MENDABLE = "mendable"
+    """It fails as pip installs it, and `gpuenv.install.mending` can repair the files."""
+    PARTIAL = "partial"
+    NOTE = "note"
+
+
+class Setting(NamedTuple):
+    """Where a stack is to run."""
+
+    platform: Platform
+    cuda: CudaVersion | None = None
+    """That of torch."""
+    capabilities: tuple[Capability, ...] = ()
+    glibc: tuple[int, int] | None = None
+    """The newest of any machine."""
+
+    @classmethod
+    def of(cls, target: Target) -> Setting:
+        capabilities = tuple(dict.fromkeys(device.capability for device in target.devices))
+        return cls(target.platform, None, capabilities, target.newest_glibc)
+
+
+class Issue(NamedTuple):
+    package: str
+    version: Version
+    effect: Effect
+    code: str
+    problem: str
+    capabilities: tuple[Capability, ...] = ()
+    """Those that it strikes; empty if it strikes whatever the GPU."""
+    needs: Requirement | None = None
+    """The limit on another package that avoids it."""
+    found: str | None = None
+    """That package's version, where it is known."""
+
+    def strikes(self, capability: Capability | None) -> bool:
+        return not self.capabilities or capability in self.capabilities
+
+    def __str__(self) -> str:
+        subject = f"{self.package} {self.version}"
+        if self.needs:
+            instead = f", not {self.found}" if self.found else ""
+            return f"{subject} needs {self.needs}{instead}: {self.problem}"
+        if self.effect in (Effect.FAILS, Effect.MENDABLE):
+            return f"{subject} cannot load: {self.problem}"
+        return f"with {subject}, {self.problem}"
+
+
+@cache
+def _rows() -> dict[str, list[Row]]:
+    return parse_toml((DATA_DIR / "known_issues.toml").read_text(encoding="utf-8"), "known_issues.toml")
+
+
+@cache
+def _by_package() -> dict[str, list[tuple[SpecifierSet, Row]]]:
+    found: dict[str, list[tuple[SpecifierSet, Row]]] = {}
+    for row in _rows()["issue"]:
+        for release in map(Requirement, row["releases"]):
+            found.setdefault(release.name, []).append((release.specifier, row))
+    return found
+
+
+def has_issues(package: str) -> bool:
+    return package in _by_package()
+
+
+def judge(
+    package: str,
+    version: Version,
+    setting: Setting,
+    *,
+    requires: Iterable[str] = (),
+    beside: Mapping[str, str] | None = None,
+) -> list[Issue]:
+    """Return the known issues of a release, whose `Requires-Dist` lines are `requires`.
+
+    `beside` has the versions of the other packages. Without it, every limit on one counts as an issue.
+    """
+    issues = []
+    for releases, row in _by_package().get(package, ()):
+        if not (releases.contains(version, prereleases=True) and _holds(row, setting)):
+            continue
+        struck = _struck(row, setting)
+        issue = Issue(package, version, Effect(row["effect"]), row["code"], row["problem"], struck)
+        if not row.keys() & {"needs", "needs_as_in"}:
+            issues.append(issue)
+        for limit in _limits(row, requires):
+            found = beside.get(limit.name, "") if beside else ""
+            other = public_version(found)
+            if beside is None or (other and not admits(str(limit.specifier), other)):
+                issues.append(issue._replace(needs=limit, found=found or None))
+    return issues
+
+
+def _holds(row: Row, setting: Setting) -> bool:
+    glibc = setting.glibc and ".".join(map(str, setting.glibc))
+    for key, value in (("cuda", setting.cuda), ("glibc", glibc)):
+        if key in row and not (value and admits(row[key], value)):
+            return False
+    if row.keys() & {"capabilities", "below_capability"} and not _struck(row, setting):
+        return False
+    return row.get("platform") in (None, setting.platform.value)
+
+
+def _struck(row: Row, setting: Setting) -> tuple[Capability, ...]:
+    used = setting.capabilities if setting.cuda else ()
+    if "below_capability" in row:
+        return tuple(each for each in used if each < Capability.parse(row["below_capability"]))
+    return tuple(each for each in used if str(each) in row.get("capabilities", ()))
+
+
+_requirement = cache(Requirement)
+
+
+def _limits(row: Row, requires: Iterable[str]) -> Iterator[Requirement]:
+    if "needs" in row:
+        yield _requirement(row["needs"])
+    stated = row.get("needs_as_in")
+    for line in requires if stated else ():
+        assert stated
+        if not line.lower().startswith(tuple(stated["packages"])):
+            continue
+        try:
+            requirement = _requirement(line)
+        except InvalidRequirement:
+            continue
+        name, marker = canonicalize_name(requirement.name), requirement.marker
+        parts = [str(p) for p in requirement.specifier if stated["caps"] or p.operator in (">", ">=")]
+        if parts and name in stated["packages"] and marker and marker.evaluate({"extra": stated["extra"]}):
+            yield Requirement(name + ",".join(parts))
 
 
 class ForgottenLimit(NamedTuple):
     requirement: Requirement
-    firm: bool
-    problem: str
-    code: str
 
 
-class CheckedExtra(NamedTuple):
-    extra: str
-    caps: bool
-    """Whether its upper limits are checked too."""
-    problem: str
-
-
-@cache
-def _rows() -> dict[str, list[dict[str, Any]]]:
-    return parse_toml((DATA_DIR / "known_issues.toml").read_text(encoding="utf-8"), "known_issues.toml")
-
-
-def bad_pair(cuda: CudaVersion, gpu: Capability) -> str | None:
-    """What is known to fail when a torch for this CUDA meets this GPU."""
-    rows = (
-        row for row in _rows()["bad_pair"] if str(gpu) in row["capabilities"] and admits(row["cuda"], cuda)
-    )
-    return next((str(row["problem"]) for row in rows), None)
-
-
-def bad_glibc(torch: Version, glibc: str) -> str | None:
-    rows = (
-        row for row in _rows()["bad_glibc"] if admits(row["torch"], torch) and admits(row["glibc"], glibc)
-    )
-    return next((str(row["problem"]) for row in rows), None)
-
-
-def caveats(torch: Version, gpu: Capability) -> list[str]:
-    return [
-        row["problem"]
-        for row in _rows()["caveat"]
-        if gpu < Capability.parse(row["below_capability"]) and admits(row["torch"], torch)
-    ]
-
-
-@cache
-def forgotten_limits(
-    torch: Version, platform: Platform, oldest_gpu: Capability | None = None
-) -> list[ForgottenLimit]:
-    def applies(row: dict[str, Any]) -> bool:
-        below = row.get("below_capability")
-        if below and not (oldest_gpu and oldest_gpu < Capability.parse(below)):
-            return False
-        return row.get("platform", platform.value) == platform.value and admits(row.get("torch", ""), torch)
-
-    return [
-        ForgottenLimit(Requirement(row["requirement"]), row["firm"], row["problem"], row["code"])
-        for row in filter(applies, _rows()["limit"])
-    ]
-
-
-def checked_extra(package: str) -> CheckedExtra | None:
-    rows = (row for row in _rows()["checked_extra"] if package in row["packages"])
-    return next((CheckedExtra(row["extra"], row["caps"], row["problem"]) for row in rows), None)
+def forgotten_limits(torch: Version, platform: Platform) -> list[ForgottenLimit]:
+    """Return the limits on other packages that torch's metadata leaves out, whatever the GPU."""
+    return [ForgottenLimit(issue.needs) for issue in judge("torch", torch, Setting(platform)) if issue.needs]
 
 
 def _lists(table: str, follower: str, version: Version) -> bool:

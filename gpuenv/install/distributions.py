@@ -26,6 +26,18 @@ def _read(path: Path) -> str:
         return ""
 
 
+def record_hash(path: Path) -> str:
+    """Return a file's hash in the form that RECORD holds."""
+    import base64
+    import hashlib
+
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return "sha256=" + base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+
+
 def _names(folder: Path) -> list[str]:
     try:
         return sorted(os.listdir(folder))
@@ -152,6 +164,13 @@ class Installed:
             for row in csv.reader(lines)
             if len(row) == 3 and row[2].isdecimal() and LIBRARY.search(row[0])
         }
+
+    def has_changed(self, path: Path) -> bool:
+        """Whether a file's content differs from what its installer recorded."""
+        for row in csv.reader(_read(self.info / "RECORD").splitlines()):
+            if len(row) == 3 and row[1].startswith("sha256=") and self.root / row[0] == path:
+                return not path.is_file() or record_hash(path) != row[1]
+        return False
 
     def modules(self) -> list[str]:
         """The top-level names that it can be imported by."""

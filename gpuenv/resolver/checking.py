@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -15,8 +14,7 @@ from gpuenv.hardware.fleet import describe_group
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
-from gpuenv.index.companions import admits
-from gpuenv.index.known_issues import checked_extra
+from gpuenv.index.known_issues import Effect, Issue, has_issues, judge
 from gpuenv.index.model import DistFile
 from gpuenv.index.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.plan import GpuVerdict, Package, Problem
@@ -24,8 +22,9 @@ from gpuenv.request import Location
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.demand import adopt
-from gpuenv.resolver.dependents import checked_on_import, unmet_on_import
+from gpuenv.resolver.dependents import issues_of
 from gpuenv.resolver.family import cuda_of
+from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
 from gpuenv.resolver.model import Aspect, Misfit, Need, Query, Release, describe
 from gpuenv.resolver.planning import gpu_verdicts, other_gpu_verdicts
 from gpuenv.resolver.verdicts import doubt, measured_verdicts
@@ -51,19 +50,23 @@ class Findings(NamedTuple):
     gpus: tuple[GpuVerdict, ...]
 
 
-def check_packages(packages: Sequence[Package], target: Target, client: IndexClient) -> Findings:
-    """`packages` and `target` are those of one platform."""
-    return _Check(Chooser(Context(client), target), packages).run()
+def check_packages(
+    packages: Sequence[Package], target: Target, client: IndexClient, *, mends: bool = False
+) -> Findings:
+    """Judge the packages of one platform. With `mends`, what `install` repairs is only a warning."""
+    return _Check(Chooser(Context(client), target), packages, mends).run()
 
 
 class _Check:
-    def __init__(self, chooser: Chooser, packages: Sequence[Package]) -> None:
+    def __init__(self, chooser: Chooser, packages: Sequence[Package], mends: bool) -> None:
+        self.mends = mends
         self.chooser = chooser
         self.context = chooser.context
         self.family = chooser.family
         self.host = chooser.family.host
         self.target = chooser.target
         self.packages = {package.name: package for package in packages if package.source != "bundled"}
+        self.versions = {name: package.version for name, package in self.packages.items()}
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
         self.runs: list[dict[Device, Runs]] = []
@@ -82,7 +85,7 @@ class _Check:
                     self._follower(package, torch)
                 elif name and name != "torch":
                     self._companion(package, torch)
-                elif checked_extra(package.name):
+                elif has_issues(package.name):
                     self._on_import(package)
             except NetworkError as error:
                 if not self.context.client.sources.offline:
@@ -101,27 +104,34 @@ class _Check:
     def _torch(self, torch: Build) -> None:
         verdicts = self.family.verdicts(torch)[0]
         self._report("torch", describe(torch), verdicts, "cpu-build" if torch.variant == "cpu" else None)
-        self.warnings += self.family.known_faults(torch)
-        for limit in self.family.forgotten_limits(torch):
-            other = self.packages.get(limit.requirement.name)
-            if other and other.version and not admits(str(limit.requirement.specifier), other.version):
-                message = (
-                    f"torch {torch.version} needs {limit.requirement}, not {other.version}: {limit.problem}"
-                )
-                if limit.firm:
-                    self.problems.append(
-                        Problem(limit.code, other.name, message, f"pin `{limit.requirement}`")
-                    )
-                else:
-                    self.warnings.append(message)
+        setting = self.family.setting._replace(cuda=cuda_of(torch))
+        for issue in judge("torch", torch.version, setting, beside=self.versions):
+            self._issue(issue, torch)
 
     def _on_import(self, package: Package) -> None:
-        with suppress(NetworkError):  # it says nothing about the GPUs
+        try:
             for file in [file for file in self._files(package) if file.is_wheel][:1]:
-                for need in checked_on_import(self.context, self.host, package.name, file):
-                    other = self.packages.get(need.name)
-                    if other and not need.admits(public_version(other.version)):
-                        self.warnings.append(unmet_on_import(need, other.version))
+                for issue in issues_of(self.context, self.host, package.name, file, self.versions):
+                    self._issue(issue, None)
+        except NetworkError as error:
+            if not self.context.client.sources.offline:
+                raise
+            self.warnings.append(f"the known issues of {package.name} were not checked: {error.message}")
+
+    def _issue(self, issue: Issue, torch: Build | None) -> None:
+        devices = self.target.devices
+        mended = self.mends and issue.effect is Effect.MENDABLE
+        if not mended:
+            self.runs += issue_verdicts([issue], devices)
+        if mended or issue.effect in (Effect.PARTIAL, Effect.NOTE):
+            self.warnings.append(issue_warning(issue, torch, devices))
+            return
+        culprit, fix = issue.package, _LOCK_AGAIN
+        if issue.effect is Effect.MENDABLE:
+            fix = "install this file with `gpuenv install -r`, which mends it; pip does not"
+        elif issue.needs and not self.context.stack_name(issue.needs.name):
+            culprit, fix = issue.needs.name, f"pin `{issue.needs}`"
+        self.problems.append(Problem(issue.code, culprit, describe_issue(issue, torch, devices), fix))
 
     def _follower(self, package: Package, torch: Build | None) -> None:
         build = self._build(package)

@@ -80,6 +80,8 @@ def read_demand(context: Context, host: Host, request: Request) -> Demand:
         until=request.exclude_newer and request.exclude_newer.date(),
         pre=request.pre or context.client.sources.channel != "stable",
         strict=request.strict,
+        faultless=request.faultless,
+        mends=request.mends,
     )
     return Demand(query, tuple(ordinary), tuple(constraints), runtime, tuple(dropped_tags), hashed)
 

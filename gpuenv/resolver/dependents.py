@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from packaging.requirements import Requirement
@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from gpuenv.binaries.model import DamagedFileError
-from gpuenv.index.known_issues import checked_extra
+from gpuenv.index.known_issues import Issue, Setting, has_issues, judge
 from gpuenv.index.model import DistFile
 from gpuenv.index.ranges import NoRangesError
 from gpuenv.request import Wish
@@ -48,21 +48,24 @@ def files_by_version(context: Context, host: Host, name: str) -> dict[Version, l
     }
 
 
-def checked_on_import(context: Context, host: Host, name: str, file: DistFile) -> list[Need]:
-    """The limits that a package enforces by itself, though it does not depend on what they limit."""
-    row = checked_extra(name)
-    if not (row and file.is_wheel):
+def issues_of(
+    context: Context, host: Host, name: str, file: DistFile, beside: Mapping[str, str] | None = None
+) -> list[Issue]:
+    """Return the known issues of an ordinary package's wheel."""
+    if not (has_issues(name) and file.is_wheel):
         return []
     lines = context.client.metadata(file).requires_dist
-    needs = context.needs_in(host.applicable(lines, [row.extra]), f"{name} {file.version}")
-    limits = ((need if row.caps else need.floor())._replace(required=False) for need in needs)
-    return [need for need in limits if need.specifier]
+    return judge(name, Version(file.version), Setting(host.platform), requires=lines, beside=beside)
 
 
-def unmet_on_import(need: Need, version: object) -> str:
-    row = checked_extra(need.source)
-    assert row
-    return f"{need.by} is made for {need}, not for {need.name} {version}; {row.problem}"
+def checked_on_import(context: Context, host: Host, name: str, file: DistFile) -> list[Need]:
+    """The limits that a package enforces by itself, though it does not depend on what they limit."""
+    return [
+        need._replace(required=False, effect=issue.effect)
+        for issue in issues_of(context, host, name, file)
+        if issue.needs
+        for need in context.needs_in([issue.needs], f"{name} {file.version}")
+    ]
 
 
 class Dependents:
@@ -93,11 +96,17 @@ class Dependents:
         }
         found = {name: future.result() for name, future in pending.items()}
         for name, node in tree.items():
-            file = self._file(name, node) if checked_extra(name) and name not in job.stubs else None
+            file = self._file(name, node) if has_issues(name) and name not in job.stubs else None
             needs = checked_on_import(self.context, self.host, name, file) if file else []
             if checked := [need for need in needs if need.name in tree]:
                 found[name] = [*found.get(name, ()), *checked]
         return found
+
+    def issues(self, tree: Tree, job: Job, versions: Mapping[str, str]) -> Iterator[Issue]:
+        """Yield the known issues of the ordinary packages, beside those `versions`."""
+        for name, node in tree.items():
+            if has_issues(name) and name not in job.stubs and (file := self._file(name, node)):
+                yield from issues_of(self.context, self.host, name, file, versions)
 
     def _file(self, name: str, node: Node) -> DistFile | None:
         if node.location:

@@ -10,15 +10,14 @@ from packaging.version import Version
 
 from gpuenv.binaries.model import Verdict
 from gpuenv.compat import CudaVersion, Runs, Support, runtime_support
-from gpuenv.index import known_issues
 from gpuenv.index.catalog import Build
-from gpuenv.index.known_issues import ForgottenLimit, accepts_any_minor, forgotten_limits
+from gpuenv.index.known_issues import Issue, Setting, accepts_any_minor, judge
 from gpuenv.index.releases import Releases
 from gpuenv.index.variants import public_version, variant_in_label
 from gpuenv.plan import Evidence
 from gpuenv.request import Location
 from gpuenv.resolver.context import Context, Host
-from gpuenv.resolver.model import Need, Query, describe
+from gpuenv.resolver.model import Need, Query
 from gpuenv.resolver.verdicts import (
     Verdicts,
     foreign_verdicts,
@@ -54,7 +53,7 @@ class Family:
         self.catalog = context.catalog(target.platform)
         self.host = Host(target)
         self.devices = target.devices
-        self._newest_glibc = ".".join(map(str, max({m.glibc or () for m in target.machines})))
+        self.setting = Setting.of(target)
         self.corrections: dict[str, str | None] = {}
         """By URL: the true variant of a file whose name suggested another."""
         self._installable = context.installable.setdefault((target.python, target.platform, target.glibc), {})
@@ -70,17 +69,9 @@ class Family:
         ranked = [(rank, build) for build in builds if (rank := self.host.rank(build.file)) is not None]
         return [build for _, build in sorted(ranked, key=lambda pair: pair[0])]
 
-    def forgotten_limits(self, torch: Build) -> list[ForgottenLimit]:
-        oldest_gpu = min((device.capability for device in self.devices), default=None)
-        return forgotten_limits(torch.version, self.host.platform, oldest_gpu if cuda_of(torch) else None)
-
-    def known_faults(self, torch: Build) -> list[str]:
-        cuda = cuda_of(torch)
-        found = [(d.gpu, known_issues.bad_pair(cuda, d.capability)) for d in self.devices] if cuda else []
-        faults = [f"on {gpu}: {problem}" for gpu, problem in found if problem]
-        if self._newest_glibc and (problem := known_issues.bad_glibc(torch.version, self._newest_glibc)):
-            faults.append(f"with glibc {self._newest_glibc}: {problem}")
-        return [f"{describe(torch)} has a known fault {fault}" for fault in dict.fromkeys(faults)]
+    def issues(self, torch: Build) -> list[Issue]:
+        """Return torch's known issues, including each limit that its metadata forgot."""
+        return judge("torch", torch.version, self.setting._replace(cuda=cuda_of(torch)))
 
     def settled(self, build: Build) -> Build:
         if build.variant == "" or build.file.url in self.corrections:

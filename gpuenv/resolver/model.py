@@ -19,6 +19,7 @@ from gpuenv.compat import Runs
 from gpuenv.errors import NoSolutionError
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.companions import Companion
+from gpuenv.index.known_issues import Effect
 from gpuenv.index.model import DistFile
 from gpuenv.index.variants import public_version
 from gpuenv.plan import Evidence
@@ -90,6 +91,8 @@ class Need(NamedTuple):
     """On torch: this release must have a file for it."""
     liked: str | None = None
     """The CUDA-suffixed name that the user wrote, which is kept if it fits."""
+    effect: Effect | None = None
+    """For a limit that only a known issue states: what follows if it is not met."""
 
     @property
     def in_family(self) -> bool:
@@ -138,6 +141,14 @@ class Query:
     until: date | None = None
     pre: bool = False
     strict: bool = False
+    faultless: bool = False
+    mends: bool = False
+
+    def refuses(self, effect: Effect) -> bool:
+        """Whether a known issue with this effect rules a stack out."""
+        if effect is Effect.PARTIAL:
+            return self.strict or self.faultless
+        return effect is Effect.FAILS or (effect is Effect.MENDABLE and not self.mends)
 
 
 @dataclass(frozen=True)
@@ -224,6 +235,8 @@ class Relaxed(NamedTuple):
     moves: list[tuple[Wish, Wish]]
     """Each wish before and after."""
     stack: Stack | None = None
+    is_partial: bool = False
+    """Whether the result has a known partial failure."""
 
     def described(self) -> list[str]:
         lines = (f"{old} -> {new}{_downgrade_remark(old, new)}" for old, new in self.moves)

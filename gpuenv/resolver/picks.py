@@ -12,9 +12,11 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.compat import Runs
 from gpuenv.index.catalog import FAMILY, Build
+from gpuenv.index.known_issues import Effect, Issue
 from gpuenv.index.variants import public_version
 from gpuenv.resolver.family import Family, cuda_of
-from gpuenv.resolver.model import Cost, Misfit, Need, Pick, Query, Release, describe
+from gpuenv.resolver.issues import describe_issue
+from gpuenv.resolver.model import ANY_VERSION, Cost, Misfit, Need, Pick, Query, Release, describe
 from gpuenv.resolver.verdicts import costs, measured_verdicts, refusal
 from gpuenv.resolver.wheels import location_of
 
@@ -66,20 +68,33 @@ class FamilyPicker:
                 return misfit
         return found
 
+    def issues(self, torch: Build) -> list[Issue]:
+        """Return torch's known issues, less the limits that the user's own leave room for."""
+        asked = self.query.ordinary
+        return [
+            issue
+            for issue in self.family.issues(torch)
+            if not issue.needs or excludes(issue.needs.specifier, asked.get(issue.needs.name, ANY_VERSION))
+        ]
+
     def _torch(self, torch: Build, needs: Sequence[Need]) -> Pick | Misfit:
         family, query, cuda = self.family, self.query, cuda_of(torch)
         verdicts, evidence = family.verdicts(torch)
         # Only a user's explicit wish lets a build without CUDA get this far on a machine with GPUs.
         if (cuda or query.strict) and (refused := refusal(verdicts, strict=query.strict)):
             return Misfit("gpu", f"{describe(torch)} does not run on {refused[0].gpu}: {refused[1].reason}")
-        for limit in family.forgotten_limits(torch):
-            name, wanted = limit.requirement.name, query.ordinary.get(limit.requirement.name)
-            if limit.firm and wanted and excludes(limit.requirement.specifier, wanted):
-                reason = f"torch {torch.version} needs {limit.requirement} ({limit.problem})"
-                return Misfit("dependency", f"{reason}, and you ask for {name}{wanted}")
         compromises = costs(verdicts)
-        if faults := family.known_faults(torch):
-            compromises[Cost.KNOWN_BAD] = "; ".join(faults)
+        for issue in self.issues(torch):
+            if query.refuses(issue.effect):
+                if not issue.needs:
+                    return Misfit(
+                        "gpu" if issue.capabilities else "glibc", describe_issue(issue, torch, family.devices)
+                    )
+                name = issue.needs.name
+                reason = f"torch {torch.version} needs {issue.needs} ({issue.problem})"
+                return Misfit("dependency", f"{reason}, and you ask for {name}{query.ordinary[name]}")
+            if issue.effect is Effect.PARTIAL:
+                compromises[Cost.KNOWN_BAD] = ""
         kept = public_version(query.preferred.get("torch", ""))
         if kept and kept != torch.version:
             compromises[Cost.OTHER_TORCH] = ""

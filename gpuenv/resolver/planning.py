@@ -9,11 +9,13 @@ from gpuenv.compat import CudaVersion, DriverVersion, Runs
 from gpuenv.data import toolkits
 from gpuenv.index.catalog import FAMILY
 from gpuenv.index.companions import admits
+from gpuenv.index.known_issues import Effect
 from gpuenv.index.variants import public_version
 from gpuenv.plan import GpuVerdict, Package, Plan
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.family import cuda_of
+from gpuenv.resolver.issues import issue_verdicts
 from gpuenv.resolver.model import Pick
 from gpuenv.resolver.remarks import Remarks
 from gpuenv.resolver.solver import Solution
@@ -54,7 +56,9 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
         if name not in taken and not chooser.context.stack_name(name)
     ]
     cuda = stack and cuda_of(stack.torch)
-    gpus = gpu_verdicts(target, (package.runs for package in packages)) if stack else ()
+    unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
+    runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)
+    gpus = gpu_verdicts(target, runs) if stack else ()
     if stack and gpus and not any(package.runs for package in packages):
         warnings.append(f"no GPU code was found in {listing(picks)}, so whether it runs is unknown")
     return Plan(
@@ -62,7 +66,9 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
         variant=stack.torch.variant if stack else None,
         packages=tuple(packages),
         gpus=gpus or other_gpu_verdicts(target, stack.torch.variant if stack else None),
-        oldest_driver=_oldest_driver(target, cuda, any(v.runs is Runs.JIT for v in gpus)) if cuda else None,
+        oldest_driver=_oldest_driver(target, cuda, any(Runs.JIT in each.values() for each in runs))
+        if cuda
+        else None,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=tuple(remarks.notes()),
         torch_reminder=remarks.torch_reminder(),

@@ -122,6 +122,11 @@ class Reasons:
         running = [t for t in torches if not ((cuda_of(t) or self.query.strict) and self._refused(t))]
         if running:
             misfit = self.search.picker.picks(running[0], needs)
+            issues = self.search.picker.issues(running[0])
+            if any(self.query.refuses(issue.effect) and not issue.needs for issue in issues):
+                assert isinstance(misfit, Misfit)
+                message = f"each build of {subject} that could run here has a known fault"
+                return Reason(message, (misfit.reason, *self._only_pypi()), about_python=True).after(facts)
             details = (misfit.reason,) if isinstance(misfit, Misfit) else ()
             return Reason(f"no build of {subject} fits the other requirements", details).after(facts)
         return self._devices(subject, torches).after(facts)

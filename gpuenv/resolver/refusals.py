@@ -29,6 +29,7 @@ from gpuenv.text import command_line, listing
 
 PYTHONS = tuple(PythonVersion(3, minor) for minor in range(6, 16))
 _GLIBCS = (17, 28, 31, 34, 35, 39)
+_LAST_LENIENT_GLIBC = (2, 40)
 _WSL_GLIBC = (2, 35)
 _GROUPS_SHOWN = 6
 _BRANCH_WIDTH = 5  # driver 472 is of branch 470
@@ -108,6 +109,7 @@ class Hints:
 
     def all(self, reason: Reason) -> Iterator[str]:
         only_family = not self.conflict.failure and all(need.in_family for need in self.conflict.query.needs)
+        yield from self._by_mending()
         # These take one solve each, and other pins can take many: they come first if the time runs out.
         quick = list(self._options())
         if not self.conflict.failure:
@@ -124,6 +126,14 @@ class Hints:
             yield from self._python()
         if only_family:
             yield from self._torch_index()
+
+    def _by_mending(self) -> Iterator[str]:
+        if self.request.mends or self.conflict.failure:
+            return
+        if stack := self._gives_everywhere(replace(self.request, mends=True)):
+            yield f"`gpuenv install` gets {stack}, and mends its files so that it loads"
+            older = "{}.{}".format(*min(self.target.glibc or _LAST_LENIENT_GLIBC, _LAST_LENIENT_GLIBC))
+            yield f"to lock that, give `--glibc {older}`, and install the lock with gpuenv instead of pip"
 
     def _is_assumed(self, fact: str) -> bool:
         return all(fact in machine.assumed for machine in self.target.machines)
@@ -307,7 +317,10 @@ def _outcome(solution: Solution | None) -> str | None:
 
 
 def _works(relaxed: Relaxed) -> str:
-    return ", ".join(["this works", *_doubts(relaxed.stack)])
+    doubts = _doubts(relaxed.stack)
+    if relaxed.is_partial and _DOUBTS[Cost.KNOWN_BAD] not in doubts:
+        doubts.append(_DOUBTS[Cost.KNOWN_BAD])
+    return ", ".join(["this works", *doubts])
 
 
 def _doubts(stack: Stack | None) -> list[str]:

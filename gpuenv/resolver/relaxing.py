@@ -62,7 +62,8 @@ class Relaxer:
         if self._loses_an_extra(changes, solution):
             return None
         moves = [(wish, self._changed(wish, changes)) for wish in self.pins if self._key(wish) in changes]
-        return Relaxed(self._with(changes), [(old, new) for old, new in moves if old != new], solution.stack)
+        moves = [(old, new) for old, new in moves if old != new]
+        return Relaxed(self._with(changes), moves, solution.stack, solution.is_partial)
 
     def _search(self, result: Solution | Conflict) -> tuple[Changes, Solution] | None:
         """Free the blamed pins until there is a solution, then pin each again as near as it can be."""
@@ -251,6 +252,23 @@ def _doubts(solution: Solution) -> set[Compromise]:
 
 
 def relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:
+    """Move pins out of the conflict, and off any known partial failure if that can be done."""
+    relaxed = _relax(choosers, request, conflict)
+    if relaxed and relaxed.is_partial:
+        return without_faults(choosers, request) or relaxed
+    return relaxed
+
+
+def without_faults(choosers: Sequence[Chooser], request: Request) -> Relaxed | None:
+    """Move pins until the stack has no known partial failure."""
+    request = replace(request, faultless=True)
+    result = solve_on_each(choosers, request)
+    if isinstance(result, Conflict):
+        return _relax(choosers, request, result)
+    return Relaxed(request, [], result.stack)
+
+
+def _relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:
     try:
         return Relaxer(choosers, request).relax(conflict)
     except NoSolutionError:  # the search did not settle

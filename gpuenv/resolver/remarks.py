@@ -11,7 +11,6 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.compat import Support, runtime_support
-from gpuenv.index import known_issues
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.companion_files import upload_date
 from gpuenv.index.companions import admits, third_party_indexes
@@ -20,6 +19,7 @@ from gpuenv.resolver.context import MOST_LARGE_READS, Context
 from gpuenv.resolver.demand import variant_in_tag
 from gpuenv.resolver.dependents import files_by_version
 from gpuenv.resolver.family import cuda_of
+from gpuenv.resolver.issues import issue_warning
 from gpuenv.resolver.model import Misfit, Need, Pick, Release, Stack, describe
 from gpuenv.resolver.solver import Solution
 from gpuenv.resolver.verdicts import doubt
@@ -201,10 +201,8 @@ class Remarks:
             yield from self._missing_libraries(pick, stack)
             if pick.file and pick.file.yanked:
                 yield f"{pick} was yanked from its index"
-        if any(pick.name == "torch" for pick in self.picks) and cuda_of(stack.torch):
-            for device in self.target.devices:
-                for problem in known_issues.caveats(stack.torch.version, device.capability):
-                    yield f"on {device.gpu}, {problem}"
+        for issue in self.solution.issues:
+            yield issue_warning(issue, stack.torch, self.target.devices)
 
     def _missing_libraries(self, pick: Pick, stack: Stack) -> Iterator[str]:
         """Newer builds of torch bring NVIDIA's library wheels, which others can use; older ones do not."""

@@ -43,6 +43,14 @@ class Resolution:
                 solutions, torch = self._solve(choosers, relaxed.request, torch)
             except Conflict as conflict:
                 raise self._refusal(choosers, relaxed.request, conflict) from None
+        else:
+            if self.request.relax and any(solution.is_partial for solution in solutions):
+                from gpuenv.resolver.relaxing import without_faults
+
+                if better := without_faults(choosers, _keeping_to(torch, self.request)):
+                    with suppress(Conflict):
+                        solutions, torch = self._solve(choosers, better.request, torch)
+                        relaxed = better
         plans = [self._finish(*solved, relaxed, torch) for solved in zip(choosers, solutions, strict=True)]
         if len(plans) == 1:
             return plans[0]

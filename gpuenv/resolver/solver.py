@@ -15,13 +15,15 @@ from packaging.version import Version
 
 from gpuenv.errors import NetworkError
 from gpuenv.index.catalog import FAMILY
+from gpuenv.index.known_issues import Effect, Issue, judge
 from gpuenv.request import Request
 from gpuenv.resolver import runtime
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.demand import Demand, adopt, read_demand
-from gpuenv.resolver.dependents import Dependents, unmet_on_import
+from gpuenv.resolver.dependents import Dependents
+from gpuenv.resolver.family import cuda_of
 from gpuenv.resolver.model import Need, Pick, Query, Stack, is_pin, unsettled
-from gpuenv.resolver.picks import clash, excludes, limits_of
+from gpuenv.resolver.picks import FamilyPicker, clash, limits_of
 from gpuenv.resolver.tree import Job, Stub, Tree, Uv, UvFailure, requirement_line
 
 MAX_ROUNDS = 80
@@ -48,6 +50,12 @@ class Solution:
     held_back: Mapping[str, list[Need]] = field(default_factory=dict)
     """By ordinary package: what a newer release of it needed, and could not have."""
     warnings: tuple[str, ...] = ()
+    issues: tuple[Issue, ...] = ()
+    """The known ones that could not be avoided."""
+
+    @property
+    def is_partial(self) -> bool:
+        return any(issue.effect is Effect.PARTIAL for issue in self.issues)
 
 
 class Solver:
@@ -82,7 +90,7 @@ class Solver:
             stack = self._choose(query)
             only_family = not demand.ordinary and all(need.in_family for need in query.needs if need.required)
             if stack_is_enough and only_family:
-                return Solution(demand, query, stack, None)
+                return Solution(demand, query, stack, None, issues=self._torch_issues(query, stack))
             if stack:
                 stack = self.chooser.complete(stack)
                 if self.chooser.misnamed(stack):
@@ -91,7 +99,7 @@ class Solver:
                 stack = replace(stack, picks={**stack.picks, **{pick.name: pick for pick in extras}})
                 if self.uv.hashes:
                     runtime.prefetch_triton(self.context.client, stack)
-            job, warnings = self._job(demand, query, stack)
+            job = self._job(demand, query, stack)
             try:
                 self.tree = self._compile(job, only_family)
             except UvFailure as failure:
@@ -101,11 +109,12 @@ class Solver:
                 if not only_family or self.uv.hashes:
                     raise
                 warning = f"the ordinary dependencies are not listed: {error.message}"
-                return Solution(demand, query, stack, None, warnings=(*warnings, warning))
+                issues = self._torch_issues(query, stack)
+                return Solution(demand, query, stack, None, warnings=(warning,), issues=issues)
             if not self._learn_from_tree(job, demand, stack):
-                warnings += (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
-                warnings += tuple(self._waivers(stack))
-                return Solution(demand, query, stack, self.tree, self.held_back, warnings)
+                warnings = (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
+                issues = self._issues(job, stack)
+                return Solution(demand, query, stack, self.tree, self.held_back, warnings, issues)
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
     def _compile(self, job: Job, only_family: bool) -> Tree:
@@ -125,7 +134,7 @@ class Solver:
             return stack
         raise Conflict(self, replace(query, rejected={}), self.first_failure if self.rejected else None)
 
-    def _job(self, demand: Demand, query: Query, stack: Stack | None) -> tuple[Job, tuple[str, ...]]:
+    def _job(self, demand: Demand, query: Query, stack: Stack | None) -> Job:
         names = [*FAMILY, *(name for companion in self.context.companions for name in companion.names)]
         stubs = dict.fromkeys(names, Stub())
         picks = [pick for pick in stack.picks.values() if pick.source != "bundled"] if stack else []
@@ -144,13 +153,13 @@ class Solver:
         constraints += [
             name + ",".join(f"!={v}" for v in versions) for name, versions in self.excluded.items()
         ]
-        warnings = []
-        for limit in self.chooser.family.forgotten_limits(stack.torch) if stack else ():
-            name = limit.requirement.name
-            if excludes(limit.requirement.specifier, query.ordinary.get(name, SpecifierSet())):
-                warnings.append(f"{stack} wants {limit.requirement}, since {limit.problem}; your pin is kept")
-            else:
-                constraints.append(str(limit.requirement))
+        # A limit that the search let the user's pin overrule is left out.
+        overruled = self._torch_issues(query, stack)
+        constraints += [
+            str(issue.needs)
+            for issue in (self.chooser.family.issues(stack.torch) if stack else ())
+            if issue.needs and issue not in overruled
+        ]
         pinned = {
             str(wish.name): part.version
             for wish in demand.runtime
@@ -158,7 +167,7 @@ class Solver:
             if is_pin([part])
         }
         preferred = {name: v for name, v in {**query.preferred, **pinned}.items() if name not in stubs and v}
-        job = Job(
+        return Job(
             tuple(requirements),
             stubs,
             frozenset(),
@@ -166,7 +175,6 @@ class Solver:
             preferred,
             self._options(demand, picks),
         )
-        return job, tuple(warnings)
 
     def _options(self, demand: Demand, picks: Iterable[Pick]) -> tuple[str, ...]:
         options = ["--prerelease=allow"] * self.request.pre + ["--resolution=lowest-direct"] * self.lowest
@@ -189,10 +197,9 @@ class Solver:
         picks = list(stack.picks.values()) if stack else []
         blamed = [pick for pick in reversed(picks) if pick.version and failure.mentions(pick.distribution)]
         if stack and not blamed:
-            limits = self.chooser.family.forgotten_limits(stack.torch)
-            blamed = [stack.picks["torch"]] * any(
-                failure.mentions(limit.requirement.name) for limit in limits
-            )
+            issues = self.chooser.family.issues(stack.torch)
+            if any(issue.needs and failure.mentions(issue.needs.name) for issue in issues):
+                blamed = [stack.picks["torch"]]
         if blamed and self._resolves_without_stack(job, demand):
             for version in (blamed[0].version, *self._clashing_alike(blamed[0], picks, query)):
                 self.rejected[blamed[0].name, version] = " ".join(failure.details[:1])
@@ -217,7 +224,7 @@ class Solver:
 
     def _resolves_without_stack(self, job: Job, demand: Demand) -> bool:
         """If not, trying other stacks is futile."""
-        alone = self._job(demand, demand.query, None)[0]
+        alone = self._job(demand, demand.query, None)
         try:
             self.uv.compile(replace(alone, requirements=tuple(map(requirement_line, demand.ordinary))))
         except UvFailure:
@@ -262,23 +269,31 @@ class Solver:
         return True
 
     def _waive(self, name: str, needs: list[Need], demand: Demand, limits: Mapping[str, list[Need]]) -> bool:
-        """Sets aside the limits that are checked on import, unless an older release could lower them."""
-        checked = {need for need in needs if not need.required}
+        """Set aside the known issues' limits that can be done without, unless an older release helps."""
+        checked = {need for need in needs if need.effect}
         floors = [need.floor() if need in checked else need for need in needs]
-        if checked and (
+        if not checked or not (
             self._is_fixed(name, demand)
             or self.chooser.can_meet(self._query(demand, {**limits, name: floors}))
         ):
-            self.waived |= checked
-            return True
-        return False
+            return False
+        bearable = {need for need in checked if need.effect and not demand.query.refuses(need.effect)}
+        if not bearable:
+            raise Conflict(self, self._query(demand, {**limits, name: needs}))
+        self.waived |= bearable
+        return True
 
-    def _waivers(self, stack: Stack | None) -> Iterator[str]:
-        for need in sorted(self.waived, key=str):
-            node, pick = self.tree.get(need.source), stack.picks.get(need.name) if stack else None
-            current = node and (node.location or need.by == f"{need.source} {node.version}")
-            if current and pick and not need.admits(pick.version):
-                yield unmet_on_import(need, pick.label)
+    def _torch_issues(self, query: Query, stack: Stack | None) -> tuple[Issue, ...]:
+        """Return those that are certain before uv has chosen the ordinary packages."""
+        return tuple(FamilyPicker(self.chooser.family, query).issues(stack.torch)) if stack else ()
+
+    def _issues(self, job: Job, stack: Stack | None) -> tuple[Issue, ...]:
+        versions = {name: job.stubs.get(name, node).version for name, node in self.tree.items()}
+        issues = list(self.dependents.issues(self.tree, job, versions))
+        if stack and "torch" in self.tree:
+            setting = self.chooser.family.setting._replace(cuda=cuda_of(stack.torch))
+            issues += judge("torch", stack.torch.version, setting, beside=versions)
+        return tuple(issues)
 
     def _priority(self, name: str, needs: list[Need], demand: Demand) -> tuple[bool, bool, bool]:
         """Pins cannot move, and older releases lower a floor but seldom lift a cap."""

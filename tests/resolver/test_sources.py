@@ -182,7 +182,8 @@ def test_check_knows_what_packages_do_when_first_used(gpuenv, publish):
 
     result = gpuenv("check", "pins.txt", *target_options(**A100), "--json")
 
-    assert "transformers 5 is made for torch>=2.6, not for torch 2.4.1" in " ".join(result.json["warnings"])
+    assert result.code == 1
+    assert "transformers 5 needs torch>=2.6, not 2.4.1" in result.json["problems"][0]["message"]
     assert "whether gsplat 1.4.0 runs is unknown" in " ".join(result.json["warnings"])
 
 

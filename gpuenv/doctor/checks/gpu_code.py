@@ -13,7 +13,6 @@ from gpuenv.data import toolkits
 from gpuenv.doctor.case import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
-from gpuenv.index.known_issues import bad_pair
 from gpuenv.install.dependencies import allows
 from gpuenv.target import Device, Machine
 from gpuenv.text import command_line, listing
@@ -170,9 +169,6 @@ def check_torch_kernels(case: Case) -> Results:
         yield from _judge(case, "torch", libraries, driver_reported=too_old is not None)
     else:
         yield from _judge_by_table(case, cuda)
-    for gpu in case.target.gpus if not case.inventory.vendor else ():
-        if gpu.capability and (trouble := bad_pair(cuda, gpu.capability)):
-            yield f"{case.inventory.torch_name} is a bad match for {gpu}: {trouble}"
 
 
 def _cuda_majors(libraries: Sequence[Library]) -> set[int]:

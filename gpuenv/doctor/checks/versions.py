@@ -15,7 +15,7 @@ from gpuenv.doctor.case import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.index.catalog import FAMILY
-from gpuenv.index.known_issues import forgotten_limits, refuses_other_minor
+from gpuenv.index.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
 from gpuenv.index.shipped import shipped_tables
 from gpuenv.index.variants import fits_any_variant, public_version
 from gpuenv.install.changes import is_gpu_runtime
@@ -160,17 +160,64 @@ def _built_for_numpy_2(inventory: Inventory) -> bool:
 
 
 def check_forgotten_limits(case: Case) -> Results:
-    """The limits on numpy and setuptools that torch's own metadata leaves out."""
-    inventory, version = case.inventory, case.inventory.torch_version
-    for limit in forgotten_limits(Version(version.base_version), case.platform) if version else ():
-        name, package = limit.requirement.name, inventory.packages.get(limit.requirement.name)
-        if package is None or allows(limit.requirement.specifier, package.version):
-            continue
-        if name == "numpy" and _built_for_numpy_2(inventory):
-            continue
-        cause = f"{inventory.torch_name} needs {limit.requirement}, not {package.version}: {limit.problem}"
-        if limit.firm:
-            code = "numpy-abi" if name == "numpy" else name
-            yield Finding(code, name, cause, Remedy(requirement=str(limit.requirement)))
+    inventory = case.inventory
+    cuda = None if inventory.vendor else inventory.torch_cuda  # a vendor brings CUDA libraries of its own
+    setting = Setting.of(case.target)._replace(platform=case.platform, cuda=cuda)
+    versions = {name: _release(package) for name, package in inventory.packages.items()}
+    for name, package in inventory.packages.items():
+        if has_issues(name) and versions[name]:
+            for issue in judge(
+                name, Version(versions[name]), setting, requires=package.requires, beside=versions
+            ):
+                if not _files_know_better(issue, inventory):
+                    yield _result(issue, case)
+
+
+def _release(package: Installed) -> str:
+    """Return the release that a build is of: NVIDIA's 2.1.0a0 has what 2.1.0 has."""
+    version = parse_version(package.version)
+    if version is None:
+        return ""
+    return version.base_version if package.name == "torch" else version.public
+
+
+def _files_know_better(issue: Issue, inventory: Inventory) -> bool:
+    """Whether reading the libraries settles it, here or in another check."""
+    other = issue.needs.name if issue.needs else ""
+    if other == "numpy":
+        return _built_for_numpy_2(inventory)
+    return issue.effect is Effect.MENDABLE or is_gpu_runtime(other)
+
+
+def _result(issue: Issue, case: Case) -> Finding | str:
+    inventory = case.inventory
+    title = inventory.torch_name if issue.package == "torch" else inventory.title(issue.package)
+    if issue.needs is None:
+        gpus = listing(gpu for gpu in case.target.gpus if issue.strikes(gpu.capability))
+        if issue.effect is Effect.NOTE:
+            return f"on {gpus}, {issue.problem}"
+        finding = Finding(issue.code, issue.package, f"{title} runs only in part on {gpus}: {issue.problem}")
+    else:
+        cause = f"{title} needs {issue.needs}, not {issue.found}: {issue.problem}"
+        if issue.package == "torch":
+            finding = Finding(issue.code, issue.needs.name, cause, Remedy(requirement=str(issue.needs)))
+        elif _is_edited(inventory.packages[issue.package]):
+            return cause
         else:
-            yield cause
+            finding = Finding(issue.code, issue.package, cause, _way_out(issue))
+    is_problem = issue.effect is Effect.FAILS or (issue.effect is Effect.PARTIAL and case.strict)
+    return finding if is_problem else finding.message
+
+
+def _way_out(issue: Issue) -> Remedy:
+    """Move the companion into the range; or, where the limit is on torch, move the package that has it."""
+    assert issue.needs
+    if issue.needs.name == "torch":
+        return Remedy(requirement=f"{issue.package}<{issue.version}")
+    return Remedy(requirement=str(issue.needs))
+
+
+def _is_edited(package: Installed) -> bool:
+    """Whether its user may have taken the check out, which is the usual way round mmdet's."""
+    starts = (package.root / module / "__init__.py" for module in package.modules())
+    return package.editable or any(map(package.has_changed, starts))

@@ -11,12 +11,13 @@ from typing import Any
 
 from gpuenv import plan as internal
 from gpuenv import target
-from gpuenv.errors import InputError, from_os_error
+from gpuenv.errors import GpuenvError, InputError, from_os_error
 from gpuenv.formats.inputs import parse_variant, read_inputs
 from gpuenv.hardware.selection import Selection, find_machines, parse_python
 from gpuenv.index.client import IndexClient
 from gpuenv.index.settings import load_sources
 from gpuenv.install.environment import find_environment
+from gpuenv.masking import mask, mask_json
 from gpuenv.reporting import Reporter
 from gpuenv.resolver import resolve_request
 
@@ -88,6 +89,10 @@ def _own_errors() -> Iterator[None]:
         yield
     except OSError as error:
         raise from_os_error(error) from error
+    except GpuenvError as error:
+        error.message, error.args = mask(error.message), (mask(error.message),)
+        error.details, error.hints = list(map(mask, error.details)), list(map(mask, error.hints))
+        raise
 
 
 @_own_errors()
@@ -151,8 +156,8 @@ def _plan(plan: internal.Plan) -> Plan:
         tuple(Package(p.name, p.version, p.source, p.evidence, p.marker) for p in plan.packages),
         tuple(replace(_gpu(gpu), runs=runs.value) for gpu, runs in plan.gpus),
         plan.oldest_driver,
-        plan.warnings,
-        plan.to_json(),
+        tuple(map(mask, plan.warnings)),
+        mask_json(plan.to_json()),
     )
 
 

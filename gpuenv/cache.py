@@ -15,6 +15,7 @@ from typing import Any
 from gpuenv.errors import ToolError
 from gpuenv.files import write_atomic
 from gpuenv.folders import cache_home, is_writable
+from gpuenv.masking import seal, unseal
 
 ENTRY_SUFFIX = ".entry"
 _FORMAT = b"gpuenv-2"
@@ -76,8 +77,8 @@ def read_entry(path: Path, max_age: float | None = None) -> Any | None:
             if max_age is not None and abs(time.time() - os.fstat(file.fileno()).st_mtime) >= max_age:
                 return None
             header, body = file.readline(64), file.read()
-        return json.loads(body) if header.rstrip() == _header(body) else None
-    except (OSError, ValueError):
+        return json.loads(unseal(body)) if header.rstrip() == _header(body) else None
+    except (OSError, ValueError, KeyError):
         return None
 
 
@@ -91,6 +92,6 @@ def load(kind: str, key: str, max_age: float | None = None) -> Any | None:
 
 def store(kind: str, key: str, value: Any) -> None:
     """Keep a JSON value if the disk allows."""
-    body = json.dumps(value, separators=(",", ":")).encode()
+    body = seal(json.dumps(value, separators=(",", ":")).encode())
     with contextlib.suppress(ToolError):
         write_atomic(cache_dir() / _entry_name(kind, key), _header(body) + b"\n" + body)

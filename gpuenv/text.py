@@ -5,9 +5,15 @@ import re
 import shlex
 from collections.abc import Iterable
 
-_URL_CREDENTIALS = re.compile(r"(?<=://)(?!git@)[^/\s]*@")
+_VARIABLE = r"\$\{\w+\}"
+_URL_CREDENTIALS = re.compile(
+    rf"(?<=://)(?!git@|(?:[^/@:\s]*:)?{_VARIABLE}(?::|:x-oauth-basic)?@[^@/\s]*(?:[/\s]|$))"
+    # A password may have a space or a slash that nobody escaped.
+    r"(?:[^/\s]*@|[^/\s:@\[]+:(?:[^/@\n]{1,200}|(?!\d*/|\$\{)[^\s@]{1,200})(?<!\s)@(?=[\w\[]))"
+)
 _URL_SECRET_PARAMETER = re.compile(
-    r"(?i)([?&][\w-]*(?:token|signature|secret|password|credential|key|sig)=)[^&#\s'\"`]+"
+    r"(?i)([?&][\w-]*(?:token|signature|secret|password|credential|key|sig|auth)=)"
+    rf"(?!{_VARIABLE}(?![^&#\s'\"`]))[^&#\s'\"`]+"
 )
 
 
@@ -19,8 +25,13 @@ def printable(text: str) -> str:
 
 
 def redact(text: str) -> str:
-    """`text` without the user name, password or token of any URL in it."""
+    """`text` without the user name, password or token of any URL in it. A `${VARIABLE}` stays."""
     return _URL_SECRET_PARAMETER.sub(r"\1***", _URL_CREDENTIALS.sub("", text))
+
+
+def redact_argument(argument: str) -> str:
+    """Like `redact`, for one word of a command line, where a space does not end a URL."""
+    return redact(re.sub(r"(?<=://)(?!git@)[^/]*@", "", argument))
 
 
 def quote_argument(argument: str) -> str:

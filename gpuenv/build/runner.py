@@ -8,8 +8,9 @@ import subprocess
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from gpuenv.masking import mask
 from gpuenv.reporting import Reporter
-from gpuenv.text import command_line, redact
+from gpuenv.text import command_line
 
 STOP_SECONDS = 5
 
@@ -64,10 +65,10 @@ def run_logged(
     ):
         assert process.stdout is not None
         try:
-            print(f"$ {command_line(command)}", file=file)
+            print(f"$ {mask(command_line(command))}", file=file)
             shown = None
             for raw in process.stdout:
-                line = redact(_COLOUR.sub("", raw.decode(errors="replace").rstrip()))
+                line = mask(_COLOUR.sub("", raw.decode(errors="replace").rstrip()))
                 print(line, file=file)
                 if (step := progress_of(line)) and step != shown:
                     reporter.status(f"  {step}")

@@ -10,6 +10,7 @@ from gpuenv.compat import CudaVersion
 from gpuenv.data import DATA_DIR, toolkits
 from gpuenv.files import parse_toml
 from gpuenv.index.model import Sources
+from gpuenv.masking import hide_setting
 
 CUDA_ARCHIVES = "https://developer.download.nvidia.com/compute/cuda/redist"
 CONDA_CHANNEL = "conda-forge"  # rattler knows its address
@@ -33,7 +34,9 @@ def table() -> dict[str, Any]:
 
 
 def _setting(variable: str, mirror: str, sources: Sources | None) -> str:
-    return (os.environ.get(variable) or (sources.mirrors.get(mirror) if sources else None) or "").strip()
+    url = (os.environ.get(variable) or (sources.mirrors.get(mirror) if sources else None) or "").strip()
+    hide_setting(url)
+    return url
 
 
 def archives_url(sources: Sources | None) -> str | None:

@@ -15,6 +15,7 @@ from typing import Annotated, Any, cast
 
 import typer
 
+from gpuenv import masking
 from gpuenv._version import __version__
 from gpuenv.cli.output import print_error
 from gpuenv.errors import GpuenvError, InputError, from_os_error
@@ -100,6 +101,7 @@ def invoke(arguments: list[str], commands: Iterable[str]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
+    masking.forget()
     try:
         code = _dispatch(arguments or ["--help"], commands)
         if code != _Interrupted.exit_code:

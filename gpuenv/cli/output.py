@@ -14,8 +14,9 @@ import typer
 
 from gpuenv.cli.main import COMMANDS
 from gpuenv.errors import GpuenvError
+from gpuenv.masking import mask, mask_json
 from gpuenv.reporting import Reporter
-from gpuenv.text import printable, redact
+from gpuenv.text import printable
 
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "1;33", "cyan": "1;36"}
 _NARROWEST = 40
@@ -69,7 +70,7 @@ def say(
     """
     stream = sys.stderr if error else sys.stdout
     prefix = f"{styled(f'{label}:', style, stream)} " if label else ""
-    text = printable(redact(text))
+    text = printable(mask(text))
     if stream.isatty() and not whole:
         width, indent = width_of(stream), "    " if text.startswith(" ") else "  "
         first = width - (len(label) + 2 if label else 0)
@@ -93,7 +94,7 @@ def _column_widths(cells: list[list[str]], room: int) -> list[int]:
 
 def print_table(rows: Sequence[Sequence[object]], *, indent: str = "") -> None:
     """Aligned columns, wrapped to fit; the first row is the heading."""
-    cells = [[printable(redact(str(cell))) for cell in row] for row in rows]
+    cells = [[printable(mask(str(cell))) for cell in row] for row in rows]
     widths = _column_widths(cells, width_of(sys.stdout) - len(indent) - 2 * (len(cells[0]) - 1))
     for number, row in enumerate(cells):
         for parts in zip_longest(*map(wrap, row, widths), fillvalue=""):
@@ -101,16 +102,8 @@ def print_table(rows: Sequence[Sequence[object]], *, indent: str = "") -> None:
             print(styled(line, "bold", sys.stdout) if number == 0 else line)
 
 
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_redacted(item) for item in value]
-    return redact(value) if isinstance(value, str) else value
-
-
 def print_json(result: dict[str, Any]) -> None:
-    print(json.dumps(_redacted(result), indent=2))
+    print(json.dumps(mask_json(result), indent=2))
 
 
 def print_error(error: GpuenvError, *, as_json: bool) -> None:
@@ -147,7 +140,7 @@ class ConsoleReporter(Reporter):
     def confirm(self, question: str) -> bool:
         if not (sys.stdin and sys.stdin.isatty()):
             return False
-        print(f"{printable(redact(question))} [y/N] ", end="", file=sys.stderr, flush=True)
+        print(f"{printable(mask(question))} [y/N] ", end="", file=sys.stderr, flush=True)
         return sys.stdin.readline().strip().lower() in ("y", "yes")
 
     @contextmanager
@@ -168,7 +161,7 @@ class ConsoleReporter(Reporter):
         self._drawing = True
         try:
             with progress.Progress(*columns, console=Console(stderr=True), transient=True) as bar:
-                task = bar.add_task(printable(redact(label)), total=total)
+                task = bar.add_task(printable(mask(label)), total=total)
                 yield lambda amount: bar.advance(task, amount)
         finally:
             self._drawing = False

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuenv.cli.output import OutputOptions, print_json, say, styled, width_of, wrap
+from gpuenv.masking import mask
 from gpuenv.plan import Problem
-from gpuenv.text import printable, redact
+from gpuenv.text import printable
 
 _WIDEST = 110
 
@@ -17,10 +18,10 @@ def print_problems(problems: Sequence[Problem], *, error: bool = False) -> None:
     width = min(width_of(stream), _WIDEST)
     for problem in problems:
         say(problem.package or "", label=problem.code, style="red", error=error)
-        message = printable(redact(problem.message))
+        message = printable(mask(problem.message))
         for line in wrap(message, width - 2):
             say(f"  {line}", error=error)
-        print(f"  {styled('fix:', 'cyan', stream)} {printable(redact(problem.fix))}\n", file=stream)
+        print(f"  {styled('fix:', 'cyan', stream)} {printable(mask(problem.fix))}\n", file=stream)
 
 
 def show_problems(

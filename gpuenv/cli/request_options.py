@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from gpuenv.errors import InputError
-from gpuenv.text import redact
+from gpuenv.text import redact_argument
 
 if TYPE_CHECKING:
     from gpuenv.formats.inputs import Inputs
@@ -106,4 +106,4 @@ class RequestOptions:
         words = list(self.requirements or ())
         for option, values in valued.items():
             words += [word for value in values or () if value for word in (option, value)]
-        return [*map(redact, words), *(flag for flag, given in flags.items() if given)]
+        return [*map(redact_argument, words), *(flag for flag, given in flags.items() if given)]

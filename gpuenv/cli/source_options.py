@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuenv.text import redact
+from gpuenv.text import redact_argument
 
 if TYPE_CHECKING:
     from gpuenv.index.model import Sources
@@ -83,5 +83,5 @@ class SourceOptions:
                 words.append(flag)
             elif given:
                 for value in [given] if isinstance(given, str) else given:
-                    words += [flag, redact(value)]
+                    words += [flag, redact_argument(value)]
         return words

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import re
+import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -17,11 +17,10 @@ from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.index.settings import load_sources
 from gpuenv.index.urls import is_local, local_path, project_page
+from gpuenv.masking import VARIABLE, mask
 from gpuenv.plan import Package, Plan
 from gpuenv.request import Location, Wish
-from gpuenv.text import command_line, listing, redact
-
-_VARIABLE_SECRET = re.compile(r"(?<=://)(?:[^/@:]*:)?\$\{\w+\}(?::|:x-oauth-basic)?@|=\$\{\w+\}")
+from gpuenv.text import command_line, listing, redact, redact_argument
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,8 @@ class Draft:
     command: str
     path: Path | None = None
     """None for standard output."""
-    templates: Mapping[str, str] = field(default_factory=dict)
-    """As in `Inputs`; empty for a format whose readers do not expand variables."""
+    expands: bool = True
+    """Whether pip and uv fill in a `${VARIABLE}` in this format."""
     commits: Sequence[Mapping[str, str]] = ()
     arguments: Sequence[Wish] = ()
     """The requirements that were named on the command line."""
@@ -43,18 +42,23 @@ class Draft:
         return self.path.parent if self.path else Path.cwd()
 
     def public(self, url: str) -> str:
-        """`url` as it may be written down: with its variables put back, or else without its password."""
-        start = max((value for value in self.templates if url.startswith(value)), key=len, default=None)
-        if start is not None:
-            written = self.templates[start] + url[len(start) :]
-            literal = _VARIABLE_SECRET.sub("", written)
-            if redact(literal) == literal:
-                return written
-        if redact(url) != url:
-            self.client.reporter.warn(
-                f"the credentials of {redact(url)} are not written to the lock; keep them in ~/.netrc"
-            )
-        return redact(url)
+        """Return `url` as it may be written down: with variables for its secrets, or else without them."""
+        written = mask(url if self.expands else redact_argument(url))
+        warn = self.client.reporter.warn
+        if redact(url) != url and not VARIABLE.search(written):
+            warn(f"the credentials of {written} are not written to the lock; keep them in ~/.netrc")
+        for name in VARIABLE.findall(written):
+            if not self.expands:
+                warn(
+                    f"the lock has ${{{name}}} in place of a secret, and in this format only gpuenv "
+                    "fills it in; for pip or uv, use `--format requirements`"
+                )
+            elif name not in os.environ:
+                warn(
+                    f"the lock has ${{{name}}} in place of what may be a token in your settings; "
+                    "pip and uv need that variable, and gpuenv needs it or those settings"
+                )
+        return written
 
     @property
     def packages(self) -> list[Package]:
@@ -88,17 +92,24 @@ class Draft:
         if sources.index_url and sources.index_url.rstrip("/") != Sources().index_url:
             named.insert(0, ("--index-url", sources.index_url))
         named += [("--find-links", url) for url in (*sources.find_links, *self._hidden_pages())]
-        if any(redact(url) != url for _, url in named):
-            # A line without the password would override the setting that has it.
-            own = load_sources()
-            configured = (own.index_url, *own.extra_index_urls, *own.find_links)
-            named = [(option, url) for option, url in named if redact(url) == url or url not in configured]
+        if any(mask(url) != url for _, url in named):
+            left = self._secret_settings()
+            named = [(option, url) for option, url in named if not any(_repeats(url, own) for own in left)]
         hosts = {part for _, url in named for part in (urlsplit(redact(url)).netloc, urlsplit(url).hostname)}
         return [
             *(["--no-index"] if sources.index_url is None else []),
             *(f"{option} {self._index_text(option, url)}" for option, url in named),
             *(f"--trusted-host {host}" for host in sources.trusted_hosts if host in hosts),
         ]
+
+    def _secret_settings(self) -> tuple[str, ...]:
+        """Return the user's own indexes that hold a secret. A line for one would override that setting."""
+        own = load_sources()
+        urls = filter(None, (own.index_url, *own.extra_index_urls, *own.find_links))
+        secret = tuple(url for url in urls if mask(url) != url)
+        for url in secret:
+            self.client.reporter.status(f"{mask(url)} holds a secret, so the lock leaves it to your settings")
+        return secret
 
     def _index_text(self, option: str, url: str) -> str:
         if option != "--find-links" or not is_local(url):
@@ -146,6 +157,11 @@ class Draft:
             *(f"  {command_line(['gpuenv', 'build', source, *options])}" for source in sources),
             "  pip install --no-deps wheels/*.whl",
         ]
+
+
+def _repeats(url: str, setting: str) -> bool:
+    """Return whether `url` is that setting, or a page below it that needs its token."""
+    return url == setting or (url.startswith(setting) and mask(url) != redact(url))
 
 
 def same_version(one: str, other: str) -> bool:

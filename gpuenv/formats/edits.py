@@ -27,7 +27,8 @@ _FRAMES = {
     r"|  - (conda-forge|python=\d\.\d+|python-freethreading|pip:?)",
     "dockerfile": r"FROM (--platform=\S+ )?python:\d\.\d+|ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility"
     r"|WORKDIR /app|COPY <<'GPUENV_LOCK' \S+|GPUENV_LOCK"
-    r"|RUN (--mount=\S+(\\ \S+)* )*pip install --no-cache-dir --disable-pip-version-check --no-deps "
+    r"|RUN (--mount=\S+(\\ \S+)* )*(\w+=\"\$\(cat /run/secrets/\w+\)\" )*"
+    r"pip install --no-cache-dir --disable-pip-version-check --no-deps "
     r"(--no-index )?-r \S*(\\ \S*)*requirements\.txt",
     "pylock": r"\[\[packages\]\]|\]|packages = \[\]|wheels = \[|  \{ .* \},"
     r"|(lock-version|requires-python|created-by|version|marker) = \"([^\"\\]|\\.)*\""
@@ -76,7 +77,7 @@ def contents_of(text: str, kind: str) -> list[str]:
 
 
 def _by_hand(text: str, header: Header | None) -> list[_Line]:
-    lines = list(_lines(text, header and header.kind))
+    lines = list(_lines(text, header.kind if header else None))
     if header is None:
         return lines
     if header.contents:

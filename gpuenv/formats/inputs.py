@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from urllib.parse import urljoin
@@ -52,8 +52,6 @@ class Inputs:
     """The Pythons that a project allows."""
     paths: tuple[Path, ...] = ()
     """The files that were read."""
-    templates: Mapping[str, str] = field(default_factory=dict)
-    """The start of each URL that was written with a `${VARIABLE}`, and how it was written."""
 
 
 def read_inputs(
@@ -90,7 +88,7 @@ def read_inputs(
         notes=tuple(reading.notes),
     )
     paths = tuple(reading.paths)
-    return Inputs(request, merged, reading.python, reading.requires_python, paths, reading.templates)
+    return Inputs(request, merged, reading.python, reading.requires_python, paths)
 
 
 def collect(

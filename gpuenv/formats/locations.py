@@ -15,6 +15,7 @@ from gpuenv.request import Location
 ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
 _URL = re.compile(r"(?i)[a-z][a-z0-9+.-]+://|file:|git\+")
 _SCP_STYLE = re.compile(r"([\w.-]+@[\w.-]+):(.+)")
+_VARIABLE = re.compile(r"(\$\{\w+\})")
 _PROJECT_FILES = ("pyproject.toml", "setup.py")
 
 
@@ -128,6 +129,11 @@ def portable_path(path: Path, start: Path) -> str:
     return relative if relative.split("/")[0] in (".", "..") else f"./{relative}"
 
 
+def url_text(url: str) -> str:
+    """Return `url` as one word, with each `${VARIABLE}` left as it is."""
+    return "".join(part if number % 2 else escaped(part) for number, part in enumerate(_VARIABLE.split(url)))
+
+
 def location_text(location: Location, start: Path | None = None) -> str:
     """A location as pip and uv read it: a path from `start` where one can be written, else a URL."""
     path = path_of(location)
@@ -139,8 +145,7 @@ def location_text(location: Location, start: Path | None = None) -> str:
             return relative
         if relative.startswith("."):
             return f"file:{quote(relative)}"
-    url = path.as_uri() if path else escaped(location.url).replace(";", "%3B")
-    url = re.sub(r"\$%7B(\w+)%7D", r"${\1}", url)
+    url = path.as_uri() if path else url_text(location.url).replace(";", "%3B")
     if location.kind == "git":
         url = re.sub("^file:///", "file://localhost/", url)  # pip before 24 wants a host after `name @`
         url = f"git+{url}@{quote(location.ref, safe='/+')}" if location.ref else f"git+{url}"

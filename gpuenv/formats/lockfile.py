@@ -11,13 +11,14 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from gpuenv import masking
 from gpuenv.compat import DriverVersion
 from gpuenv.errors import InputError, NoSolutionError
 from gpuenv.files import read_text
 from gpuenv.formats.header import Header, read_header
 from gpuenv.formats.locations import parse_location
 from gpuenv.formats.pins import on_platform, recorded_package, requirement_lines
-from gpuenv.formats.reading import Reading, check_count, expand_variables, located
+from gpuenv.formats.reading import Reading, check_count, located
 from gpuenv.formats.requirements import Line, logical_lines, read_index_option, split_line
 from gpuenv.formats.wishes import checked_version, parse_marker, wheel_identity
 from gpuenv.index.model import Sources
@@ -190,7 +191,7 @@ def parse_lock(text: str, header: Header, path: Path) -> Lock:
 
     def expand(written: str) -> str:
         try:
-            return expand_variables(written)
+            return masking.expand(written)
         except InputError as error:  # a wheelhouse or a check may never need the value
             warnings.append(f"{path}: {error.message}")
             return written

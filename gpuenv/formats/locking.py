@@ -35,12 +35,13 @@ from gpuenv.formats.relock import Earlier, commit_records, earlier_pins, keeping
 from gpuenv.hardware.fleet import group_machines, require_gpu_choice
 from gpuenv.index.client import IndexClient
 from gpuenv.index.variants import public_version
+from gpuenv.masking import mask
 from gpuenv.plan import Plan
 from gpuenv.request import Request, Wish
 from gpuenv.resolver import resolve_request, resolve_split
 from gpuenv.resolver.fleet import merged
 from gpuenv.target import Target
-from gpuenv.text import command_line, listing, redact
+from gpuenv.text import command_line, listing
 
 
 @dataclass(frozen=True)
@@ -222,9 +223,9 @@ def _draft(job: LockJob, plan: Plan, label: str, target: Target, client: IndexCl
     return Draft(
         plan,
         client,
-        command=redact(command_line(["gpuenv", "lock", *words])),
+        command=mask(command_line(["gpuenv", "lock", *words])),
         path=part_path(job.path, label) if job.path and label else job.path,
-        templates=job.inputs.templates if job.kind in ("requirements", "conda") else {},
+        expands=job.kind not in ("pylock", "uv"),
         commits=commit_records(request, plan),
         arguments=[wish for wish in request.requirements if wish.origin is None],
         wheelhouse=job.wheelhouse and job.wheelhouse / label,

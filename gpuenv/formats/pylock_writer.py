@@ -8,7 +8,7 @@ from typing import Any
 from gpuenv.errors import InputError
 from gpuenv.formats.draft import Draft
 from gpuenv.formats.header import header_lines, toml_lines
-from gpuenv.formats.locations import path_of, portable_path
+from gpuenv.formats.locations import path_of, portable_path, url_text
 from gpuenv.formats.pins import hashes_of, installable, unhashable
 from gpuenv.index.model import DistFile
 from gpuenv.index.urls import escaped, is_local, local_path
@@ -84,7 +84,7 @@ def _address(url: str, draft: Draft) -> dict[str, str]:
     return (
         {"path": portable_path(local_path(url), draft.folder)}
         if is_local(url)
-        else {"url": escaped(draft.public(url))}
+        else {"url": url_text(draft.public(url))}
     )
 
 
@@ -92,7 +92,7 @@ def _file(file: DistFile, draft: Draft) -> dict[str, Any]:
     sha256 = file.sha256 or draft.client.sha256(file)
     return {
         "name": file.filename,
-        **_address(file.url, draft),
+        **_address(escaped(file.url), draft),
         "size": file.size,
         "hashes": {"sha256": sha256},
     }

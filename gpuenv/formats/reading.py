@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,10 +9,11 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
+from gpuenv import masking
 from gpuenv.errors import InputError
 from gpuenv.formats.gpu_urls import TorchUrl, companion_roots, is_below, torch_url, variant_in
 from gpuenv.formats.locations import MissingPathError
-from gpuenv.formats.wishes import MAX_REQUIREMENT_LENGTH, parse_wish, wheel_identity
+from gpuenv.formats.wishes import parse_wish, wheel_identity
 from gpuenv.index.model import Sources
 from gpuenv.index.settings import load_sources
 from gpuenv.index.urls import file_name
@@ -23,7 +23,6 @@ from gpuenv.text import listing, redact
 
 MAX_REQUIREMENTS = 20_000
 
-_VARIABLE = re.compile(r"\$\{([A-Za-z0-9_]+)\}")
 # Where conda, and the makers of container images, built the packages that `pip freeze` lists by path.
 _BUILD_FOLDER = re.compile(
     r"(?i)conda-bld|croot|_\d{4,}[/\\]work\b|^/?([a-z]:)?[/\\](build|ci\w*|tmp|temp|opt|rapids|b)[/\\]"
@@ -88,8 +87,6 @@ class Reading:
     preferred_variant: str | None = None
     kept_from_uv: set[str] = field(default_factory=set)
     """The dependencies that gpuenv's edits to a project tell uv not to install."""
-    templates: dict[str, str] = field(default_factory=dict)
-    """The start of each URL that held a `${VARIABLE}`, and how it was written."""
     paths: list[Path] = field(default_factory=list)
     _notes: dict[str, list[str]] = field(default_factory=dict)
 
@@ -111,21 +108,10 @@ class Reading:
         ]
 
     def expand(self, text: str) -> str:
-        """`text` with each `${VARIABLE}` filled in. A lock gets the variable back, not its secret value."""
-        if "${" not in text:
-            return text
-        for word in (word for word in text.split() if len(word) <= MAX_REQUIREMENT_LENGTH):
-            for variable in _VARIABLE.finditer(word):
-                host = re.match(r"[^/]*/?", word[variable.end() :])
-                self._remember(word[: variable.end() + (host.end() if host else 0)])
-        return expand_variables(text)
-
-    def _remember(self, written: str) -> None:
-        written = re.sub(r"^(.*?(?=(?:https?|ssh)://)|-[\w-]+=)", "", written)
-        value = expand_variables(written)
-        chooses_build = torch_url(value, self.sources) or is_below(value, self._companion_roots)
-        if re.match(r"(https?|ssh)://", value) and (value != redact(value) or not chooses_build):
-            self.templates[value] = written
+        """Fill in each `${VARIABLE}`. One that only names a GPU build is not put back into a lock."""
+        return masking.expand(
+            text, lambda url: bool(torch_url(url, self.sources)) or is_below(url, self._companion_roots)
+        )
 
     def add_text(
         self,
@@ -222,6 +208,8 @@ class Reading:
                 index_url = self.index_url
             else:
                 self.note(f"{self.index_url} is not used, because `--index-url` was given")
+        elif self.index_url and index_url:
+            (index_url,) = _joined([index_url], [self.index_url])
         extras = _joined(base.extra_index_urls, self.extra_index_urls) if index_url else ()
         first_index = self.first_index and bool(self.extra_index_urls)
         if first_index and not base.first_index:  # those of pip's settings were not meant to hide others
@@ -237,22 +225,13 @@ class Reading:
         )
 
 
-def expand_variables(text: str) -> str:
-    def value(match: re.Match[str]) -> str:
-        if not os.environ.get(match[1]):
-            raise InputError(
-                f"the environment variable {match[1]} is not set", hints=["set it and run again"]
-            )
-        return os.environ[match[1]]
-
-    return _VARIABLE.sub(value, text)
-
-
 def _joined(configured: Sequence[str], from_files: Sequence[str]) -> tuple[str, ...]:
-    """Each URL once. The user's own spelling wins, since it may hold the password."""
+    """Each URL once. The user's own spelling wins, unless only the file's has a password."""
     urls: dict[str, str] = {}
     for url in (*configured, *from_files):
-        urls.setdefault(_identity(url), url)
+        known = urls.setdefault(_identity(url), url)
+        if redact(known) == known and redact(url) != url:
+            urls[_identity(url)] = url
     return tuple(urls.values())
 
 

@@ -19,10 +19,11 @@ from gpuenv.formats.wishes import exact_version
 from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
 from gpuenv.index.variants import public_version, variant_in_label
+from gpuenv.masking import mask
 from gpuenv.plan import Package, Plan
 from gpuenv.request import Request, Wish
 from gpuenv.target import Target
-from gpuenv.text import redact
+from gpuenv.text import redact_argument
 
 _LIKE_A_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[\w.+%!]*)")
 
@@ -82,11 +83,13 @@ def keeping(request: Request, earlier: Earlier, upgrades: Sequence[Wish]) -> Req
         }
     pins = {p.name: p.version for p in earlier.packages if p.version and p.source != "bundled"}
     kept_commits = {p.location.ref for p in earlier.packages if p.location and p.name not in names}
-    commits = {(c["url"], c.get("ref")): c["commit"] for c in earlier.commits if c["commit"] in kept_commits}
+    commits = {
+        (mask(c["url"]), c.get("ref")): c["commit"] for c in earlier.commits if c["commit"] in kept_commits
+    }
 
     def at_earlier_commit(wish: Wish) -> Wish:
         location = wish.location
-        commit = location and commits.get((redact(location.url), location.ref))
+        commit = location and commits.get((redact_argument(mask(location.url)), location.ref))
         return wish._replace(location=location._replace(ref=commit)) if location and commit else wish
 
     return replace(
@@ -107,7 +110,7 @@ def commit_records(request: Request, plan: Plan) -> list[dict[str, str]]:
     }
     asked = sorted({(w.location.url, w.location.ref or "") for w in request.requirements if w.location})
     return [
-        {"url": redact(url), "ref": ref, "commit": commit}
+        {"url": redact_argument(mask(url)), "ref": ref, "commit": commit}
         for url, ref in asked
         if (commit := pinned.get(url)) and commit != ref
     ]

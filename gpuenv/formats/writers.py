@@ -15,6 +15,7 @@ from gpuenv.formats.locations import path_of, portable_path
 from gpuenv.formats.lockfile import DOCKER_HEREDOC
 from gpuenv.formats.pins import hashes_of, installable, pin_text, spellings, unhashable
 from gpuenv.index.urls import is_local, local_path
+from gpuenv.masking import VARIABLE
 from gpuenv.plan import Package
 from gpuenv.target import Platform
 from gpuenv.text import listing
@@ -151,6 +152,7 @@ def dockerfile_text(draft: Draft, ending: str = "") -> str:
     local = [path_of(p.location) for p in installable(plan.packages) if p.location]
     local += [local_path(url) for url in draft.client.sources.find_links if is_local(url)]
     install = "RUN pip install --no-cache-dir --disable-pip-version-check --no-deps"
+    body, secrets = _body(draft, context), []
     if draft.wheelhouse:
         wheels = _in_context(draft.wheelhouse, context).replace(" ", "\\ ")
         mount = f"--mount=type=bind,source={wheels},target={_DOCKER_FOLDER}/{wheels}"
@@ -161,11 +163,15 @@ def dockerfile_text(draft: Draft, ending: str = "") -> str:
             if path and any((path / n).exists() for n in ("pyproject.toml", "setup.py"))
         ]
     else:
-        install += f" -r {_DOCKER_LOCK}"
+        secrets = sorted(set(VARIABLE.findall("\n".join(body))))
+        mounts = "".join(f"--mount=type=secret,id={name},required " for name in secrets)
+        values = "".join(f'{name}="$(cat /run/secrets/{name})" ' for name in secrets)
+        install = f"{install.replace('RUN ', f'RUN {mounts}{values}')} -r {_DOCKER_LOCK}"
     copies = sorted({_in_context(path, context) for path in local if path})
     advice = [
         "Build with `docker build .` (BuildKit; no GPU is needed), and run with `docker run --gpus all`.",
         "Add your own steps at the end, where locking again keeps them.",
+        *(f"The build needs `--secret id={name},env={name}`." for name in secrets),
     ]
     lines = [
         *header_lines(draft.header("dockerfile", context), advice),
@@ -176,7 +182,7 @@ def dockerfile_text(draft: Draft, ending: str = "") -> str:
         f"WORKDIR {_DOCKER_FOLDER}",
         *(f"COPY {json.dumps([path, path])}" for path in copies),
         f"COPY <<'{DOCKER_HEREDOC}' {_DOCKER_LOCK}",
-        *_body(draft, context),
+        *body,
         DOCKER_HEREDOC,
         install,
     ]

@@ -2,9 +2,10 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+from gpuenv import masking
 from gpuenv.config import load_config
 from gpuenv.errors import InputError
 from gpuenv.index import installer_settings
@@ -67,6 +68,8 @@ def load_sources(
         uv[0][key] += uv[1].get(key, [])
     layers = [options, _own_variables(), uv[0], pip[0], dict(config.index), uv[1], pip[1]]
 
+    _hide_secrets(layers[1:], config.mirrors.values())
+
     named_torch_index = _first(layers, "torch-index")
     torch_root = _torch_root(named_torch_index)
     notes = [_set_aside_note(url) for url in _set_aside_torch_indexes(options, torch_root)]
@@ -101,6 +104,16 @@ def load_sources(
         retries=int(_number(layers, "retries", _DEFAULTS.retries, lowest=0)),
         notes=tuple(notes),
     )
+
+
+def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
+    masking.hide_environment()
+    urls = list(mirrors)
+    for layer in layers:
+        urls += [layer.get("index-url", ""), layer.get("torch-index", "")]
+        urls += [*layer.get("extra-index-url", ()), *layer.get("find-links", ())]
+    for url in urls:
+        masking.hide_setting(url)
 
 
 def _own_variables() -> Settings:

@@ -250,7 +250,7 @@ def test_passwords_stay_out(write, monkeypatch):
     write("s.txt", "a @ git+https://${TOKEN}@example.org/a\nb @ git+https://you:s3cret@example.org/b")
     inputs = read_inputs(files=["r.txt", "s.txt"], sources=load_sources())
     packages = [Package(wish.name, "1", location=wish.location) for wish in inputs.request.requirements]
-    path = write_lock("lock.txt", packages, IndexClient(inputs.sources), templates=inputs.templates)
+    path = write_lock("lock.txt", packages, IndexClient(inputs.sources))
     lines = [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
     assert "s3cret" not in path.read_text()
     assert lines == [

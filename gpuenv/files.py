@@ -1,7 +1,7 @@
 """Reading the files that people save, and writing ours without ever leaving half of one."""
 
-import codecs
 import contextlib
+import math
 import os
 import sys
 from pathlib import Path
@@ -11,23 +11,27 @@ from gpuenv.errors import InputError, ToolError
 
 MAX_INPUT_BYTES = 64 * 2**20
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+# Most likely first. Left to its own ranking, charset_normalizer misreads short files, even in valid UTF-8.
+_NARROW_ENCODINGS = ["ascii", "utf_8", "cp1252"]
+_WIDE_ENCODINGS = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
 
 
-def decode_text(data: bytes) -> str:
-    """Text with plain newlines and spaces, from UTF-8, UTF-16, UTF-32 or Windows-1252."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and data[:512].count(0) > len(data[:512]) // 3:
-        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
-    try:
-        text = data.decode(encoding or "utf-8")
-    except UnicodeDecodeError:
-        text = data.decode(encoding or "cp1252", errors="replace")
+def decode_text(data: bytes, origin: object = "the file") -> str:
+    """Return the text of a file that a person saved as UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    encodings = _WIDE_ENCODINGS if b"\0" in data else _NARROW_ENCODINGS
+    matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
+    # The wrong byte order also decodes, but leaves no line ends.
+    texts = [str(match) for match in sorted(matches, key=lambda match: encodings.index(match.encoding))]
+    texts.sort(key=lambda text: "\n" not in text and "\r" not in text)
+    if not texts:
+        raise InputError(f"{origin} is not a text file in a known encoding", hints=["save it as UTF-8"])
+    return clean_text(texts[0])
+
+
+def clean_text(text: str) -> str:
+    """Return `text` with plain newlines and spaces."""
     # Byte order marks also turn up in the middle of files that were concatenated.
     text = text.replace("\ufeff", "").replace("\u200b", "").replace("\xa0", " ").removesuffix("\x1a")
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
@@ -41,8 +45,8 @@ def read_past(file: BinaryIO, limit: int) -> bytes:
     return bytes(data)
 
 
-def read_text(path: Path, *, limit: int = MAX_INPUT_BYTES) -> str:
-    """The text of a file that the user named; `-` is standard input."""
+def read_bytes(path: Path, *, limit: int = MAX_INPUT_BYTES) -> bytes:
+    """Return the content of a file that the user named; `-` is standard input."""
     try:
         if str(path) == "-":
             data = read_past(sys.stdin.buffer, limit)
@@ -58,7 +62,19 @@ def read_text(path: Path, *, limit: int = MAX_INPUT_BYTES) -> str:
             f"{path} is larger than the limit of {limit // 2**20} MiB",
             hints=["check that this is the file you meant"],
         )
-    return decode_text(data)
+    return data
+
+
+def read_text(path: Path, *, limit: int = MAX_INPUT_BYTES) -> str:
+    """Return the text of a file that a person saved; `-` is standard input."""
+    return decode_text(read_bytes(path, limit=limit), path)
+
+
+def read_log(path: Path) -> str:
+    """Return the text of a log, in which a stray byte must not matter."""
+    import webencodings
+
+    return clean_text(webencodings.decode(read_bytes(path), "utf-8")[0])
 
 
 def parse_toml(text: str, origin: object) -> dict[str, Any]:

@@ -23,12 +23,12 @@ def command(
     """Read an error log, and name the cause and the fix."""
     from gpuenv.cli.problem_view import show_problems
     from gpuenv.doctor.logs.explain import explain
-    from gpuenv.files import read_text
+    from gpuenv.files import read_log
     from gpuenv.target import PythonVersion
 
     if file is None and sys.stdin.isatty():
         output.reporter.status("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter)")
-    text = read_text(file or Path("-"))
+    text = read_log(file or Path("-"))
     if not text.strip():
         raise InputError(
             f"{file or 'standard input'} is empty",

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gpuenv.errors import ToolError
-from gpuenv.files import decode_text
+from gpuenv.files import clean_text
 
 MAX_OUTPUT_BYTES = 512 * 2**20
 
@@ -47,9 +47,13 @@ def run_command(
             return Outcome(None, "", f"no answer within {timeout:g} s")
         output.seek(0)
         errors.seek(0)
-        lines = [line.strip() for line in decode_text(errors.read(2**16)).splitlines() if line.strip()]
+        lines = [line.strip() for line in _text(errors.read(2**16)).splitlines() if line.strip()]
         complaint = "; ".join(lines[-_COMPLAINT_LINES:])
-        return Outcome(process.returncode, decode_text(output.read(MAX_OUTPUT_BYTES)), complaint)
+        return Outcome(process.returncode, _text(output.read(MAX_OUTPUT_BYTES)), complaint)
+
+
+def _text(data: bytes) -> str:
+    return clean_text(data.decode("utf-8", errors="replace"))
 
 
 def _finishes(process: "subprocess.Popen[bytes]", stdin: str, timeout: float) -> bool:

@@ -4,6 +4,7 @@ import pytest
 
 from gpuenv.cli.request_options import RequestOptions
 from gpuenv.errors import InputError
+from gpuenv.files import decode_text
 from gpuenv.formats.inputs import MAX_INCLUDE_DEPTH, read_inputs
 from gpuenv.formats.reading import MAX_REQUIREMENTS
 from gpuenv.index.model import Sources
@@ -236,3 +237,18 @@ def test_a_missing_folder_of_the_authors_own_is_not_taken_from_the_index(read, p
 def test_a_marker_that_cannot_be_evaluated_is_bad_input(read, wish, marker):
     with pytest.raises(InputError, match=r"txt:1: .* is not an environment marker"):
         read(f"{wish} ; {marker}")
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("# \u043f\u0440\u0438\u0432\u0435\u0442\ntorch\xa0==2\n", "utf-8"),
+        ("# coding: latin-1\ntorch==2  # \xe9\n", "utf-8"),
+        ("torch\xa0==2\n", "cp1252"),
+        ("torch==2  # b\xfcro \u2013 2 \xd7 P40\n", "cp1252"),
+        ("torch==2\n", "utf-16-be"),
+        ("torch==2\n", "utf-32"),
+    ],
+)
+def test_a_short_file_is_not_taken_for_another_encoding(text, encoding):
+    assert decode_text(text.encode(encoding)) == text.replace("\xa0", " ")

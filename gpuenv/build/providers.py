@@ -6,6 +6,7 @@ import platform
 import re
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -21,7 +22,9 @@ from gpuenv.tools import run_uv
 
 SCRIPTS = Path(__file__).with_name("scripts")
 OLDEST_GLIBC = "2.17"
+RATTLER = "py-rattler>=0.30,<0.31"
 
+_NO_WHEELS = "check that your index has NVIDIA's wheels, or install or `module load` the CUDA toolkit"
 _ARM = platform.machine() == "aarch64"
 _CONDA_PLATFORM = "linux-aarch64" if _ARM else "linux-64"
 _ARCHIVE_PLATFORM = "linux-sbsa" if _ARM else "linux-x86_64"
@@ -47,7 +50,7 @@ def _from_conda(specs: Sequence[str], what: object, folder: Path, final: Path, c
     mirror_hint = "point GPUENV_CONDA_CHANNEL at a mirror of conda-forge, or install or `module load` it"
     if channel is None:
         raise NetworkError(f"cannot fetch {what}: conda-forge is switched off", hints=[mirror_hint])
-    variables = dict(os.environ)
+    variables = os.environ | {"PYTHONPATH": str(_provide_rattler(client))}
     if sources.proxy:
         variables |= {"HTTPS_PROXY": sources.proxy, "HTTP_PROXY": sources.proxy}
     if sources.cert:
@@ -73,14 +76,29 @@ def _from_conda(specs: Sequence[str], what: object, folder: Path, final: Path, c
         specs_file.write_bytes(specs_file.read_bytes().replace(os.fsencode(final), escaped))
 
 
-def _from_pypi(requirements: Sequence[str], folder: Path, client: IndexClient) -> None:
+def _provide_rattler(client: IndexClient) -> Path:
+    """Return a folder like site-packages with the conda installer, which is too large for a dependency."""
+    hint = "check that your index has py-rattler, or install or `module load` the compilers and libraries"
+    key = [RATTLER, this_platform(), sysconfig.get_config_var("SOABI")]
+    return _provide(
+        store.entry_path("toolchains", "py-rattler", key),
+        "py-rattler",
+        lambda folder: _from_pypi([RATTLER], folder, client, hint),
+        client,
+        lambda folder: (folder / "rattler").is_dir(),
+    )
+
+
+def _from_pypi(
+    requirements: Sequence[str], folder: Path, client: IndexClient, hint: str = _NO_WHEELS
+) -> None:
     options = ["--python", sys.executable, "--target", str(folder), "--only-binary", ":all:"]
     finished = run_uv(["pip", "install", "--quiet", *options, *requirements], client.sources)
     if finished.returncode:
         raise NetworkError(
             f"cannot fetch {listing(requirements)}",
             details=finished.stderr.strip().splitlines()[:4],
-            hints=["check that your index has NVIDIA's wheels, or install or `module load` the CUDA toolkit"],
+            hints=[hint],
         )
 
 

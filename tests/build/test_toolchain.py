@@ -173,9 +173,17 @@ def test_a_wrong_archive_or_manifest_leaves_no_toolchain(
 
 def test_a_conda_mirror_without_packages_gives_one_error(bare_machine, server, client, monkeypatch):
     monkeypatch.setenv("GPUENV_CONDA_CHANNEL", server.url.replace("//", "//user:secret@") + "/conda-forge")
+    monkeypatch.setattr(providers, "_provide_rattler", lambda client: bare_machine)  # it is installed here
     with pytest.raises(NetworkError, match="cannot fetch gxx") as failure:
         providers.provide_gcc(11, client)
     assert "secret" not in str(failure.value)
+    assert "ModuleNotFoundError" not in str(failure.value.details)
+
+
+def test_an_index_without_the_conda_installer_is_named(bare_machine, server, client, monkeypatch):
+    monkeypatch.setenv("GPUENV_CONDA_CHANNEL", f"{server.url}/conda-forge")
+    with pytest.raises(NetworkError, match="cannot fetch py-rattler"):
+        providers.provide_gcc(11, client)
 
 
 GIB = 2**30

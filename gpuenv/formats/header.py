@@ -54,21 +54,20 @@ class Header:
     """When read, as many of each of `machines` as were recorded."""
 
 
-def toml_value(value: object) -> str:
+def toml_value(value: Any) -> str:
     """One line of ASCII TOML. Empty entries of a table are left out."""
-    if isinstance(value, str):
-        return '"' + re.sub(r'[^ -~]|["\\]', _escape, value) + '"'
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items() if item) + " }"
-    if isinstance(value, Sequence):
+    if isinstance(value, list | tuple):
         return f"[{', '.join(map(toml_value, value))}]"
-    return str(value).lower()
+    import tomlkit
+
+    # pip ends a line, and so a comment, at characters such as U+2028, and decodes by the locale.
+    return re.sub(r"[^ -~]", _escape, tomlkit.item(value).as_string())
 
 
 def _escape(match: re.Match[str]) -> str:
     code = ord(match[0])
-    if match[0] in '"\\':
-        return f"\\{match[0]}"
     # A surrogate stands for a byte of a file name that is not UTF-8, and TOML has no way to write one.
     return "?" if 0xD800 <= code <= 0xDFFF else f"\\u{code:04x}" if code <= 0xFFFF else f"\\U{code:08x}"
 

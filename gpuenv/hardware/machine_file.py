@@ -1,8 +1,7 @@
 """gpuenv's own descriptions of machines: the TOML file that people edit, and `detect --json`."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -229,13 +228,14 @@ def _toml_values(machine: Machine) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value or key == "gpus"}
 
 
-def _new_table(name: str, values: Mapping[str, Any]) -> str:
-    # JSON's strings, lists and booleans are TOML's too, except that it leaves DEL bare.
-    lines = (
-        f"{key} = {json.dumps(value, ensure_ascii=False)}\n"
-        for key, value in {"name": name, **values}.items()
-    )
-    return "\n[[machine]]\n" + "".join(lines).replace("\x7f", "\\u007f")
+def _new_tables(machines: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
+    import tomlkit
+
+    # A cluster has thousands of machines of a few kinds, and tomlkit is slow.
+    kinds = {id(values): values for values in machines.values()}
+    bodies = {kind: tomlkit.dumps(values) for kind, values in kinds.items()}
+    for name, values in machines.items():
+        yield f"\n[[machine]]\nname = {tomlkit.string(name).as_string()}\n{bodies[id(values)]}"
 
 
 def _update_table(table: dict[str, Any], values: Mapping[str, Any]) -> None:
@@ -291,6 +291,6 @@ def write_machines(path: Path, machines: Sequence[Machine]) -> None:
         except InputError as error:
             raise located(error, f"not overwriting {path}, which is not a machine file") from None
         text = _updated(text, fresh)
-    text = text.rstrip("\n") + "\n" + "".join(_new_table(name, values) for name, values in fresh.items())
+    text = text.rstrip("\n") + "\n" + "".join(_new_tables(fresh))
     parse_toml(text, f"{path} with the machines added")
     write_atomic(path, text)

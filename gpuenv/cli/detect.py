@@ -71,8 +71,10 @@ def command(
         )
     if output_file:
         from gpuenv.hardware.machine_file import write_machines
+        from gpuenv.locks import updating
 
-        write_machines(output_file, machines)
+        with updating(output_file, reporter):
+            write_machines(output_file, machines)
         reporter.status(f"wrote {output_file}")
     if output.json:
         from gpuenv.hardware.machine_file import FORMAT_VERSION, machine_to_json

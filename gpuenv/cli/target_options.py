@@ -44,7 +44,9 @@ class TargetOptions:
     cuda: Annotated[str | None, _option("--cuda", "X.Y", "The CUDA version that nvidia-smi shows.")] = None
     machine: Annotated[
         list[Path] | None,
-        _option("--machine", "FILE", "Machines, as TOML, JSON, CSV or pasted output; - is stdin. Repeats."),
+        _option(
+            "--machine", "FILE", "Machines, as TOML, JSON, CSV, .xlsx or pasted text; - is stdin. Repeats."
+        ),
     ] = None
     slurm: Annotated[bool, _option("--slurm", None, "The GPU nodes of the Slurm cluster.")] = False
     partition: Annotated[

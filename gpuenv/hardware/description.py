@@ -20,18 +20,19 @@ _PLATFORMS = {
     ("darwin", "arm"): Platform.MACOS_ARM64,
 }
 _SYSTEMS = {
-    "linux": r"linux|ubuntu|debian|rhel|red hat|centos|rocky|alma|fedora|suse|sles|wsl",
+    "linux": r"linux|ubuntu|debian|rhel|red ?hat|centos|rocky|alma|fedora|suse|sles|wsl",
     "darwin": r"darwin|mac ?os|os ?x",
     "windows": r"\bwin",
 }
 # The systems whose glibc is older than the one that is otherwise assumed.
 _OLD_GLIBC = {
-    r"(centos|rhel|red hat|scientific|oracle)[a-z ]*7(?!\d)": (2, 17),
+    r"(centos|rhel|red ?hat|scientific|oracle)[a-z -]*7(?!\d)": (2, 17),
+    r"(centos|rhel|red ?hat|scientific|oracle)[a-z -]*6(?!\d)": (2, 12),
     r"(sles|suse)[a-z ]*12(?!\d)": (2, 22),
-    r"ubuntu[a-z ]*16\.04": (2, 23),
+    r"ubuntu[a-z -]*16(?!\d)": (2, 23),
     r"debian[a-z/ ]*9(?!\d)": (2, 24),
     r"amazon linux 2(?!\d)": (2, 26),
-    r"ubuntu[a-z ]*18\.04": (2, 27),
+    r"ubuntu[a-z -]*18(?!\d)": (2, 27),
 }
 
 
@@ -81,6 +82,7 @@ def platform_of(system: str, cpu: str) -> Platform | None:
 def with_system(description: Description, text: str) -> Description:
     """Adds what a text such as `Ubuntu 22.04 (aarch64)` or `Windows 11` says of the platform and glibc."""
     text = text[:1000].lower().replace("x86-64", "x86_64")
+    text = re.sub(r"\barm(v[89])?\b", "arm64", text)
     system = next((name for name, words in _SYSTEMS.items() if re.search(words, text)), "")
     cpu = re.search(r"x86_64|amd64|x64|aarch64|arm64|ppc64\w*|s390x|riscv64|armv7\w*|i686", text)
     if cpu:

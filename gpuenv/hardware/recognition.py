@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from gpuenv.errors import InputError
-from gpuenv.files import read_text
+from gpuenv.files import decode_text, read_bytes
 from gpuenv.hardware import kubernetes, machine_file, slurm_nodes
 from gpuenv.hardware.description import Description, Inventory, check_machine_count, located
 from gpuenv.hardware.pasted import read_pasted
@@ -13,11 +13,13 @@ from gpuenv.hardware.spreadsheet import read_spreadsheet
 
 MAX_LINE_LENGTH = 100_000
 
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # the second is `.xls`, or `.xlsx` with a password
 _OWN_ACCOUNT = re.compile(r"NVIDIA-SMI +\d|NVSMI LOG|<nvidia_smi_log>|GPU models and conf|\(UUID: GPU-")
 _NO_ANSWER = re.compile(r"ssh: |not found|Permission denied|verification failed|timed out")
 _FORMS = (
-    "it can be `gpuenv detect --json`, a machine file, a CSV with host, GPU and driver columns, or the "
-    "output of nvidia-smi, collect_env, sinfo, `scontrol show node` or `kubectl get nodes --show-labels`"
+    "it can be `gpuenv detect --json`, a machine file, a CSV or `.xlsx` with host, GPU and driver "
+    "columns, or the output of nvidia-smi, collect_env, sinfo, `scontrol show node` or "
+    "`kubectl get nodes --show-labels`"
 )
 
 
@@ -90,8 +92,8 @@ def recognise(text: str, name: str) -> Inventory:
     text = _without_wrapping(text)
     if not text.strip():
         raise InputError("it is empty", hints=[_FORMS])
-    if text.startswith("PK\x03\x04") or "\0" in text:
-        raise InputError("it is not text", hints=["save a workbook as CSV first", _FORMS])
+    if "\0" in text:
+        raise InputError("it is not text", hints=["save a workbook as `.xlsx` or CSV", _FORMS])
     found = _read_json(text, name) or _read_text(text, name)
     if found is None:
         raise InputError("no machine is described in it", hints=[_FORMS])
@@ -99,9 +101,13 @@ def recognise(text: str, name: str) -> Inventory:
 
 
 def read_machines(path: Path) -> Inventory:
-    piped = str(path) == "-"
-    text = read_text(path)
+    name, origin = ("pasted", "standard input") if str(path) == "-" else (path.stem, str(path))
+    data = read_bytes(path)
     try:
-        return recognise(text, "pasted" if piped else path.stem)
+        if data.startswith(_WORKBOOKS):
+            from gpuenv.hardware.workbook import read_workbook
+
+            return read_workbook(data, name)
+        return recognise(decode_text(data, "it"), name)
     except InputError as error:
-        raise located(error, "standard input" if piped else str(path)) from None
+        raise located(error, origin) from None

@@ -82,8 +82,10 @@ def _once(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
 
 
-def _judge(packages: Sequence[Package], target: Target, client: IndexClient, result: CheckResult) -> None:
-    findings = check_packages(packages, target, client)
+def _judge(
+    packages: Sequence[Package], target: Target, client: IndexClient, result: CheckResult, *, whole: bool
+) -> None:
+    findings = check_packages(packages, target, client, whole=whole)
     result.problems += findings.problems
     result.warnings += findings.warnings
     result.gpus += findings.gpus
@@ -109,7 +111,7 @@ def _check_foreign(
             result.problems += choice.guesses
         else:
             result.warnings += [guess.message for guess in choice.guesses]
-        _judge(choice.packages, target.on(platform), client, result)
+        _judge(choice.packages, target.on(platform), client, result, whole=False)
 
 
 def _with_companion_pages(reading: Reading, client: IndexClient, result: CheckResult) -> IndexClient:
@@ -155,4 +157,4 @@ def _check_locks(file: PinnedFile, target: Target, client: IndexClient, result: 
                 "so some of its ordinary packages may have no wheel for these machines"
             )
         for platform in machines.platforms:
-            _judge(lock.packages_for(platform), machines.on(platform), client, result)
+            _judge(lock.packages_for(platform), machines.on(platform), client, result, whole=True)

@@ -9,10 +9,11 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
+from gpuenv.dependencies import allows
 from gpuenv.index.known_issues import forgotten_limits
 from gpuenv.index.variants import public_version
 from gpuenv.install.changes import Changes
-from gpuenv.install.dependencies import allows, needs
+from gpuenv.install.dependencies import needs
 from gpuenv.install.distributions import LIBRARY, Installed
 from gpuenv.install.environment import Environment
 from gpuenv.install.vendor import vendor_of

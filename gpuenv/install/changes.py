@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
+from gpuenv.dependencies import parse_version
 from gpuenv.index.variants import public_version, variant_in_label
-from gpuenv.install.dependencies import closure, mentions, parse_version
+from gpuenv.install.dependencies import closure, mentions
 from gpuenv.install.distributions import Installed
 from gpuenv.install.environment import Environment
 from gpuenv.install.vendor import vendor_of

@@ -6,9 +6,7 @@ from collections.abc import Iterable, Mapping
 
 from packaging.requirements import Requirement
 
-from gpuenv.dependencies import allows as allows
 from gpuenv.dependencies import expand, parse, reachable
-from gpuenv.dependencies import parse_version as parse_version
 from gpuenv.install.distributions import Installed
 from gpuenv.install.environment import Environment
 from gpuenv.tags import marker_environment

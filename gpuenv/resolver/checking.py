@@ -15,11 +15,12 @@ from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
 from gpuenv.index.known_issues import Effect, Issue, has_issues, judge
-from gpuenv.index.model import DistFile
+from gpuenv.index.model import TORCH_INDEX, DistFile
 from gpuenv.index.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.plan import GpuVerdict, Package, Problem
 from gpuenv.request import Location
 from gpuenv.resolver.chooser import Chooser
+from gpuenv.resolver.completeness import lock_problems
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.demand import adopt
 from gpuenv.resolver.dependents import issues_of
@@ -51,10 +52,18 @@ class Findings(NamedTuple):
 
 
 def check_packages(
-    packages: Sequence[Package], target: Target, client: IndexClient, *, mends: bool = False
+    packages: Sequence[Package],
+    target: Target,
+    client: IndexClient,
+    *,
+    mends: bool = False,
+    whole: bool = True,
 ) -> Findings:
-    """Judge the packages of one platform. With `mends`, what `install` repairs is only a warning."""
-    return _Check(Chooser(Context(client), target), packages, mends).run()
+    """Judge the packages of one platform. With `mends`, what `install` repairs is only a warning.
+
+    `whole` says that they are a lock's, and so must include all that they require.
+    """
+    return _Check(Chooser(Context(client), target), packages, mends).run(whole)
 
 
 class _Check:
@@ -70,8 +79,9 @@ class _Check:
         self.problems: list[Problem] = []
         self.warnings: list[str] = []
         self.runs: list[dict[Device, Runs]] = []
+        self.builds: dict[str, Build] = {}
 
-    def run(self) -> Findings:
+    def run(self, whole: bool) -> Findings:
         torch = self._build(self.packages["torch"]) if "torch" in self.packages else None
         if torch:
             self._torch(torch)
@@ -91,6 +101,8 @@ class _Check:
                 if not self.context.client.sources.offline:
                     raise
                 self._unknown(package, error.message)
+        if whole:
+            self._requirements()
         gpus = gpu_verdicts(self.target, self.runs) if self.runs else ()
         label = self.packages["torch"].version if "torch" in self.packages else ""
         variant = variant_in_label(label) or ""
@@ -100,6 +112,31 @@ class _Check:
                 f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code"
             )
         return Findings(self.problems, list(dict.fromkeys(self.warnings)), gpus)
+
+    def _requirements(self) -> None:
+        packages = list(self.packages.values())
+        problems, unread = lock_problems(packages, self.host, self.context.client, self._requires_dist)
+        told = {problem.package for problem in self.problems}
+        self.problems += [problem for problem in problems if problem.package not in told]
+        if unread:
+            others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+            self.warnings.append(f"the requirements of {unread[0]}{others} could not be read, or checked")
+
+    def _requires_dist(self, package: Package) -> Sequence[str]:
+        """Return the lines of the package's wheel; none for a source, which would have to be built."""
+        client, location = self.context.client, package.location
+        if package.source == "build" or (location and location.kind != "wheel"):
+            return ()
+        if build := self.builds.get(package.name):
+            turned_off = client.sources.torch_index is None and build.file.url.startswith(TORCH_INDEX)
+            return self.family.catalog.metadata(
+                build._replace(listed=build.listed and not turned_off)
+            ).requires_dist
+        files = self._nearby(package, [file_at(location, package.name)]) if location else self._files(package)
+        ranked = [(rank, file) for file in files if (rank := self.host.rank(file)) is not None]
+        if not files:
+            raise NetworkError(f"no index in use has {package.name} {package.version}")
+        return client.metadata(min(ranked, key=lambda pair: pair[0])[1]).requires_dist if ranked else ()
 
     def _torch(self, torch: Build) -> None:
         verdicts = self.family.verdicts(torch)[0]
@@ -226,7 +263,8 @@ class _Check:
         builds = [self._build_at(package, location)] if location else self._listed_builds(package)
         for build in builds:
             if self.host.rank(build.file) is not None:
-                return build._replace(variant=self.family.catalog.variant_of(build))
+                self.builds[package.name] = build._replace(variant=self.family.catalog.variant_of(build))
+                return self.builds[package.name]
         self._misfit(package, self._not_installable(package, [build.file for build in builds]))
         return None
 

@@ -164,7 +164,7 @@ class Host:
         return not requires_python or _python_fits(requires_python, self.python.full)
 
     def applicable(
-        self, lines: Iterable[str], extras: Iterable[str] = (), name: str = ""
+        self, name: str, lines: Iterable[str], extras: Iterable[str] = ()
     ) -> tuple[Requirement, ...]:
         """Return what the package `name`, whose `Requires-Dist` are `lines`, requires here."""
         key = name, tuple(lines), frozenset(extras)

@@ -74,6 +74,8 @@ class Dependents:
         self.host = host
         self.uv = uv
         self._unchecked: dict[tuple[str, str], str] = {}
+        self.requires: dict[str, tuple[Requirement, ...]] = {}
+        """By package of the latest tree whose wheel was read."""
 
     def warnings(self, tree: Tree) -> list[str]:
         return [
@@ -82,6 +84,7 @@ class Dependents:
 
     def needs(self, tree: Tree, job: Job) -> dict[str, list[Need]]:
         """By ordinary package. One that proves to be compiled against torch is adopted as a companion."""
+        self.requires = {}
         children: dict[str, list[str]] = {}
         for name, node in tree.items():
             for parent in node.parents if self.context.stack_name(name) else ():
@@ -123,21 +126,23 @@ class Dependents:
                 adopt(context, name, needs_torch=False)
             elif self._links_to_torch(name, node, file):
                 adopt(context, name)
-            return self._declared(file, node, by)
+            self.requires[name] = self._declared(name, file, node)
+            return context.needs_in(self.requires[name], by)
         if source := location or (file and location_of(file)):
             info = context.source_info(source)
             if info.compiles_against_torch:
                 adopt(context, name, sdist=True)
                 return []
-            stated = context.needs_in(self.host.applicable(info.requires, node.extras), by)
+            stated = context.needs_in(self.host.applicable(name, info.requires, node.extras), by)
         else:
             stated = []
-        unstated = [child for child in children if all(need.distribution != child for need in stated)]
+        # An extra that setup.py computes may tighten a limit that is written out.
+        known = set() if node.extras else {need.distribution for need in stated}
+        unstated = [child for child in children if child not in known]
         return stated + [need for child in unstated for need in self._probed(name, node, child, job, by)]
 
-    def _declared(self, file: DistFile, node: Node, by: str) -> list[Need]:
-        lines = self.context.client.metadata(file).requires_dist
-        return self.context.needs_in(self.host.applicable(lines, node.extras), by)
+    def _declared(self, name: str, file: DistFile, node: Node) -> tuple[Requirement, ...]:
+        return self.host.applicable(name, self.context.client.metadata(file).requires_dist, node.extras)
 
     def _links_to_torch(self, name: str, node: Node, file: DistFile) -> bool:
         if (
@@ -163,7 +168,7 @@ class Dependents:
             stubs = {**job.stubs, child: job.stubs[child]._replace(version=version, requires=())}
             bare = {key: stub._replace(requires=()) for key, stub in stubs.items()}
             try:
-                self.uv.compile(
+                tree = self.uv.compile(
                     replace(
                         job, requirements=(requirement_line(wish),), stubs=bare, binding=frozenset({child})
                     )
@@ -172,6 +177,9 @@ class Dependents:
                 subject = rf"{re.escape(name)}\S* depends? on {re.escape(child)}"
                 pattern = subject + r"(?:\{[^}]*\})?([<>=!~][\w.*+<>=!~,]*[\w*])"
                 found += re.findall(pattern, " ".join(failure.details))
+            else:
+                if child not in tree:
+                    return []  # its marker does not hold, which an override ignores
         return self.context.needs_in([Requirement(child + ",".join(dict.fromkeys(found)))], by)
 
     def unfit_versions(
@@ -195,6 +203,7 @@ class Dependents:
             if not file.is_wheel:
                 return
             floors = map(Need.floor, checked_on_import(self.context, self.host, name, file))
-            if fits([*self._declared(file, node, f"{name} {version}"), *floors]):
+            declared = self.context.needs_in(self._declared(name, file, node), f"{name} {version}")
+            if fits([*declared, *floors]):
                 return
             yield str(version)

@@ -340,7 +340,7 @@ class Fitter:
     ) -> tuple[Requirement, ...]:
         name = release.companion.name
         distribution = wheel.filename.partition("-")[0] if wheel else name
-        found = self.host.applicable((*lines, *release.companion.also_requires), release.extras, distribution)
+        found = self.host.applicable(distribution, (*lines, *release.companion.also_requires), release.extras)
         return tuple({str(r): r for r in found if self.context.stack_name(r.name) != name}.values())
 
     def _with_support(self, pick: Pick, release: Release, torch: Build) -> Pick:

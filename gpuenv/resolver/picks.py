@@ -171,4 +171,4 @@ def with_requirements(pick: Pick, family: Family) -> Pick:
     if pick.build is None:
         return pick
     lines = family.catalog.metadata(pick.build).requires_dist
-    return replace(pick, requires=family.host.applicable(lines, pick.extras))
+    return replace(pick, requires=family.host.applicable(pick.name, lines, pick.extras))

@@ -14,6 +14,7 @@ from gpuenv.index.variants import public_version
 from gpuenv.plan import GpuVerdict, Package, Plan
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.chooser import Chooser
+from gpuenv.resolver.completeness import insist_on_complete
 from gpuenv.resolver.family import cuda_of
 from gpuenv.resolver.issues import issue_verdicts
 from gpuenv.resolver.model import Pick
@@ -55,6 +56,8 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
         # A stack name that was not picked is there only because an override ignores markers.
         if name not in taken and not chooser.context.stack_name(name)
     ]
+    if tree is not None:
+        insist_on_complete(packages, {**solution.requires, **{p.distribution: p.requires for p in picks}})
     cuda = stack and cuda_of(stack.torch)
     unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
     runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)

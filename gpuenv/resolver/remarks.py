@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 from datetime import date, timedelta
+from functools import partial
 from itertools import takewhile
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.compat import Support, runtime_support
+from gpuenv.dependencies import parse_version
 from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.companion_files import upload_date
 from gpuenv.index.companions import admits, third_party_indexes
@@ -220,8 +222,8 @@ class Remarks:
 
     def _has_extra(self, pick: Pick, extras: str) -> bool:
         lines = self.chooser.context.client.metadata(pick.file).requires_dist if pick.file else ()
-        applicable = self.chooser.family.host.applicable
-        return len(applicable(lines, extras.split(","))) > len(applicable(lines))
+        applicable = partial(self.chooser.family.host.applicable, pick.distribution, lines)
+        return len(applicable(extras.split(","))) > len(applicable())
 
     def _behind(self, stack: Stack, *, far: bool) -> Iterator[str]:
         """The requested packages that are not at their latest: by over a year, or else by less."""
@@ -281,11 +283,12 @@ class Remarks:
         asked = {wish.name for wish in self.solution.demand.ordinary}
         for name, needs in self.solution.held_back.items():
             node = (self.solution.tree or {}).get(name)
-            if node is None:
+            # One that is held back and then proves to be compiled against torch has no version in the tree.
+            if node is None or (held := parse_version(node.version)) is None:
                 continue
             files = files_by_version(self.chooser.context, self.chooser.family.host, name)
-            latest = next((version for version in files if not version.is_prerelease), Version(node.version))
-            days = (upload_date(files[v][0]) if v in files else None for v in (Version(node.version), latest))
+            latest = next((version for version in files if not version.is_prerelease), held)
+            days = (upload_date(files[v][0]) if v in files else None for v in (held, latest))
             long_behind = _long_behind(*days)
             if long_behind or name in asked:
                 gap = f", more than 12 months behind {latest}" * long_behind

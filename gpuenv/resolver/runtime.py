@@ -65,7 +65,7 @@ def from_torch_index(family: Family, stack: Stack) -> Iterator[Pick]:
         ]
         for build in builds[:1]:
             requires = family.host.applicable(
-                family.catalog.metadata(build).requires_dist, requirement.extras, name
+                name, family.catalog.metadata(build).requires_dist, requirement.extras
             )
             waiting += requires
             yield Pick(

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
@@ -52,6 +53,8 @@ class Solution:
     warnings: tuple[str, ...] = ()
     issues: tuple[Issue, ...] = ()
     """The known ones that could not be avoided."""
+    requires: Mapping[str, tuple[Requirement, ...]] = field(default_factory=dict)
+    """By ordinary package that depends on the stack: all its requirements."""
 
     @property
     def is_partial(self) -> bool:
@@ -114,7 +117,8 @@ class Solver:
             if not self._learn_from_tree(job, demand, stack):
                 warnings = (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
                 issues = self._issues(job, stack)
-                return Solution(demand, query, stack, self.tree, self.held_back, warnings, issues)
+                requires = self.dependents.requires
+                return Solution(demand, query, stack, self.tree, self.held_back, warnings, issues, requires)
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
     def _compile(self, job: Job, only_family: bool) -> Tree:
@@ -170,7 +174,8 @@ class Solver:
         return Job(
             tuple(requirements),
             stubs,
-            frozenset(),
+            # Nothing else compares ROCm's or a nightly's triton with what other packages ask of it.
+            frozenset(name for name in stubs if not self.context.stack_name(name)),
             tuple(constraints),
             preferred,
             self._options(demand, picks),

@@ -10,10 +10,10 @@ from gpuenv.binaries.model import Library
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
 from gpuenv.data import toolkits
+from gpuenv.dependencies import allows
 from gpuenv.doctor.case import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
-from gpuenv.install.dependencies import allows
 from gpuenv.target import Device, Machine
 from gpuenv.text import command_line, listing
 

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from gpuenv.binaries.abi import cuda_major_of
 from gpuenv.compat import CudaVersion
+from gpuenv.dependencies import allows, parse_version
 from gpuenv.doctor.case import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
@@ -19,7 +20,7 @@ from gpuenv.index.known_issues import Effect, Issue, Setting, has_issues, judge,
 from gpuenv.index.shipped import shipped_tables
 from gpuenv.index.variants import fits_any_variant, public_version
 from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.install.dependencies import allows, needs, parse_version
+from gpuenv.install.dependencies import needs
 from gpuenv.install.distributions import Installed
 from gpuenv.text import listing
 

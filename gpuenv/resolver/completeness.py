@@ -1,0 +1,76 @@
+"""The invariant of every plan and lock: each requirement of each of its packages is met."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from packaging.requirements import Requirement
+
+from gpuenv import cache
+from gpuenv.dependencies import Unmet, reachable, unmet
+from gpuenv.errors import NetworkError, NoSolutionError
+from gpuenv.index.client import IndexClient
+from gpuenv.plan import Package, Problem
+from gpuenv.resolver.context import Host
+
+_LOCK_AGAIN = "run the command in the lock's header again"
+
+
+def insist_on_complete(packages: Iterable[Package], requires: Mapping[str, Iterable[Requirement]]) -> None:
+    """Raise unless a plan's packages meet `requires`, which is by package.
+
+    uv vouches for every requirement but those of the GPU stack and on it, so only those need be given.
+    """
+    versions = {package.name: package.version for package in packages if package.source != "bundled"}
+    edges = ((name, requirement) for name in versions for requirement in requires.get(name, ()))
+    if broken := unmet(edges, versions):
+        raise NoSolutionError(
+            "the packages that were chosen do not meet each other's requirements",
+            details=[_describe(each, versions, "the plan") for each in broken],
+            hints=["add the requirements above to the request, or pin other releases"],
+        )
+
+
+def lock_problems(
+    packages: Sequence[Package], host: Host, client: IndexClient, read: Callable[[Package], Sequence[str]]
+) -> tuple[list[Problem], list[str]]:
+    """Return a lock's unmet requirements, and the packages whose `Requires-Dist` could not be `read`.
+
+    A lock that passes is remembered, since its files cannot change.
+    """
+    key = json.dumps([host.markers, [(p.name, p.version, p.extras, p.hashes, p.location) for p in packages]])
+    if cache.load("complete-locks", key):
+        return [], []
+    lines: dict[str, Sequence[str]] = {}
+    unread = []
+    for name, future in {package.name: client.submit(read, package) for package in packages}.items():
+        try:
+            lines[name] = future.result()
+        except NetworkError as error:
+            client.reporter.detail(error.message)
+            unread.append(name)
+    versions = {package.name: package.version for package in packages}
+    edges = reachable(
+        {package.name: package.extras for package in packages},
+        lambda name, extras: host.applicable(name, lines.get(name, ()), extras),
+    )
+    problems = [
+        Problem(
+            "conflict" if each.found else "incomplete",
+            each.package,
+            _describe(each, versions, "the lock"),
+            _LOCK_AGAIN,
+        )
+        for each in unmet(edges, versions)
+    ]
+    if not (problems or unread):
+        cache.store("complete-locks", key, True)
+    return problems, unread
+
+
+def _describe(broken: Unmet, versions: Mapping[str, str], where: str) -> str:
+    package = f"{broken.package} {versions[broken.package]}".rstrip()
+    name = broken.requirement.name
+    has = f"has {name} {broken.found}" if broken.found else f"has no {name}"
+    return f"{package} needs {name}{broken.requirement.specifier}, and {where} {has}"

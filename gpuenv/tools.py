@@ -188,7 +188,8 @@ def _source_settings(sources: Sources, user_settings: dict[str, Any]) -> dict[st
 
 
 def _wheel_hosts(sources: Sources) -> list[str]:
-    return [url for url in (sources.torch_index, *sources.mirrors.values()) if url]
+    pages = (route.page for route in sources.package_indexes)
+    return [url for url in (sources.torch_index, *sources.mirrors.values(), *pages) if url]
 
 
 def _reachable_links(sources: Sources) -> list[str]:

@@ -113,6 +113,11 @@ def collect(
         reader.read(str(file), constraint=False)
     for file in constraint_files:
         reader.read(str(file), constraint=True)
+    for wish in reading.requirements:
+        if wish.location and wish.location.kind == "directory":
+            from gpuenv.formats.uv_indexes import read_folder_sources
+
+            read_folder_sources(Path(wish.location.url), wish.extras, reading)
     if (extras or groups) and not reader.read_a_project:
         raise InputError(
             "`--extra` and `--group` select from a project's file, and none was named",

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from gpuenv.errors import InputError
 from gpuenv.formats.locations import parse_location
 from gpuenv.formats.reading import Reading
-from gpuenv.formats.requirements import read_index_option
+from gpuenv.formats.requirements import read_index_option, send_to_index
 from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at
 from gpuenv.formats.wishes import all_of, parse_wish, settled
 from gpuenv.request import Location, Wish
@@ -164,19 +164,19 @@ class Poetry:
         if entry.get("allow-prereleases"):
             self._reading.note("Poetry's `allow-prereleases` is not applied; `--pre` allows them all", name)
         if (source := text_at(entry, "source")) and source.lower() != "pypi":
-            self._use_source(name, source.lower())
+            self._use_source(name, source.lower(), marker)
         location = self._location(entry)
         text = f"{name}[{','.join(texts_at(entry, 'extras'))}]{'' if location else newest}"
         return parse_wish(text, origin=str(self._path))._replace(marker=marker, location=location)
 
-    def _use_source(self, package: str, name: str) -> None:
+    def _use_source(self, package: str, name: str, marker: str | None) -> None:
         source = next((each for each in self._sources if (text_at(each, "name") or "").lower() == name), None)
         if source is None:
             raise InputError(
                 f"{package} names the source `{name}`, which is not defined", hints=["define it"]
             )
-        self._read_source(source)
-        self.puts_sources_first = True
+        if url := text_at(source, "url"):
+            send_to_index(canonicalize_name(package), url, marker, self._path.parent, self._reading)
 
     def _location(self, entry: Mapping[str, Any]) -> Location | None:
         where = text_at(entry, "url") or text_at(entry, "path") or text_at(entry, "file")

@@ -20,6 +20,7 @@ from gpuenv.formats.poetry import Poetry
 from gpuenv.formats.reading import Reading, located
 from gpuenv.formats.requirements import logical_lines, read_index_option
 from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at, unknown_choice
+from gpuenv.formats.uv_indexes import read_index_source
 from gpuenv.formats.wishes import all_of, parse_wish
 from gpuenv.request import Location, Wish
 from gpuenv.target import PythonVersion
@@ -189,13 +190,8 @@ class _Project:
 
     def _source_location(self, name: str, source: Mapping[str, Any]) -> Location | None:
         folders = [self._path.parent]
-        if wanted := text_at(source, "index"):
-            index = next((each for each in tables_at(self._uv, "index") if each.get("name") == wanted), {})
-            if not text_at(index, "url"):
-                raise InputError(
-                    f"{name} names the index `{wanted}`, which is not defined", hints=["define it"]
-                )
-            self._read_index(index)
+        if text_at(source, "index"):
+            read_index_source(name, source, self._uv, self._path.parent, self._reading)
             return None
         if source.get("workspace"):
             return Location(
@@ -239,13 +235,13 @@ class _Project:
         for index in tables_at(self._uv, "index"):
             if not index.get("explicit"):
                 self._read_index(index)
+            elif index.get("default"):
+                reading.drops_default_index = True
         self._poetry.read_sources()
 
     def _read_index(self, index: Mapping[str, Any]) -> None:
         if url := text_at(index, "url"):
-            option = (
-                "--index-url" if index.get("default") and not index.get("explicit") else "--extra-index-url"
-            )
+            option = "--index-url" if index.get("default") else "--extra-index-url"
             self._read_option("--find-links" if index.get("format") == "flat" else option, url)
 
     def _read_option(self, option: str, url: str) -> None:

@@ -14,7 +14,7 @@ from gpuenv.errors import InputError
 from gpuenv.formats.gpu_urls import TorchUrl, companion_roots, is_below, torch_url, variant_in
 from gpuenv.formats.locations import MissingPathError
 from gpuenv.formats.wishes import parse_wish, wheel_identity
-from gpuenv.index.model import Sources
+from gpuenv.index.model import PackageIndex, Sources
 from gpuenv.index.settings import load_sources
 from gpuenv.index.urls import file_name
 from gpuenv.request import Wish
@@ -70,6 +70,9 @@ class Reading:
     first_index: bool = False
     """Whether, as in uv and Poetry, a package on one of `extra_index_urls` is not looked for on PyPI."""
     find_links: list[str] = field(default_factory=list)
+    package_indexes: list[PackageIndex] = field(default_factory=list)
+    drops_default_index: bool = False
+    """Whether an index that is both `default` and `explicit` takes PyPI away."""
     trusted_hosts: list[str] = field(default_factory=list)
     torch_urls: list[TorchUrl] = field(default_factory=list)
     torch_index_alone: bool = False
@@ -215,8 +218,12 @@ class Reading:
         if first_index and not base.first_index:  # those of pip's settings were not meant to hide others
             named = set(map(_identity, self.extra_index_urls)) - {Sources().index_url}
             extras = tuple(sorted(extras, key=lambda url: _identity(url) not in named))
+        routes = self.package_indexes if index_url or self.drops_default_index else []
+        if self.drops_default_index and not self.index_url and index_url == load_sources().index_url:
+            index_url = extras[-1] if extras else None
         return replace(
             base,
+            package_indexes=tuple(dict.fromkeys(routes)),
             index_url=index_url,
             extra_index_urls=extras,
             first_index=first_index or base.first_index,

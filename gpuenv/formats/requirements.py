@@ -11,7 +11,8 @@ from typing import NamedTuple
 from gpuenv.errors import InputError
 from gpuenv.formats.locations import is_url, written_path
 from gpuenv.formats.reading import Reading, located
-from gpuenv.index.urls import as_url
+from gpuenv.index.model import PackageIndex
+from gpuenv.index.urls import as_url, project_page
 
 MAX_LINE_LENGTH = 100_000
 
@@ -157,6 +158,17 @@ def read_index_option(name: str, value: str, folders: Sequence[Path], reading: R
     else:
         reading.index_url = _index_url(value, folders)
     return True
+
+
+def send_to_index(
+    name: str, url: str, marker: str | None, folder: Path, reading: Reading, *, flat: bool = False
+) -> None:
+    """Have a package come from this index alone, unless the index is for one GPU build."""
+    if reading.keeps_index(url):
+        index = _index_url(url, [folder])
+        reading.package_indexes.append(
+            PackageIndex(name, index if flat else project_page(index, name), marker)
+        )
 
 
 def _existing(value: str, folders: Sequence[Path]) -> Path | None:

@@ -251,7 +251,8 @@ class _Editor:
         """Whether the plan takes a package from somewhere else than the project's own sources for it."""
         urls = {index.get("name"): index.get("url", "") for index in tables_at(self._uv, "index")}
         named = (source.get("url") or urls.get(source.get("index"), "") for source in sources)
-        moved = package.location is not None and all("index" in source for source in sources)
+        is_routed = any(route.name == package.name for route in self._draft.client.sources.package_indexes)
+        moved = package.location is not None and not is_routed and all("index" in s for s in sources)
         return moved or any(map(self._is_for_one_build, named))
 
     def _source(self, location: Location) -> dict[str, Any]:

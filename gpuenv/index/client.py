@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpuenv import cache
-from gpuenv.errors import NetworkError
+from gpuenv.errors import NetworkError, NoSolutionError
 from gpuenv.index import faults, tasks
 from gpuenv.index.faults import FetchError
-from gpuenv.index.model import DistFile, Metadata, Sources
+from gpuenv.index.model import DistFile, Metadata, PackageIndex, Sources
 from gpuenv.index.page_cache import ACCEPT, FRESH_SECONDS, Page, load_page, read_local_page
 from gpuenv.index.pages import MAX_PAGE_BYTES, normalize
 from gpuenv.index.ranges import HttpFile, LocalFile, RemoteFile, remote_size
@@ -72,6 +72,19 @@ class IndexClient:
         """A project's files on the user's find-links and indexes, yanked ones too, each file name once."""
         name = normalize(name)
         return list(self.once(("project", name), self._project, name))
+
+    def routed_files(self, route: PackageIndex) -> list[DistFile]:
+        """A package's files on the index that it is sent to. Without any, no other index may step in."""
+        page = self._page(route.page)
+        if page.status == 403:
+            raise faults.status_error(page.url, page.status)
+        if not (files := page.files(route.name)):
+            raise NoSolutionError(
+                f"{route.name} is not on the index that the project sends it to",
+                details=[f"no files at {redact(page.url)}"],
+                hints=["correct the package's source, or the index's URL, in pyproject.toml"],
+            )
+        return files
 
     def page(self, url: str, project: str | None = None, *, quick: bool = False) -> list[DistFile] | None:
         """The files on a page or in a folder; None if there is no such page. `quick` gives up in seconds."""
@@ -157,6 +170,17 @@ class IndexClient:
         return self.once(("page", url, quick), lambda: load_page(self._transport, url, quick=quick))
 
     def _project(self, name: str) -> list[DistFile]:
+        routes = [route for route in self.sources.package_indexes if route.name == name]
+        if everywhere := [route for route in routes if not route.marker]:
+            return self.routed_files(everywhere[-1])
+        # Which marker holds is for the resolver to say.
+        return [
+            *(file for route in routes for file in self._index_files(route.page, name)),
+            *self.search(name),
+        ]
+
+    def search(self, name: str) -> list[DistFile]:
+        """A project's files on the general indexes and find-links, wherever the project itself is sent."""
         sources = self.sources
         indexes = [*sources.extra_index_urls, sources.index_url] if sources.index_url else []
         pages = list(dict.fromkeys(project_page(index, name) for index in indexes))

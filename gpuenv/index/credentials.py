@@ -29,6 +29,7 @@ class Credentials:
     def __init__(self, sources: Sources) -> None:
         self._logins: dict[tuple[str, str, int], dict[str, Login]] = {}
         named = (sources.index_url, *sources.extra_index_urls, *sources.find_links, *sources.mirrors.values())
+        named += tuple(route.page for route in sources.package_indexes)
         self._index_hosts = {origin(self.adopt(url))[1] for url in named if url and not is_local(url)}
         if sources.torch_index:
             self.adopt(sources.torch_index)

@@ -138,7 +138,7 @@ def _merged(first: Settings, second: Settings) -> Settings:
     return second | first | {key: first[key] + second[key] for key in lists}
 
 
-def _uv_index(name: str | None, location: str, folder: Path | None = None) -> str:
+def uv_index_url(name: str | None, location: str, folder: Path | None = None) -> str:
     """The URL of one of uv's indexes, with the credentials that the environment holds for its name."""
     url = as_url(location, folder)
     prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', (name or '').upper())}_"
@@ -150,7 +150,7 @@ def _uv_index(name: str | None, location: str, folder: Path | None = None) -> st
 
 def _uv_index_argument(text: str) -> str:
     match = re.fullmatch(r"([\w.-]+)=(.+)", text.strip())
-    return _uv_index(match[1], match[2]) if match else _uv_index(None, text)
+    return uv_index_url(match[1], match[2]) if match else uv_index_url(None, text)
 
 
 def uv_variable_settings() -> Settings:
@@ -177,13 +177,20 @@ def _from_uv(table: dict[str, Any], folder: Path) -> Settings:
     extras: list[str] = []
     links = [as_url(link, folder) for link in _uv_list(table, "find-links")]
     for index in _uv_list(table, "index"):
-        # Even an explicit default index takes PyPI's place.
-        if index.get("default") or not index.get("explicit"):
+        if not index.get("explicit"):
             kind = links if index.get("format") == "flat" else defaults if index.get("default") else extras
-            kind.append(_uv_index(index.get("name"), index["url"], folder))
+            kind.append(uv_index_url(index.get("name"), index["url"], folder))
     extras += [as_url(extra, folder) for extra in _uv_list(table, "extra-index-url")]
     if "index-url" in table:
         defaults.append(as_url(table["index-url"], folder))
+    if not defaults and any(
+        index.get("default") and index.get("explicit") for index in _uv_list(table, "index")
+    ):
+        # Such an index supplies nothing unasked, but still takes PyPI's place.
+        if extras:
+            defaults.append(extras[-1])
+        else:
+            settings["no-index"] = True
     lists = {"index-url": defaults and defaults[0], "extra-index-url": extras, "find-links": links}
     return settings | {key: value for key, value in lists.items() if value}
 

@@ -48,6 +48,15 @@ class Metadata(NamedTuple):
     requires_python: str | None = None
 
 
+class PackageIndex(NamedTuple):
+    """The index that a project sends one package to, and that alone may supply it."""
+
+    name: str
+    page: str
+    """The URL of the page, or folder, that lists the package's files."""
+    marker: str | None = None
+
+
 @dataclass(frozen=True)
 class Sources:
     """Where packages come from. URLs here may hold credentials: pass them through `redact` to show them."""
@@ -56,6 +65,7 @@ class Sources:
     """None under `--no-index`."""
     extra_index_urls: tuple[str, ...] = ()
     find_links: tuple[str, ...] = ()
+    package_indexes: tuple[PackageIndex, ...] = ()
     torch_index: str | None = TORCH_INDEX
     """The root that holds `cu126/`, `cpu/` and so on; None for PyPI's builds only."""
     channel: str = "stable"

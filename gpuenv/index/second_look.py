@@ -17,18 +17,22 @@ _BY_URL = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)\S* @ "
 _UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
 
 
-def look_again(client: IndexClient, log: str, chosen: Collection[str] = ()) -> None:
+def look_again(
+    client: IndexClient, log: str, chosen: Collection[str] = (), routed: Collection[str] = ()
+) -> None:
     """Raise, or add to `client.doubts`, where a fault shaped the outcome of a `uv pip compile`.
 
     `log` is its standard error under `UV_LOG`, and `chosen` the packages that it took from an index.
+    The `routed` ones were listed for uv by our own client, and their names must not go to other indexes.
     """
     sources = client.sources
     if sources.offline:
         return
+    chosen = [name for name in chosen if name not in routed]
     unreadable: dict[str, list[str]] = {}
     for name, version in re.findall(_UNREADABLE, log):
         unreadable.setdefault(name, []).append(version)
-    missing = sorted(set(re.findall(_NO_VERSION, log)) - {"Python", *re.findall(_BY_URL, log)})
+    missing = sorted(set(re.findall(_NO_VERSION, log)) - {"Python", *routed, *re.findall(_BY_URL, log)})
     pending = [client.submit(_ask_every_index, client, name) for name in missing]
     pending += [client.submit(_read_release, client, *releases) for releases in unreadable.items()]
     if sources.find_links or (sources.extra_index_urls and not sources.first_index):

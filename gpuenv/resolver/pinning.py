@@ -6,12 +6,13 @@ from dataclasses import replace
 
 from packaging.version import Version
 
-from gpuenv.errors import NetworkError
+from gpuenv.errors import NetworkError, NoSolutionError
 from gpuenv.index.model import DistFile
 from gpuenv.index.variants import public_version
 from gpuenv.plan import Package, Plan
 from gpuenv.resolver.context import Context, Host
 from gpuenv.resolver.dependents import files_by_version
+from gpuenv.resolver.routing import routes_for
 from gpuenv.resolver.wheels import file_at, location_of
 from gpuenv.text import listing
 
@@ -21,6 +22,7 @@ class Pinner:
         self.context = context
         self.client = context.client
         self.host = Host(plan.target)
+        self.routes = routes_for(self.client.sources, self.host)
         self.plan = plan
         self.with_files = with_files
         self.warnings: list[str] = []
@@ -36,6 +38,8 @@ class Pinner:
             return package
         if location and location.kind != "wheel":
             return self._pin_source(package)
+        if package.name in self.routes and not location and package.source == "wheel":
+            return self._pin_routed(package)
         if package.in_stack or location:
             file = file_at(location, package.name) if location and not package.files else package.files[0]
             known = package.hashes[0].removeprefix("sha256:") if len(package.hashes) == 1 else None
@@ -54,6 +58,20 @@ class Pinner:
         if redirected and files and files[0].is_wheel:
             return self._pin_file(replace(package, location=location_of(files[0])), files[0])
         return replace(package, files=tuple(files), hashes=package.hashes or tuple(sorted(map(_hash, files))))
+
+    def _pin_routed(self, package: Package) -> Package:
+        """Only a URL makes pip and uv take a package from an index that must supply nothing else."""
+        own = self.client.routed_files(self.routes[package.name])
+        fitting = files_by_version(self.context, self.host, package.name).get(Version(package.version), [])
+        files = [file for file in package.files or fitting if file in own]
+        if not files:
+            raise NoSolutionError(
+                f"the index that {package.name} is sent to has no file of {package.version} for this target",
+                hints=["pin a release that has one, or correct the package's source in pyproject.toml"],
+            )
+        file = next((file for file in files if _hash(file) in package.hashes), files[0])
+        pinned = self._pin_file(replace(package, location=location_of(file)), file)
+        return pinned if file.is_wheel else replace(pinned, files=())
 
     def _pin_file(self, package: Package, file: DistFile) -> Package:
         """Only this file was judged, so only its hash is accepted."""

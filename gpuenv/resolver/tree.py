@@ -21,6 +21,7 @@ from gpuenv.index.urls import is_local
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.context import Host
 from gpuenv.resolver.model import UvWarning
+from gpuenv.resolver.routing import routes_for, with_routes
 from gpuenv.resolver.stubs import stub_wheel
 from gpuenv.tags import macos_version
 from gpuenv.text import redact
@@ -101,6 +102,7 @@ class Uv:
         self.client = client
         python = host.python.full
         self.hashes = hashes
+        self._routes = routes_for(client.sources, host)
         self.options = [
             "--python-version",
             python,
@@ -123,6 +125,7 @@ class Uv:
         key = json.dumps([facts, self.options, asdict(sources)], sort_keys=True)
         # What is on this disk, or behind a git branch, can change at any moment.
         places = [*sources.find_links, *sources.extra_index_urls, sources.index_url or ""]
+        places += [route.page for route in self._routes.values()]
         lasting = not any(map(is_local, places)) and not any("://" in line for line in job.requirements)
         if key not in self._answers:
             kept = cache.load("resolutions", redact(key), RESULT_MAX_AGE_SECONDS) if lasting else None
@@ -140,9 +143,11 @@ class Uv:
                 for name, stub in job.stubs.items()
             }
             stubs = {name: f"{name} @ {wheel.as_uri()}" for name, wheel in wheels.items()}
+            routes = [route for name, route in self._routes.items() if name not in stubs]
+            sources, namesakes = with_routes(self.client, routes, Path(folder, "index"))
             inputs = {
                 "--overrides": [line for name, line in stubs.items() if name not in job.binding],
-                "--constraints": [*job.constraints, *(stubs[name] for name in job.binding)],
+                "--constraints": [*job.constraints, *namesakes, *(stubs[name] for name in job.binding)],
                 # An isolated build would download the newest torch; failing at once shows who needs it.
                 "--build-constraints": ["torch<0"],
                 "--output-file": [f"{name}=={version}" for name, version in job.preferred.items()],
@@ -157,14 +162,15 @@ class Uv:
             environment = {"MACOSX_DEPLOYMENT_TARGET": ".".join(map(str, macos_version())), "UV_NO_WRAP": "1"}
             done = run_uv(
                 arguments,
-                self.client.sources,
+                sources,
                 stdin="\n".join(job.requirements),
                 cwd=folder,
                 environment=environment | UV_LOG,
             )
             if done.returncode and cached_stubs and not all(map(Path.exists, wheels.values())):
                 return self._run(job, cached_stubs=False)  # the cache was cleared meanwhile
-        look_again(self.client, done.stderr, re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout))
+        chosen = re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout)
+        look_again(self.client, done.stderr, chosen, self._routes)
         if done.returncode:
             sources = self.client.sources
             indexes = (*sources.extra_index_urls, *filter(None, [sources.index_url]))

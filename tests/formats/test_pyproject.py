@@ -349,4 +349,5 @@ def test_a_source_may_name_a_flat_index(read, write):
     folder = write("wheels/.keep").parent.absolute()
     text = UV_INDEX.replace("URL", "wheels") + 'format = "flat"\nexplicit = true\n'
     sources = read(text + '[tool.uv.sources]\nprivate.index = "own"', "pyproject.toml").sources
-    assert (sources.find_links, sources.extra_index_urls) == ((folder.as_uri(),), ())
+    assert (sources.find_links, sources.extra_index_urls) == ((), ())
+    assert sources.package_indexes == (("private", folder.as_uri(), None),)

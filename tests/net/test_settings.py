@@ -142,7 +142,9 @@ def test_uvs_lists_are_joined_as_uv_itself_joins_them(monkeypatch, server):
 
 def test_an_explicit_default_index_keeps_pypi_out():
     write("uv.toml", "index = [{ name = 'lab', url = 'https://lab.test', default = true, explicit = true }]")
-    assert load_sources().index_url == "https://lab.test"
+    assert load_sources().index_url is None
+    write("uv.toml", Path("uv.toml").read_text().replace("[", "[{ url = 'https://other.test' }, "))
+    assert load_sources().index_url == "https://other.test"
 
 
 def test_a_host_stays_trusted_whatever_other_settings_trust(monkeypatch, pip_conf):

@@ -43,6 +43,7 @@ def wheelhouse_sources(sources: Sources, folder: Path) -> Sources:
         sources,
         index_url=None,
         extra_index_urls=(),
+        package_indexes=(),
         find_links=tuple(path.as_uri() for path in _folders(folder)),
         torch_index=None,
         companion_indexes=False,

@@ -10,7 +10,8 @@ from urllib.parse import urlsplit
 
 from gpuenv.errors import InputError, NetworkError, ToolError
 from gpuenv.index.model import Sources
-from gpuenv.text import redact
+from gpuenv.masking import mask
+from gpuenv.text import redact, redact_argument
 
 LIST_SECONDS = 60
 STALL_SECONDS = 60
@@ -23,11 +24,19 @@ def is_commit(ref: str | None) -> bool:
     return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", ref or ""))
 
 
+def _public(url: str) -> str:
+    return mask(redact_argument(url))
+
+
 def _environment(url: str, sources: Sources) -> dict[str, str]:
     settings = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL_SECONDS)}
     # Credentials travel as a rule, which keeps them out of the repository's files.
-    if redact(url) != url:
-        settings[f"url.{url.replace('=', '%3D')}.insteadOf"] = redact(url)
+    real, public = url, _public(url)
+    if public != redact_argument(url):  # a relative submodule's URL needs the token in the path too
+        last = public[public.rindex("}") :].partition("/")[2]
+        real, public = real.removesuffix(last), public.removesuffix(last)
+    if public != real:
+        settings[f"url.{real.replace('=', '%3D')}.insteadOf"] = public
     if sources.proxy:
         settings["http.proxy"] = sources.proxy
     variables = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
@@ -53,7 +62,7 @@ class Git:
             )
         if url.startswith("-") or (urlsplit(url).hostname or "").startswith("-"):
             raise InputError(f"`{redact(url)}` is not a git URL", hints=["write it as git+https://HOST/PATH"])
-        self.url = redact(url)
+        self.url = _public(url)
         self._offline = sources.offline
         self._variables = _environment(url, sources)
 
@@ -134,6 +143,7 @@ class Git:
             fetched = self._run("fetch", "-q", "--tags", "origin", cwd=folder)
             if fetched.returncode:
                 raise self._unreachable(fetched.stderr)
+        (folder / ".git" / "FETCH_HEAD").unlink(missing_ok=True)  # it has the URL's real path
         if self._run("cat-file", "-e", f"{commit}^{{commit}}", cwd=folder).returncode:
             raise self._no_such(commit)
         self._change("checkout", "-q", "--detach", commit, cwd=folder)
@@ -144,6 +154,7 @@ class Git:
             fetched = self._run("fetch", "-q", "--unshallow", "--tags", "origin", cwd=folder)
             if fetched.returncode:  # the wheel would get a wrong version, and keep it
                 raise self._unreachable(fetched.stderr, f"the tags of {self.url}")
+            (folder / ".git" / "FETCH_HEAD").unlink(missing_ok=True)
 
     def _declared(self, folder: Path) -> dict[str, tuple[str, str]]:
         """The name and URL of the submodule at each path."""

@@ -16,7 +16,7 @@ from gpuenv.index.variants import public_version
 
 # The lines that are part of the stored formats, and say nothing of their own about what is locked.
 _FRAMES = {
-    "header": r"#( /// gpuenv| ///| Locked by gpuenv\.|   \{ .* \},| \]| [a-z.-]+ = (\d+|\".*\"|\[|\[.*\]))?"
+    "header": r"#( Locked by gpuenv\.)?"
     r"|# (Install with `gpuenv|Create the environment with|Build with `docker|Add your own steps"
     r"|Run `uv sync`|From then on run `uv|No one stack runs|pip refuses this file|The wheels bring).*[.:]"
     r"|# .*( cannot be hashed, and pip refuses .*| needs `--no-deps`, or it .*| Afterwards, run:)"
@@ -34,6 +34,8 @@ _FRAMES = {
     r"|(lock-version|requires-python|created-by|version|marker) = \"([^\"\\]|\\.)*\""
     r"|environments = \[.*\]|(sdist|vcs|directory|archive) = \{ .* \}",
 }
+_RECORD = re.compile(r"(?ms)^# /// gpuenv$.*?^# ///$")
+_RECORD_LINE = re.compile(r'(?m)^# (///( gpuenv)?|  \{ .* \},|\]|[a-z.-]+ = (\d+|true|".*"|\[|\[.*\]))$')
 _GIT_MARK = re.compile(r"[<=>|]{7}( .*)?")
 _HASHES = re.compile(r"(\s+(\\\s+)?(# )?--hash=\w+:\w+)+")
 _PIN = re.compile(r"([A-Za-z0-9][\w.-]*)(\[[\w,. -]*\])? *(?:== *([\w.!+-]+)| @ (\S+))( *;[^#]*)?")
@@ -48,27 +50,34 @@ class _Line(NamedTuple):
     text: str
     """Without hashes, or the quotes around an entry of conda's."""
     name: str | None = None
-    """The package, for a pin in the form that gpuenv writes: one with hashes, or a wheel's URL."""
+    """The package, for a pin in the form that gpuenv writes: one with hashes."""
+    qualifiers: str = ""
+    """Such a pin's extras and marker."""
 
     @property
     def key(self) -> str:
-        return self.name or self.text
+        return self.name + self.qualifiers if self.name else self.text
+
+
+def _without_record(text: str) -> str:
+    return _RECORD.sub(lambda block: _RECORD_LINE.sub("", block[0]), text, count=1)
 
 
 def _lines(text: str, kind: str | None) -> Iterator[_Line]:
     """Yield each line but the frame of gpuenv's format `kind`, which is None for another's file."""
     frames = [re.compile(_FRAMES[part]) for part in ("header", kind) if kind and part in _FRAMES]
-    for whole in _HASHES.sub("\0", text).split("\n"):
+    for whole in _HASHES.sub("\0", _without_record(text)).split("\n"):
         line = whole.replace("\0", "").rstrip()
         if not line or _GIT_MARK.fullmatch(line) or any(frame.fullmatch(line) for frame in frames):
             continue
         if kind == "conda" and (entry := re.fullmatch(r' +- "(.*)"', line)):
             line = entry[1].replace('\\"', '"')
-        if kind == "pylock":
-            pin = _PYLOCK_NAME.fullmatch(line)
+        if kind == "pylock" and (name := _PYLOCK_NAME.fullmatch(line)):
+            yield _Line(line, name[1])
+        elif "\0" in whole and (pin := _PIN.fullmatch(line)):
+            yield _Line(line, canonicalize_name(pin[1]), (pin[2] or "") + (pin[5] or ""))
         else:
-            pin = _PIN.fullmatch(line) if "\0" in whole else None
-        yield _Line(line.strip(), canonicalize_name(pin[1]) if pin else None)
+            yield _Line(line.strip())
 
 
 def contents_of(text: str, kind: str) -> list[str]:
@@ -121,7 +130,7 @@ def lost_lines(old: str, header: Header | None, new: str, kind: str) -> list[str
 
 def lost_from_project(old: str, header: Header | None, new: str) -> list[str]:
     """Return the comments and the user's own uv settings that an edit of a pyproject.toml would not keep."""
-    comments = (comment.rstrip() for comment in _TOML_COMMENT.findall(old))
+    comments = (comment.rstrip() for comment in _TOML_COMMENT.findall(_without_record(old)))
     lost = [text for text in comments if text not in new and not re.fullmatch(_FRAMES["header"], text)]
     before, after = (table_at(parse_toml(text, "pyproject.toml"), "tool", "uv") for text in (old, new))
     ours = header.edits if header else {}

@@ -39,6 +39,8 @@ def test_a_file_pinned_by_hand_needs_force(gpuenv, write):
         ("lock.txt", r"\Z", f"six==1.0 {HASH}"),
         ("lock.txt", r"\Z", "--extra-index-url http://127.0.0.1:1/simple"),
         ("lock.txt", r"^tqdm", "# ask Ada first"),
+        ("lock.txt", r"^tqdm", "# batch = 32"),
+        ("lock.txt", r"^# machines", "# # ask Ada first"),
         ("lock.txt", r"^# Install", "# ask Ada first"),
         ("pylock.toml", r"^\[\[packages", "# ask Ada first"),
         ("pylock.toml", r"\Z", "[tool.mine]"),
@@ -73,6 +75,14 @@ def test_what_gpuenv_wrote_may_go(gpuenv, name, first_release):
         without_contents(Path(name))
     result = gpuenv("lock", "tqdm", *T4, "-o", name)
     assert (result.code, list(versions(name))) == (0, ["tqdm"]), result.err
+
+
+def test_a_marker_added_to_a_pin_needs_force(gpuenv):
+    path, arguments = Path("lock.txt"), ("lock", "tqdm", *T4, "-o", "lock.txt")
+    assert gpuenv(*arguments).code == 0
+    path.write_text(path.read_text().replace("tqdm==4.67.1", "tqdm==4.67.1 ; os_name == 'posix'"))
+    result = gpuenv(*arguments)
+    assert (result.code, "os_name == 'posix'" in result.err) == (2, True)
 
 
 def test_an_edited_part_of_a_split_is_not_deleted(gpuenv, write):

@@ -9,7 +9,10 @@ from urllib.parse import quote
 import pytest
 
 import gpuenv as api
-from gpuenv.masking import forget, hide_setting, mask
+from gpuenv.build.git import Git
+from gpuenv.errors import NetworkError
+from gpuenv.index.model import Sources
+from gpuenv.masking import expand, forget, hide_setting, mask
 from gpuenv.text import redact
 from tests.support.indexes import serve_indexes
 from tests.support.locks import PYTHON, install_with, installed, run
@@ -142,6 +145,17 @@ def test_a_token_in_the_torch_index(gpuenv, monkeypatch):
         results += [gpuenv("install", "-r", "lock.txt", *TARGET, "--venv", "venv", "--no-verify")]
     assert [result.err for result in results if result.code or SECRET in result.out + result.err] == []
     assert (installed("venv")["torch"], leaking_files()) == ("2.5.1+cu118", [])
+
+
+def test_a_checkout_does_not_hold_the_token(monkeypatch):
+    monkeypatch.setenv("T", SECRET)
+    monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
+    url = expand("http://me:${T}@127.0.0.1:1/${T}/lab/tool.git")
+    git = Git(url, Sources())
+    with pytest.raises(NetworkError):
+        git.check_out("0" * 40, Path("tree"))
+    assert (Path("tree/.git/config").is_file(), leaking_files()) == (True, [])
+    assert git._run("ls-remote", "--get-url", "origin", cwd=Path("tree")).stdout.strip() == url
 
 
 def test_the_librarys_errors_have_no_secret(private, server, monkeypatch):

@@ -53,6 +53,21 @@ def string_at(table: bytes, offset: int) -> str:
     return table[offset:end].decode(errors="replace")
 
 
+def executable_stack_flag(content: Content) -> int | None:
+    """Return the offset of the byte whose lowest bit asks for an executable stack, if the file does ask."""
+    if content[:6] != MAGIC + b"\2\1":
+        return None
+    try:
+        _, segments, _, count, _, _ = unpack(_HEADER, content, 0, "header")
+        headers = unpack_all(_SEGMENT, content, segments, count, "program headers")
+    except FormatError:
+        return None
+    for number, (kind, flags, *_) in enumerate(headers):
+        if kind == _PT_GNU_STACK and flags & _EXECUTABLE:
+            return int(segments) + number * _SEGMENT.size + _WORD.size
+    return None
+
+
 class Elf:
     def __init__(self, content: Content) -> None:
         self._content = content

@@ -111,9 +111,11 @@ def _fix(
 ) -> _Fixed:
     """Find the smallest change, and make it if the user agrees."""
     from gpuenv.cli.problem_view import print_problems
-    from gpuenv.doctor.repair import plan_repair
+    from gpuenv.doctor.repair import mendable, plan_repair
     from gpuenv.index.client import IndexClient
-    from gpuenv.install.transaction import has_leftovers, is_interrupted, recover, stamp_of
+    from gpuenv.install.mending import mend
+    from gpuenv.install.transaction import has_leftovers, is_interrupted, recover, stamp_of, transaction
+    from gpuenv.text import listing
 
     reporter = output.reporter
     question = "Undo the interrupted install?" if is_interrupted(env) else "Delete a stopped install's files?"
@@ -121,7 +123,17 @@ def _fix(
         recover(env, reporter)
     stamp = stamp_of(env)
     report = look()
-    if not report.problems or is_interrupted(env):
+    if is_interrupted(env):
+        return _Fixed(report)
+    if packages := mendable(report):
+        question = f"Clear the executable-stack flag in {listing(package.name for package in packages)}?"
+        if yes or reporter.confirm(question):
+            with transaction(env, reporter, stamp):
+                mend(packages, reporter)
+            stamp, report = stamp_of(env), look()
+        else:
+            reporter.warn("nothing was mended; `--yes` mends without asking")
+    if all(finding.remedy.mend for finding in report.findings):
         return _Fixed(report)
     client = IndexClient(source.sources(), reporter)
     try:

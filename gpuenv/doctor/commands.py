@@ -90,6 +90,9 @@ def problem_of(finding: Finding, inventory: Inventory, options: Sequence[str]) -
     code, package, message, remedy, from_run, gpus, outside = finding
     if remedy.manual:
         return Problem(code, package, message, remedy.manual, gpus, outside)
+    if remedy.mend:
+        fix = command_line(["gpuenv", "doctor", "--fix", *options])
+        return Problem(code, package, message, fix, gpus, outside)
     members = stack_members(inventory, [finding])
     where = [*options, *["--system"] * _may_be_shared(inventory)]
     if needs_its_source(finding, inventory):

@@ -17,10 +17,12 @@ class Remedy(NamedTuple):
     """A command that only the user can run, as it changes their shell or their system."""
     other_python: bool = False
     """Whether no torch for this Python runs on the target, so that it takes a new environment."""
+    mend: bool = False
+    """Whether changing the package's files in place is enough."""
 
     @property
     def moves_stack(self) -> bool:
-        return not (self.requirement or self.manual)
+        return not (self.requirement or self.manual or self.mend)
 
 
 class Finding(NamedTuple):

@@ -19,6 +19,7 @@ from gpuenv.index.variants import public_version
 from gpuenv.install.changes import Changes, is_gpu_runtime
 from gpuenv.install.dependencies import mentions
 from gpuenv.install.destination import Destination, narrow_target
+from gpuenv.install.distributions import Installed
 from gpuenv.install.environment import Environment
 from gpuenv.install.installer import Swap, installing, preview
 from gpuenv.install.planning import plan_for
@@ -101,7 +102,7 @@ def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]
 
     def resolve(request: Request, target: Target) -> Plan:
         preferred = {name: version for name, version in request.preferred.items() if name not in stale}
-        request = replace(request, preferred=preferred)
+        request = replace(request, preferred=preferred, mends=True)
         return resolve_request(request, target, client, for_download=True, options=report.options)
 
     target = narrow_target(report.case.target, Destination(env))
@@ -133,6 +134,12 @@ def _first_good(requests: Sequence[Request], report: Report, client: IndexClient
     return poor[0]
 
 
+def mendable(report: Report) -> list[Installed]:
+    """Return the packages whose problem a change to their own files solves."""
+    names = dict.fromkeys(finding.package or "" for finding in report.findings if finding.remedy.mend)
+    return [report.case.inventory.packages[name] for name in names]
+
+
 def plan_repair(report: Report, client: IndexClient) -> Repair | None:
     """None where no problem is one that installing packages can solve."""
     inventory = report.case.inventory
@@ -141,6 +148,7 @@ def plan_repair(report: Report, client: IndexClient) -> Repair | None:
         for finding in report.findings
         if not (
             finding.remedy.manual
+            or finding.remedy.mend
             or needs_its_source(finding, inventory)
             or why_left_alone(finding, inventory)
         )

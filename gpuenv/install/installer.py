@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.errors import ProblemError, ToolError
@@ -14,6 +15,7 @@ from gpuenv.install.breakage import Break, find_breakage, overwritten_libraries
 from gpuenv.install.changes import Changes, find_changes
 from gpuenv.install.distributions import scan
 from gpuenv.install.environment import Environment
+from gpuenv.install.mending import mend, needs_mending
 from gpuenv.install.removal import EASY_INSTALL, files_to_remove, stage_egg_list
 from gpuenv.install.transaction import Stamp, Transaction, transaction
 from gpuenv.install.vendor import refuse_to_replace
@@ -110,10 +112,14 @@ def installing(
 
     with transaction(env, reporter, planned_for) as work:
         changes = preview(plan, env, reinstall=reinstall, remove=remove, replace_vendor=replace_vendor)
+        if changes:
+            announce(changes.warnings)
+        if needs_mending(plan.target):
+            kept = (changes.before.get(package.name) for package in changes.keep)
+            mend((package for package in kept if package and env.owns(package)), reporter)
         if not changes:
             yield Swap(changes, work.undo, lambda: None)
             return
-        announce(changes.warnings)
         backend = make_backend(name, env, client, work.stage)
         changes = _stage(plan, changes, env, backend, work, client)
         overwritten = overwritten_libraries(changes, backend.trees())
@@ -154,20 +160,20 @@ def _stage(
         torch = None if plan.package("torch") else changes.before.get("torch")
         kept = [Package("torch", torch.version)] if torch else []
         check_buildable(replace(plan, packages=(*kept, *plan.packages)), client, env)
+
+    def stage(packages: list[Package]) -> None:
+        stage_all(backend, packages)
+        if needs_mending(plan.target):  # at once, since a build imports the staged torch
+            mend(scan(_staged_sites(env, backend)), client.reporter)
+
     if wheels:
         client.reporter.status(f"Fetching {len(wheels)} package{'s' * (len(wheels) > 1)} with {backend.name}")
-        stage_all(backend, wheels)
+        stage(wheels)
     if builds:
         from gpuenv.install.source_builds import built_wheels
 
-        stage_all(backend, list(built_wheels(plan, changes, env, backend.site, work.folder / "venv", client)))
-    sites = [
-        staged / site.relative_to(destination)
-        for staged, destination in backend.trees()
-        for site in env.own_site_dirs
-        if site.is_relative_to(destination)
-    ]
-    staged = {installed.name: installed.version for installed in scan(sites)}
+        stage(list(built_wheels(plan, changes, env, backend.site, work.folder / "venv", client)))
+    staged = {installed.name: installed.version for installed in scan(_staged_sites(env, backend))}
     staged |= {package.name: package.version for package in backend.deferred}
     if missing := [package.name for package in changes.install if package.name not in staged]:
         raise ToolError(
@@ -177,6 +183,15 @@ def _stage(
             ],
         )
     return _with_versions(changes, staged)
+
+
+def _staged_sites(env: Environment, backend: Backend) -> list[Path]:
+    return [
+        staged / site.relative_to(destination)
+        for staged, destination in backend.trees()
+        for site in env.own_site_dirs
+        if site.is_relative_to(destination)
+    ]
 
 
 def _with_versions(changes: Changes, versions: Mapping[str, str]) -> Changes:

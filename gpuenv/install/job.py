@@ -150,7 +150,7 @@ def prepare_request(
     pythons = Pythons(client.sources)
     destination = _destination(settings, pythons, reporter)
     stamp = stamp_of(destination.env) if destination.env else None
-    request, notes = inputs.request, []
+    request, notes = replace(inputs.request, mends=True), []
     if inputs.python and not settings.python_version:
         if destination.python is None:
             destination = with_python(destination, inputs.python, "the requirements are for", pythons)
@@ -224,7 +224,7 @@ def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
 def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) -> Plan:
     from gpuenv.resolver import check_packages
 
-    findings = check_packages(plan.packages, plan.target, client)
+    findings = check_packages(plan.packages, plan.target, client, mends=True)
     faults = [problem.message for problem in findings.problems]
     if strict and not faults:
         doubts = (verdict for verdict in findings.gpus if verdict.runs is not Runs.NATIVE)

@@ -11,8 +11,9 @@ from packaging.specifiers import SpecifierSet
 
 from gpuenv.compat import Runs
 from gpuenv.dependencies import allows
-from gpuenv.errors import InputError, NoSolutionError
+from gpuenv.errors import InputError, NetworkError, NoSolutionError
 from gpuenv.index.catalog import FAMILY
+from gpuenv.index.known_issues import has_issues
 from gpuenv.index.variants import public_version
 from gpuenv.install.breakage import unmet_requirements
 from gpuenv.install.changes import Changes, find_changes, is_gpu_runtime, without_torchs_own
@@ -55,6 +56,11 @@ def plan_for(
     if torch and vendor_of(torch) and not replace_vendor:
         return _around_vendor(request, target, env, installed, resolve)
     plan = _sparing_others(request, target, env, resolve, upgrade=upgrade)
+    if torch and not plan.package("torch") and (caps := _caps_for(torch, plan, request, env, resolve)):
+        request = replace(request, constraints=(*request.constraints, *caps))
+        plan = _sparing_others(request, target, env, resolve, upgrade=upgrade)
+        notes = (f"{cap} is kept to, for the sake of {cap.origin}" for cap in caps)
+        plan = replace(plan, notes=(*plan.notes, *notes))
     if torch and torch.variant not in (None, "cpu") and _is_cpu_by_default(plan, request, target):
         raise InputError(
             f"no NVIDIA GPU was found here, so the installed {torch.variant} build of torch would be "
@@ -69,6 +75,28 @@ def plan_for(
         warnings = tuple(warning for warning in plan.warnings if warning != plan.torch_reminder)
         plan = replace(plan, warnings=warnings, torch_reminder=None)
     return Fitted(plan)
+
+
+def _caps_for(
+    torch: Installed, plan: Plan, request: Request, env: Environment, resolve: Resolve
+) -> list[Wish]:
+    """Return limits on the new packages that would fail beside this torch, though they do not require it."""
+    watched = [p for p in plan.packages if has_issues(p.name) and not p.location]
+    arriving = find_changes(plan, env).names if watched else ()
+    watched = [package for package in watched if package.name in arriving]
+    if not watched:
+        return []
+    held = Wish("torch", f"=={public_version(torch.version)}")
+    beside = replace(request, requirements=(*request.requirements, held), variant=torch.variant, relax=False)
+    try:
+        fitting = resolve(beside, plan.target)
+    except (NoSolutionError, NetworkError):  # the check after the install finds what is wrong
+        return []
+    return [
+        Wish(package.name, f"<={older.version}", origin=f"the installed torch {torch.version}")
+        for package in watched
+        if (older := fitting.package(package.name)) and older.version != package.version
+    ]
 
 
 def _is_cpu_by_default(plan: Plan, request: Request, target: Target) -> bool:

@@ -406,7 +406,7 @@ LOGS = {
         f"{IMPORTING_TORCH}ImportError: libtorch_cpu.so: cannot enable executable stack as shared object requires: Invalid argument\n",
         "glibc",
         "torch",
-        ("2.41", "1.13.1", "export GLIBC_TUNABLES=glibc.rtld.execstack=2"),
+        ("2.41", "1.13.1", "gpuenv doctor --fix"),
     ),
     "executable-stack-under-selinux": Log(
         f"ImportError: {SITE}/fast_ops/_C.so: cannot enable executable stack as shared object requires: Permission denied\n",

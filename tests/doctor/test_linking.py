@@ -291,5 +291,5 @@ def test_a_library_that_came_unreadable_is_not_passed_in_silence(site, doctor):
 def test_a_library_that_asks_for_an_executable_stack(site, doctor, monkeypatch, glibc, tunables, is_refused):
     monkeypatch.setenv("GLIBC_TUNABLES", tunables)
     site.add_torch(variant="cpu", files={"torch/lib/libtorch_cpu.so": make_library(executable_stack=True)})
-    fixes = [problem["fix"] for problem in doctor(gpu="none", glibc=glibc).problems]
-    assert fixes == ["export GLIBC_TUNABLES=glibc.rtld.execstack=2"] * is_refused
+    fixes = [problem["fix"].split()[:3] for problem in doctor(gpu="none", glibc=glibc).problems]
+    assert fixes == [["gpuenv", "doctor", "--fix"]] * is_refused

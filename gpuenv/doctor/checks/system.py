@@ -16,12 +16,12 @@ from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABL
 from gpuenv.doctor.torch_import import start_python
 from gpuenv.install.changes import is_gpu_runtime
 from gpuenv.install.distributions import Installed
+from gpuenv.install.mending import FIXED_STACK_FROM, can_mend
 from gpuenv.install.transaction import is_interrupted
 from gpuenv.text import command_line, listing
 
 NVCC_SECONDS = 20
 _LIBSTDCXX = "libstdc++.so.6"
-_FIXED_STACK_FROM = (2, 41)
 _LEGACY_TAGS = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
 
 
@@ -100,19 +100,37 @@ def check_libstdcxx(case: Case) -> Results:
 def check_executable_stack(case: Case) -> Results:
     """`dlopen` no longer makes the stack executable for a library, unless it was so from the start."""
     inventory, imported = case.inventory, case.torch_import
-    if imported is None or not any((m.glibc or (0, 0)) >= _FIXED_STACK_FROM for m in case.target.machines):
+    if imported is None or (case.target.newest_glibc or (0, 0)) < FIXED_STACK_FROM:
         return
     python = start_python(inventory, os.environ)
     at_start = [each.library for each in (python.program, *python.loaded) if each]
     allowed = EXECUTABLE_STACK_TUNABLE in os.environ.get("GLIBC_TUNABLES", "")
     if allowed or any(library.executable_stack for library in at_start):
         return
-    if asking := [each.library for each in imported.process.loaded if each.library.executable_stack]:
+    with_torch = [each.library for each in imported.process.loaded if inventory.torch]
+    asking = {inventory.owner(lib.path) or "torch": lib for lib in with_torch if lib.executable_stack}
+    for package in inventory.others():
+        for library in _linked(inventory.libraries(package.name)):
+            if library.executable_stack:
+                asking.setdefault(package.name, library)
+    for name, library in asking.items():
+        title = inventory.torch_name if name == "torch" else inventory.title(name)
         cause = (
-            f"{inventory.torch_name} cannot load: {asking[0].filename} asks for an executable stack, "
+            f"{title} cannot load: {library.filename} asks for an executable stack, "
             "which glibc 2.41 and later refuse"
         )
-        yield Finding("glibc", "torch", cause, Remedy(manual=ALLOW_EXECUTABLE_STACK))
+        owner = inventory.packages[name]
+        is_ours = inventory.env.owns(owner) and not inventory.env.externally_managed
+        if is_ours and can_mend(owner, library.path):
+            yield Finding("glibc", name, cause, Remedy(mend=True))
+        else:
+            yield Finding("glibc", name, cause, Remedy(manual=ALLOW_EXECUTABLE_STACK))
+
+
+def _linked(libraries: list[Library]) -> list[Library]:
+    """Return a package's extension modules and what they link to, without plugins that may never load."""
+    needed = {name for library in libraries for name in library.needed}
+    return [lib for lib in libraries if lib.filename in needed or not lib.filename.startswith("lib")]
 
 
 def _find_nvcc() -> str | None:

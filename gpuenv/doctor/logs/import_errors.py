@@ -6,7 +6,6 @@ from packaging.version import Version
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.compat import CudaVersion
-from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK
 from gpuenv.doctor.logs.blame import distribution_of, importing_package, library_owner
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import CUDA, VERSION
@@ -304,7 +303,7 @@ def executable_stack(seen: Sighting) -> Problem:
     cause += ", which glibc 2.41 and later refuse"
     if "libtorch_cpu" in seen.before(30):
         cause += ". PyPI's torch does not ask for one from 1.13.1"
-    return Problem("glibc", package, cause, ALLOW_EXECUTABLE_STACK)
+    return Problem("glibc", package, cause, DOCTOR_FIX)
 
 
 RULES = (

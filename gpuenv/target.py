@@ -91,6 +91,8 @@ class Target:
     python: PythonVersion
     notes: tuple[str, ...] = ()
     """Assumptions and doubts that the user must be told."""
+    uncapped_glibc: tuple[int, int] | None = None
+    """The newest glibc of the machines, where theirs were lowered to that of the one that installs."""
 
     @cached_property
     def platforms(self) -> list[Platform]:
@@ -108,7 +110,8 @@ class Target:
 
     @cached_property
     def newest_glibc(self) -> tuple[int, int] | None:
-        return max((machine.glibc for machine in self.machines if machine.glibc), default=None)
+        stated = (machine.glibc for machine in self.machines if machine.glibc)
+        return self.uncapped_glibc or max(stated, default=None)
 
     @cached_property
     def _distinct(self) -> list[Machine]:

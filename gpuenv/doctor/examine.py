@@ -35,7 +35,7 @@ _CHECKS = (
     versions.check_variants,
     extensions.check_extensions,
     gpu_code.check_other_kernels,
-    versions.check_forgotten_limits,
+    versions.check_known_issues,
     system.check_glibc,
     system.check_libstdcxx,
     system.check_executable_stack,

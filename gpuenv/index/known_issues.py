@@ -156,15 +156,6 @@ def _limits(row: Row, requires: Iterable[str]) -> Iterator[Requirement]:
             yield Requirement(name + ",".join(parts))
 
 
-class ForgottenLimit(NamedTuple):
-    requirement: Requirement
-
-
-def forgotten_limits(torch: Version, platform: Platform) -> list[ForgottenLimit]:
-    """Return the limits on other packages that torch's metadata leaves out, whatever the GPU."""
-    return [ForgottenLimit(issue.needs) for issue in judge("torch", torch, Setting(platform)) if issue.needs]
-
-
 def _lists(table: str, follower: str, version: Version) -> bool:
     return any(row["package"] == follower and admits(row["versions"], version) for row in _rows()[table])
 

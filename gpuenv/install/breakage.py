@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packaging.requirements import Requirement
 
 from gpuenv.dependencies import allows
-from gpuenv.index.known_issues import forgotten_limits
+from gpuenv.index.known_issues import Effect, Setting, judge
 from gpuenv.index.variants import public_version
 from gpuenv.install.changes import Changes
 from gpuenv.install.dependencies import needs
@@ -56,10 +56,12 @@ def unmet_requirements(changes: Changes, plan: Plan, env: Environment) -> Iterat
 
 
 def _undeclared(other: Installed, env: Environment) -> list[Requirement]:
-    """The limits that an old torch forgot, such as `numpy<2`."""
-    version = public_version(other.version) if other.name == "torch" else None
-    limits = forgotten_limits(version, env.platform) if version and env.platform else []
-    return [limit.requirement for limit in limits]
+    """Return the limits that its metadata leaves out, such as an old torch's `numpy<2`."""
+    version = public_version(other.version)
+    if not (version and env.platform):
+        return []
+    issues = judge(other.name, version, Setting(env.platform), requires=other.requires)
+    return [issue.needs for issue in issues if issue.needs and issue.effect is not Effect.NOTE]
 
 
 def _compiled_for_old_torch(other: Installed, changes: Changes, plan: Plan) -> Iterator[Break]:

@@ -116,5 +116,7 @@ def narrow_target(target: Target, destination: Destination) -> Target:
     if (glibc := this_glibc()) and any((machine.glibc or glibc) > glibc for machine in target.machines):
         machines = (replace(machine, glibc=min(machine.glibc or glibc, glibc)) for machine in target.machines)
         note = "the wheels are chosen for this machine's glibc {}.{}, which is older".format(*glibc)
-        target = replace(target, machines=tuple(machines), notes=(*target.notes, note))
+        target = replace(
+            target, machines=tuple(machines), notes=(*target.notes, note), uncapped_glibc=target.newest_glibc
+        )
     return target

@@ -132,3 +132,4 @@ def test_a_torch_with_no_readable_code_is_judged_by_the_tables_or_not_at_all(sit
 def test_a_known_bad_pair_warns(site, doctor):
     site.add_torch("2.0.1", "cu117")
     assert "cuFFT" in doctor(gpu="RTX 4090").warnings[0]
+    assert doctor("--strict", gpu="RTX 4090").found == [("no-kernel", "torch")]

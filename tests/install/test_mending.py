@@ -60,7 +60,9 @@ def assert_mended(env, name, library):
 
 
 @pytest.mark.parametrize("link_mode", ["hardlink", "symlink"])
-def test_install_mends_its_own_copy_and_not_the_one_in_uvs_cache(run, env, links, tmp_path, monkeypatch, link_mode):
+def test_install_mends_its_own_copy_and_not_the_one_in_uvs_cache(
+    run, env, links, tmp_path, monkeypatch, link_mode
+):
     monkeypatch.setenv("UV_CACHE_DIR", str(tmp_path / "uv"))
     monkeypatch.setenv("UV_LINK_MODE", link_mode)
     add_torch(links, "1.12.1", {LIBRARY: ASKING})

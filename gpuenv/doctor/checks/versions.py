@@ -160,7 +160,7 @@ def _built_for_numpy_2(inventory: Inventory) -> bool:
     return any(_holds(path, _NUMPY_2_MODULE) for path in bindings)
 
 
-def check_forgotten_limits(case: Case) -> Results:
+def check_known_issues(case: Case) -> Results:
     inventory = case.inventory
     cuda = None if inventory.vendor else inventory.torch_cuda  # a vendor brings CUDA libraries of its own
     setting = Setting.of(case.target)._replace(platform=case.platform, cuda=cuda)
@@ -211,10 +211,10 @@ def _result(issue: Issue, case: Case) -> Finding | str:
 
 
 def _way_out(issue: Issue) -> Remedy:
-    """Move the companion into the range; or, where the limit is on torch, move the package that has it."""
+    """Move the companion into the range; or, where the limit is on torch, choose the stack again."""
     assert issue.needs
     if issue.needs.name == "torch":
-        return Remedy(requirement=f"{issue.package}<{issue.version}")
+        return Remedy()
     return Remedy(requirement=str(issue.needs))
 
 

@@ -18,7 +18,7 @@ from gpuenv.doctor.symbols import (
     nvidia_library_of,
     readable,
 )
-from gpuenv.index.known_issues import forgotten_limits
+from gpuenv.index.known_issues import Setting, judge
 from gpuenv.plan import Problem
 from gpuenv.text import command_line
 
@@ -250,8 +250,8 @@ def old_numpy(seen: Sighting) -> Problem | None:
 
 def _may_need_numpy_1(seen: Sighting) -> bool:
     torch = seen.facts.torch
-    limits = forgotten_limits(Version(torch.base_version), seen.facts.platform) if torch else ()
-    return torch is None or any(limit.requirement.name == "numpy" for limit in limits)
+    issues = judge("torch", Version(torch.base_version), Setting(seen.facts.platform)) if torch else ()
+    return torch is None or any(issue.code == "numpy-abi" for issue in issues)
 
 
 @rule(

@@ -28,13 +28,15 @@ _USUAL_HEADINGS = [
         ("glibc", r"g?libc(version)?"),
     ]
 ]
-_SYSTEM = r"ubuntu|debian|rhel|red ?hat|centos|rocky|alma|fedora|suse|sles|windows|mac ?os|wsl|linux"
+_SYSTEM = (
+    r"ubuntu|debian|rhel|red ?hat|centos|scientific|rocky|alma|fedora|suse|sles|windows|mac ?os|wsl|linux"
+)
 # Under any other heading: a role, what the heading must mention, and how a cell must start.
 _OTHER_HEADINGS = [
     ("capability", r"capab|\b(cc|sm)\b|(gpu|cuda) arch", r"\d\d?[.,]\d$|sm_?\d"),
     (
         "driver",
-        r"driver|drv|nvidia|smi|\bver",
+        r"driver|drv|nvidia|smi|^ver(sion)?$",
         r"([a-z-]*driver-|[rv])?[3-9]\d\d(?!\d)|\d\d\.\d\d?\.1\d\.\d{4}",
     ),
     ("cuda", r"cuda", r"(cuda ?|v)?([89]|1\d)([.,]\d|$)"),
@@ -52,13 +54,14 @@ _TELLING_CELLS = [
     ("system", rf"(\w+ )?({_SYSTEM}|win)[a-z /]*\d|(windows|linux|ubuntu|mac ?os|x86.64|aarch64|arm64)$"),
 ]
 _MENTIONS_GPU = r"gpu|graphic|card|accelerator|video|vga"
+_BRANDED = re.compile(r"(?i)\b(?:gtx|rtx|tesla|quadro|titan)[ -]?(?:[a-z]{0,2}\d{2,4}|xp?\b|v\b)")
 _FURTHER = r"other|additional|extra|more|second(ary)?|third|fourth|2nd|3rd|[4-9]th|display|external"
 _GPU_HEADING_WORD = re.compile(
     rf"{_GPU}(model|name|type)?s?\d*|{_FURTHER}|(model|name|type|product)s?|nvidia|amd|intel|video|"
     r"first|1st|main|primary|compute|current|installed|slot|\d+|[a-z]"
 )
 _NOT_TODAY = r"\b(target|planned|future|previous|former|wanted|desired|required|recommended)\b"
-_UNRELATED = r"\b(ignored?|rack|room|location|toolkit|nvcc|runtime)\b"
+_UNRELATED = r"\b(ignored?|rack|room|location|uuid|serial|toolkit|nvcc|runtime)\b"
 
 
 class Column(NamedTuple):
@@ -80,14 +83,14 @@ def split_gpus(cell: str) -> list[str]:
 
 
 def card_names(cell: str) -> list[str]:
-    """Return the parts of a cell that name a card. A bare number or a bare maker does not."""
-    names = (split_count(part)[0] for part in split_gpus(cell[:1000]))
-    return [
-        name
-        for name in names
-        if re.search(r"(?i)[a-z]", name)
-        and (matching_cards(name) or (other_family(name) and re.search(r"\d", name)))
-    ]
+    """Return the cards that a cell lists or, by their brand, mentions. A count or a bare maker is none."""
+    names = [split_count(part)[0] for part in split_gpus(cell[:1000])]
+    listed = [name for name in names if not re.fullmatch(r"[\d.]{0,3}", name) and _is_card(name)]
+    return listed or list(filter(_is_card, _BRANDED.findall(cell[:1000])))
+
+
+def _is_card(name: str) -> bool:
+    return bool(matching_cards(name) or (other_family(name) and re.search(r"\d", name)))
 
 
 def _words(heading: str) -> str:
@@ -100,7 +103,8 @@ def _words(heading: str) -> str:
 
 def _gpu_role(words: str, cells: Collection[str], *, is_usual: bool) -> str | None:
     if not re.search(_MENTIONS_GPU, words):
-        return "possible gpu" if cells and all(map(card_names, cells)) else None
+        has_cards = any(map(_BRANDED.search, cells)) or (cells and all(map(card_names, cells)))
+        return "possible gpu" if has_cards else None
     if re.search(_GPU, words) and all(map(_GPU_HEADING_WORD.fullmatch, words.split())):
         return "further gpu" if re.search(rf"\b({_FURTHER})\b", words) else "gpu"
     return "possible gpu" if is_usual or any(map(card_names, cells)) else None
@@ -120,8 +124,10 @@ def _role(heading: str, cells: Collection[str]) -> str | None:
     for role, mention, start in _OTHER_HEADINGS:
         if re.search(mention, words) and _has_cell(start, cells):
             return role
+    if usual == "host":  # `uname` calls the processor the machine, and a host may be called `ubuntu1`
+        return "system" if _has_cell(r"(x86.|aarch|arm)64$", cells) else None
     for role, start in _TELLING_CELLS:
-        if not usual and 2 * sum(_has_cell(start, [cell]) for cell in cells) > len(cells):
+        if 2 * sum(_has_cell(start, [cell]) for cell in cells) > len(cells):
             return role
     return None
 

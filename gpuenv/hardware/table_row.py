@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from gpuenv.compat import Capability
 from gpuenv.errors import InputError
@@ -26,7 +26,7 @@ Cell = tuple[Column, str]
 def _ambiguous(what: str, cells: Sequence[Cell], *hints: str) -> InputError:
     columns = (f"`{column.heading}` ({text[:60] or 'empty'})" for column, text in cells)
     return InputError(
-        f"cannot tell the {what} from the columns {listing(columns)}",
+        f"cannot tell the {what} from {listing(columns)}",
         hints=[
             *hints,
             "add `ignore` to the heading of a column that does not describe the machine as it is now",
@@ -55,16 +55,17 @@ def _version(row: Sequence[Cell], role: str) -> str:
 def _contradict(one: str, other: str) -> bool:
     """Return whether two cells name different systems, releases or processors."""
     first, second = (with_system(Description(), text) for text in (one, other))
-    if first.wsl or second.wsl:
-        return False
     if (
         first.linux
         and second.linux
         and all(re.search(r"(?i)^(?!linux)[a-z /-]+\d", it) for it in (one, other))
     ):
         return first.glibc != second.glibc
-    is_cpu: Callable[[str], object] = re.compile(r"(?i)64|\barm").search
-    if is_cpu(one) and is_cpu(other) and first.platform and second.platform:
+    if (
+        all(re.search(r"(?i)[a-z_-]64|\barm", it) for it in (one, other))
+        and first.platform
+        and second.platform
+    ):
         return first.platform.value.endswith("x86_64") != second.platform.value.endswith("x86_64")
     return any(
         a.linux and b.platform and not b.platform.is_linux for a, b in [(first, second), (second, first)]
@@ -79,10 +80,11 @@ def _system(row: Sequence[Cell]) -> Description:
         f"{column.heading} {text}" if re.match(r"(?i)\d|yes$", text) else " ".join([text, *releases])
         for column, text in cells
     ]
-    for (one, one_text), (other, other_text) in itertools.combinations(zip(cells, texts, strict=True), 2):
-        if _contradict(one_text, other_text):
-            raise _ambiguous("system", [one, other])
-    return with_system(Description(), "; ".join(texts))
+    found = with_system(Description(), "; ".join(texts))
+    parts = [part.strip() for text in texts for part in re.split(r"[/+&]| and | or ", text[:200])]
+    if not found.wsl and any(itertools.starmap(_contradict, itertools.combinations(set(parts), 2))):
+        raise _ambiguous("system", cells, "give a machine with two systems two rows, under different names")
+    return found
 
 
 def _capability(text: str) -> Capability:

@@ -57,7 +57,7 @@ def _read_sheet(rows: list[list[str]], origin: str) -> Inventory | None:
     for headed in (True, False):
         if found := read_spreadsheet(text.getvalue(), origin, headed=headed):
             return found
-    roles = {found[1] for cell in next(filter(any, rows), []) if (found := usual_role(cell))}
+    roles = {usual[1] for cell in next(filter(any, rows), []) if (usual := usual_role(cell))}
     if "host" in roles and roles & {"driver", "cuda", "system", "glibc"}:
         raise InputError(
             "it describes machines but has no GPU column",

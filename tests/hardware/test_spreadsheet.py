@@ -114,6 +114,13 @@ def test_a_column_that_is_empty_in_the_first_rows_is_read(paste, summary):
         ("gpu,Betriebssystem,Owner", "A100,RHEL7,Winston", {"glibc": "2.17", "platform": "linux-x86_64"}),
         ("gpu,OS,CPU type", "A100,Rocky 9,ARM", {"platform": "linux-aarch64"}),
         ("gpu,OS,WSL,driver", "T4,Windows 11,yes,560.94", {"platform": "linux-x86_64", "wsl": True}),
+        (
+            "gpu,OS release,Machine",
+            "A100,Scientific 7.9,aarch64",
+            {"glibc": "2.17", "platform": "linux-aarch64"},
+        ),
+        ("gpu,OS", "A100,Debian GNU/Linux 9", {"glibc": "2.24"}),
+        ("gpu,driver,Firmware version,Notes", "RTX 3090,535,310,the RTX 3090 is loud", {"driver": "535"}),
         ("gpu,ldd version", "A100,2.31", {"glibc": "2.31"}),
         (
             "Fitted GPU,GPU vendor,GPU memory,Rack",
@@ -142,6 +149,9 @@ def test_a_column_is_read_under_any_heading(paste, headings, cells, expected):
         ("OS", "Old OS", "Rocky 9,CentOS 7"),
         ("arch", "CPU", "x86_64,aarch64"),
         ("GPU", "Spare GPU", "T4,K80"),
+        ("GPU", "Notes", "T4,also has a GTX 1080 Ti in slot 2"),
+        ("GPU", "Backup GPU", "T4,1080"),
+        ("arch", "OS", "x86_64,Ubuntu 22.04 / Windows 11"),
         ("GPU", "Zweitkarte", "T4,GTX 1080"),
         ("GPU", "Compute capability", "T4,8.6"),
     ],

@@ -17,6 +17,7 @@ from gpuenv.index.credentials import authority_files
 from gpuenv.index.defaults import pypi_url
 from gpuenv.index.installer_settings import uv_config_tables
 from gpuenv.index.model import Sources
+from gpuenv.index.restrictions import ALL, Restrictions, constraint_lines
 from gpuenv.index.urls import absolute_path, is_local, split_login
 from gpuenv.tags import DEFAULT_GLIBC
 from gpuenv.target import Platform
@@ -77,7 +78,7 @@ def run_uv(
     variables = _without("UV_", _KEPT_UV_VARIABLES) | _cache_variable(settings)
     indexes: list[dict[str, Any]] = []
     if sources:
-        settings |= _source_settings(sources, settings)
+        settings |= _source_settings(sources, settings) | _restricting_settings(sources.restrictions)
         indexes, logins = _named_indexes(sources)
         variables |= logins | _network_variables(sources)
     if not show_output:
@@ -87,6 +88,8 @@ def run_uv(
         config = Path(folder, "uv.toml")
         tables = [_toml(settings), *(f"[[index]]\n{_toml(index)}" for index in indexes)]
         config.write_text("\n".join(tables), encoding="utf-8")
+        if sources:
+            variables |= _build_variables(sources.restrictions, Path(folder))
         if sources and sources.cert:
             variables |= _authority_variable(sources.cert, Path(folder))
         variables |= {"UV_CONFIG_FILE": str(config), **(environment or {})}
@@ -145,6 +148,7 @@ def pip_environment(sources: Sources) -> dict[str, str]:
         "TRUSTED_HOST": " ".join(host.rpartition("://")[2] for host in sources.trusted_hosts),
         "TIMEOUT": str(sources.timeout),
         "RETRIES": str(sources.retries),
+        **_pip_formats(sources.restrictions),
     }
     variables = _without("PIP_", _KEPT_PIP_VARIABLES) | _proxy_variables(sources)
     if sources.cert:  # inside pip, requests lets this variable override `--cert`
@@ -185,6 +189,39 @@ def _source_settings(sources: Sources, user_settings: dict[str, Any]) -> dict[st
     if has_store and not sources.cert and not user_settings.keys() & {"native-tls", "system-certs"}:
         settings["system-certs"] = True
     return settings
+
+
+def _restricting_settings(restrictions: Restrictions) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, names in (("no-build", restrictions.only_binary), ("no-binary", restrictions.no_binary)):
+        if ALL in names:
+            settings[key] = True
+        if named := sorted(names.keys() - {ALL}):
+            settings[f"{key}-package"] = named
+    for name in {cutoff.name for cutoff in restrictions.cutoffs}:
+        cutoff = restrictions.cutoff(name)
+        key = "exclude-newer" if name == ALL else f"exclude-newer-package.{json.dumps(name)}"
+        settings[key] = cutoff.moment if cutoff else False
+    for name in restrictions.only_final.keys() | restrictions.all_releases.keys() - {ALL}:
+        key = "prerelease" if name == ALL else f"prerelease-package.{json.dumps(name)}"
+        settings[key] = "disallow" if restrictions.against_prerelease(name) else "allow"
+    return settings
+
+
+def _build_variables(restrictions: Restrictions, folder: Path) -> dict[str, str]:
+    variables = {"UV_REQUIRE_BUILD_HASHES": "1"} if restrictions.require_build_hashes else {}
+    if restrictions.build_constraints:
+        path = folder / "build-constraints.txt"
+        path.write_text("\n".join(constraint_lines(restrictions.build_constraints)), encoding="utf-8")
+        variables["UV_BUILD_CONSTRAINT"] = path.as_uri()  # uv would split a path at its spaces
+    return variables
+
+
+def _pip_formats(restrictions: Restrictions) -> dict[str, str]:
+    """pip reads its variables in order, and `:all:` empties both lists, so that one comes first."""
+    lists = [("ONLY_BINARY", restrictions.only_binary), ("NO_BINARY", restrictions.no_binary)]
+    lists.sort(key=lambda entry: ALL not in entry[1])
+    return {key: ALL if ALL in names else ",".join(names) for key, names in lists}
 
 
 def _wheel_hosts(sources: Sources) -> list[str]:

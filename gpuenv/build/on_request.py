@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 from gpuenv.build.builder import Built, build
@@ -15,7 +16,7 @@ from gpuenv.formats.inputs import parse_wish
 from gpuenv.index.client import IndexClient
 from gpuenv.install.environment import Environment
 from gpuenv.plan import Package
-from gpuenv.request import Wish
+from gpuenv.request import Request, Wish
 from gpuenv.target import Target
 
 _PLAIN_REPOSITORY = re.compile(
@@ -60,7 +61,9 @@ def build_into(folder: Path, wish: Wish, env: Environment, target: Target, clien
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
-    torch = find_torch(env)
+    from gpuenv.resolver.restricted import allowed
+
+    torch, constraints = find_torch(env), client.sources.restrictions.constraints
     if wish.location:
         package = Package(
             name_of(wish, client) or "", "", "build", location=wish.location, hashes=wish.hashes
@@ -68,7 +71,11 @@ def build_into(folder: Path, wish: Wish, env: Environment, target: Target, clien
     else:
         from gpuenv.resolver import source_package
 
-        package = source_package(wish, torch.version, client)
+        limits = (limit.specifier for limit in constraints if limit.name == wish.name and not limit.marker)
+        specifier = ",".join(filter(None, [wish.specifier, *limits]))
+        package = source_package(wish._replace(specifier=specifier), torch.version, client)
+    request = Request((wish,), constraints)
+    (package,) = allowed([replace(package, requested=True)], target.on(target.platforms[0]), client, request)
     stated = (machine.driver for machine in target.machines if "driver" not in machine.assumed)
     for driver in stated:
         if driver and torch.cuda and runtime_support(driver, torch.cuda) is Support.NONE:

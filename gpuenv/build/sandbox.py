@@ -11,6 +11,7 @@ import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
+from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
@@ -20,6 +21,7 @@ from gpuenv.build.stand_in import write_launcher
 from gpuenv.build.torch_build import TorchBuild
 from gpuenv.errors import InputError, ToolError
 from gpuenv.index.client import IndexClient
+from gpuenv.index.restrictions import constraint_lines
 from gpuenv.install.environment import Environment, python_in
 from gpuenv.plan import Package
 from gpuenv.tags import marker_environment
@@ -118,6 +120,9 @@ class Sandbox:
             if name in _ALWAYS_THE_USERS or _THE_USERS_IF_PRESENT.get(name) in installed:
                 continue
             if requirement.marker is None or requirement.marker.evaluate(markers):
+                for limit in self._client.sources.restrictions.build_constraints:
+                    if limit.name == name and (not limit.marker or Marker(limit.marker).evaluate(markers)):
+                        requirement.specifier &= limit.specifier
                 wanted.append(requirement)
                 version = installed.get(name)
                 if version is None or (version and not requirement.specifier.contains(version, True)):
@@ -135,21 +140,14 @@ class Sandbox:
         (self._folder / "wanted.txt").write_text("\n".join(map(str, missing)), encoding="utf-8")
         never = "".join(f"{name}; sys_platform == 'never'\n" for name in _ALWAYS_THE_USERS)
         (self._folder / "never.txt").write_text(never, encoding="utf-8")
-        finished = run_uv(
-            [
-                "pip",
-                "install",
-                "-q",
-                "--python",
-                str(self.python),
-                "-r",
-                "wanted.txt",
-                "--overrides",
-                "never.txt",
-            ],
-            self._client.sources,
-            cwd=self._folder,
-        )
+        restrictions = self._client.sources.restrictions
+        limits = "\n".join(constraint_lines(restrictions.build_constraints))
+        (self._folder / "limits.txt").write_text(limits, encoding="utf-8")
+        arguments = ["pip", "install", "-q", "--python", str(self.python), "-r", "wanted.txt"]
+        arguments += ["--overrides", "never.txt", "--constraints", "limits.txt"]
+        if restrictions.require_build_hashes:
+            arguments.append("--require-hashes")
+        finished = run_uv(arguments, self._client.sources, cwd=self._folder)
         if finished.returncode:
             raise ToolError(
                 f"cannot install {listing(missing)}, which the build needs",

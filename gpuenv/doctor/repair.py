@@ -105,6 +105,7 @@ def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]
         request = replace(request, preferred=preferred, mends=True)
         return resolve_request(request, target, client, for_download=True, options=report.options)
 
+    request = replace(request, constraints=(*request.constraints, *client.sources.restrictions.constraints))
     target = narrow_target(report.case.target, Destination(env))
     return plan_for(request, target, env, resolve, upgrade=False, replace_vendor=False).to_install
 

@@ -18,7 +18,9 @@ from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.plan import GpuVerdict, Package, Problem
+from gpuenv.request import Request
 from gpuenv.resolver import check_packages
+from gpuenv.resolver.restricted import forbidden
 from gpuenv.target import Machine, PythonVersion, Target
 
 T = TypeVar("T")
@@ -53,7 +55,9 @@ def read_pinned_file(path: Path, sources: Sources) -> PinnedFile:
         raise InputError(
             f"there are no requirements in {path}", hints=["check that this is the file you meant"]
         )
-    return PinnedFile(path, reading.merged_sources(), reading.python, reading=reading)
+    sources = reading.merged_sources()
+    reading.constraints += sources.restrictions.constraints
+    return PinnedFile(path, sources, reading.python, reading=reading)
 
 
 def check_file(file: PinnedFile, target: Target, client: IndexClient, *, strict: bool = False) -> CheckResult:
@@ -83,10 +87,16 @@ def _once(items: Iterable[T]) -> list[T]:
 
 
 def _judge(
-    packages: Sequence[Package], target: Target, client: IndexClient, result: CheckResult, *, whole: bool
+    packages: Sequence[Package],
+    target: Target,
+    client: IndexClient,
+    result: CheckResult,
+    request: Request | None = None,
 ) -> None:
-    findings = check_packages(packages, target, client, whole=whole)
+    """`request` is that of somebody else's file; without one, `packages` are a whole lock."""
+    findings = check_packages(packages, target, client, whole=request is None)
     result.problems += findings.problems
+    result.problems += forbidden(packages, target, client, request)
     result.warnings += findings.warnings
     result.gpus += findings.gpus
     judged = (
@@ -111,7 +121,8 @@ def _check_foreign(
             result.problems += choice.guesses
         else:
             result.warnings += [guess.message for guess in choice.guesses]
-        _judge(choice.packages, target.on(platform), client, result, whole=False)
+        request = Request(tuple(reading.requirements), tuple(reading.constraints))
+        _judge(choice.packages, target.on(platform), client, result, request)
 
 
 def _with_companion_pages(reading: Reading, client: IndexClient, result: CheckResult) -> IndexClient:
@@ -157,4 +168,4 @@ def _check_locks(file: PinnedFile, target: Target, client: IndexClient, result: 
                 "so some of its ordinary packages may have no wheel for these machines"
             )
         for platform in machines.platforms:
-            _judge(lock.packages_for(platform), machines.on(platform), client, result, whole=True)
+            _judge(lock.packages_for(platform), machines.on(platform), client, result)

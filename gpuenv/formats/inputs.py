@@ -80,7 +80,7 @@ def read_inputs(
             )
     request = Request(
         requirements=tuple(reading.requirements),
-        constraints=tuple(reading.constraints),
+        constraints=tuple(dict.fromkeys([*reading.constraints, *merged.restrictions.constraints])),
         file_variant=reading.file_variant,
         pre=reading.pre,
         preferred=reading.preferred,

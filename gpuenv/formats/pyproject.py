@@ -22,6 +22,8 @@ from gpuenv.formats.requirements import logical_lines, read_index_option
 from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at, unknown_choice
 from gpuenv.formats.uv_indexes import read_index_source
 from gpuenv.formats.wishes import all_of, parse_wish
+from gpuenv.index.installer_settings import for_uv_pip
+from gpuenv.index.restriction_settings import from_uv_table
 from gpuenv.request import Location, Wish
 from gpuenv.target import PythonVersion
 
@@ -224,11 +226,7 @@ class _Project:
         # uv and Poetry never take a namesake from PyPI for a package that the project's own index has.
         has_own = "index" in self._uv or "extra-index-url" in self._uv or self._poetry.puts_sources_first
         reading.first_index |= has_own and self._uv.get("index-strategy", "first-index") == "first-index"
-        for wish in self._parse(self._own(self._uv, "constraint-dependencies")):
-            reading.add(wish, constraint=True)
-        for key in ("override-dependencies", "exclude-dependencies", "exclude-newer"):
-            if key in self._uv and (key == "exclude-newer" or self._own(self._uv, key)):
-                reading.note("uv settings that gpuenv does not apply", f"`{key}`")
+        reading.restrictions |= from_uv_table(for_uv_pip(dict(self._uv)), self._path, self._edits)
         for key in ("index-url", "extra-index-url", "find-links"):
             for url in texts_at(self._uv, key):
                 self._read_option(f"--{key}", url)

@@ -15,6 +15,7 @@ from gpuenv.formats.gpu_urls import TorchUrl, companion_roots, is_below, torch_u
 from gpuenv.formats.locations import MissingPathError
 from gpuenv.formats.wishes import parse_wish, wheel_identity
 from gpuenv.index.model import PackageIndex, Sources
+from gpuenv.index.restrictions import Restrictions
 from gpuenv.index.settings import load_sources
 from gpuenv.index.urls import file_name
 from gpuenv.request import Wish
@@ -64,6 +65,8 @@ class Reading:
     """The settings before any file was read."""
     requirements: list[Wish] = field(default_factory=list)
     constraints: list[Wish] = field(default_factory=list)
+    restrictions: Restrictions = field(default_factory=Restrictions)
+    """Those that the files add to the settings'."""
     index_url: str | None = None
     no_index: bool = False
     extra_index_urls: list[str] = field(default_factory=list)
@@ -158,7 +161,9 @@ class Reading:
         else:
             return wish
         self.build_urls[str(wish.name)] = url
-        pin = wish._replace(specifier=f"=={wheel_identity(file_name(url))[1]}", location=None, hashes=())
+        pin = wish._replace(specifier=f"=={wheel_identity(file_name(url))[1]}", location=None)
+        if wish.location.sha256 and (self.sources.restrictions | self.restrictions).hashes_required_by:
+            pin = pin._replace(hashes=wish.hashes or (f"sha256:{wish.location.sha256}",))
         self.note("read the URL of one build as a version pin, to choose the build for your GPUs", str(pin))
         return pin
 
@@ -223,6 +228,7 @@ class Reading:
             index_url = extras[-1] if extras else None
         return replace(
             base,
+            restrictions=base.restrictions | self.restrictions,
             package_indexes=tuple(dict.fromkeys(routes)),
             index_url=index_url,
             extra_index_urls=extras,

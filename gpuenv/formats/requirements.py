@@ -12,6 +12,8 @@ from gpuenv.errors import InputError
 from gpuenv.formats.locations import is_url, written_path
 from gpuenv.formats.reading import Reading, located
 from gpuenv.index.model import PackageIndex
+from gpuenv.index.restriction_settings import with_pip_option
+from gpuenv.index.restrictions import Restrictions
 from gpuenv.index.urls import as_url, project_page
 
 MAX_LINE_LENGTH = 100_000
@@ -29,15 +31,16 @@ _SHORT = {
     "-U": "--upgrade",
     "-Z": "--always-unzip",
 }
+_BUILD_OPTIONS = ("--config-settings", "--global-option", "--install-option")
 _WITH_VALUE = {
     *("--requirement", "--constraint", "--editable", "--hash", "--trusted-host"),
     *("--index-url", "--extra-index-url", "--find-links"),
     *("--no-binary", "--only-binary", "--use-feature", "--all-releases", "--only-final"),
-    *("--config-settings", "--global-option", "--install-option"),
+    *_BUILD_OPTIONS,
 }
 _FLAGS = {
     *("--no-index", "--pre", "--prefer-binary", "--require-hashes", "--always-unzip", "--upgrade"),
-    *("--no-deps", "--no-build-isolation", "--no-cache-dir"),
+    *("--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-require-hashes"),
 }
 _COMMENT = re.compile(r"(?:^|\s)#")
 _OPTION_START = re.compile(r"(?:^|\s)(?=--?[A-Za-z])")
@@ -126,7 +129,10 @@ def read_line(
         line = split_line(reading.expand(text))
         if line.requirement:
             reading.add_text(line.requirement, origin, folders, constraint=constraint, hashes=line.hashes)
+        if line.hashes and not reading.restrictions.first_hash:
+            reading.restrictions |= Restrictions(first_hash=origin)
         for name, value in line.options:
+            setting = f"`{name}` at {origin}"
             if name == "--editable":
                 reading.add_text(value, origin, folders, constraint=constraint, editable=True)
             elif name in ("--requirement", "--constraint"):
@@ -135,6 +141,13 @@ def read_line(
                 raise InputError(
                     "`--hash` belongs to no requirement", hints=["end the line above with ` \\`"]
                 )
+            elif name in _BUILD_OPTIONS:
+                raise InputError(
+                    f"gpuenv cannot pass `{name}` to a build, and would install another build without it",
+                    hints=["remove it, or make the wheel with `pip wheel` and name that file instead"],
+                )
+            elif found := with_pip_option(reading.restrictions, name[2:], value or "true", setting):
+                reading.restrictions = found
             elif name != "--hash" and not read_index_option(name, value, folders, reading):
                 reading.note("pip options that gpuenv does not apply", f"`{name} {value}".strip() + "`")
 

@@ -21,7 +21,7 @@ from gpuenv.index.model import DistFile, Metadata
 from gpuenv.index.releases import Batch, Releases
 from gpuenv.index.shipped import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.torch_index import torch_index_of
-from gpuenv.index.variants import folder_of, is_variant, read_variant, variant_in_requirements
+from gpuenv.index.variants import folder_of, is_variant, public_version, read_variant, variant_in_requirements
 from gpuenv.target import Platform
 from gpuenv.text import redact
 
@@ -131,6 +131,21 @@ class Catalog:
             return date(*map(int, day.groups())) if day else None
         except ValueError:
             return None
+
+    def against_upload(self, name: str, file: DistFile) -> str | None:
+        """Return why the user's cut-off forbids a file. One that is not on PyPI has its release's date."""
+        restrictions, version = self.client.sources.restrictions, public_version(file.version)
+        if restrictions.cutoff(name) is None:
+            return None
+        uploaded = None if is_variant(folder_of(file.url)) else file.upload_time
+        if uploaded is None and version and not file.url.startswith("file:"):
+            if name in FAMILY:
+                day = self.released(name, version)
+                uploaded = f"{day}T23:59:59" if day else None
+            else:
+                release = (f for f in self.client.project(name) if public_version(f.version) == version)
+                uploaded = min(filter(None, (f.upload_time for f in release)), default=None)
+        return restrictions.against_upload(name, file.url, uploaded)
 
     def torch_specifier(self, build: Build) -> SpecifierSet:
         """The public versions of torch that a follower works with, whatever its metadata says."""

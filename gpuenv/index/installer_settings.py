@@ -59,11 +59,21 @@ def pip_config_files(platform: str = sys.platform) -> list[Path]:
     return [*files, Path(named)] if named else files
 
 
-def _pip_sections() -> dict[str, str]:
-    """What pip's files say for `pip install`: their `[install]` sections over their `[global]` ones."""
+def pip_layers() -> list[tuple[str | None, dict[str, str]]]:
+    """Return pip's settings in the order in which it applies them, with their place; None for variables."""
+    return [*(("pip's configuration", section) for section in _pip_sections()), (None, _pip_variables())]
+
+
+def _pip_variables() -> dict[str, str]:
+    names = (name for name, value in os.environ.items() if name.startswith("PIP_") and value.strip())
+    return {_pip_key(name[4:]): os.environ[name] for name in names}
+
+
+def _pip_sections() -> list[dict[str, str]]:
+    """What pip's files say for `pip install`: their `[global]` sections, then their `[install]` ones."""
     files = [path for path in pip_config_files() if os.path.isfile(path) and os.access(path, os.R_OK)]
     if not files:
-        return {}
+        return []
     import configparser
 
     sections: dict[str, dict[str, str]] = {"global": {}, "install": {}}
@@ -79,7 +89,7 @@ def _pip_sections() -> dict[str, str]:
             ) from error
         for section in sections.keys() & parser.sections():
             sections[section] |= {_pip_key(key): value for key, value in parser.items(section)}
-    return {key: value for section in sections.values() for key, value in section.items() if value}
+    return [{key: value for key, value in section.items() if value} for section in sections.values()]
 
 
 def _pip_key(name: str) -> str:
@@ -106,11 +116,11 @@ def _from_pip(texts: dict[str, str]) -> Settings:
 
 
 def pip_file_settings() -> Settings:
-    return _from_pip(_pip_sections())
+    return _from_pip({key: value for section in _pip_sections() for key, value in section.items()})
 
 
 def pip_variable_settings() -> Settings:
-    return _from_pip({_pip_key(name[4:]): os.environ[name] for name in os.environ if name.startswith("PIP_")})
+    return _from_pip(_pip_variables())
 
 
 def uv_config_tables() -> list[tuple[Path, dict[str, Any]]]:
@@ -126,10 +136,12 @@ def uv_config_tables() -> list[tuple[Path, dict[str, Any]]]:
             system = []
         paths = [config_home() / "uv" / "uv.toml", *[path for path in system if os.path.isfile(path)][:1]]
     found += [(path, read_tool_table(path, "uv") or {}) for path in paths if os.path.isfile(path)]
-    return [
-        (path, _merged(table["pip"], table) if isinstance(table.get("pip"), dict) else table)
-        for path, table in found
-    ]
+    return [(path, for_uv_pip(table)) for path, table in found]
+
+
+def for_uv_pip(table: Settings) -> Settings:
+    """Return one of uv's tables with its `pip` section laid over the rest."""
+    return _merged(table["pip"], table) if isinstance(table.get("pip"), dict) else table
 
 
 def _merged(first: Settings, second: Settings) -> Settings:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from gpuenv.index.defaults import pypi_url
+from gpuenv.index.restrictions import Restrictions
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
 
@@ -83,5 +84,6 @@ class Sources:
     """uv's rule: the first index that has a project supplies it. Otherwise pip's: the best of all."""
     timeout: float = 30
     retries: int = 3
+    restrictions: Restrictions = field(default_factory=Restrictions)
     notes: tuple[str, ...] = ()
     """Settings that were set aside; the client warns of them."""

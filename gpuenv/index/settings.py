@@ -3,6 +3,8 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from gpuenv import masking
@@ -12,6 +14,8 @@ from gpuenv.index import installer_settings
 from gpuenv.index.defaults import pypi_url
 from gpuenv.index.installer_settings import Settings
 from gpuenv.index.model import TORCH_INDEX, Sources
+from gpuenv.index.restriction_settings import load_restrictions
+from gpuenv.index.restrictions import Restrictions
 from gpuenv.index.urls import absolute_path, as_url, is_local, local_path, split_login
 from gpuenv.text import listing, redact
 
@@ -83,7 +87,7 @@ def load_sources(
             layer.pop("extra-index-url", None)
     strategy = _choice(layers, "index-strategy", _STRATEGIES)
     companions = _choice(layers, "companion-indexes", ("default", "none"))
-    return Sources(
+    sources = Sources(
         index_url=(_first(layers, "index-url") or pypi_url()) if indexed else None,
         extra_index_urls=_joined(layers, "extra-index-url") if indexed else (),
         find_links=_joined(layers, "find-links"),
@@ -104,6 +108,7 @@ def load_sources(
         retries=int(_number(layers, "retries", _DEFAULTS.retries, lowest=0)),
         notes=tuple(notes),
     )
+    return replace(sources, restrictions=load_restrictions(partial(_read_constraints, sources)))
 
 
 def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
@@ -114,6 +119,15 @@ def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
         urls += [*layer.get("extra-index-url", ()), *layer.get("find-links", ())]
     for url in urls:
         masking.hide_setting(url)
+
+
+def _read_constraints(sources: Sources, name: str, setting: str) -> Restrictions:
+    from gpuenv.formats.inputs import collect
+    from gpuenv.formats.reading import located
+
+    with located(setting):
+        reading = collect((), (), [name], sources=sources)
+    return reading.restrictions | Restrictions(constraints=tuple(reading.constraints))
 
 
 def _own_variables() -> Settings:

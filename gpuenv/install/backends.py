@@ -17,13 +17,15 @@ from packaging.specifiers import SpecifierSet
 from gpuenv.dependencies import allows, parse_version
 from gpuenv.errors import GpuenvError, InputError, NetworkError, ToolError
 from gpuenv.formats.pins import hashes_of, requirement_lines
+from gpuenv.hardware.system import this_glibc
 from gpuenv.index.client import IndexClient
 from gpuenv.index.model import Sources
 from gpuenv.index.urls import is_local
 from gpuenv.install.environment import Environment
 from gpuenv.plan import Package
-from gpuenv.target import PythonVersion
-from gpuenv.text import redact
+from gpuenv.tags import wheel_tag_ranks
+from gpuenv.target import Platform, PythonVersion
+from gpuenv.text import listing, redact
 from gpuenv.tools import pip_environment, run_uv
 
 INSTALLERS = ("uv", "pip")
@@ -105,6 +107,12 @@ def stage_all(backend: Backend, packages: Sequence[Package]) -> None:
             backend.stage(group, hashed=hashed)
 
 
+def _sources_for(packages: Sequence[Package], sources: Sources) -> Sources:
+    """Return sources that let a named wheel in: it was judged before, or gpuenv has just built it."""
+    wheels = (package.name for package in packages if package.location and package.location.kind == "wheel")
+    return replace(sources, restrictions=sources.restrictions.with_formats(wheels=wheels))
+
+
 def _has_only_folders(sources: Sources) -> bool:
     """As with a wheelhouse, where neither a network nor an index can be at fault."""
     indexes = (sources.index_url, sources.torch_index, sources.companion_indexes, *sources.extra_index_urls)
@@ -155,7 +163,7 @@ class _Uv:
         arguments = ["pip", "install", f"--python={self._env.executable}", f"--prefix={self._stage}"]
         pins = _write_pins(requirement_lines(packages), self._stage)
         arguments += ["--no-deps", f"--requirements={pins}", *["--require-hashes"] * hashed]
-        sources = self._client.sources
+        sources = _sources_for(packages, self._client.sources)
         # A hash settles which file is meant, so what uv has cached needs no word from the index.
         if hashed and not sources.offline and not any(self._stage.iterdir()):
             if run_uv(arguments, replace(sources, offline=True)).returncode == 0:
@@ -199,14 +207,38 @@ class _Pip:
         if self.deferred:
             self._install(self.deferred)
 
+    def _refuse_unlimited_builds(self, packages: Sequence[Package]) -> None:
+        """Stop if pip would build a package, since most of its releases cannot limit the build's tools."""
+        settings = self._client.sources.restrictions.limits_on_builds
+        if settings and (built := [package.name for package in packages if not self._is_wheel(package)]):
+            raise InputError(
+                f"pip must build {listing(built)}, and its builds would ignore {listing(settings)}",
+                hints=["use `--installer uv`, or a release that has a wheel"],
+            )
+
+    def _is_wheel(self, package: Package) -> bool:
+        if package.location:
+            return package.location.kind == "wheel"
+        ranks = wheel_tag_ranks(self._env.python, self._env.platform or Platform.LINUX_X86_64, this_glibc())
+        return any(
+            parse_version(file.version) == parse_version(package.version)
+            and file.rank(ranks) is not None
+            and (not (file.sha256 and package.hashes) or f"sha256:{file.sha256}" in package.hashes)
+            and not self._client.sources.restrictions.against_wheel(package.name)
+            for file in self._client.project(package.name)
+        )
+
     def _install(self, packages: Sequence[Package], *options: str) -> None:
+        self._refuse_unlimited_builds(packages)
         command = [str(self._env.executable), *self._pip, "install", "--no-deps", *options]
         command += ["--ignore-installed", "--no-warn-script-location"]
         # The pip that comes with Python 3.6 reads a wheel's URL only without the name.
         lines = (re.sub(r"^\S+ @ (?=\S+\.whl\b)", "", line) for line in requirement_lines(packages))
         command.append(f"--requirement={_write_pins(lines, self._stage)}")
         # Whether a system Python may be changed was settled before.
-        variables = pip_environment(self._client.sources) | {"PIP_BREAK_SYSTEM_PACKAGES": "1"}
+        variables = pip_environment(_sources_for(packages, self._client.sources)) | {
+            "PIP_BREAK_SYSTEM_PACKAGES": "1"
+        }
         variables.pop("PYTHONPATH", None)
         output = []
         with subprocess.Popen(
@@ -259,6 +291,7 @@ class _Pip:
         releases = {
             version: file
             for file in listed
+            if not self._client.sources.restrictions.against_upload("pip", file.url, file.upload_time)
             if file.is_wheel and not file.yanked and (is_local(file.url) or not self._client.sources.offline)
             if (version := parse_version(file.version)) and not version.is_prerelease
         }

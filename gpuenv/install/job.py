@@ -187,6 +187,7 @@ def prepare_lock(
 ) -> Job:
     """Check that this machine can run the lock at `path`. Nothing is resolved."""
     from gpuenv.formats.lockfile import select_lock
+    from gpuenv.resolver.restricted import allowed
 
     pythons = Pythons(sources)
     destination, target = _target(_destination(settings, pythons, reporter), target_for, settings, pythons)
@@ -208,6 +209,7 @@ def prepare_lock(
     client = IndexClient(_with_wheelhouse(lock.sources(sources), settings), reporter)
     command = pip_command(plan, client.sources)
     packages = _from_folder(plan, settings.wheelhouse) if settings.wheelhouse else plan.packages
+    packages = allowed(packages, plan.target, client)
     plan = replace(_checked_lock(lock, plan, client, strict=settings.strict), packages=packages)
     return Job(Fitted(plan), destination, client, settings, command, planned_for=None)
 

@@ -48,7 +48,7 @@ def read_demand(context: Context, host: Host, request: Request) -> Demand:
     context.companions.wake({wish.name for wish in request.requirements if wish.name})
     wishes = [(wish, True) for wish in request.requirements] + [(wish, False) for wish in request.constraints]
     for written, required in wishes:
-        if not _applies(written, host):
+        if not applies(written, host):
             continue
         wish = identified(context, written)
         name = wish.name and context.stack_name(wish.name)
@@ -86,7 +86,7 @@ def read_demand(context: Context, host: Host, request: Request) -> Demand:
     return Demand(query, tuple(ordinary), tuple(constraints), runtime, tuple(dropped_tags), hashed)
 
 
-def _applies(wish: Wish, host: Host) -> bool:
+def applies(wish: Wish, host: Host) -> bool:
     try:
         return not wish.marker or Marker(wish.marker).evaluate({**host.markers, "extra": ""})
     except UndefinedComparison as error:

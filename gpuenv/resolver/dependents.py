@@ -29,7 +29,11 @@ _NAMED_FOR_CUDA = re.compile(r"(?!nvidia-|cuda-).*-(gpu|cu(da)?\d+x?)(-.*)?")
 def files_by_version(context: Context, host: Host, name: str) -> dict[Version, list[DistFile]]:
     """Newest version first; for each, the installable wheels best first, then the sdists."""
     found: dict[Version, list[tuple[float, DistFile]]] = {}
+    restrictions = context.client.sources.restrictions
+    allows_wheel, allows_source = not restrictions.against_wheel(name), not restrictions.against_source(name)
     for file in context.client.project(name):
+        if not (allows_wheel if file.is_wheel else allows_source):
+            continue
         rank = (
             host.rank(file)
             if file.is_wheel

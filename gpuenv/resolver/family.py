@@ -99,6 +99,8 @@ class Family:
                 continue
             if (name, version) in query.rejected or not all(need.admits(version) for need in needs):
                 continue
+            if not (pinned or location):  # a pin that is too new is refused later, with the reason
+                builds = [build for build in builds if not self.catalog.against_upload(name, build.file)]
             usable = [self.settled(build) for build in builds if pinned or not build.file.yanked]
             if usable := [build for build in usable if all(carries_tag(build, need) for need in needs)]:
                 yield usable

@@ -41,6 +41,7 @@ class Fitter:
         self.family = family
         self.host = family.host
         self.devices = family.devices
+        self.restrictions = context.client.sources.restrictions
         self.files = context.files(target)
         self._fits: dict[tuple[Any, ...], Pick | Misfit] = {}
         self._declared: dict[Release, tuple[Requirement, ...]] = {}
@@ -187,6 +188,8 @@ class Fitter:
         return None
 
     def _judge_wheel(self, release: Release, offer: Offer, torch: Build, strict: bool) -> Pick | Misfit:
+        if misfit := self._forbidden(release, offer.distribution, offer.file):
+            return misfit
         pick, cuda = self.tie_wheel(release, offer, torch), cuda_of(torch)
         if isinstance(pick, Misfit) or cuda is None or not self.devices:
             return pick
@@ -206,6 +209,17 @@ class Fitter:
                 f"{pick} {runs} on {device.gpu}: {verdict.reason}",
             )
         return pick
+
+    def _forbidden(self, release: Release, name: str, file: DistFile | None) -> Misfit | None:
+        """Return what the user's settings say against a file or, without one, against a source tree."""
+        if file and file.is_wheel:
+            reason = self.restrictions.against_wheel(name)
+        else:
+            reason = self.restrictions.against_source(name)
+        if file and not (reason or release.location):
+            reason = self.family.catalog.against_upload(name, file)
+        what = file.filename if file else f"the source of {release}"
+        return Misfit("dependency", f"{what} cannot be used: {reason}") if reason else None
 
     def tie_wheel(self, release: Release, offer: Offer, torch: Build) -> Pick | Misfit:
         """Whether a wheel goes with a torch, whatever the GPUs."""
@@ -262,6 +276,8 @@ class Fitter:
         if found is None:
             return self._no_wheel(release, torch)
         location, sdist = found
+        if not location.editable and (misfit := self._forbidden(release, companion.name, sdist)):
+            return misfit
         if sdist and not self.host.has_python(sdist.requires_python):
             return Misfit("python", f"{release} needs Python {sdist.requires_python}, not {self.host.python}")
         requires = self._requirements(release, self._source_requires(release, location), None)

@@ -157,6 +157,9 @@ class Reasons:
         tagged = [build for build in released if all(carries_tag(build, need) for need in needs)]
         if not tagged:
             return Reason(f"{subject} does not exist for {host.platform}", self._variants_of(released))
+        late = [self.catalog.against_upload(name, build.file) for build in tagged]
+        if all(late):
+            return Reason(f"{subject} is too new: {late[-1]}")
         if reason := self._glibc(subject, tagged):
             return reason
         if any(host.rank(build.file) is not None for build in tagged):

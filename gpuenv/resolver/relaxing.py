@@ -44,7 +44,9 @@ class Relaxer:
         self.chooser = choosers[0]
         self.context = self.chooser.context
         self.request = request
-        wishes = (*request.requirements, *request.constraints)
+        self.settings = self.context.client.sources.restrictions.constraints
+        """The constraints in the user's settings, which never move."""
+        wishes = (wish for wish in (*request.requirements, *request.constraints) if wish not in self.settings)
         self.pins = [wish for wish in wishes if wish.name and wish.specifier and not wish.location]
         self.frozen = {
             name: version
@@ -160,7 +162,10 @@ class Relaxer:
         return replace(
             self.request,
             requirements=tuple(self._changed(wish, changes) for wish in self.request.requirements),
-            constraints=tuple(self._changed(wish, changes) for wish in self.request.constraints),
+            constraints=tuple(
+                wish if wish in self.settings else self._changed(wish, changes)
+                for wish in self.request.constraints
+            ),
         )
 
     def _attempt(self, changes: Mapping[str, str], lowest: Solution | None = None) -> Solution | Conflict:

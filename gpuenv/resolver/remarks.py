@@ -116,6 +116,8 @@ class Remarks:
             return f"the newest as of {query.until}"
         if not later:
             return "the newest release"
+        if all(self.catalog.against_upload("torch", build.file) for build in later):
+            return "the newest before the cut-off in your settings"
         kind = query.variant or ("CUDA" if cuda_of(torch) else torch.variant)
         later = [b for b in later if (cuda_of(b) if kind == "CUDA" else b.variant == kind)]
         if not later or any(host.rank(build.file) is not None for build in later):
@@ -227,7 +229,7 @@ class Remarks:
 
     def _behind(self, stack: Stack, *, far: bool) -> Iterator[str]:
         """The requested packages that are not at their latest: by over a year, or else by less."""
-        if self.query.until:
+        if self.query.until or self.catalog.client.sources.restrictions.cutoff("torch"):
             return
         own = [need for need in self.query.needs if need.by is None]
         for name in dict.fromkeys("torch" if need.in_family else need.name for need in own if need.required):

@@ -18,8 +18,10 @@ from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Relaxed
 from gpuenv.resolver.planning import make_plan
+from gpuenv.resolver.restricted import check_request, restricted
 from gpuenv.resolver.solver import Conflict, Solution, Solver
 from gpuenv.target import PythonVersion, Target
+from gpuenv.text import listing
 
 
 @dataclass
@@ -34,6 +36,8 @@ class Resolution:
     def plan(self, target: Target, torch: Version | None = None) -> Plan:
         """`torch` is the version to keep to, if it fits."""
         choosers = [Chooser(self.context, target.on(platform)) for platform in target.platforms]
+        for chooser in choosers:
+            check_request(self.context, chooser.family.host, self.request)
         relaxed = Relaxed(self.request, [])
         try:
             solutions, torch = self._solve(choosers, self.request, torch)
@@ -85,8 +89,10 @@ class Resolution:
         from gpuenv.hardware.fleet import group_machines
         from gpuenv.resolver.fleet import fewest_parts
 
+        chooser = Chooser(self.context, target)
+        check_request(self.context, chooser.family.host, self.request)
         try:
-            Solver(Chooser(self.context, target), self.request).solve(stack_is_enough=True)
+            Solver(chooser, self.request).solve(stack_is_enough=True)
         except Conflict as conflict:
             # Each machine's own limits may differ, so only what the user asked for binds them all.
             needs = conflict.query.needs
@@ -124,7 +130,10 @@ class Resolution:
     def _refusal(self, choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> NoSolutionError:
         from gpuenv.resolver.refusals import Invocation, refuse
 
-        return refuse(choosers, request, conflict, Invocation(self.command, self.options))
+        error = refuse(choosers, request, conflict, Invocation(self.command, self.options))
+        if settings := self.context.client.sources.restrictions.limits_on_files:
+            error.details.append(f"only the files allowed by {listing(settings)} were considered")
+        return error
 
     def _finish(self, chooser: Chooser, solution: Solution, relaxed: Relaxed, shared: Version | None) -> Plan:
         target, stack = chooser.target, solution.stack
@@ -136,6 +145,7 @@ class Resolution:
         elif stack and stack.torch.version == shared:
             torch_reason = "the newest that keeps the machines on one version, or on few"
         plan = make_plan(chooser, solution, torch_reason)
+        plan = replace(plan, packages=restricted(plan.packages, target, self.context, self.request))
         if self.request.strict:
             _insist_on_native(plan)
         moves = [f"relaxed: {move}" for move in relaxed.described()]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import datetime
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
@@ -17,12 +18,14 @@ from packaging.version import Version
 from gpuenv.errors import NetworkError
 from gpuenv.index.catalog import FAMILY
 from gpuenv.index.known_issues import Effect, Issue, judge
+from gpuenv.index.restrictions import ALL
 from gpuenv.request import Request
 from gpuenv.resolver import runtime
 from gpuenv.resolver.chooser import Chooser
 from gpuenv.resolver.demand import Demand, adopt, read_demand
 from gpuenv.resolver.dependents import Dependents
 from gpuenv.resolver.family import cuda_of
+from gpuenv.resolver.hashes import trusted_sources
 from gpuenv.resolver.model import Need, Pick, Query, Stack, is_pin, unsettled
 from gpuenv.resolver.picks import FamilyPicker, clash, limits_of
 from gpuenv.resolver.tree import Job, Stub, Tree, Uv, UvFailure, requirement_line
@@ -179,17 +182,27 @@ class Solver:
             tuple(constraints),
             preferred,
             self._options(demand, picks),
+            buildable=trusted_sources(self.context, self.host, (*demand.ordinary, *demand.constraints)),
         )
 
     def _options(self, demand: Demand, picks: Iterable[Pick]) -> tuple[str, ...]:
         options = ["--prerelease=allow"] * self.request.pre + ["--resolution=lowest-direct"] * self.lowest
         if cutoff := self.request.exclude_newer:
+            restrictions = self.context.client.sources.restrictions
+
+            def users(name: str) -> str | None:
+                found = restrictions.cutoff(name)
+                return found.moment if found else None
+
+            # These options replace the user's own cut-off in uv, so they must not be later than it.
+            if own := users(ALL):
+                cutoff = min(cutoff, datetime.fromisoformat(own))
             options.append(f"--exclude-newer={cutoff.isoformat()}")
             pins = {name for name, specifier in demand.query.ordinary.items() if is_pin(specifier)}
             pins |= {
                 canonicalize_name(r.name) for pick in picks for r in pick.requires if is_pin(r.specifier)
             }
-            options += [f"--exclude-newer-package={name}=false" for name in sorted(pins)]
+            options += [f"--exclude-newer-package={name}={users(name) or 'false'}" for name in sorted(pins)]
         return tuple(options)
 
     def _learn_from_failure(

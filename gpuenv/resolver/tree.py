@@ -7,7 +7,7 @@ import re
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from gpuenv import cache
 from gpuenv.errors import GpuenvError, NetworkError, ToolError
 from gpuenv.index.client import IndexClient
 from gpuenv.index.faults import TRUST_AUTHORITY
+from gpuenv.index.restrictions import ALL, Restrictions, constraint_lines
 from gpuenv.index.urls import is_local
 from gpuenv.request import Location, Wish
 from gpuenv.resolver.context import Host
@@ -30,6 +31,9 @@ from gpuenv.tools import run_uv, uv_platform
 RESULT_MAX_AGE_SECONDS = 600
 _WORTH_TELLING = re.compile(
     r"^warning: (?!.*\.whl` does not have)(.*(?:yanked|does not have an extra).*)", re.MULTILINE
+)
+_FORBIDDEN = re.compile(
+    r"Building source distributions (for \S+ )?is disabled|Using pre-built wheels is disabled"
 )
 _MISSING = re.compile(r"no versions? of|was not found|needs to be downloaded")
 _DISK_FULL = re.compile(r"No space left on device|[Qq]uota exceeded|not enough space on the disk")
@@ -54,6 +58,8 @@ class Job:
     constraints: tuple[str, ...] = ()
     preferred: Mapping[str, str] = field(default_factory=dict)
     options: tuple[str, ...] = ()
+    buildable: tuple[str, ...] = ()
+    """The packages that may be built from source although the restrictions let uv build no others."""
 
 
 class Node(NamedTuple):
@@ -134,6 +140,14 @@ class Uv:
                 cache.store("resolutions", redact(key), self._answers[key])
         return self._answers[key]
 
+    def _restrictions(self, job: Job) -> Restrictions:
+        """Return the restrictions for one job. uv checks no hash before it runs a source for its metadata."""
+        restrictions = self.client.sources.restrictions
+        if setting := restrictions.hashes_required_by:
+            no_binary = {name: by for name, by in restrictions.no_binary.items() if name in job.buildable}
+            restrictions = replace(restrictions, only_binary={ALL: setting}, no_binary=no_binary)
+        return restrictions.with_formats(wheels=job.stubs, sources=job.buildable)
+
     def _run(self, job: Job, *, cached_stubs: bool = True) -> list[str]:
         from gpuenv.index.second_look import UV_LOG, look_again
 
@@ -145,11 +159,12 @@ class Uv:
             stubs = {name: f"{name} @ {wheel.as_uri()}" for name, wheel in wheels.items()}
             routes = [route for name, route in self._routes.items() if name not in stubs]
             sources, namesakes = with_routes(self.client, routes, Path(folder, "index"))
+            sources = replace(sources, restrictions=self._restrictions(job))
             inputs = {
                 "--overrides": [line for name, line in stubs.items() if name not in job.binding],
                 "--constraints": [*job.constraints, *namesakes, *(stubs[name] for name in job.binding)],
                 # An isolated build would download the newest torch; failing at once shows who needs it.
-                "--build-constraints": ["torch<0"],
+                "--build-constraints": ["torch<0", *constraint_lines(sources.restrictions.build_constraints)],
                 "--output-file": [f"{name}=={version}" for name, version in job.preferred.items()],
             }
             arguments = ["pip", "compile", "-", "--python", sys.executable, *self.options, *job.options]
@@ -172,7 +187,6 @@ class Uv:
         chosen = re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout)
         look_again(self.client, done.stderr, chosen, self._routes)
         if done.returncode:
-            sources = self.client.sources
             indexes = (*sources.extra_index_urls, *filter(None, [sources.index_url]))
             raise _failure(
                 done.stderr, done.returncode, blind=sources.offline and not all(map(is_local, indexes))
@@ -204,7 +218,7 @@ def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:
             details=[first, *failure.details],
             hints=[TRUST_AUTHORITY if "invalid peer certificate" in stderr else hint],
         )
-    if first.startswith("No solution found"):
+    if first.startswith("No solution found") or _FORBIDDEN.search(stderr):
         return failure
     if "deserialize cache entry" in stderr:
         return ToolError("uv's cache is damaged", details=[first], hints=["run `uv cache clean`"])

@@ -64,6 +64,13 @@ def test_a_hard_coded_architecture_becomes_the_fleets_and_nothing_else_changes(b
     assert os.listdir(os.environ["TMPDIR"]) == []
 
 
+@pytest.mark.parametrize("variable", ["UV_NO_BUILD", "PIP_REQUIRE_HASHES"])
+def test_a_build_that_the_users_settings_forbid_does_not_start(build, demo, monkeypatch, variable):
+    monkeypatch.setenv(variable, "1")
+    result = build("demo")
+    assert (result.code, variable in result.err, os.path.exists(WHEEL)) == (1, True, False)
+
+
 def test_the_cache_answers_until_something_that_matters_changes(build, demo, monkeypatch):
     def cached(*arguments):
         return build("demo", "--json", *arguments).json["cached"]

@@ -87,6 +87,15 @@ def test_numpy_is_all_that_changes(site, doctor):
     assert "no GPU was checked" not in result.err
 
 
+def test_a_fix_keeps_to_the_users_constraints(site, doctor, tmp_path, monkeypatch):
+    add_torch(site, "2.2.2", "cu121")
+    site.add("numpy", "2.0.2")
+    (tmp_path / "limits.txt").write_text("numpy!=1.26.4\n")
+    monkeypatch.setenv("PIP_CONSTRAINT", str(tmp_path / "limits.txt"))
+    doctor("--fix", "--yes")
+    assert versions(site.env)["numpy"] != "1.26.4"
+
+
 def test_without_consent_the_change_is_only_shown(site, doctor):
     add_torch(site, "2.2.2", "cu121")
     site.add("numpy", "2.0.2")

@@ -298,7 +298,7 @@ def test_a_lock_keeps_its_hashes_when_more_is_asked_for(gpuenv):
     assert gpuenv("lock", "tqdm", *GTX_1080, "-o", "lock.txt").code == 0
     Path("lock.txt").write_text(re.sub(r"sha256:\w+", f"sha256:{'0' * 64}", Path("lock.txt").read_text()))
     result = gpuenv("install", "-r", "lock.txt", "requests", *GTX_1080, "--venv", "venv")
-    assert (result.code, "does not match its hash" in result.err) == (3, True)
+    assert (result.code, "no file of tqdm" in result.err) == (3, True)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ test = ["pytest"]
 dev = [{ include-group = "Test" }, "ruff"]
 [tool.uv]
 constraint-dependencies = ["numpy<2"]
-override-dependencies = ["six"]
+override-dependencies = ["six<2"]
 """
 
 
@@ -32,10 +32,9 @@ def test_extras_and_groups_are_added_only_when_asked(read):
     inputs = read(PROJECT, "pyproject.toml")
     assert (names(inputs.request.requirements), names(inputs.request.constraints)) == (
         ["torch>=2"],
-        ["numpy<2"],
+        ["numpy<2", "six<2"],
     )
     assert inputs.python == PythonVersion(3, 10)
-    assert inputs.request.notes == ("uv settings that gpuenv does not apply: `override-dependencies`",)
     wishes = read(PROJECT, "pyproject.toml", extras=["all"], groups=["dev"]).request.requirements
     assert names(wishes) == ["torch>=2", "matplotlib", "pandas", "pytest", "ruff"]
     assert wishes[1].marker == 'os_name == "posix"'
@@ -342,7 +341,7 @@ def test_the_hashes_of_another_tools_pylock_are_kept_to(gpuenv, write, indexes, 
     text = f'lock-version = "1.0"\ncreated-by = "x"\n[[packages]]\nname = "tqdm"\nwheels = [{wheel}]'
     options = ("-r", write("pylock.toml", text), "--gpu", "none")
     assert gpuenv("install", *options, "--venv", "venv").code == code
-    assert ("has one of the hashes" in gpuenv("lock", *options).err) == bool(code)
+    assert ("no file of tqdm==4.67.1 has the hash" in gpuenv("lock", *options).err) == bool(code)
 
 
 def test_a_source_may_name_a_flat_index(read, write):

@@ -112,7 +112,7 @@ def test_index_options_reach_the_sources(write, read, monkeypatch):
     inputs = read(
         "-i https://me:${TOKEN}@example.org/simple\n--extra-index=https://more.example.org\n"
         "-f wheels\n-f gone\n\u2013pre\n--trusted-host example.org\n"
-        "--no-binary :all:\ntorch --config-settings a=b",
+        "--no-binary :all:\n--prefer-binary\ntorch",
         "repo/requirements.txt",
         sources=load_sources(),
     )
@@ -123,7 +123,7 @@ def test_index_options_reach_the_sources(write, read, monkeypatch):
     assert inputs.request.pre
     assert inputs.request.notes == (
         "`--find-links` folders that do not exist here: gone",
-        "pip options that gpuenv does not apply: `--no-binary :all:` and `--config-settings a=b`",
+        "pip options that gpuenv does not apply: `--prefer-binary`",
     )
 
 
@@ -173,7 +173,7 @@ def test_the_url_of_a_gpu_build_becomes_a_pin(read):
         "https://data.pyg.org/whl/torch-1.13.0%2Bcu117/torch_scatter-2.1.0%2Bpt113cu117-cp39-cp39-linux_x86_64.whl"
     ).request
     assert names(request.requirements) == ["torch==1.13.1+cu117", "torch-scatter==2.1.0+pt113cu117"]
-    assert not any(wish.location or wish.hashes for wish in request.requirements)
+    assert [(wish.location, wish.hashes) for wish in request.requirements] == [(None, (HASH,)), (None, ())]
     assert request.file_variant == "cu117"
 
 

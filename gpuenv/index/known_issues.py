@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from enum import Enum
 from functools import cache
 from typing import Any, NamedTuple
 
-from packaging.requirements import InvalidRequirement, Requirement
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import DATA_DIR
+from gpuenv.dependencies import expand
 from gpuenv.files import parse_toml
 from gpuenv.index.companions import admits
 from gpuenv.index.variants import public_version
-from gpuenv.target import Platform, Target
+from gpuenv.tags import marker_environment
+from gpuenv.target import Platform, PythonVersion, Target
 
 Row = dict[str, Any]
 
@@ -110,7 +112,7 @@ def judge(
         issue = Issue(package, version, Effect(row["effect"]), row["code"], row["problem"], struck)
         if not row.keys() & {"needs", "needs_as_in"}:
             issues.append(issue)
-        for limit in _limits(row, requires):
+        for limit in _limits(row, package, requires, setting.platform):
             found = beside.get(limit.name, "") if beside else ""
             other = public_version(found)
             if beside is None or (other and not admits(str(limit.specifier), other)):
@@ -138,22 +140,19 @@ def _struck(row: Row, setting: Setting) -> tuple[Capability, ...]:
 _requirement = cache(Requirement)
 
 
-def _limits(row: Row, requires: Iterable[str]) -> Iterator[Requirement]:
+def _limits(row: Row, package: str, requires: Iterable[str], platform: Platform) -> Iterator[Requirement]:
     if "needs" in row:
         yield _requirement(row["needs"])
-    stated = row.get("needs_as_in")
-    for line in requires if stated else ():
-        assert stated
-        if not line.lower().startswith(tuple(stated["packages"])):
-            continue
-        try:
-            requirement = _requirement(line)
-        except InvalidRequirement:
-            continue
-        name, marker = canonicalize_name(requirement.name), requirement.marker
+    if not (stated := row.get("needs_as_in")):
+        return
+    markers = marker_environment(PythonVersion(*sys.version_info[:2]), platform)
+    # Parsing is slow, and transformers has hundreds of lines.
+    lines = [line for line in requires if line.lower().startswith((package, *stated["packages"]))]
+    always = expand(package, lines, (), markers)
+    for requirement in expand(package, lines, [stated["extra"]], markers):
         parts = [str(p) for p in requirement.specifier if stated["caps"] or p.operator in (">", ">=")]
-        if parts and name in stated["packages"] and marker and marker.evaluate({"extra": stated["extra"]}):
-            yield Requirement(name + ",".join(parts))
+        if parts and requirement.name in stated["packages"] and requirement not in always:
+            yield Requirement(requirement.name + ",".join(parts))
 
 
 def _lists(table: str, follower: str, version: Version) -> bool:

@@ -101,7 +101,7 @@ class _Check:
                 if not self.context.client.sources.offline:
                     raise
                 self._unknown(package, error.message)
-        if whole:
+        if whole and not self.problems:
             self._requirements()
         gpus = gpu_verdicts(self.target, self.runs) if self.runs else ()
         label = self.packages["torch"].version if "torch" in self.packages else ""
@@ -116,8 +116,7 @@ class _Check:
     def _requirements(self) -> None:
         packages = list(self.packages.values())
         problems, unread = lock_problems(packages, self.host, self.context.client, self._requires_dist)
-        told = {problem.package for problem in self.problems}
-        self.problems += [problem for problem in problems if problem.package not in told]
+        self.problems += problems
         if unread:
             others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
             self.warnings.append(f"the requirements of {unread[0]}{others} could not be read, or checked")
@@ -127,11 +126,13 @@ class _Check:
         client, location = self.context.client, package.location
         if package.source == "build" or (location and location.kind != "wheel"):
             return ()
+        is_off = bool(location and location.url.startswith(TORCH_INDEX)) and not client.sources.torch_index
         if build := self.builds.get(package.name):
-            turned_off = client.sources.torch_index is None and build.file.url.startswith(TORCH_INDEX)
             return self.family.catalog.metadata(
-                build._replace(listed=build.listed and not turned_off)
+                build._replace(listed=False) if is_off else build
             ).requires_dist
+        if is_off and not client.sources.offline:
+            raise NetworkError(f"{package.name} is on PyTorch's index, which is turned off")
         files = self._nearby(package, [file_at(location, package.name)]) if location else self._files(package)
         ranked = [(rank, file) for file in files if (rank := self.host.rank(file)) is not None]
         if not files:

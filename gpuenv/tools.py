@@ -1,6 +1,5 @@
 """Running uv and pip with exactly gpuenv's sources, whatever the user's own settings would make them do."""
 
-import json
 import os
 import subprocess
 import sys
@@ -36,7 +35,7 @@ _KEPT_UV_VARIABLES = (
 )
 _KEPT_PIP_VARIABLES = ("PIP_CACHE_DIR", "PIP_NO_CACHE_DIR", "PIP_KEYRING_PROVIDER", "PIP_PROGRESS_BAR")
 # PyPI's files never change. Behind a proxy that drops that header, each run would read them again.
-_PYPI_CACHING = {"cache-control.files": "max-age=365000000, immutable"}
+_PYPI_CACHING = {"cache-control": {"files": "max-age=365000000, immutable"}}
 _MANYLINUX_KNOWN_TO_UV = (17, 28, *range(31, 41))
 _SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
 
@@ -74,20 +73,22 @@ def run_uv(
 
     With `show_output`, uv draws on our standard error, and `stderr` is empty. `environment` adds variables.
     """
+    import tomlkit
+
     settings = _user_settings()
     variables = _without("UV_", _KEPT_UV_VARIABLES) | _cache_variable(settings)
-    indexes: list[dict[str, Any]] = []
     if sources:
         settings |= _source_settings(sources, settings) | _restricting_settings(sources.restrictions)
         indexes, logins = _named_indexes(sources)
+        if indexes:
+            settings["index"] = indexes
         variables |= logins | _network_variables(sources)
     if not show_output:
         variables["NO_COLOR"] = "1"
     command = [uv_executable(), *map(str, arguments)]
     with tempfile.TemporaryDirectory(prefix="gpuenv-uv-") as folder:
         config = Path(folder, "uv.toml")
-        tables = [_toml(settings), *(f"[[index]]\n{_toml(index)}" for index in indexes)]
-        config.write_text("\n".join(tables), encoding="utf-8")
+        config.write_text(tomlkit.dumps(settings), encoding="utf-8")
         if sources:
             variables |= _build_variables(sources.restrictions, Path(folder))
         if sources and sources.cert:
@@ -200,11 +201,11 @@ def _restricting_settings(restrictions: Restrictions) -> dict[str, Any]:
             settings[f"{key}-package"] = named
     for name in {cutoff.name for cutoff in restrictions.cutoffs}:
         cutoff = restrictions.cutoff(name)
-        key = "exclude-newer" if name == ALL else f"exclude-newer-package.{json.dumps(name)}"
-        settings[key] = cutoff.moment if cutoff else False
+        _set_for(name, settings, "exclude-newer", cutoff.moment if cutoff else False)
     for name in restrictions.only_final.keys() | restrictions.all_releases.keys() - {ALL}:
-        key = "prerelease" if name == ALL else f"prerelease-package.{json.dumps(name)}"
-        settings[key] = "disallow" if restrictions.against_prerelease(name) else "allow"
+        _set_for(
+            name, settings, "prerelease", "disallow" if restrictions.against_prerelease(name) else "allow"
+        )
     return settings
 
 
@@ -275,8 +276,9 @@ def _authority_variable(cert: str, folder: Path) -> dict[str, str]:
     return {"SSL_CERT_FILE": str(bundle)}
 
 
-def _toml(table: dict[str, Any]) -> str:
-    # JSON's strings, numbers, booleans and arrays are TOML's too.
-    return "".join(
-        f"{key} = {json.dumps(value, ensure_ascii=False, default=str)}\n" for key, value in table.items()
-    )
+def _set_for(name: str, settings: dict[str, Any], key: str, value: object) -> None:
+    """Set one of uv's settings for a package, or for `ALL`."""
+    if name == ALL:
+        settings[key] = value
+    else:
+        settings.setdefault(f"{key}-package", {})[name] = value

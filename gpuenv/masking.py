@@ -6,7 +6,8 @@ remembers which parts of URLs came from a variable or a setting, and writes them
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
@@ -92,6 +93,23 @@ def expand(text: str, is_fixed: Callable[[str], bool] = lambda url: False) -> st
     return VARIABLE.sub(_value, text)
 
 
+@contextmanager
+def quoted_as_written(line: str) -> Iterator[None]:
+    """Put the secret variables of `line` back into an error about it, which may quote what is no URL."""
+    try:
+        yield
+    except InputError as error:
+        for variable in VARIABLE.finditer(line):
+            value = os.environ.get(variable[1])
+            if value and _is_secret(variable[1], value):
+                error.message = error.message.replace(value, variable[0])
+        raise
+
+
+def _is_secret(name: str, value: str) -> bool:
+    return "/" not in value and bool(_SECRET_NAME.search(name) or _may_be_token(value))
+
+
 def _with_tokens_of_settings(match: re.Match[str]) -> str:
     url = match[0]
     for value, token in _tokens.items():
@@ -115,7 +133,7 @@ def _remember(written: str, variable: re.Match[str], is_fixed: Callable[[str], b
     if not _URL.match(start):
         return
     hide_setting(value)
-    is_secret = "/" not in value and bool(_SECRET_NAME.search(variable[1]) or _may_be_token(value))
+    is_secret = _is_secret(variable[1], value)
     if is_secret and len(value) >= _ANY_HOST_LENGTH:
         _tokens[escaped(value)] = _Token(variable[1], None)
     if is_secret or redact(start) != start or not is_fixed(start):

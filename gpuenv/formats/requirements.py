@@ -15,6 +15,7 @@ from gpuenv.index.model import PackageIndex
 from gpuenv.index.restriction_settings import with_pip_option
 from gpuenv.index.restrictions import Restrictions
 from gpuenv.index.urls import as_url, project_page
+from gpuenv.masking import quoted_as_written
 
 MAX_LINE_LENGTH = 100_000
 
@@ -97,7 +98,10 @@ def split_line(text: str) -> Line:
         word = words.pop()
         if not word.startswith("-"):
             if options[-1][0] not in ("--requirement", "--constraint", "--editable"):
-                raise InputError(f"`{word[:200]}` follows an option", hints=["put it on a line of its own"])
+                raise InputError(
+                    f"`{word.rpartition('@')[2][:200]}` follows an option",
+                    hints=["put it on a line of its own; in a URL, write a space as %20"],
+                )
             options[-1] = (options[-1][0], f"{options[-1][1]} {word}")
             continue
         name, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
@@ -125,7 +129,7 @@ def read_line(
     text: str, origin: str, folders: Sequence[Path], reading: Reading, include: Include, *, constraint: bool
 ) -> None:
     """`folders` are where relative paths may start; the file's own folder is among them."""
-    with located(origin):
+    with located(origin), quoted_as_written(text):
         line = split_line(reading.expand(text))
         if line.requirement:
             reading.add_text(line.requirement, origin, folders, constraint=constraint, hashes=line.hashes)

@@ -125,6 +125,7 @@ def _read_constraints(sources: Sources, name: str, setting: str) -> Restrictions
     from gpuenv.formats.inputs import collect
     from gpuenv.formats.reading import located
 
+    masking.hide_setting(name)
     with located(setting):
         reading = collect((), (), [name], sources=sources)
     return reading.restrictions | Restrictions(constraints=tuple(reading.constraints))

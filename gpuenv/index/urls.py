@@ -41,6 +41,7 @@ def as_url(text: str, folder: Path | None = None) -> str:
     if not usable:
         # A password with a bare `/` or `#` is a likely cause, and `redact` would not recognise it.
         shown = re.sub(r"(?s)//.*@", "//", url)
+        shown = re.sub(r"(//[^/:\[]*:)(?!\d*(/|$)).*", r"\1***", shown)  # or one cut off at a space
         raise InputError(
             f"{shown} is not a usable address",
             hints=[

@@ -16,6 +16,7 @@ from gpuenv.masking import expand, forget, hide_setting, mask
 from gpuenv.text import redact
 from tests.support.indexes import serve_indexes
 from tests.support.locks import PYTHON, install_with, installed, run
+from tests.support.servers import Answer
 from tests.support.wheels import make_wheel
 
 SECRET = "Zq7s3cr3tXw9"
@@ -48,7 +49,8 @@ def private(server, monkeypatch):
 
     def guarded(path, headers):
         inner = re.sub(rf"^/({SECRET}|open)", "", path)
-        server.login = None if inner != path or headers["Authorization"] else "nobody:may"
+        if inner == path and not headers["Authorization"]:
+            return Answer(401, headers={"WWW-Authenticate": 'Basic realm="index"'})
         return answer(inner, headers)
 
     server.answer = guarded
@@ -145,6 +147,23 @@ def test_a_token_in_the_torch_index(gpuenv, monkeypatch):
         results += [gpuenv("install", "-r", "lock.txt", *TARGET, "--venv", "venv", "--no-verify")]
     assert [result.err for result in results if result.code or SECRET in result.out + result.err] == []
     assert (installed("venv")["torch"], leaking_files()) == ("2.5.1+cu118", [])
+
+
+@pytest.mark.parametrize(
+    ("line", "variable"),
+    [
+        ("-i {bare}/${{T}}/simple", "T"),
+        (f"-i http://me:a {SECRET}@{{bare}}/simple", "T"),
+        (f"http://me:{SECRET} a@{{bare}}/simple", "PIP_EXTRA_INDEX_URL"),
+        ("{path}/missing.txt", "PIP_CONSTRAINT"),
+    ],
+)
+def test_a_mistake_is_quoted_without_the_secret(gpuenv, private, monkeypatch, line, variable):
+    line, in_file = line.format(**private), variable == "T"
+    monkeypatch.setenv(variable, SECRET if in_file else line)
+    Path("r.txt").write_text(f"demo\n{line}" if in_file else "demo")
+    result = gpuenv("resolve", "-r", "r.txt", "-i", f"{private['host']}/open/simple", *TARGET, "--json")
+    assert (result.code in (2, 3), SECRET in result.out + result.err) == (True, False), result.err
 
 
 def test_a_checkout_does_not_hold_the_token(monkeypatch):

@@ -126,9 +126,10 @@ class Reasons:
             if any(self.query.refuses(issue.effect) and not issue.needs for issue in issues):
                 assert isinstance(misfit, Misfit)
                 message = f"each build of {subject} that could run here has a known fault"
-                return Reason(message, (misfit.reason, *self._only_pypi()), about_python=True).after(facts)
-            details = (misfit.reason,) if isinstance(misfit, Misfit) else ()
-            return Reason(f"no build of {subject} fits the other requirements", details).after(facts)
+                details = (misfit.reason, *self._only_pypi())
+                return Reason(message, details, about_python=misfit.aspect == "gpu").after(facts)
+            why = (misfit.reason,) if isinstance(misfit, Misfit) else ()
+            return Reason(f"no build of {subject} fits the other requirements", why).after(facts)
         return self._devices(subject, torches).after(facts)
 
     def _absent(self, name: str, needs: Sequence[Need]) -> Reason | None:

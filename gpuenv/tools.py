@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -68,10 +68,12 @@ def run_uv(
     cwd: Path | str | None = None,
     show_output: bool = False,
     environment: Mapping[str, str] | None = None,
+    watch: Callable[[str], None] | None = None,
 ) -> "subprocess.CompletedProcess[str]":
     """Run uv, and return its redacted output whatever its exit code.
 
     With `show_output`, uv draws on our standard error, and `stderr` is empty. `environment` adds variables.
+    `watch` gets the standard error so far each time the network time-out passes, and may raise to stop uv.
     """
     import tomlkit
 
@@ -95,22 +97,39 @@ def run_uv(
             variables |= _authority_variable(sources.cert, Path(folder))
         variables |= {"UV_CONFIG_FILE": str(config), **(environment or {})}
         try:
-            done = subprocess.run(
+            process = subprocess.Popen(
                 command,
-                input=stdin or "",
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=None if show_output else subprocess.PIPE,
                 cwd=cwd,
                 env=variables,
                 encoding="utf-8",
                 errors="replace",
-                check=False,
             )
         except OSError as error:
             raise ToolError(f"cannot run uv: {error}", hints=["install gpuenv again"]) from error
-    return subprocess.CompletedProcess(
-        command, done.returncode, redact(done.stdout), redact(done.stderr or "")
-    )
+        with process:
+            try:
+                output, log = _watched(process, stdin, watch, sources.timeout if sources and watch else None)
+            finally:
+                process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, redact(output), redact(log or ""))
+
+
+def _watched(
+    process: "subprocess.Popen[str]",
+    stdin: str | None,
+    watch: Callable[[str], None] | None,
+    seconds: float | None,
+) -> tuple[str, str]:
+    while True:
+        try:
+            return process.communicate(stdin, seconds)
+        except subprocess.TimeoutExpired as running:
+            stdin = None
+            if watch:
+                watch((running.stderr or b"").decode(errors="replace"))
 
 
 def may_download_python(variables: Mapping[str, str]) -> bool:

@@ -5,14 +5,16 @@ from collections.abc import Collection
 
 from gpuenv.errors import NetworkError
 from gpuenv.index.client import IndexClient
-from gpuenv.index.faults import CutShortError, InterceptedError, TransientError, status_error
+from gpuenv.index.faults import CutShortError, InterceptedError, TimedOutError, TransientError, status_error
 from gpuenv.index.pages import normalize
 from gpuenv.index.urls import project_page
 
-UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug"}
-"""The variable that makes uv tell what it passed over."""
+UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug,uv_client::cached_client=debug"}
+"""The variable that makes uv tell what it asked for and what it passed over."""
 
 _NO_VERSION = r"(?m)^DEBUG No compatible version found for: ([\w.-]+)"
+_PAGE_ASKED = r"(?m)^DEBUG Sending [\w ]+ request for: (\S+/([\w-]+)/)$"
+_PAGE_USED = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)"
 _BY_URL = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)\S* @ "
 _UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
 
@@ -49,6 +51,15 @@ def look_again(
             raise
         except TransientError:  # uv stops at the others itself, so it did not meet them
             continue
+
+
+def look_for_drips(client: IndexClient, log: str) -> None:
+    """Raise if a page that a running uv still waits for times out. uv's own time-out ends only silence."""
+    used = set(re.findall(_PAGE_USED, log))
+    waiting = [url for url, name in re.findall(_PAGE_ASKED, log) if name not in used]
+    for future in [client.submit(client.refresh, url) for url in waiting]:
+        if isinstance(error := future.exception(), TimedOutError):
+            raise error
 
 
 def _check_pages(client: IndexClient, name: str) -> None:

@@ -149,7 +149,7 @@ class Uv:
         return restrictions.with_formats(wheels=job.stubs, sources=job.buildable)
 
     def _run(self, job: Job, *, cached_stubs: bool = True) -> list[str]:
-        from gpuenv.index.second_look import UV_LOG, look_again
+        from gpuenv.index.second_look import UV_LOG, look_again, look_for_drips
 
         with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
             wheels = {
@@ -181,6 +181,7 @@ class Uv:
                 stdin="\n".join(job.requirements),
                 cwd=folder,
                 environment=environment | UV_LOG,
+                watch=lambda log: look_for_drips(self.client, log),
             )
             if done.returncode and cached_stubs and not all(map(Path.exists, wheels.values())):
                 return self._run(job, cached_stubs=False)  # the cache was cleared meanwhile

@@ -112,3 +112,10 @@ def test_a_workspace_member_has_the_roots_sources_and_indexes(gpuenv, project, w
     project(f'[tool.uv.workspace]\nmembers = ["member"]\n{mark}{shared}')
     member = write("project/member/pyproject.toml", own).parent.absolute()
     assert versions(resolve(gpuenv, member))["labpkg"] == "1.0"
+
+
+def test_a_date_applies_on_that_index_too(gpuenv, project, server):
+    server.json = True  # only the JSON page has upload times
+    options = ("-r", project(UV.replace(', "gamma"', "")), "--exclude-newer")
+    assert versions(resolve(gpuenv, *options, "2030"))["labpkg"] == "1.0"
+    assert resolve(gpuenv, *options, "2020").code == 1

@@ -7,7 +7,7 @@ import pytest
 
 from gpuenv import cache_upkeep
 from gpuenv.errors import NetworkError
-from tests.support.servers import JSON_PAGE, status, without_length
+from tests.support.servers import JSON_PAGE, status, trickle, without_length
 from tests.support.wheels import make_wheel, metadata_text
 
 NAME = "demo-1.0-py3-none-any.whl"
@@ -89,3 +89,13 @@ def test_an_answer_that_drips_for_ever_times_out(server, connect, monkeypatch, s
     server.fail_always("*", drip)
     with pytest.raises(NetworkError, match=r"no answer within 0\.2 s"):
         connect().project("demo")
+
+
+def test_a_page_that_drips_to_uv_times_out_too(gpuenv, server, demo, monkeypatch):
+    monkeypatch.setenv("UV_HTTP_TIMEOUT", "1")
+    monkeypatch.setenv("UV_HTTP_RETRIES", "0")
+    server.fail_always("/simple/a/", trickle(0.1))
+    server.add("/simple/a/", LINKS * 4, Content_Type="text/html")
+    server.publish(*make_wheel("b", "1.0"))
+    result = gpuenv("resolve", "demo", "--gpu", "none", "--index-url", server.index_url)
+    assert (result.code, "/simple/a/: no answer within 1 s" in result.err) == (3, True)

@@ -137,7 +137,8 @@ class Judge:
         restrictions, name, version = self.restrictions, package.name, public_version(package.version)
         if name in restrictions.excluded:
             yield f"{restrictions.excluded[name]} excludes it, and gpuenv leaves no dependency out"
-        if restrictions.no_deps and self.request and not package.requested:
+        is_named = self.request is None or any(wish.name == name for wish in self.request.requirements)
+        if restrictions.no_deps and not (is_named or package.requested):
             yield f"{restrictions.no_deps} allows no dependencies, and gpuenv leaves none out"
         if version and version.is_prerelease and (reason := restrictions.against_prerelease(name)):
             yield reason
@@ -186,8 +187,10 @@ class Judge:
             if not self.client.sources.offline:
                 raise
             return []  # uv has the same restrictions for what is in its cache
-        version = public_version(package.version)
-        return [file for file in files if public_version(file.version) == version]
+        version, tag = public_version(package.version), package.version.partition("+")[2]
+        return [
+            file for file in files if public_version(file.version) == version and file.version.endswith(tag)
+        ]
 
 
 def _meets(package: Package, wish: Wish) -> bool:

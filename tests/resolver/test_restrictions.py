@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import re
 import sys
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
@@ -298,3 +299,23 @@ def test_a_build_option_that_cannot_be_passed_on_stops_the_run(resolve, monkeypa
 
     assert result.code == 2
     assert "in.txt:1: gpuenv cannot pass `--config-settings`" in result.out
+
+
+def test_check_accepts_the_right_hash_of_a_tagged_build(gpuenv, indexes):
+    target = target_options(gpus=["K80"], driver="470.82")
+    lock = gpuenv("lock", "torch==2.7.1", *target).out
+    right = re.search(r"(?ms)^torch @ .*?(--hash=\S+)", lock)[1]
+    Path("in.txt").write_text(f"--extra-index-url {indexes.torch_url}/cu118\ntorch==2.7.1+cu118 {right}\n")
+
+    assert gpuenv("check", "in.txt", *target, "--json").json["problems"] == []
+
+
+def test_no_deps_admits_only_what_was_named(gpuenv, resolve, add, monkeypatch):
+    add("alpha")
+    add("top", requires=["alpha"])
+    Path("in.txt").write_text("top==1.0\nalpha==1.0\n")
+    monkeypatch.setenv("PIP_NO_DEPS", "1")
+
+    assert "alpha 1.0: PIP_NO_DEPS" in resolve("top").out
+    assert resolve("-r", "in.txt").code == 0
+    assert gpuenv("check", "in.txt", *HERE).code == 0

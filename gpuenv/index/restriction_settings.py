@@ -97,7 +97,8 @@ def _from_requirements(kind: str, wishes: tuple[Wish, ...], setting: str) -> Res
     if kind == "build-constraint":
         return Restrictions(build_constraints=wishes)
     if kind == "exclude":
-        return Restrictions(excluded={str(wish.name): setting for wish in wishes})
+        names = {str(wish.name): setting for wish in wishes}
+        return Restrictions(excluded=names, only_binary=names)  # nor may uv run its source for the metadata
     # Of an override, only the part that restricts is kept: it cannot lift a package's own limit.
     return Restrictions(constraints=wishes)
 

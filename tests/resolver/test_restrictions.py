@@ -319,3 +319,14 @@ def test_no_deps_admits_only_what_was_named(gpuenv, resolve, add, monkeypatch):
     assert "alpha 1.0: PIP_NO_DEPS" in resolve("top").out
     assert resolve("-r", "in.txt").code == 0
     assert gpuenv("check", "in.txt", *HERE).code == 0
+
+
+def test_an_excluded_source_never_runs(resolve, add, monkeypatch):
+    add("alpha", source=True)
+    add("top", requires=["alpha"])
+    configure(monkeypatch, "uv.toml", "exclude-dependencies = ['alpha']")
+
+    result = resolve("top")
+
+    assert (result.code, os.path.exists("ran")) == (1, False)
+    assert "`exclude-dependencies` in" in result.out

@@ -21,7 +21,7 @@ TYPED = {
 def shell(request, gpuenv, tmp_path, monkeypatch):
     if not (shutil.which(request.param) and shutil.which("gpuenv")):
         pytest.skip(f"needs {request.param}, and gpuenv on PATH")
-    home = tmp_path / "home"
+    home = tmp_path / ("Zoë's home" if request.param == "pwsh" else "home")
     home.mkdir()
     monkeypatch.setenv("HOME", str(home))
     monkeypatch.setenv("POWERSHELL_TELEMETRY_OPTOUT", "1")
@@ -59,18 +59,36 @@ def powershell(script):
     return done.stdout.splitlines()
 
 
-def tab(typed):
-    return f"(TabExpansion2 '{typed}' {len(typed)}).CompletionMatches.CompletionText -join ' '\n"
+def tab(typed, rest=""):
+    return f"(TabExpansion2 '{typed}{rest}' {len(typed)}).CompletionMatches.CompletionText -join ' '\n"
 
 
 @pytest.mark.parametrize("shell", ["pwsh"], indirect=True)
-def test_powershell_completes(shell):
-    lines = powershell("".join(map(tab, TYPED)))
+def test_powershell_completes_and_leaves_no_trace(shell):
+    script = "".join(map(tab, TYPED))
+    script += tab("1; gpuenv lock --platform mac", " --gpu T4") + tab("gpuenv lock --platform=mac")
+    script += tab("gpuenv lock --platform ", " --gpu T4") + "$Error.Count; gpuenv check --help"
 
-    assert [line.removeprefix("./") for line in lines] == list(TYPED.values())
+    lines = [line.removeprefix("./") for line in powershell(script)]
+
+    assert lines[:6] == [*TYPED.values(), "macos-arm64", "--platform=macos-arm64"]
+    assert "linux-x86_64" in lines[6].split()
+    assert lines[7] == "0"
+    assert lines[8].startswith("Usage: gpuenv check")
 
 
-@pytest.mark.parametrize(("script", "message"), [(None, "No such file"), ("exit 1", "exit status 1")])
+@pytest.mark.parametrize("shell", ["pwsh"], indirect=True)
+def test_a_powershell_profile_keeps_its_text_and_gains_one_line(shell, gpuenv):
+    [profile] = Path.home().rglob("*profile.ps1")
+    profile.write_text("$mine = 7", encoding="utf-16")
+
+    assert [gpuenv("--install-completion", name).code for name in ("powershell", "pwsh")] == [0, 0]
+
+    assert len(profile.read_text(encoding="utf-16").splitlines()) == 2
+    assert powershell("$mine\n" + tab("gpuenv res")) == ["7", "resolve"]
+
+
+@pytest.mark.parametrize(("script", "message"), [(None, "is not on PATH"), ("exit 1", "did not say where")])
 def test_a_powershell_that_does_not_run_is_named(script, message, gpuenv, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     if script:
@@ -84,5 +102,5 @@ def test_a_powershell_that_does_not_run_is_named(script, message, gpuenv, tmp_pa
 
 def test_the_script_is_for_the_named_shell(gpuenv):
     assert gpuenv("--show-completion", "zsh").out.startswith("#compdef gpuenv")
-    assert "Register-ArgumentCompleter" in gpuenv("--show-completion", "pwsh").out
+    assert gpuenv("--show-completion", "pwsh").out.startswith("Register-ArgumentCompleter")
     assert gpuenv("--show-completion", "csh").code == 2

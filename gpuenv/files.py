@@ -11,23 +11,19 @@ from gpuenv.errors import InputError, ToolError
 
 MAX_INPUT_BYTES = 64 * 2**20
 
-# Most likely first. Left to its own ranking, charset_normalizer misreads short files, even in valid UTF-8.
-_NARROW_ENCODINGS = ["ascii", "utf_8", "cp1252"]
-_WIDE_ENCODINGS = ["utf_32", "utf_16", "utf_16_le", "utf_16_be"]
+# In order of preference: the library's own ranking takes a short UTF-8 file with an emoji for Windows-1252.
+_ENCODINGS = ["ascii", "utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le"]
 
 
 def decode_text(data: bytes, origin: object = "the file") -> str:
     """Return the text of a file that a person saved as UTF-8, UTF-16, UTF-32 or Windows-1252."""
     from charset_normalizer import from_bytes
 
-    encodings = _WIDE_ENCODINGS if b"\0" in data else _NARROW_ENCODINGS
-    matches = from_bytes(data, cp_isolation=encodings, threshold=math.inf, preemptive_behaviour=False)
-    # The wrong byte order also decodes, but leaves no line ends.
-    texts = [str(match) for match in sorted(matches, key=lambda match: encodings.index(match.encoding))]
-    texts.sort(key=lambda text: "\n" not in text and "\r" not in text)
-    if not texts:
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not matches:
         raise InputError(f"{origin} is not a text file in a known encoding", hints=["save it as UTF-8"])
-    return clean_text(texts[0])
+    best = min(matches, key=lambda match: ("\0" in str(match), _ENCODINGS.index(match.encoding)))
+    return clean_text(str(best))
 
 
 def clean_text(text: str) -> str:

@@ -244,7 +244,7 @@ def test_a_marker_that_cannot_be_evaluated_is_bad_input(read, wish, marker):
     [
         ("# \u043f\u0440\u0438\u0432\u0435\u0442\ntorch\xa0==2\n", "utf-8"),
         ("# coding: latin-1\ntorch==2  # \xe9\n", "utf-8"),
-        ("torch\xa0==2\n", "cp1252"),
+        ("torch\xa0==2.1.0\nnumpy\n", "cp1252"),
         ("torch==2  # b\xfcro \u2013 2 \xd7 P40\n", "cp1252"),
         ("torch  # \U0001f680\n", "utf-8"),
         ("torch==2\n", "utf-32"),

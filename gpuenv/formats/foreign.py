@@ -18,6 +18,7 @@ from gpuenv.formats.wishes import exact_version
 from gpuenv.index.builds import FAMILY, Build
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companions import admits, load_companions
+from gpuenv.index.known_issues import Effect, Setting, has_issues, judge
 from gpuenv.index.variants import is_variant, public_version, variant_in_label
 from gpuenv.plan import Package, Problem
 from gpuenv.request import Location, Wish
@@ -58,8 +59,8 @@ class PipChoice:
         torch = self._torch()
         self.packages = list(filter(None, [torch, *(self._package(name, torch) for name in others)]))
         self._compare_pages(torch)
-        if torch and not reading.from_conda:
-            self._add_unpinned_numpy()
+        if not reading.from_conda:
+            self._add_those_with_issues(torch)
         for reason, names in (entry for entry in self._unchecked.items() if entry[1]):
             rest = [f"{len(names) - _MOST_NAMES_SHOWN} more"] if len(names) > _MOST_NAMES_SHOWN else []
             self.warnings.append(f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}")
@@ -162,16 +163,33 @@ class PipChoice:
         reading = self._reading
         return release.listed and not (reading.from_conda or reading.torch_urls or reading.companion_pages)
 
-    def _add_unpinned_numpy(self) -> None:
-        """Old releases of torch do not declare that they need numpy 1, so pip gives them numpy 2."""
-        limits = [r.requires["numpy"] for r in self._releases.values() if "numpy" in r.requires]
-        if self._pin("numpy") or self._location("numpy") or not (limits or self._wishes.get("numpy")):
+    def _add_those_with_issues(self, torch: Package | None) -> None:
+        """Add the releases that pip would take of the unpinned packages that a known issue involves."""
+        for name in list(self._unchecked["not pinned"]):
+            if has_issues(name, self._releases[name].version or ""):
+                self._add_unpinned(name)
+        limited = {"numpy"} if torch else set()
+        for package in self.packages:
+            version = public_version(package.version)
+            for issue in judge(package.name, version, Setting(self._target.platform)) if version else ():
+                if (
+                    issue.needs
+                    and issue.effect is Effect.FAILS
+                    and not self._companions.find(issue.needs.name)
+                ):
+                    limited.add(issue.needs.name)
+        for name in sorted(limited):
+            self._add_unpinned(name)
+
+    def _add_unpinned(self, name: str) -> None:
+        limits = [r.requires[name] for r in self._releases.values() if name in r.requires]
+        if self._pin(name) or self._location(name) or not (limits or self._wishes.get(name)):
             return
-        allowed = reduce(SpecifierSet.__and__, limits, self._specifier("numpy"))
-        if version := self._view.release("numpy", allowed).version:
-            self.packages.append(Package("numpy", version))
-            self._unchecked["not pinned"] = [n for n in self._unchecked["not pinned"] if n != "numpy"]
-            self.warnings.append(f"numpy is not pinned: checked {version}, {_TODAY}")
+        allowed = reduce(SpecifierSet.__and__, limits, self._specifier(name))
+        if version := self._view.release(name, allowed).version:
+            self.packages.append(Package(name, version))
+            self._unchecked["not pinned"] = [n for n in self._unchecked["not pinned"] if n != name]
+            self.warnings.append(f"{name} is not pinned: checked {version}, {_TODAY}")
 
     def _compare_runtime(self, build: Build) -> None:
         """pip refuses a file whose `nvidia-*` or triton pins were frozen beside another build of torch."""

@@ -15,8 +15,10 @@ from gpuenv.formats.reading import Reading
 from gpuenv.index.builds import FAMILY, Build, Project
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
+from gpuenv.index.known_issues import limited_packages
 from gpuenv.index.model import TORCH_INDEX, Metadata
 from gpuenv.index.shipped import shipped_tables
+from gpuenv.resolver.context import Host
 from gpuenv.tags import marker_environment, wheel_tag_ranks
 from gpuenv.target import Target
 
@@ -47,6 +49,7 @@ class PipView:
     def __init__(self, reading: Reading, target: Target, client: IndexClient) -> None:
         self._reading, self._platform, self._client = reading, target.platform, client
         self._catalog = Catalog(client, target.platform)
+        self._host = Host(target)
         self._ranks = wheel_tag_ranks(target.python, target.platform, target.glibc)
         self.environment = {**marker_environment(target.python, target.platform), "extra": ""}
 
@@ -92,7 +95,8 @@ class PipView:
             )
         try:
             listed = self._client.project(name)
-            files = list(public.filter(listed, key=lambda file: file.version))
+            usable = (file for file in listed if self._host.has_python(file.requires_python))
+            files = list(public.filter(usable, key=lambda file: file.version))
             wheels = [file for file in files if file.rank(self._ranks) is not None]
             if not wheels:
                 return Release(any(not file.is_wheel for file in files), listed=bool(listed))
@@ -110,7 +114,8 @@ class PipView:
         """The limits on the packages that decide whether torch works, without local tags."""
         limits: dict[str, SpecifierSet] = {}
         for requirement in expand(package, metadata.requires_dist, extras, self.environment):
-            if (name := requirement.name).startswith(("torch", "numpy", *GPU_RUNTIME)):
+            name = requirement.name
+            if name.startswith(("torch", *GPU_RUNTIME)) or name in limited_packages():
                 limits[name] = limits.get(name, SpecifierSet()) & _public(requirement.specifier)
         return limits
 

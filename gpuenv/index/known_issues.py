@@ -88,8 +88,18 @@ def _by_package() -> dict[str, list[tuple[SpecifierSet, Row]]]:
     return found
 
 
-def has_issues(package: str) -> bool:
-    return package in _by_package()
+def has_issues(package: str, label: str) -> bool:
+    """Whether any row is about this release, so that its metadata is worth reading."""
+    rows = _by_package().get(package, ())
+    version = public_version(label) if rows else None
+    return version is not None and any(releases.contains(version, prereleases=True) for releases, _ in rows)
+
+
+@cache
+def limited_packages() -> frozenset[str]:
+    """Return the packages of which some release is known to make another package fail."""
+    rows = (row for row in _rows()["issue"] if "needs" in row and Effect(row["effect"]) is Effect.FAILS)
+    return frozenset(Requirement(row["needs"]).name for row in rows)
 
 
 def judge(

@@ -81,7 +81,7 @@ def _caps_for(
     torch: Installed, plan: Plan, request: Request, env: Environment, resolve: Resolve
 ) -> list[Wish]:
     """Return limits on the new packages that would fail beside this torch, though they do not require it."""
-    watched = [p for p in plan.packages if has_issues(p.name) and not p.location]
+    watched = [p for p in plan.packages if has_issues(p.name, p.version) and not p.location]
     arriving = find_changes(plan, env).names if watched else ()
     watched = [package for package in watched if package.name in arriving]
     if not watched:

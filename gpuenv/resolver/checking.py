@@ -95,7 +95,7 @@ class _Check:
                     self._follower(package, torch)
                 elif name and name != "torch":
                     self._companion(package, torch)
-                elif has_issues(package.name):
+                elif has_issues(package.name, package.version):
                     self._on_import(package)
             except NetworkError as error:
                 if not self.context.client.sources.offline:
@@ -159,7 +159,8 @@ class _Check:
     def _issue(self, issue: Issue, torch: Build | None) -> None:
         devices = self.target.devices
         mended = self.mends and issue.effect is Effect.MENDABLE
-        if not mended:
+        about_stack = torch or (issue.needs and self.context.stack_name(issue.needs.name))
+        if about_stack and not mended:
             self.runs += issue_verdicts([issue], devices)
         if mended or issue.effect in (Effect.PARTIAL, Effect.NOTE):
             self.warnings.append(issue_warning(issue, torch, devices))

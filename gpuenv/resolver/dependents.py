@@ -56,7 +56,7 @@ def issues_of(
     context: Context, host: Host, name: str, file: DistFile, beside: Mapping[str, str] | None = None
 ) -> list[Issue]:
     """Return the known issues of an ordinary package's wheel."""
-    if not (has_issues(name) and file.is_wheel):
+    if not (has_issues(name, file.version) and file.is_wheel):
         return []
     lines = context.client.metadata(file).requires_dist
     return judge(name, Version(file.version), Setting(host.platform), requires=lines, beside=beside)
@@ -103,7 +103,7 @@ class Dependents:
         }
         found = {name: future.result() for name, future in pending.items()}
         for name, node in tree.items():
-            file = self._file(name, node) if has_issues(name) and name not in job.stubs else None
+            file = self._file_with_issues(name, node, job)
             needs = checked_on_import(self.context, self.host, name, file) if file else []
             if checked := [need for need in needs if need.name in tree]:
                 found[name] = [*found.get(name, ()), *checked]
@@ -112,8 +112,14 @@ class Dependents:
     def issues(self, tree: Tree, job: Job, versions: Mapping[str, str]) -> Iterator[Issue]:
         """Yield the known issues of the ordinary packages, beside those `versions`."""
         for name, node in tree.items():
-            if has_issues(name) and name not in job.stubs and (file := self._file(name, node)):
+            if file := self._file_with_issues(name, node, job):
                 yield from issues_of(self.context, self.host, name, file, versions)
+
+    def _file_with_issues(self, name: str, node: Node, job: Job) -> DistFile | None:
+        if name in job.stubs:
+            return None
+        file = self._file(name, node) if node.location or has_issues(name, node.version) else None
+        return file if file and has_issues(name, file.version) else None
 
     def _file(self, name: str, node: Node) -> DistFile | None:
         if node.location:

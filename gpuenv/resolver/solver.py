@@ -82,6 +82,8 @@ class Solver:
         self.held_back: dict[str, list[Need]] = {}
         self.waived: set[Need] = set()
         """Limits that a package only checks on import, and that nothing could meet."""
+        self.averted: list[Issue] = []
+        """Known issues between ordinary packages, whose limits uv is given."""
         self.departed: set[str] = set()
         self.swinging: set[str] = set()
         self.tree: Tree = {}
@@ -118,8 +120,10 @@ class Solver:
                 issues = self._torch_issues(query, stack)
                 return Solution(demand, query, stack, None, warnings=(warning,), issues=issues)
             if not self._learn_from_tree(job, demand, stack):
-                warnings = (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
                 issues = self._issues(job, stack)
+                if self._learn_from_issues(issues, query):
+                    continue
+                warnings = (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
                 requires = self.dependents.requires
                 return Solution(demand, query, stack, self.tree, self.held_back, warnings, issues, requires)
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
@@ -157,6 +161,7 @@ class Solver:
             *runtime.still_wanted([wish for wish, required in demand.runtime.items() if required], stack),
         ]
         constraints = [requirement_line(wish._replace(extras=())) for wish in demand.constraints]
+        constraints += [str(issue.needs) for issue in self.averted]
         constraints += [
             name + ",".join(f"!={v}" for v in versions) for name, versions in self.excluded.items()
         ]
@@ -226,6 +231,11 @@ class Solver:
         for name, needs in self.held_back.items():
             if failure.mentions(name):
                 raise Conflict(self, self._query(demand, {**self.limits, name: needs}))
+        causes = [
+            str(i._replace(found=None)) for i in self.averted if i.needs and failure.mentions(i.needs.name)
+        ]
+        if causes:
+            failure = UvFailure(failure.message, details=[*causes, *failure.details])
         raise Conflict(self, query, failure)
 
     def _clashing_alike(self, pick: Pick, picks: list[Pick], query: Query) -> Iterator[Version | None]:
@@ -300,6 +310,17 @@ class Solver:
             raise Conflict(self, self._query(demand, {**limits, name: needs}))
         self.waived |= bearable
         return True
+
+    def _learn_from_issues(self, issues: Iterable[Issue], query: Query) -> bool:
+        """Return whether an ordinary package turned out to need a limit on another."""
+        new = [
+            issue
+            for issue in issues
+            if issue.needs and not self.context.stack_name(issue.needs.name)
+            if query.refuses(issue.effect) and issue not in self.averted
+        ]
+        self.averted += new
+        return bool(new)
 
     def _torch_issues(self, query: Query, stack: Stack | None) -> tuple[Issue, ...]:
         """Return those that are certain before uv has chosen the ordinary packages."""

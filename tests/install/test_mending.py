@@ -125,3 +125,19 @@ def test_an_older_torch_is_not_put_under_an_installed_transformers(run, env, tra
     run("install", "torch", "transformers")
     assert "transformers 4.57.1 needs torch>=2.2" in run("install", "torch==1.13.1", code=1).err
     assert versions(env)["torch"] == "2.6.0+cpu"
+
+
+def test_check_judges_the_dependency_that_pip_would_add(run, links):
+    write_wheel(links, "tensorboard", "2.3.0", requires=["protobuf>=3.6"])
+    for version in ("3.20.3", "5.29.6"):
+        write_wheel(links, "protobuf", version)
+    Path("paper.txt").write_text("tensorboard==2.3.0\n")
+    (problem,) = run("check", "paper.txt", "--json", code=1).json["problems"]
+    assert (problem["package"], problem["fix"]) == ("protobuf", "pin `protobuf<4`")
+    Path("paper.txt").write_text("tensorboard==2.3.0\nprotobuf<4\n")
+    run("check", "paper.txt")
+
+
+def test_check_judges_the_transformers_that_pip_would_take(run, transformers):
+    Path("paper.txt").write_text("torch==1.13.1+cpu\ntransformers\n")
+    assert "transformers 4.57.1 needs torch>=2.2" in run("check", "paper.txt", code=1).out

@@ -166,7 +166,7 @@ def check_known_issues(case: Case) -> Results:
     setting = Setting.of(case.target)._replace(platform=case.platform, cuda=cuda)
     versions = {name: _release(package) for name, package in inventory.packages.items()}
     for name, package in inventory.packages.items():
-        if has_issues(name) and versions[name]:
+        if has_issues(name, versions[name]):
             for issue in judge(
                 name, Version(versions[name]), setting, requires=package.requires, beside=versions
             ):

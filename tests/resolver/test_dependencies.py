@@ -113,6 +113,19 @@ def test_a_package_that_is_held_back_and_then_joins_the_stack(resolve, publish):
     assert resolve("quant", **A100).versions["quant"] == "1"
 
 
+def test_a_limit_on_a_nightlys_triton_is_kept(resolve, publish):
+    nightly = {"variant": "nightly/cu132"}
+    lines = ["pytorch-triton==3.9.0+git1"]
+    publish("torch", "2.17.0.dev20261220+cu132", code="8.0", abi="", requires=lines, **nightly)
+    publish("pytorch-triton", "3.9.0+git1", **nightly)
+    publish("kernels", "1", requires=["pytorch-triton>=3"])
+    publish("kernels", "2", requires=["pytorch-triton>=4"])
+    assert (
+        resolve("torch", "kernels", "--channel", "nightly", gpus=["A100"], driver="595").versions["kernels"]
+        == "1"
+    )
+
+
 def test_clearing_the_cache_does_not_stop_a_resolution(resolve, monkeypatch):
     def after_clearing(*arguments, **options):
         cache_upkeep.clear()

@@ -119,6 +119,9 @@ def test_a_submodule_that_wants_an_ssh_key_is_fetched_over_https(
     assert (complete_tree(pin_location(Location("git", URL), client), client) / "third party/k.cuh").is_file()
 
 
+@pytest.mark.skipif(
+    "http" not in os.environ.get("GIT_ALLOW_PROTOCOL", "http").split(":"), reason="git may not use HTTP here"
+)
 def test_a_repositorys_password_reaches_the_server_and_not_the_cache(repository, client, server):
     git(repository, "update-server-info")
     for path in filter(Path.is_file, (repository / ".git").rglob("*")):

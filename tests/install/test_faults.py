@@ -189,7 +189,7 @@ def test_a_full_disk_changes_nothing(gpuenv, server, tmp_path, installer):
         (disk / "lock.txt").write_text("tool==1\n")
         with contextlib.suppress(OSError):
             (disk / "filler").write_bytes(bytes(2**20))
-        assert gpuenv("lock", "tool==2", "--gpu", "none", "-o", disk / "lock.txt").code == 3
+        assert gpuenv("lock", "tool==2", "--gpu", "none", "-o", disk / "lock.txt", "--force").code == 3
         assert install(gpuenv, "--venv", disk / "new", "--python", env.prefix).code == 3
         assert (sorted(os.listdir(disk)), (disk / "lock.txt").read_text()) == (
             ["env", "filler", "lock.txt"],

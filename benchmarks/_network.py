@@ -11,7 +11,7 @@ import requests
 
 from benchmarks._harness import UV
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import TORCH_INDEX, Sources
+from gpuenv.settings.model import TORCH_INDEX, Sources
 
 PYPI = Sources().index_url
 PYPI_HOSTS = {urlsplit(url).netloc for url in (PYPI, IndexClient(Sources()).project("pip")[0].url)}

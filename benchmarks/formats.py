@@ -7,14 +7,14 @@ from functools import partial
 from pathlib import Path
 
 from benchmarks._harness import print_table
-from gpuenv.formats.draft import Draft
-from gpuenv.formats.inputs import read_inputs
-from gpuenv.formats.lockfile import read_lock
-from gpuenv.formats.writers import requirements_text
+from gpuenv.formats.read.inputs import read_inputs
+from gpuenv.formats.read.lockfile import read_lock
+from gpuenv.formats.write.draft import Draft
+from gpuenv.formats.write.requirements import requirements_text
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.plan import Package, Plan
-from gpuenv.target import Machine, Platform, PythonVersion, Target
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
+from gpuenv.settings.model import Sources
 
 SIZES = (300, 3000)
 HASHES = tuple(f"sha256:{number:064x}" for number in range(20))

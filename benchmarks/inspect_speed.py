@@ -9,9 +9,9 @@ from pathlib import Path
 
 from benchmarks._harness import GPUENV, environment, print_table, print_targets, timed
 from gpuenv.binaries.records import MeasuredWheels
-from gpuenv.binaries.remote import WheelReader
 from gpuenv.index.client import IndexClient
-from gpuenv.index.settings import load_sources
+from gpuenv.index.remote_wheels import WheelReader
+from gpuenv.settings.indexes import load_sources
 
 TORCH = "2.14.1"
 TARGET = ["--gpu", "8.6", "--driver", "580"]

@@ -14,9 +14,9 @@ from benchmarks._harness import GPUENV, PYTHON, Run, environment, print_table, t
 from benchmarks.fleet import FORMS, fleet_text
 from benchmarks.formats import measure
 from benchmarks.net import torch_like_page
-from gpuenv.files import MAX_INPUT_BYTES
-from gpuenv.formats.inputs import MAX_FILES, MAX_INCLUDE_DEPTH, read_inputs
-from gpuenv.formats.reading import MAX_REQUIREMENTS
+from gpuenv.base.files import MAX_INPUT_BYTES
+from gpuenv.formats.read.collector import MAX_REQUIREMENTS
+from gpuenv.formats.read.inputs import MAX_FILES, MAX_INCLUDE_DEPTH, read_inputs
 from gpuenv.hardware.description import MAX_MACHINES
 from gpuenv.index.pages import MAX_PAGE_BYTES
 from tests.support.servers import serve

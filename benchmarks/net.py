@@ -14,8 +14,8 @@ from pathlib import Path
 from unittest import mock
 
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
 from gpuenv.index.pages import parse_page
+from gpuenv.settings.model import Sources
 from tests.support.servers import serve
 
 USUAL_LINKS = 3000

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import typer
 
+from gpuenv.base.text import command_line
 from gpuenv.cli.app import build_app
 from gpuenv.cli.main import COMMANDS
-from gpuenv.text import command_line
 
 DOCS = Path(__file__).parent
 MARK = "<!-- The rest is written by docs/generate.py. -->\n"

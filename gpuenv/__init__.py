@@ -5,7 +5,14 @@ from gpuenv._version import __version__
 TYPE_CHECKING = False  # `typing` is slow to import, and Ctrl-C cannot be caught yet
 if TYPE_CHECKING:
     from gpuenv.api import Gpu, Machine, Package, Plan, detect, resolve
-    from gpuenv.errors import GpuenvError, InputError, NetworkError, NoSolutionError, ProblemError, ToolError
+    from gpuenv.base.errors import (
+        GpuenvError,
+        InputError,
+        NetworkError,
+        NoSolutionError,
+        ProblemError,
+        ToolError,
+    )
 
 __all__ = [
     "Gpu",
@@ -31,4 +38,4 @@ if not TYPE_CHECKING:
             raise AttributeError(f"module 'gpuenv' has no attribute {name!r}")
         from importlib import import_module
 
-        return getattr(import_module("gpuenv.errors" if name.endswith("Error") else "gpuenv.api"), name)
+        return getattr(import_module("gpuenv.base.errors" if name.endswith("Error") else "gpuenv.api"), name)

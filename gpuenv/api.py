@@ -9,17 +9,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from gpuenv import plan as internal
-from gpuenv import target
-from gpuenv.errors import GpuenvError, InputError, from_os_error
-from gpuenv.formats.inputs import parse_variant, read_inputs
+from gpuenv.base.errors import GpuenvError, InputError, from_os_error
+from gpuenv.base.masking import mask, mask_json
+from gpuenv.base.reporting import Reporter
+from gpuenv.environment.discovery import find_environment
+from gpuenv.formats.read.inputs import parse_variant, read_inputs
 from gpuenv.hardware.selection import Selection, find_machines, parse_python
 from gpuenv.index.client import IndexClient
-from gpuenv.index.settings import load_sources
-from gpuenv.install.environment import find_environment
-from gpuenv.masking import mask, mask_json
-from gpuenv.reporting import Reporter
-from gpuenv.resolver import resolve_request
+from gpuenv.model import plan as internal
+from gpuenv.model import target
+from gpuenv.resolver.core import resolve_request
+from gpuenv.settings.indexes import load_sources
 
 StrPath = str | os.PathLike[str]
 

@@ -1,1 +1,1 @@
-"""What a file really holds: ELF and PE libraries, CUDA fatbins, and local and remote wheels."""
+"""Reads ELF and PE libraries, CUDA fatbins and wheels, without loading them."""

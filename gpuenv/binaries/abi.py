@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
-from gpuenv.binaries.model import TorchAbi
+from gpuenv.model.binaries import TorchAbi
 
 # Itanium and MSVC spellings of torch's namespaces.
 _TORCH_CXX = re.compile(

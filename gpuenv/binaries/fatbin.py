@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 from gpuenv.binaries.compression import lz4_start, zstd_start
 from gpuenv.binaries.content import Content, FormatError
-from gpuenv.binaries.model import Unit
 from gpuenv.compat import Arch, Capability, CudaVersion, GpuCode
+from gpuenv.model.binaries import Unit
 
 MAX_ENTRIES = 1_000_000
 MAX_KINDS_OF_UNIT = 1000

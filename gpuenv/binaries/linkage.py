@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
-from gpuenv.binaries.model import Library, Linkage, TorchAbi
-from gpuenv.binaries.roles import Need, cuda_tags, listed_role
+from gpuenv.data.roles import Need, cuda_tags, listed_role
+from gpuenv.model.binaries import Library, Linkage, TorchAbi
 
 
 def essential_paths(paths: Collection[str]) -> list[str]:

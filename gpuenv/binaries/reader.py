@@ -13,11 +13,11 @@ from itertools import chain
 from pathlib import Path
 from typing import BinaryIO
 
+from gpuenv.base.errors import InputError
 from gpuenv.binaries import abi, elf, fatbin, pe
 from gpuenv.binaries.content import Content, FormatError, NoMagicError
-from gpuenv.binaries.model import DamagedFileError, Library, NotABinaryError, Unit
 from gpuenv.compat import GpuCode
-from gpuenv.errors import InputError
+from gpuenv.model.binaries import DamagedFileError, Library, NotABinaryError, Unit
 
 _LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")

@@ -9,12 +9,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from gpuenv.base.files import write_atomic
 from gpuenv.binaries.abi import cuda_major_of
-from gpuenv.binaries.model import Library, Linkage, Unit
 from gpuenv.compat import CudaVersion, GpuCode
-from gpuenv.data import DATA_DIR
-from gpuenv.files import write_atomic
-from gpuenv.index.model import DistFile
+from gpuenv.data.tables import DATA_DIR
+from gpuenv.model.binaries import Library, Linkage, Unit
+from gpuenv.model.links import DistFile
 
 MEASURED_DIR = DATA_DIR / "measured_wheels"
 

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpuenv.binaries.abi import cuda_major_of
-from gpuenv.binaries.model import Library, Unit, Verdict
-from gpuenv.binaries.roles import Units
 from gpuenv.compat import Capability, CudaVersion, Driver, GpuCode, Runs, judge
 from gpuenv.compat.kernels import driver_obstacle
+from gpuenv.data.roles import Units
+from gpuenv.model.binaries import Library, Unit, Verdict
 
 # A mistake leaves two kinds of unit, seldom three. This many kinds, in this many units, are a design.
 _KINDS_BY_DESIGN, _UNITS_BY_DESIGN = 3, 10

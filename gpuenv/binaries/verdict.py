@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 
 from packaging.version import InvalidVersion, Version
 
-from gpuenv.binaries.model import Library, Verdict
-from gpuenv.binaries.roles import CudaTag, Need, arch_family, cuda_tags, listed_role, short_paths
+from gpuenv.base.text import listing
 from gpuenv.binaries.units import best, covers, is_specialised, judge_units, widest, worst
 from gpuenv.compat import Capability, CudaVersion, Driver, Runs
-from gpuenv.text import listing
+from gpuenv.data.roles import CudaTag, Need, arch_family, cuda_tags, listed_role, short_paths
+from gpuenv.model.binaries import Library, Verdict
 
 __all__ = ["Verdict", "judge_package"]
 

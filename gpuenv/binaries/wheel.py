@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
+from gpuenv.base.reporting import SILENT, Reporter
+from gpuenv.base.tasks import submit
 from gpuenv.binaries.archive import Member, Seekable, Stream, list_members, member_span
 from gpuenv.binaries.content import Content
-from gpuenv.binaries.model import Library
 from gpuenv.binaries.reader import blaming, is_binary, is_library_name, open_file, parse_library
-from gpuenv.index.tasks import submit
-from gpuenv.reporting import SILENT, Reporter
+from gpuenv.model.binaries import Library
 
 Parser = Callable[[str, Content], Library]
 

@@ -15,10 +15,10 @@ from typing import Annotated, Any, cast
 
 import typer
 
-from gpuenv import masking
 from gpuenv._version import __version__
+from gpuenv.base import masking
+from gpuenv.base.errors import GpuenvError, InputError, from_os_error
 from gpuenv.cli.output import print_error
-from gpuenv.errors import GpuenvError, InputError, from_os_error
 
 
 class _Interrupted(GpuenvError):

@@ -6,11 +6,11 @@ from typing import Annotated
 
 import typer
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import command_line, printable
 from gpuenv.cli.output import OutputOptions, print_json
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import InputError
-from gpuenv.text import command_line, printable
 
 
 def command(
@@ -44,9 +44,11 @@ def command(
     ] = None,
 ) -> None:
     """Compile a wheel for the target's GPUs, against the torch in an environment."""
-    from gpuenv.build import by_hand, on_request, shells
+    from gpuenv.builder import shells
+    from gpuenv.builder.print_env import settings_for
+    from gpuenv.environment.discovery import find_environment
     from gpuenv.index.client import IndexClient
-    from gpuenv.install.environment import find_environment
+    from gpuenv.operations import build
 
     if shell and not print_env:
         raise InputError("`--shell` goes with `--print-env`", hints=["add that, or leave `--shell` out"])
@@ -57,18 +59,18 @@ def command(
     syntax = shells.shell_named(
         shell or shells.login_shell(os.environ.get("SHELL", ""), windows=os.name == "nt")
     )
-    wish = on_request.read_wish(source) if source else None
+    wish = build.read_wish(source) if source else None
     env = find_environment(python)
     target = target_options.target(output.reporter, env.python)
     client = IndexClient(source_options.sources(), output.reporter)
     if wish and not print_env:
-        built = on_request.build_into(wheel_dir, wish, env, target, client)
+        built = build.build_into(wheel_dir, wish, env, target, client)
         if output.json:
             print_json(built._asdict() | {"wheel": str(built.wheel)})
         else:
             print(printable(str(built.wheel)))
         return
-    settings = by_hand.settings_for(wish and on_request.name_of(wish, client), env, target, client)
+    settings = settings_for(wish and build.name_of(wish, client), env, target, client)
     if output.json:
         print_json(settings._asdict())
         return

@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.cli.output import OutputOptions, print_json, print_table, say
 from gpuenv.cli.source_options import SourceOptions
-from gpuenv.errors import InputError, NetworkError
 
 if TYPE_CHECKING:
-    from gpuenv.cache_upkeep import Usage
+    from gpuenv.operations.cache import Usage
 
 _ACTIONS = ["show", "dir", "refresh", "clear"]
 
@@ -37,7 +37,8 @@ def command(
 
     `refresh` asks again for every cached index page; the source options give it passwords and mirrors.
     """
-    from gpuenv import cache, cache_upkeep
+    from gpuenv.base import cache
+    from gpuenv.operations import cache as upkeep
 
     if action not in _ACTIONS:
         raise InputError(f"`{action}` is not a cache action", hints=["use show, dir, refresh or clear"])
@@ -51,7 +52,7 @@ def command(
     elif action == "refresh":
         _refresh(folder, sources, output)
     elif action == "clear":
-        _report_cleared(folder, cache_upkeep.clear(parts or ()), output)
+        _report_cleared(folder, upkeep.clear(parts or ()), output)
     elif output.json:
         print_json({"path": folder})
     else:
@@ -63,11 +64,11 @@ def _usage_json(usages: dict[str, "Usage"]) -> dict[str, dict[str, int]]:
 
 
 def _show(folder: str, output: OutputOptions) -> None:
-    from gpuenv import cache_upkeep
-    from gpuenv.index.faults import size_text
+    from gpuenv.net.faults import size_text
+    from gpuenv.operations import cache as upkeep
 
-    usages = {part: cache_upkeep.usage(part) for part in cache_upkeep.PARTS}
-    wheels = cache_upkeep.built_wheels()
+    usages = {part: upkeep.usage(part) for part in upkeep.PARTS}
+    wheels = upkeep.built_wheels()
     if output.json:
         print_json({"path": folder, "parts": _usage_json(usages), "wheels": [str(path) for path in wheels]})
         return
@@ -79,10 +80,10 @@ def _show(folder: str, output: OutputOptions) -> None:
 
 
 def _refresh(folder: str, sources: SourceOptions, output: OutputOptions) -> None:
-    from gpuenv import cache_upkeep
     from gpuenv.index.client import IndexClient
+    from gpuenv.operations import cache as upkeep
 
-    pages, errors = cache_upkeep.refresh(IndexClient(sources.sources(), output.reporter))
+    pages, errors = upkeep.refresh(IndexClient(sources.sources(), output.reporter))
     if errors:
         raise NetworkError(
             f"{len(errors)} of {pages + len(errors)} cached pages could not be refreshed",
@@ -96,7 +97,7 @@ def _refresh(folder: str, sources: SourceOptions, output: OutputOptions) -> None
 
 
 def _report_cleared(folder: str, removed: dict[str, "Usage"], output: OutputOptions) -> None:
-    from gpuenv.index.faults import size_text
+    from gpuenv.net.faults import size_text
 
     if output.json:
         print_json({"path": folder, "removed": _usage_json(removed)})

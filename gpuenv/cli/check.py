@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from gpuenv.base.text import listing
 from gpuenv.cli.output import OutputOptions
 from gpuenv.cli.problem_view import show_problems
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.text import listing
 
 
 def command(
@@ -24,8 +24,8 @@ def command(
     ] = False,
 ) -> int:
     """Say whether a requirements or lock file runs on the target."""
-    from gpuenv.formats.checking import check_file, read_pinned_file
     from gpuenv.index.client import IndexClient
+    from gpuenv.operations.check.run import check_file, read_pinned_file
 
     pinned = read_pinned_file(file, source_options.sources())
     target = target_options.target(output.reporter, pinned.python)

@@ -8,9 +8,9 @@ from typing import Any
 
 from typer import completion
 
+from gpuenv.base.errors import InputError, ToolError
+from gpuenv.base.files import decode_text, write_atomic
 from gpuenv.cli.output import say
-from gpuenv.errors import InputError, ToolError
-from gpuenv.files import decode_text, write_atomic
 
 POWERSHELLS = ("powershell", "pwsh")
 SHELLS = ("bash", "zsh", "fish", *POWERSHELLS)

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpuenv.base.errors import InputError
 from gpuenv.cli.output import OutputOptions, print_json, print_table, say
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import InputError
 
 if TYPE_CHECKING:
-    from gpuenv.target import Machine
+    from gpuenv.model.target import Machine
 
 
 def _rows(machines: Sequence["Machine"]) -> list[tuple[str, str]]:
-    from gpuenv.hardware.fleet import describe_gpus, describe_group
+    from gpuenv.model.fleet import describe_gpus, describe_group
 
     machine, driver = machines[0], machines[0].driver
     # Machines of one kind can differ in how many cards they have.
@@ -33,7 +33,7 @@ def _rows(machines: Sequence["Machine"]) -> list[tuple[str, str]]:
 
 
 def _show(machines: Sequence["Machine"]) -> None:
-    from gpuenv.hardware.fleet import group_machines
+    from gpuenv.model.fleet import group_machines
 
     for number, group in enumerate(group_machines(machines)):
         if number:
@@ -52,7 +52,7 @@ def command(
     ] = None,
 ) -> None:
     """Describe this machine, or the machines that the options name."""
-    from gpuenv.hardware.fleet import other_vendor_notes
+    from gpuenv.model.fleet import other_vendor_notes
 
     reporter = output.reporter
     if str(output_file) == "-":
@@ -70,14 +70,14 @@ def command(
             "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes"
         )
     if output_file:
-        from gpuenv.hardware.machine_file import write_machines
-        from gpuenv.locks import updating
+        from gpuenv.base.locks import updating
+        from gpuenv.hardware.parse.machine_file import write_machines
 
         with updating(output_file, reporter):
             write_machines(output_file, machines)
         reporter.status(f"wrote {output_file}")
     if output.json:
-        from gpuenv.hardware.machine_file import FORMAT_VERSION, machine_to_json
+        from gpuenv.hardware.parse.machine_file import FORMAT_VERSION, machine_to_json
 
         print_json(
             {

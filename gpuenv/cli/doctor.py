@@ -6,18 +6,18 @@ from typing import TYPE_CHECKING, Annotated, Any, NamedTuple
 
 import typer
 
+from gpuenv.base.errors import BrokenDriverError, InputError
 from gpuenv.cli.output import OutputOptions, Unwrapped, say
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import BrokenDriverError, InputError
 
 if TYPE_CHECKING:
     from gpuenv.doctor.examine import Report
-    from gpuenv.doctor.repair import Repair
+    from gpuenv.environment.changes import Changes
+    from gpuenv.environment.discovery import Environment
+    from gpuenv.environment.transaction import Stamp
     from gpuenv.index.client import IndexClient
-    from gpuenv.install.changes import Changes
-    from gpuenv.install.environment import Environment
-    from gpuenv.install.transaction import Stamp
+    from gpuenv.operations.doctor.repair import Repair
 
 
 class _Fixed(NamedTuple):
@@ -48,8 +48,8 @@ def command(
     """Find what is broken in an environment, from its files alone."""
     from gpuenv.cli.problem_view import show_problems
     from gpuenv.doctor.examine import examine, without_driver
-    from gpuenv.install.environment import find_environment
-    from gpuenv.install.transaction import StalePlanError
+    from gpuenv.environment.discovery import find_environment
+    from gpuenv.environment.transaction import StalePlanError
 
     for flag, is_given in (("--yes", yes), ("--keep-failed", keep_failed)):
         if is_given and not fix:
@@ -110,12 +110,12 @@ def _fix(
     keep_failed: bool,
 ) -> _Fixed:
     """Find the smallest change, and make it if the user agrees."""
+    from gpuenv.base.text import listing
     from gpuenv.cli.problem_view import print_problems
-    from gpuenv.doctor.repair import mendable, plan_repair
+    from gpuenv.environment.transaction import has_leftovers, is_interrupted, recover, stamp_of, transaction
     from gpuenv.index.client import IndexClient
     from gpuenv.install.mending import mend
-    from gpuenv.install.transaction import has_leftovers, is_interrupted, recover, stamp_of, transaction
-    from gpuenv.text import listing
+    from gpuenv.operations.doctor.repair import mendable, plan_repair
 
     reporter = output.reporter
     question = "Undo the interrupted install?" if is_interrupted(env) else "Delete a stopped install's files?"
@@ -165,8 +165,8 @@ def _make(
     keep_failed: bool,
 ) -> _Fixed:
     """Apply the repair, check it, and undo it if it brings a new problem."""
-    from gpuenv.doctor.undo import undo_commands
-    from gpuenv.install.outcome import new_faults
+    from gpuenv.operations.doctor.undo import undo_commands
+    from gpuenv.operations.install.outcome import new_faults
 
     reporter = client.reporter
     undo = undo_commands(repair.changes, repair.env, client.sources)

@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from gpuenv.base.errors import InputError
 from gpuenv.cli.output import OutputOptions
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import InputError
 
 
 def command(
@@ -21,10 +21,10 @@ def command(
     output: OutputOptions,
 ) -> int:
     """Read an error log, and name the cause and the fix."""
+    from gpuenv.base.files import read_log
     from gpuenv.cli.problem_view import show_problems
     from gpuenv.doctor.logs.explain import explain
-    from gpuenv.files import read_log
-    from gpuenv.target import PythonVersion
+    from gpuenv.model.target import PythonVersion
 
     if file is None and sys.stdin.isatty():
         output.reporter.status("Paste the log, then press Ctrl-D (on Windows, Ctrl-Z and Enter)")

@@ -4,16 +4,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from gpuenv.base.errors import InputError, ProblemError
+from gpuenv.base.reporting import Reporter
 from gpuenv.cli.output import OutputOptions, print_json, print_table, say
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import InputError, ProblemError
-from gpuenv.reporting import Reporter
 
 if TYPE_CHECKING:
-    from gpuenv.binaries.inspection import Inspection
-    from gpuenv.binaries.model import Library
     from gpuenv.index.client import IndexClient
-    from gpuenv.target import Machine
+    from gpuenv.model.binaries import Library
+    from gpuenv.model.target import Machine
+    from gpuenv.operations.inspect import Inspection
 
 _UNITS_SHOWN = 6
 _INTERFACES = {"stable": "stable interface", "cxx": "C++ interface, which fits one release"}
@@ -32,12 +32,12 @@ def command(
     strict: Annotated[bool, typer.Option("--strict", help="Count partial, jit and unknown as no.")] = False,
 ) -> int:
     """List the GPU code in a library or wheel, and say whether it runs on the target."""
-    from gpuenv.binaries.inspection import inspect
     from gpuenv.compat import CudaVersion, Runs
+    from gpuenv.operations.inspect import inspect
 
     def connect() -> "IndexClient":
         from gpuenv.index.client import IndexClient
-        from gpuenv.index.settings import load_sources
+        from gpuenv.settings.indexes import load_sources
 
         return IndexClient(load_sources(), reporter)
 
@@ -72,7 +72,7 @@ def command(
 
 def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list["Machine"], list[str]]:
     """Listing a file needs no Python, and no working driver."""
-    from gpuenv.target import PythonVersion
+    from gpuenv.model.target import PythonVersion
 
     python = target.requested_python() or PythonVersion(3, 0)
     try:

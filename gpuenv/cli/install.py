@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from gpuenv.base.text import quote_argument
 from gpuenv.cli.output import OutputOptions, print_json, say
 from gpuenv.cli.request_options import RequestOptions
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.text import quote_argument
 
 if TYPE_CHECKING:
-    from gpuenv.install.changes import Changes
-    from gpuenv.install.outcome import Outcome
+    from gpuenv.environment.changes import Changes
+    from gpuenv.operations.install.outcome import Outcome
 
 
 def command(
@@ -64,8 +64,8 @@ def command(
 ) -> int:
     """Install a stack that runs on the target, then import it and launch a kernel."""
     from gpuenv.cli.plan_view import show_plan, show_warnings
-    from gpuenv.install.job import Settings, prepare_lock, prepare_request
-    from gpuenv.install.transaction import StalePlanError
+    from gpuenv.environment.transaction import StalePlanError
+    from gpuenv.operations.install.run import Settings, prepare_lock, prepare_request
 
     reporter = output.reporter
 
@@ -125,7 +125,7 @@ def command(
 
 def _lone_lock(request: RequestOptions) -> Path | None:
     """A lock with anything added to it is a request like any other."""
-    from gpuenv.formats.lockfile import read_locks
+    from gpuenv.formats.read.lockfile import read_locks
 
     words = [word for word in request.arguments() if word not in ("--pre", "--strict")]
     if len(words) != 2 or not request.requirement_files:

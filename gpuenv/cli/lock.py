@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from gpuenv.base.text import listing
 from gpuenv.cli.output import OutputOptions, print_json
 from gpuenv.cli.request_options import RequestOptions
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.text import listing
 
 if TYPE_CHECKING:
-    from gpuenv.formats.locking import Locked
+    from gpuenv.operations.lock.run import Locked
 
 
 @dataclass
@@ -63,12 +63,12 @@ def command(
     output: OutputOptions,
 ) -> None:
     """Write every package pinned, with hashes, for the target's GPUs."""
-    from gpuenv.cli.lock_target import lock_target
     from gpuenv.cli.plan_view import show_warnings
-    from gpuenv.formats.destination import choose_destination
-    from gpuenv.formats.wishes import parse_wish
+    from gpuenv.formats.write.destination import choose_destination
     from gpuenv.index.client import IndexClient
     from gpuenv.index.head_start import ask_ahead
+    from gpuenv.model.requirements import parse_wish
+    from gpuenv.operations.lock.target import lock_target
 
     path, kind = choose_destination(options.path, options.format)
     files = request_options.requirement_files or []
@@ -78,8 +78,8 @@ def command(
     target, target_words = lock_target(target_options, path, inputs.python, output.reporter)
     client = IndexClient(inputs.sources, output.reporter)
     ask_ahead(client, inputs.request)
-    from gpuenv.formats.locking import LockJob, make_locks
-    from gpuenv.locks import updating
+    from gpuenv.base.locks import updating
+    from gpuenv.operations.lock.run import LockJob, make_locks
 
     # Whether the cache was enough must not show in the lock.
     rest = [

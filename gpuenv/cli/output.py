@@ -12,11 +12,11 @@ from typing import Annotated, Any, TextIO
 
 import typer
 
+from gpuenv.base.errors import GpuenvError
+from gpuenv.base.masking import mask, mask_json
+from gpuenv.base.reporting import Reporter
+from gpuenv.base.text import printable
 from gpuenv.cli.main import COMMANDS
-from gpuenv.errors import GpuenvError
-from gpuenv.masking import mask, mask_json
-from gpuenv.reporting import Reporter
-from gpuenv.text import printable
 
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "1;33", "cyan": "1;36"}
 _NARROWEST = 40

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
+from gpuenv.base.reporting import Reporter
 from gpuenv.cli.output import print_table, say
-from gpuenv.reporting import Reporter
 
 if TYPE_CHECKING:
-    from gpuenv.plan import Plan
+    from gpuenv.model.plan import Plan
 
 _GROUPS_SHOWN = 40
 _PACKAGE_COLUMNS = 3  # more would not fit in 80 columns
@@ -49,7 +49,7 @@ def show_plan(plan: "Plan", reporter: Reporter) -> None:
 
 
 def _platform(plan: "Plan", marker: str | None) -> str:
-    from gpuenv.tags import platform_marker
+    from gpuenv.model.tags import platform_marker
 
     return next(
         (f"{platform}: " for platform in plan.target.platforms if platform_marker(platform) == marker), ""
@@ -67,8 +67,8 @@ def _show_fleet(plan: "Plan") -> None:
     from dataclasses import replace
 
     from gpuenv.compat import Runs
-    from gpuenv.hardware.fleet import describe_group, group_machines
-    from gpuenv.tags import platform_marker
+    from gpuenv.model.fleet import describe_group, group_machines
+    from gpuenv.model.tags import platform_marker
 
     names = list(dict.fromkeys(package.name for package in plan.packages if package.runs))
     groups = group_machines(plan.target.machines)

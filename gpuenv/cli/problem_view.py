@@ -4,10 +4,10 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from gpuenv.base.masking import mask
+from gpuenv.base.text import printable
 from gpuenv.cli.output import OutputOptions, print_json, say, styled, width_of, wrap
-from gpuenv.masking import mask
-from gpuenv.plan import Problem
-from gpuenv.text import printable
+from gpuenv.model.plan import Problem
 
 _WIDEST = 110
 

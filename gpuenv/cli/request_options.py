@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuenv.errors import InputError
-from gpuenv.text import redact_argument
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import redact_argument
 
 if TYPE_CHECKING:
-    from gpuenv.formats.inputs import Inputs
-    from gpuenv.index.model import Sources
+    from gpuenv.formats.read.inputs import Inputs
+    from gpuenv.settings.model import Sources
 
 
 @dataclass
@@ -62,7 +62,7 @@ class RequestOptions:
     ] = None
 
     def load(self, sources: "Sources") -> "Inputs":
-        from gpuenv.formats.inputs import parse_cutoff, parse_variant, read_inputs
+        from gpuenv.formats.read.inputs import parse_cutoff, parse_variant, read_inputs
 
         variant = None if self.variant is None else parse_variant(self.variant)
         cutoff = None if self.exclude_newer is None else parse_cutoff(self.exclude_newer)

@@ -30,7 +30,7 @@ def command(
     machines = target.target(reporter, inputs.python)
     client = IndexClient(inputs.sources, reporter)
     ask_ahead(client, inputs.request)
-    from gpuenv.resolver import resolve_request, resolve_split
+    from gpuenv.resolver.core import resolve_request, resolve_split
 
     options = [
         *request.arguments()[len(request.requirements or ()) :],
@@ -46,7 +46,7 @@ def command(
             show_warnings(plan, reporter)
             continue
         if len(plans) > 1:
-            from gpuenv.hardware.fleet import describe_group
+            from gpuenv.model.fleet import describe_group
 
             if number > 1:
                 say()

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuenv.text import redact_argument
+from gpuenv.base.text import redact_argument
 
 if TYPE_CHECKING:
-    from gpuenv.index.model import Sources
+    from gpuenv.settings.model import Sources
 
 
 @dataclass
@@ -60,7 +60,7 @@ class SourceOptions:
     ] = False
 
     def sources(self) -> "Sources":
-        from gpuenv.index.settings import load_sources
+        from gpuenv.settings.indexes import load_sources
 
         return load_sources(
             index_url=self.index_url,

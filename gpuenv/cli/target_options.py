@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpuenv.reporting import Reporter
+from gpuenv.base.reporting import Reporter
 
 if TYPE_CHECKING:
     from gpuenv.hardware.selection import Fleet, Selection
-    from gpuenv.target import PythonVersion, Target
+    from gpuenv.model.target import PythonVersion, Target
 
 
 def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
@@ -19,7 +19,7 @@ def _option(name: str, metavar: str | None, text: str, **more: Any) -> Any:
 
 
 def _platforms() -> list[str]:
-    from gpuenv.target import Platform
+    from gpuenv.model.target import Platform
 
     return [platform.value for platform in Platform]
 
@@ -118,7 +118,7 @@ class TargetOptions:
         )
         if selection.names_machines or not use_config:
             return selection
-        from gpuenv.config import load_config
+        from gpuenv.settings.config import load_config
 
         return replace(selection, files=load_config().machines)
 
@@ -140,7 +140,7 @@ class TargetOptions:
         python = self.requested_python() or python
         fleet = self.fleet(reporter, use_config=use_config)
         if python is None:
-            from gpuenv.install.environment import find_environment
+            from gpuenv.environment.discovery import find_environment
 
             python = find_environment(None).python
         return fleet.target(python)

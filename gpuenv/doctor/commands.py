@@ -4,14 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import command_line
 from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.stack import is_catalogued, is_out_of_reach, name_to_request, source_of, stack_members
-from gpuenv.errors import InputError
-from gpuenv.formats.locations import location_text
-from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.plan import Problem
-from gpuenv.text import command_line
+from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.model.locations import location_text
+from gpuenv.model.plan import Problem
 
 _NEW_VENV = ".venv-gpuenv"
 # `install` keeps what its name and version say is right, so these need `doctor --fix`.
@@ -46,7 +46,7 @@ def _requirement(name: str, inventory: Inventory) -> str:
 
 
 def _may_be_shared(inventory: Inventory) -> bool:
-    from gpuenv.install.destination import require_own_environment
+    from gpuenv.environment.destination import require_own_environment
 
     try:
         require_own_environment(inventory.env)

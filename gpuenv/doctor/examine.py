@@ -6,19 +6,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
-from gpuenv.doctor.case import Case
+from gpuenv.base.errors import BrokenDriverError
+from gpuenv.base.text import listing
 from gpuenv.doctor.checks import extensions, gpu_code, system, torch_libraries, versions
 from gpuenv.doctor.commands import problem_of
+from gpuenv.doctor.context import Case
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.errors import BrokenDriverError
-from gpuenv.install.environment import Environment
-from gpuenv.plan import Problem
-from gpuenv.target import Machine, Platform, Target
-from gpuenv.text import listing
+from gpuenv.environment.discovery import Environment
+from gpuenv.model.plan import Problem
+from gpuenv.model.target import Machine, Platform, Target
 
 if TYPE_CHECKING:
-    from gpuenv.install.verify import Verification
+    from gpuenv.doctor.verify import Verification
 
 # Causes come before the faults that they lead to.
 _CHECKS = (
@@ -65,7 +65,7 @@ class Report:
 
 def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, Finding]:
     """This machine as if it had no GPU, and its broken driver as a finding."""
-    from gpuenv.hardware.system import this_glibc
+    from gpuenv.hardware.local.system import this_glibc
 
     machine = Machine("this machine", env.platform or Platform.LINUX_X86_64, glibc=this_glibc(), local=True)
     message = "; ".join([error.message, *error.details])
@@ -86,7 +86,7 @@ def _narrowed(env: Environment, target: Target) -> Target:
 
 def _run(case: Case, known: Sequence[Finding]) -> tuple[Verification, list[Finding]]:
     """Import and launch. A failure that the files already explained is not told twice."""
-    from gpuenv.install.verify import gpus_here, verify
+    from gpuenv.doctor.verify import gpus_here, verify
 
     inventory = case.inventory
     names = ["torch"] * bool(inventory.torch) + [package.name for package in inventory.extensions]

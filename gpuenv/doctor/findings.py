@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuenv.target import Gpu
+from gpuenv.model.target import Gpu
 
 
 class Remedy(NamedTuple):

@@ -12,7 +12,7 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from gpuenv.binaries.model import Library
+from gpuenv.base.errors import InputError
 from gpuenv.binaries.reader import (
     exported_among,
     exported_symbols,
@@ -21,14 +21,14 @@ from gpuenv.binaries.reader import (
     undefined_symbols,
 )
 from gpuenv.compat import CudaVersion
-from gpuenv.dependencies import parse_version
 from gpuenv.doctor.symbols import TORCH_LIBRARY, nvidia_library_of
-from gpuenv.errors import InputError
-from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.install.dependencies import closure, needs
-from gpuenv.install.distributions import Installed
-from gpuenv.install.environment import Environment, installed_variant
-from gpuenv.install.vendor import vendor_of
+from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.environment.dependencies import closure, needs
+from gpuenv.environment.discovery import Environment, installed_variant
+from gpuenv.environment.distributions import Installed
+from gpuenv.environment.vendor import vendor_of
+from gpuenv.model.binaries import Library
+from gpuenv.model.dependencies import parse_version
 
 _PYTHON_TAG = re.compile(r"\.(?:cpython-|cp)3(\d+)[a-z]*-")
 

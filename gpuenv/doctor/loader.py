@@ -10,9 +10,9 @@ from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
-from gpuenv.binaries.model import Library
+from gpuenv.base.text import quote_argument
 from gpuenv.doctor.inventory import canonical
-from gpuenv.text import quote_argument
+from gpuenv.model.binaries import Library
 
 LIBRARY_PATH = "LD_LIBRARY_PATH"
 PRELOAD = "LD_PRELOAD"

@@ -6,14 +6,14 @@ import os
 import re
 from collections.abc import Iterable
 
+from gpuenv.base.urls import local_path
+from gpuenv.data.companions import load_companions
 from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
+from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.environment.distributions import Installed
 from gpuenv.index.catalog import FAMILY
-from gpuenv.index.companions import load_companions
-from gpuenv.index.urls import local_path
-from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.install.distributions import Installed
-from gpuenv.request import Location
+from gpuenv.model.request import Location
 
 _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 

@@ -9,11 +9,11 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from gpuenv.compat import Capability, CudaVersion, Driver, GpuCode, Runs, Support, judge, runtime_support
-from gpuenv.data import toolkits
-from gpuenv.index import known_issues
-from gpuenv.index.known_issues import Effect, Setting
-from gpuenv.index.shipped import shipped_tables
-from gpuenv.target import Platform, PythonVersion
+from gpuenv.data import known_issues
+from gpuenv.data.known_issues import Effect, Setting
+from gpuenv.data.tables import toolkits
+from gpuenv.data.torch_tables import shipped_tables
+from gpuenv.model.target import Platform, PythonVersion
 
 Needs = Sequence[tuple[Capability | None, Driver | None]]
 

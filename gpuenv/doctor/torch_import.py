@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuenv.doctor.inventory import Inventory, canonical
 from gpuenv.doctor.loader import Loaded, Missing, Process
 from gpuenv.doctor.symbols import DRIVER_LIBRARY, TORCH_LIBRARY
-from gpuenv.target import Platform
+from gpuenv.model.target import Platform
 
 _WHEEL_LIBRARY = re.compile(r"""["'](\w+)["'][:,] ["'](lib[\w-]+\.so[^"']*)["']""")
 _AFTER_LOADING = re.compile(r"/proc/self/maps(.*?)except Exception", re.DOTALL)

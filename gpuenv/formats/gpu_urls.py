@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from gpuenv.index.companions import load_companions
-from gpuenv.index.model import Sources
-from gpuenv.index.settings import is_torch_index
-from gpuenv.index.variants import is_variant
+from gpuenv.data.companions import load_companions
+from gpuenv.model.variants import is_variant
+from gpuenv.settings.indexes import is_torch_index
+from gpuenv.settings.model import Sources
 
 # Addresses that companions' wheels have moved from, and that old files still name.
 _FORMER_COMPANION_ROOTS = (

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import parse_toml
 from gpuenv.compat import Capability, CudaVersion, DriverVersion
-from gpuenv.data import toolkits
-from gpuenv.errors import InputError
-from gpuenv.files import parse_toml
-from gpuenv.target import Gpu, Machine, Platform, PythonVersion
+from gpuenv.data.tables import toolkits
+from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion
 
 FORMAT_VERSION = 1
 MAX_NAMES_PER_KIND = 8

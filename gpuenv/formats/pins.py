@@ -9,11 +9,11 @@ from typing import cast
 
 from packaging.markers import Marker
 
-from gpuenv.formats.locations import is_url, location_text, parse_location, path_of
-from gpuenv.formats.wishes import checked_version, parse_marker
-from gpuenv.plan import Evidence, Package
-from gpuenv.tags import marker_environment
-from gpuenv.target import Platform, PythonVersion
+from gpuenv.model.locations import is_url, location_text, parse_location, path_of
+from gpuenv.model.plan import Evidence, Package
+from gpuenv.model.requirements import checked_version, parse_marker
+from gpuenv.model.tags import marker_environment
+from gpuenv.model.target import Platform, PythonVersion
 
 
 def installable(packages: Iterable[Package]) -> list[Package]:

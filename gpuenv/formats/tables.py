@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from gpuenv.errors import InputError
-from gpuenv.text import listing
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import listing
 
 
 def _wrong_type(keys: Iterable[str], expected: str) -> InputError:

@@ -2,15 +2,15 @@
 
 from collections.abc import Iterable
 
+from gpuenv.base.errors import InputError, NoSolutionError
+from gpuenv.base.text import listing
 from gpuenv.compat import Driver, DriverVersion
-from gpuenv.data import toolkits
-from gpuenv.errors import InputError, NoSolutionError
-from gpuenv.hardware import system
+from gpuenv.data.tables import toolkits
 from gpuenv.hardware.description import Description, Host
-from gpuenv.hardware.fleet import describe_names
+from gpuenv.hardware.local import system
 from gpuenv.hardware.names import host_kind, is_known
-from gpuenv.target import Gpu, Machine, Platform
-from gpuenv.text import listing
+from gpuenv.model.fleet import describe_names
+from gpuenv.model.target import Gpu, Machine, Platform
 
 DEFAULT_DRIVER_BRANCH = 535
 # Windows numbers its releases of branch 470 up to 475, and of 580 up to 582.
@@ -111,7 +111,7 @@ def _assumed_platform(description: Description) -> Platform:
 
 def _complete(name: str, description: Description) -> tuple[Machine, list[str]]:
     """The machine, and what to tell about it. `{for}` marks the place for the machines' names."""
-    from gpuenv.tags import DEFAULT_GLIBC  # slow to import, and `detect --json` needs no default
+    from gpuenv.model.tags import DEFAULT_GLIBC  # slow to import, and `detect --json` needs no default
 
     platform = description.platform or _assumed_platform(description)
     if description.gpus and platform is Platform.MACOS_ARM64:

@@ -8,8 +8,8 @@ import threading
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from gpuenv.errors import ToolError
-from gpuenv.files import clean_text
+from gpuenv.base.errors import ToolError
+from gpuenv.base.files import clean_text
 
 MAX_OUTPUT_BYTES = 512 * 2**20
 

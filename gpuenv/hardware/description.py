@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import listing
 from gpuenv.compat import Capability, CudaVersion, DriverVersion
-from gpuenv.errors import InputError
 from gpuenv.hardware.names import check_gpu_count, copies, lookup_gpu, means_no_gpu, other_family, split_count
-from gpuenv.target import Gpu, Platform
-from gpuenv.text import listing
+from gpuenv.model.target import Gpu, Platform
 
 MAX_MACHINES = 200_000
 

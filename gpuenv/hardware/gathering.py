@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator
 
-from gpuenv.errors import BrokenDriverError, InputError, ToolError
+from gpuenv.base.errors import BrokenDriverError, InputError, ToolError
+from gpuenv.base.reporting import Reporter
+from gpuenv.base.text import listing, quote_argument
 from gpuenv.hardware.assumptions import by_driver, complete
 from gpuenv.hardware.description import (
     Description,
@@ -10,34 +12,32 @@ from gpuenv.hardware.description import (
     Inventory,
     check_machine_count,
 )
-from gpuenv.hardware.driver import driver_advice
-from gpuenv.hardware.fleet import describe_names, other_vendor_notes
-from gpuenv.hardware.hostlist import expand_hosts
+from gpuenv.hardware.local.driver import driver_advice
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import means_no_gpu, parse_gpu
+from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.hardware.selection import Fleet, Selection
-from gpuenv.reporting import Reporter
-from gpuenv.target import Gpu
-from gpuenv.text import listing, quote_argument
+from gpuenv.model.fleet import describe_names, other_vendor_notes
+from gpuenv.model.target import Gpu
 
 _FAILURES_SHOWN = 10
 
 
 def _inventories(selection: Selection, skipped: set[str], reporter: Reporter) -> Iterator[Inventory]:
     if selection.files:
-        from gpuenv.hardware.recognition import read_machines
+        from gpuenv.hardware.parse.recognition import read_machines
 
         yield from map(read_machines, dict.fromkeys(selection.files))
     if selection.slurm:
-        from gpuenv.hardware.slurm import ask_slurm
+        from gpuenv.hardware.cluster.slurm import ask_slurm
 
         yield ask_slurm(selection.partitions, probe=selection.probe, skip=skipped, reporter=reporter)
     if selection.kubernetes:
-        from gpuenv.hardware.kubernetes import ask_kubernetes
+        from gpuenv.hardware.parse.kubernetes import ask_kubernetes
 
         yield ask_kubernetes(reporter)
     if selection.ssh:
-        from gpuenv.hardware.ssh import ask_hosts
+        from gpuenv.hardware.cluster.ssh import ask_hosts
 
         yield ask_hosts([host for text in selection.ssh for host in expand_hosts(text)], skipped, reporter)
 

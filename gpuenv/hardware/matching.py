@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import NamedTuple
 
-from gpuenv.hardware.cards import Card, cards
+from gpuenv.data.cards import Card, cards
 
 MAX_NAME_LENGTH = 200
 

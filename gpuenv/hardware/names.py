@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable
 from functools import lru_cache
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import listing, quote_argument
 from gpuenv.compat import Capability, CudaVersion
-from gpuenv.data import toolkits
-from gpuenv.errors import InputError
-from gpuenv.hardware.cards import Card, cards, cards_with_pci_id
-from gpuenv.hardware.fleet import variant_for
+from gpuenv.data.cards import Card, cards, cards_with_pci_id
+from gpuenv.data.tables import toolkits
 from gpuenv.hardware.matching import (
     MAX_NAME_LENGTH,
     is_cut_off,
@@ -16,8 +16,8 @@ from gpuenv.hardware.matching import (
     proper_name,
     similar_cards,
 )
-from gpuenv.target import Gpu
-from gpuenv.text import listing, quote_argument
+from gpuenv.model.fleet import variant_for
+from gpuenv.model.target import Gpu
 
 MAX_GPUS_PER_MACHINE = 1024
 UNNAMED_GPU = Gpu("unnamed GPU", None)

@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuenv.errors import InputError
+from gpuenv.base.errors import InputError
+from gpuenv.base.reporting import SILENT, Reporter
+from gpuenv.base.text import listing
 from gpuenv.hardware.description import (
     Description,
     parse_cuda,
@@ -14,12 +16,10 @@ from gpuenv.hardware.description import (
     parse_glibc,
     parse_platform,
 )
-from gpuenv.hardware.fleet import describe_names
-from gpuenv.hardware.local import examine_local
+from gpuenv.hardware.local.machine import examine_local
 from gpuenv.hardware.names import unsettled_error
-from gpuenv.reporting import SILENT, Reporter
-from gpuenv.target import Machine, Platform, PythonVersion, Target
-from gpuenv.text import listing
+from gpuenv.model.fleet import describe_names
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""What exists: the index client, its cache, torch's catalog and the companions."""
+"""Finds what exists on the indexes: pages, metadata, torch's builds and companions' wheels."""

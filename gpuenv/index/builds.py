@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from gpuenv.index.model import DistFile
-from gpuenv.index.releases import Batch
-from gpuenv.index.shipped import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
+from gpuenv.base.urls import project_page
+from gpuenv.data.torch_tables import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
-from gpuenv.index.urls import project_page
-from gpuenv.index.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
-from gpuenv.target import Platform
+from gpuenv.model.links import DistFile
+from gpuenv.model.releases import Batch
+from gpuenv.model.target import Platform
+from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 
 FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "functorch")
 

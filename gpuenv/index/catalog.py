@@ -11,19 +11,19 @@ from typing import TYPE_CHECKING
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from gpuenv import cache
+from gpuenv.base import cache
+from gpuenv.base.errors import NetworkError
+from gpuenv.base.text import redact
 from gpuenv.compat import GpuCode
-from gpuenv.errors import NetworkError
+from gpuenv.data.torch_tables import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.builds import FAMILY, Build, Project, as_batches, in_batches
 from gpuenv.index.client import IncompleteListingError, IndexClient
-from gpuenv.index.declared import for_variant, torch_requirement
-from gpuenv.index.model import DistFile, Metadata
-from gpuenv.index.releases import Batch, Releases
-from gpuenv.index.shipped import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.torch_index import torch_index_of
-from gpuenv.index.variants import folder_of, is_variant, public_version, read_variant, variant_in_requirements
-from gpuenv.target import Platform
-from gpuenv.text import redact
+from gpuenv.model.declared import for_variant, torch_requirement
+from gpuenv.model.links import DistFile, Metadata
+from gpuenv.model.releases import Batch, Releases
+from gpuenv.model.target import Platform
+from gpuenv.model.variants import folder_of, is_variant, public_version, read_variant, variant_in_requirements
 
 if TYPE_CHECKING:
     from concurrent.futures import Future

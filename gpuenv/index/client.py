@@ -10,21 +10,22 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gpuenv import cache
-from gpuenv.errors import NetworkError, NoSolutionError
-from gpuenv.index import faults, tasks
-from gpuenv.index.faults import FetchError
-from gpuenv.index.model import DistFile, Metadata, PackageIndex, Sources
+from gpuenv.base import cache, tasks
+from gpuenv.base.errors import NetworkError, NoSolutionError
+from gpuenv.base.reporting import SILENT, Reporter
+from gpuenv.base.text import redact
+from gpuenv.base.urls import as_url, is_local, local_path, project_page
 from gpuenv.index.page_cache import ACCEPT, FRESH_SECONDS, Page, load_page, read_local_page
 from gpuenv.index.pages import MAX_PAGE_BYTES, normalize
-from gpuenv.index.ranges import HttpFile, LocalFile, RemoteFile, remote_size
-from gpuenv.index.transport import Transport
-from gpuenv.index.urls import as_url, is_local, local_path, project_page
-from gpuenv.reporting import SILENT, Reporter
-from gpuenv.text import redact
+from gpuenv.model.links import DistFile, Metadata
+from gpuenv.net import faults
+from gpuenv.net.faults import FetchError
+from gpuenv.net.ranges import HttpFile, LocalFile, RemoteFile, remote_size
+from gpuenv.net.transport import Transport
+from gpuenv.settings.model import PackageIndex, Sources
 
 if TYPE_CHECKING:
-    from gpuenv.index.downloads import Advance
+    from gpuenv.net.downloads import Advance
 
 __all__ = ["IncompleteListingError", "IndexClient", "RemoteFile"]
 
@@ -150,7 +151,7 @@ class IndexClient:
         self, url: str, destination: Path, sha256: str | None = None, advance: Advance | None = None
     ) -> str:
         """Fetch a file unless `destination` has that hash already, and return its sha256."""
-        from gpuenv.index.downloads import download
+        from gpuenv.net.downloads import download
 
         return download(self._transport, self._address(url), destination, sha256, advance)
 
@@ -258,7 +259,7 @@ class IndexClient:
         return None if kept[0] is None else int(kept[0])
 
     def _sha256(self, file: DistFile) -> str:
-        from gpuenv.index.downloads import hash_url
+        from gpuenv.net.downloads import hash_url
 
         url = self._address(file.url)
         if is_local(url):

@@ -12,15 +12,15 @@ from urllib.parse import quote, unquote, urlsplit
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from gpuenv.base.errors import InputError, NetworkError
+from gpuenv.base.text import listing, redact
 from gpuenv.compat import CudaVersion
-from gpuenv.errors import InputError, NetworkError
+from gpuenv.data.companions import Companion, WheelIndex, third_party_indexes
 from gpuenv.index.catalog import Build, Catalog
-from gpuenv.index.companions import Companion, WheelIndex, third_party_indexes
-from gpuenv.index.model import DistFile
-from gpuenv.index.variants import public_version
-from gpuenv.request import Location
-from gpuenv.target import Platform, PythonVersion
-from gpuenv.text import listing, redact
+from gpuenv.model.links import DistFile
+from gpuenv.model.request import Location
+from gpuenv.model.target import Platform, PythonVersion
+from gpuenv.model.variants import public_version
 
 _CXX11_ABI_FROM = Version("2.7")
 

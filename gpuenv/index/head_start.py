@@ -3,7 +3,7 @@
 from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
 from gpuenv.index.torch_index import torch_index_of
-from gpuenv.request import Request
+from gpuenv.model.request import Request
 
 
 def ask_ahead(client: IndexClient, request: Request) -> None:

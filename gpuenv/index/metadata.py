@@ -5,9 +5,9 @@ import struct
 import zipfile
 import zlib
 
-from gpuenv.index.faults import FetchError
-from gpuenv.index.model import Metadata
-from gpuenv.index.ranges import TAIL_BYTES, RemoteFile
+from gpuenv.model.links import Metadata
+from gpuenv.net.faults import FetchError
+from gpuenv.net.ranges import TAIL_BYTES, RemoteFile
 
 MAX_METADATA_BYTES = 16 * 2**20
 

@@ -7,11 +7,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from gpuenv import cache
-from gpuenv.files import read_past
-from gpuenv.index import faults
-from gpuenv.index.faults import FetchError
-from gpuenv.index.model import DistFile
+from gpuenv.base import cache
+from gpuenv.base.files import read_past
+from gpuenv.base.text import redact
+from gpuenv.base.urls import local_path
 from gpuenv.index.pages import (
     MAX_PAGE_BYTES,
     Listing,
@@ -20,9 +19,10 @@ from gpuenv.index.pages import (
     parse_page,
     shows_its_end,
 )
-from gpuenv.index.transport import Reply, Transport
-from gpuenv.index.urls import local_path
-from gpuenv.text import redact
+from gpuenv.model.links import DistFile
+from gpuenv.net import faults
+from gpuenv.net.faults import FetchError
+from gpuenv.net.transport import Reply, Transport
 
 PAGES = "pages"
 FRESH_SECONDS = 600

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
-from gpuenv.index.model import DistFile
-from gpuenv.index.urls import escaped, is_local
+from gpuenv.base.urls import escaped, is_local
+from gpuenv.model.links import DistFile
 
 MAX_PAGE_BYTES = 128 * 2**20
 MAX_FILENAME = 255

@@ -7,14 +7,14 @@ import threading
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from gpuenv import cache
-from gpuenv.errors import NetworkError
-from gpuenv.index.faults import FetchError, TransientError
-from gpuenv.index.model import DistFile
-from gpuenv.index.shipped import INDEX_WHEELS, shipped_tables
-from gpuenv.index.urls import as_url, is_local, local_path
-from gpuenv.index.variants import folder_of, is_special_folder, is_variant, variant_in_label
-from gpuenv.text import redact
+from gpuenv.base import cache
+from gpuenv.base.errors import NetworkError
+from gpuenv.base.text import redact
+from gpuenv.base.urls import as_url, is_local, local_path
+from gpuenv.data.torch_tables import INDEX_WHEELS, shipped_tables
+from gpuenv.model.links import DistFile
+from gpuenv.model.variants import folder_of, is_special_folder, is_variant, variant_in_label
+from gpuenv.net.faults import FetchError, TransientError
 
 if TYPE_CHECKING:
     from gpuenv.index.client import IndexClient

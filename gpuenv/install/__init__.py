@@ -1,1 +1,1 @@
-"""Python environments: describing, creating, installing into and verifying them."""
+"""Brings an environment to a plan, with uv or pip."""

@@ -14,19 +14,19 @@ from typing import Protocol
 
 from packaging.specifiers import SpecifierSet
 
-from gpuenv.dependencies import allows, parse_version
-from gpuenv.errors import GpuenvError, InputError, NetworkError, ToolError
+from gpuenv.base.errors import GpuenvError, InputError, NetworkError, ToolError
+from gpuenv.base.text import listing, redact
+from gpuenv.base.urls import is_local
+from gpuenv.environment.discovery import Environment
 from gpuenv.formats.pins import hashes_of, requirement_lines
-from gpuenv.hardware.system import this_glibc
+from gpuenv.hardware.local.system import this_glibc
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.index.urls import is_local
-from gpuenv.install.environment import Environment
-from gpuenv.plan import Package
-from gpuenv.tags import wheel_tag_ranks
-from gpuenv.target import Platform, PythonVersion
-from gpuenv.text import listing, redact
-from gpuenv.tools import pip_environment, run_uv
+from gpuenv.model.dependencies import allows, parse_version
+from gpuenv.model.plan import Package
+from gpuenv.model.tags import wheel_tag_ranks
+from gpuenv.model.target import Platform, PythonVersion
+from gpuenv.settings.model import Sources
+from gpuenv.settings.tools import pip_environment, run_uv
 
 INSTALLERS = ("uv", "pip")
 OLDEST_PYTHON_FOR_UV = (3, 8)

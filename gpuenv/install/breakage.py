@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
-from gpuenv.dependencies import allows
-from gpuenv.index.known_issues import Effect, Setting, judge
-from gpuenv.index.variants import public_version
-from gpuenv.install.changes import Changes
-from gpuenv.install.dependencies import needs
-from gpuenv.install.distributions import LIBRARY, Installed
-from gpuenv.install.environment import Environment
-from gpuenv.install.vendor import vendor_of
-from gpuenv.plan import Plan
+from gpuenv.data.known_issues import Effect, Setting, judge
+from gpuenv.environment.changes import Changes
+from gpuenv.environment.dependencies import needs
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.distributions import LIBRARY, Installed
+from gpuenv.environment.vendor import vendor_of
+from gpuenv.model.dependencies import allows
+from gpuenv.model.plan import Plan
+from gpuenv.model.variants import public_version
 
 
 class Break(NamedTuple):
@@ -65,8 +65,8 @@ def _undeclared(other: Installed, env: Environment) -> list[Requirement]:
 
 
 def _compiled_for_old_torch(other: Installed, changes: Changes, plan: Plan) -> Iterator[Break]:
-    from gpuenv.binaries.model import DamagedFileError
     from gpuenv.binaries.reader import read_library
+    from gpuenv.model.binaries import DamagedFileError
 
     old, new = changes.before["torch"], plan.package("torch")
     same_variant = old.variant == plan.variant

@@ -8,19 +8,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuenv.errors import ProblemError, ToolError
+from gpuenv.base.errors import ProblemError, ToolError
+from gpuenv.base.text import command_line, listing
+from gpuenv.environment.changes import Changes, find_changes
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.distributions import scan
+from gpuenv.environment.removal import EASY_INSTALL, files_to_remove, stage_egg_list
+from gpuenv.environment.transaction import Stamp, Transaction, transaction
+from gpuenv.environment.vendor import refuse_to_replace
 from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import Backend, choose_installer, make_backend, stage_all
 from gpuenv.install.breakage import Break, find_breakage, overwritten_libraries
-from gpuenv.install.changes import Changes, find_changes
-from gpuenv.install.distributions import scan
-from gpuenv.install.environment import Environment
 from gpuenv.install.mending import mend, needs_mending
-from gpuenv.install.removal import EASY_INSTALL, files_to_remove, stage_egg_list
-from gpuenv.install.transaction import Stamp, Transaction, transaction
-from gpuenv.install.vendor import refuse_to_replace
-from gpuenv.plan import Package, Plan
-from gpuenv.text import command_line, listing
+from gpuenv.model.plan import Package, Plan
 
 __all__ = ["Changes", "Swap", "install_plan", "installing", "preview"]
 
@@ -155,7 +155,7 @@ def _stage(
     wheels = [package for package in changes.install if package.source == "wheel"]
     builds = tuple(package for package in changes.install if package.source == "build")
     if builds:
-        from gpuenv.build.builder import check_buildable
+        from gpuenv.builder.core import check_buildable
 
         torch = None if plan.package("torch") else changes.before.get("torch")
         kept = [Package("torch", torch.version)] if torch else []

@@ -13,18 +13,18 @@ import shutil
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpuenv.errors import ToolError
-from gpuenv.install.distributions import Installed, record_hash
-from gpuenv.reporting import Reporter
-from gpuenv.target import Target
-from gpuenv.text import listing
+from gpuenv.base.errors import ToolError
+from gpuenv.base.reporting import Reporter
+from gpuenv.base.text import listing
+from gpuenv.environment.distributions import Installed, record_hash
+from gpuenv.model.target import Target
 
 FIXED_STACK_FROM = (2, 41)
 
 
 def needs_mending(target: Target) -> bool:
     """Whether the target, or this machine, which imports what is installed, has such a glibc."""
-    from gpuenv.hardware.system import this_glibc
+    from gpuenv.hardware.local.system import this_glibc
 
     return any(glibc and glibc >= FIXED_STACK_FROM for glibc in (target.newest_glibc, this_glibc()))
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from urllib.parse import unquote
 
-from gpuenv.formats.locations import location_text
-from gpuenv.index.model import Sources
-from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.plan import Package, Plan
-from gpuenv.request import Location
-from gpuenv.text import command_line, redact
+from gpuenv.base.text import command_line, redact
+from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.model.locations import location_text
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
+from gpuenv.settings.model import Sources
 
 
 def pip_command(plan: Plan, sources: Sources) -> str | None:

@@ -8,19 +8,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from gpuenv.environment.changes import Changes
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.venvs import make_bare_venv
 from gpuenv.index.client import IndexClient
-from gpuenv.install.changes import Changes
-from gpuenv.install.environment import Environment
-from gpuenv.install.venvs import make_bare_venv
-from gpuenv.plan import Package, Plan
-from gpuenv.request import Location
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
 
 
 def built_wheels(
     plan: Plan, changes: Changes, env: Environment, staged_site: Path, folder: Path, client: IndexClient
 ) -> Iterator[Package]:
     """Each `source: build` package as the wheel that was made of it."""
-    from gpuenv.build.builder import build_wheel
+    from gpuenv.builder.core import build_wheel
 
     if staged_site.is_dir():
         env = _preview(changes, env, staged_site, folder)

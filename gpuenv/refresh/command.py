@@ -9,13 +9,13 @@ from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
 
+from gpuenv.base.errors import GpuenvError, InputError
+from gpuenv.base.text import listing
 from gpuenv.cli.output import ConsoleReporter, print_error, say
-from gpuenv.data import DATA_DIR
-from gpuenv.errors import GpuenvError, InputError
+from gpuenv.data.tables import DATA_DIR
+from gpuenv.data.torch_tables import PAIRS
 from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import TORCH_INDEX, Sources
-from gpuenv.index.shipped import PAIRS
 from gpuenv.index.torch_index import TorchIndex
 from gpuenv.refresh.companions import refresh_companions
 from gpuenv.refresh.job import Job
@@ -23,7 +23,7 @@ from gpuenv.refresh.kernels import refresh_kernels
 from gpuenv.refresh.pypi import refresh_pypi
 from gpuenv.refresh.tables import COLUMNS
 from gpuenv.refresh.torch_index import refresh_torch_index
-from gpuenv.text import listing
+from gpuenv.settings.model import TORCH_INDEX, Sources
 
 
 def _requirement(text: str) -> Requirement:

@@ -9,14 +9,14 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from gpuenv.binaries import survey
+from gpuenv.base.errors import GpuenvError, NetworkError
+from gpuenv.binaries import members
 from gpuenv.binaries.records import MEASURED_DIR, MeasuredWheels
-from gpuenv.binaries.remote import open_wheel
-from gpuenv.errors import GpuenvError, NetworkError
-from gpuenv.index.model import DistFile
-from gpuenv.index.shipped import platform_tag_of, platforms_of
+from gpuenv.data.torch_tables import platform_tag_of, platforms_of
+from gpuenv.index.remote_wheels import open_wheel
+from gpuenv.model.links import DistFile
+from gpuenv.model.target import Platform
 from gpuenv.refresh.job import Job
-from gpuenv.target import Platform
 
 
 def _releases(files: Sequence[DistFile], platform: Platform) -> dict[DistFile, Version]:
@@ -47,7 +47,7 @@ def _refresh_project(job: Job, shipped: MeasuredWheels, name: str, versions: Spe
         client.reporter.status(f"Measuring {file.filename}")
         try:
             with open_wheel(client, file.url, file.filename, file.size) as wheel:
-                found = survey.measure(wheel)
+                found = members.measure(wheel)
                 exact = file._replace(sha256=client.sha256(file), size=wheel.size)
         except GpuenvError as error:
             job.unchecked.append(f"{file.filename}: {error.message}")

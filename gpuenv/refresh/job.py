@@ -8,10 +8,10 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from gpuenv.data.torch_tables import Tables, platform_tag_of, platforms_of
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import DistFile
-from gpuenv.index.shipped import Tables, platform_tag_of, platforms_of
-from gpuenv.index.variants import public_version
+from gpuenv.model.links import DistFile
+from gpuenv.model.variants import public_version
 
 # Pythons that gpuenv does not serve, and PyPI's torch 1.7.0 for Windows, which has no metadata.
 _IGNORED = ("-cp27-", "-cp35-", "torch-1.7.0-cp36-cp36m-win", "torch-1.7.0-cp37-cp37m-win", "-cp38-cp38m-")

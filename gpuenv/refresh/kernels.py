@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuenv.binaries.model import Library
-from gpuenv.binaries.remote import WheelReader
-from gpuenv.binaries.roles import Need, listed_role
+from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries.units import BULK_UNITS, widest
 from gpuenv.compat import Arch, CudaVersion, GpuCode, Runs, judge
-from gpuenv.errors import GpuenvError, NetworkError
-from gpuenv.index.model import DistFile
-from gpuenv.index.shipped import KERNELS, Tables, platform_tag_of, platforms_of
+from gpuenv.data.roles import Need, listed_role
+from gpuenv.data.torch_tables import KERNELS, Tables, platform_tag_of, platforms_of
+from gpuenv.index.remote_wheels import WheelReader
 from gpuenv.index.torch_index import TorchIndex, with_variants
-from gpuenv.index.variants import public_version
+from gpuenv.model.binaries import Library
+from gpuenv.model.links import DistFile
+from gpuenv.model.target import Platform
+from gpuenv.model.variants import public_version
 from gpuenv.refresh.job import Job
 from gpuenv.refresh.tables import write_table
 from gpuenv.refresh.torch_index import OLDEST
-from gpuenv.target import Platform
 
 
 class CudaBuild(NamedTuple):

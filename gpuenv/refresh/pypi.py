@@ -7,16 +7,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 from packaging.version import Version
 
-from gpuenv.errors import GpuenvError, NetworkError
+from gpuenv.base.errors import GpuenvError, NetworkError
+from gpuenv.base.tasks import Once
+from gpuenv.data.torch_tables import ANY, DIGEST_LENGTH, PypiWheel, platform_tag_of, platforms_of
 from gpuenv.index.builds import FAMILY
-from gpuenv.index.declared import torch_requirement
-from gpuenv.index.model import DistFile, Metadata
-from gpuenv.index.shipped import ANY, DIGEST_LENGTH, PypiWheel, platform_tag_of, platforms_of
-from gpuenv.index.tasks import Once
-from gpuenv.index.variants import fits_any_variant, read_variant
+from gpuenv.model.declared import torch_requirement
+from gpuenv.model.links import DistFile, Metadata
+from gpuenv.model.target import Platform
+from gpuenv.model.variants import fits_any_variant, read_variant
 from gpuenv.refresh.job import Job
 from gpuenv.refresh.tables import WheelName, write_pypi
-from gpuenv.target import Platform
 
 READERS = 8
 

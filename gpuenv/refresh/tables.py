@@ -10,18 +10,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuenv.files import write_atomic
-from gpuenv.index import shipped
-from gpuenv.index.model import Metadata
-from gpuenv.index.shipped import IndexWheel, PypiWheel
+from gpuenv.base.files import write_atomic
+from gpuenv.data import torch_tables
+from gpuenv.data.torch_tables import IndexWheel, PypiWheel
+from gpuenv.model.links import Metadata
 
 COLUMNS = {
-    shipped.PYPI_WHEELS: (
+    torch_tables.PYPI_WHEELS: (
         "project version released variant build platform_tag pythons requires yanked confidence source sha256"
     ),
-    shipped.PYPI_REQUIRES: "project version key requires_python confidence source requires_dist",
-    shipped.INDEX_WHEELS: "project version folders tagged build platform_tag pythons confidence source",
-    shipped.KERNELS: "torch variant platform sass ptx partial confidence source note",
+    torch_tables.PYPI_REQUIRES: "project version key requires_python confidence source requires_dist",
+    torch_tables.INDEX_WHEELS: "project version folders tagged build platform_tag pythons confidence source",
+    torch_tables.KERNELS: "torch variant platform sass ptx partial confidence source note",
 }
 
 
@@ -36,7 +36,9 @@ class WheelName(NamedTuple):
         _, _, *build, python, abi, platform_tag = filename.removesuffix(".whl").split("-")
         short = abi.removesuffix("m")
         pair = f"{python}-{abi}"
-        return cls("".join(build), short if shipped.python_and_abi(short) == pair else pair, platform_tag)
+        return cls(
+            "".join(build), short if torch_tables.python_and_abi(short) == pair else pair, platform_tag
+        )
 
 
 def natural(*texts: str) -> list[list[str | int]]:
@@ -78,17 +80,17 @@ def write_pypi(
         )
     # Should the run die in between, no wheel may point at metadata that is missing.
     _write_requires(folder, requires)
-    write_table(folder, shipped.PYPI_WHEELS, rows)
+    write_table(folder, torch_tables.PYPI_WHEELS, rows)
     used = {(wheel.project, wheel.version, wheel.requires) for wheel, _, _ in groups}
     _write_requires(folder, {key: requires[key] for key in used})
 
 
 def _write_requires(folder: Path, requires: Mapping[tuple[str, str, str], Metadata]) -> None:
     rows = (
-        (*key, python or "", "measured", "PyPI", shipped.REQUIREMENT_SEPARATOR.join(lines))
+        (*key, python or "", "measured", "PyPI", torch_tables.REQUIREMENT_SEPARATOR.join(lines))
         for key, (lines, python) in requires.items()
     )
-    write_table(folder, shipped.PYPI_REQUIRES, rows)
+    write_table(folder, torch_tables.PYPI_REQUIRES, rows)
 
 
 def write_index(folder: Path, wheels: Iterable[IndexWheel]) -> None:
@@ -107,4 +109,4 @@ def write_index(folder: Path, wheels: Iterable[IndexWheel]) -> None:
         (project, version, " ".join(sorted(variants, key=natural)), *rest)
         for (project, version, *rest), variants in folders.items()
     )
-    write_table(folder, shipped.INDEX_WHEELS, rows)
+    write_table(folder, torch_tables.INDEX_WHEELS, rows)

@@ -7,13 +7,13 @@ from datetime import date
 
 from packaging.version import Version
 
-from gpuenv.errors import NetworkError
-from gpuenv.index.model import TORCH_INDEX
-from gpuenv.index.shipped import ROOT, IndexWheel
+from gpuenv.base.errors import NetworkError
+from gpuenv.data.torch_tables import ROOT, IndexWheel
 from gpuenv.index.torch_index import TorchIndex, with_variants
-from gpuenv.index.variants import public_version
+from gpuenv.model.variants import public_version
 from gpuenv.refresh.job import Job
 from gpuenv.refresh.tables import write_index
+from gpuenv.settings.model import TORCH_INDEX
 
 OLDEST = {"torch": Version("1.7"), "torchvision": Version("0.8"), "torchaudio": Version("0.7")}
 

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from packaging.requirements import Requirement
 
-from gpuenv import cache
-from gpuenv.dependencies import Unmet, reachable, unmet
-from gpuenv.errors import NetworkError, NoSolutionError
+from gpuenv.base import cache
+from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.index.client import IndexClient
-from gpuenv.plan import Package, Problem
+from gpuenv.model.dependencies import Unmet, reachable, unmet
+from gpuenv.model.plan import Package, Problem
 from gpuenv.resolver.context import Host
 
 _LOCK_AGAIN = "run the command in the lock's header again"

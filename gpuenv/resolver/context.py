@@ -13,23 +13,23 @@ from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
-from gpuenv.dependencies import expand
-from gpuenv.errors import GpuenvError
+from gpuenv.base.errors import GpuenvError
+from gpuenv.data.companions import load_companions
 from gpuenv.index.catalog import FAMILY, Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import CompanionFiles
-from gpuenv.index.companions import load_companions
-from gpuenv.index.model import DistFile
-from gpuenv.index.releases import Releases
-from gpuenv.request import Location
+from gpuenv.model.dependencies import expand
+from gpuenv.model.links import DistFile
+from gpuenv.model.releases import Releases
+from gpuenv.model.request import Location
+from gpuenv.model.tags import marker_environment, wheel_tag_ranks
+from gpuenv.model.target import Platform, PythonVersion, Target
 from gpuenv.resolver.model import Need
-from gpuenv.tags import marker_environment, wheel_tag_ranks
-from gpuenv.target import Platform, PythonVersion, Target
 
 if TYPE_CHECKING:
     from gpuenv.binaries.records import MeasuredWheels
-    from gpuenv.binaries.remote import WheelReader
-    from gpuenv.build.sources import SourceInfo
+    from gpuenv.index.remote_wheels import WheelReader
+    from gpuenv.sources.fetch import SourceInfo
 
 NEWEST_GLIBC = (2, 60)
 LARGE_WHEEL_BYTES = 150 * 2**20
@@ -53,7 +53,7 @@ class Context:
 
     @cached_property
     def reader(self) -> WheelReader:
-        from gpuenv.binaries.remote import WheelReader
+        from gpuenv.index.remote_wheels import WheelReader
 
         return WheelReader(self.client)
 
@@ -98,7 +98,7 @@ class Context:
         return self._files[key]
 
     def source_info(self, location: Location) -> SourceInfo:
-        from gpuenv.build.sources import describe_source
+        from gpuenv.sources.fetch import describe_source
 
         if location not in self._sources:
             self._sources[location] = describe_source(location, self.client)
@@ -120,7 +120,7 @@ class Context:
                 specifier, local = split_local(requirement.specifier)
                 location = None
                 if requirement.url:
-                    from gpuenv.formats.inputs import parse_wish
+                    from gpuenv.formats.read.inputs import parse_wish
 
                     location = parse_wish(f"{requirement.name} @ {requirement.url}").location
                 distribution = canonicalize_name(requirement.name)

@@ -10,16 +10,16 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from gpuenv.base.text import listing
 from gpuenv.compat import Runs
-from gpuenv.hardware.fleet import describe_group, group_machines
-from gpuenv.plan import GpuVerdict, Package, Plan
-from gpuenv.resolver.chooser import Chooser
+from gpuenv.model.fleet import describe_group, group_machines
+from gpuenv.model.plan import GpuVerdict, Package, Plan
+from gpuenv.model.tags import platform_marker
+from gpuenv.model.target import Device, Machine, Target
+from gpuenv.resolver.candidates.framework import Family, cuda_of
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.family import Family, cuda_of
 from gpuenv.resolver.model import Cost, Need, Query, Stack
-from gpuenv.tags import platform_marker
-from gpuenv.target import Device, Machine, Target
-from gpuenv.text import listing
+from gpuenv.resolver.policy import Chooser
 
 _MOST_LOCKS_SEARCHED_EXACTLY = 4
 _NOTES_SHOWN = 3

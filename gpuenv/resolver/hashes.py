@@ -1,130 +1,125 @@
-"""Holding a request to the hashes that the user gave, before any package's code can run."""
+"""Readying a plan for downloading: a hash for each file, a commit for each repository, a URL where needed."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from gpuenv.errors import NetworkError, NoSolutionError
-from gpuenv.index.client import IndexClient
-from gpuenv.index.model import DistFile
-from gpuenv.index.restrictions import Restrictions
-from gpuenv.index.torch_index import torch_index_of
-from gpuenv.index.urls import file_name, is_local
-from gpuenv.index.variants import public_version
-from gpuenv.request import Wish
+from packaging.version import Version
+
+from gpuenv.base.errors import NetworkError, NoSolutionError
+from gpuenv.base.text import listing
+from gpuenv.index.uv.routing import routes_for
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.variants import public_version
+from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.context import Context, Host
-from gpuenv.resolver.dependents import files_by_version
-from gpuenv.resolver.wheels import location_of
-from gpuenv.text import listing
+from gpuenv.resolver.transitive import files_by_version
 
 
-def promised_hashes(name: str | None, wishes: Iterable[Wish]) -> set[str]:
-    """Return the hashes that the requirements and constraints give for a package."""
-    own = [wish for wish in wishes if wish.name == name]
-    in_urls = {f"sha256:{wish.location.sha256}" for wish in own if wish.location and wish.location.sha256}
-    return in_urls.union(*(wish.hashes for wish in own))
+class Pinner:
+    def __init__(self, context: Context, plan: Plan, *, with_files: bool) -> None:
+        self.context = context
+        self.client = context.client
+        self.host = Host(plan.target)
+        self.routes = routes_for(self.client.sources, self.host)
+        self.plan = plan
+        self.with_files = with_files
+        self.warnings: list[str] = []
 
+    def pinned(self) -> Plan:
+        pending = [self.client.submit(self._pin, package) for package in self.plan.packages]
+        packages = tuple(future.result() for future in pending)
+        return replace(self.plan, packages=packages, warnings=(*self.plan.warnings, *sorted(self.warnings)))
 
-def has_hash(client: IndexClient, file: DistFile, hashes: Iterable[str]) -> bool | None:
-    """Return whether a file has one of `hashes`; None where only the installer can tell."""
-    hashes = set(hashes)
-    if not (file.sha256 or is_local(file.url)):
-        return None
-    if f"sha256:{client.sha256(file)}" in hashes:
-        return True
-    return False if all(value.startswith("sha256:") for value in hashes) else None
+    def _pin(self, package: Package) -> Package:
+        location = package.location
+        if package.source == "bundled":
+            return package
+        if location and location.kind != "wheel":
+            return self._pin_source(package)
+        if package.name in self.routes and not location and package.source == "wheel":
+            return self._pin_routed(package)
+        if package.in_stack or location:
+            file = file_at(location, package.name) if location and not package.files else package.files[0]
+            known = package.hashes[0].removeprefix("sha256:") if len(package.hashes) == 1 else None
+            return self._pin_file(package, file._replace(sha256=file.sha256 or known))
+        torch = self.plan.package("torch")
+        # UV_TORCH_BACKEND sends `triton==` to PyTorch's index, where a file of the same name has other bytes.
+        redirected = package.name == "triton" and torch is not None and torch.location is not None
+        if package.hashes and not (self.with_files or redirected):
+            return package
+        files = files_by_version(self.context, self.host, package.name).get(Version(package.version), [])
+        files = [
+            f for f in files if not (package.hashes and f.sha256) or f"sha256:{f.sha256}" in package.hashes
+        ]
+        # One file is enough to install, and each without a listed hash costs a download.
+        files = [f._replace(sha256=self.client.sha256(f)) for n, f in enumerate(files) if f.sha256 or n == 0]
+        if redirected and files and files[0].is_wheel:
+            return self._pin_file(replace(package, location=location_of(files[0])), files[0])
+        return replace(package, files=tuple(files), hashes=package.hashes or tuple(sorted(map(_hash, files))))
 
+    def _pin_routed(self, package: Package) -> Package:
+        """Only a URL makes pip and uv take a package from an index that must supply nothing else."""
+        own = self.client.routed_files(self.routes[package.name])
+        fitting = files_by_version(self.context, self.host, package.name).get(Version(package.version), [])
+        files = [file for file in package.files or fitting if file in own]
+        if not files:
+            raise NoSolutionError(
+                f"the index that {package.name} is sent to has no file of {package.version} for this target",
+                hints=["pin a release that has one, or correct the package's source in pyproject.toml"],
+            )
+        file = next((file for file in files if _hash(file) in package.hashes), files[0])
+        pinned = self._pin_file(replace(package, location=location_of(file)), file)
+        return pinned if file.is_wheel else replace(pinned, files=())
 
-def hash_hints(restrictions: Restrictions) -> list[str]:
-    if restrictions.require_hashes:
-        off = f"turn off {restrictions.require_hashes} for one run of `gpuenv lock`"
-    else:
-        off = "run `gpuenv lock` once with PIP_NO_REQUIRE_HASHES=1"
-    return [f"pin every package with its `--hash`; to have that done from the index, {off}"]
+    def _pin_file(self, package: Package, file: DistFile) -> Package:
+        """Only this file was judged, so only its hash is accepted."""
+        file = file._replace(sha256=self.client.sha256(file))
+        _keep_promise(package, file.filename, _hash(file))
+        location = package.location or (location_of(file) if self._is_shadowed(package, file) else None)
+        location = location and location._replace(sha256=file.sha256)
+        return replace(package, location=location, files=(file,), hashes=(_hash(file),))
 
-
-def unhashed(requirements: Sequence[Wish], constraints: Sequence[Wish]) -> list[Wish]:
-    """Return the requirements that have no hash. A folder or a repository cannot have one."""
-    wishes = [*requirements, *constraints]
-    return [
-        wish
-        for wish in requirements
-        if (wish.location and wish.location.kind in ("git", "directory"))
-        or not promised_hashes(wish.name, wishes if wish.name else [wish])
-    ]
-
-
-def require_hashes(context: Context, requirements: Sequence[Wish], constraints: Sequence[Wish]) -> None:
-    """Stop if a required hash is missing, or if a release has none of the hashes given for it."""
-    restrictions = context.client.sources.restrictions
-    if (setting := restrictions.hashes_required_by) and (missing := unhashed(requirements, constraints)):
-        raise NoSolutionError(
-            f"{setting} requires a hash for every package, and there is none for {listing(missing)}",
-            hints=hash_hints(restrictions),
+    def _is_shadowed(self, package: Package, file: DistFile) -> bool:
+        """Whether `name==version` would also match a tagged build among the user's files, and prefer it."""
+        version = public_version(file.version)
+        return "+" not in file.version and any(
+            "+" in other.version
+            and public_version(other.version) == version
+            and self.host.rank(other) is not None
+            for other in self.client.project(package.name)
         )
-    if wrong := wrongly_hashed(context, requirements, constraints):
+
+    def _pin_source(self, package: Package) -> Package:
+        from gpuenv.sources.fetch import pin_location
+
+        assert package.location
+        try:
+            location = pin_location(package.location, self.client)
+        except NetworkError as error:
+            companion = self.context.companions.find(package.name)
+            if not (companion and companion.git == package.location.url and package.location.ref):
+                raise
+            self.warnings.append(
+                f"{package.name} is pinned to `{package.location.ref}`, not to a commit: {error.message}"
+            )
+            return package
+        if not location.sha256:
+            return replace(package, location=location, hashes=())
+        _keep_promise(package, f"the source of {package.name}", f"sha256:{location.sha256}")
+        return replace(package, location=location, hashes=(f"sha256:{location.sha256}",))
+
+
+def _keep_promise(package: Package, what: str, found: str) -> None:
+    promised = [value for value in package.hashes if value.startswith("sha256:")]
+    if promised and found not in promised:
         raise NetworkError(
-            f"no file of {listing(wrong)} has the hash that the requirements give for it",
-            details=[f"{wish.origin} gives {listing(wish.hashes[:3], 'or')}" for wish in wrong],
-            hints=["find out why the files differ, and whether this is the index that the hashes are from"],
+            f"{what} does not have the hash that the requirements give for it",
+            details=[f"they give {listing(promised[:3], 'or')}", f"it has {found}"],
+            hints=["find out why the file differs; if that is expected, remove the `--hash` options"],
         )
 
 
-def wrongly_hashed(context: Context, requirements: Sequence[Wish], constraints: Sequence[Wish]) -> list[Wish]:
-    """Return the requirements whose hashes match no file of their release, on any platform."""
-    names = {wish.name for wish in requirements}
-    hashed = [wish for wish in (*requirements, *constraints) if wish.hashes and wish.name in names]
-    pending = [(wish, context.client.submit(_matches_no_file, context, wish)) for wish in hashed]
-    return [wish for wish, is_wrong in pending if is_wrong.result()]
-
-
-def _matches_no_file(context: Context, wish: Wish) -> bool:
-    client, location = context.client, wish.location
-    if location and location.kind in ("wheel", "sdist"):
-        file = DistFile(file_name(location.url), location.url, "", location.sha256)
-        if location.kind == "sdist":  # uv runs it for its metadata without checking `--hash`
-            file = file._replace(sha256=client.sha256(file))
-        return has_hash(client, file, wish.hashes) is False
-    version = public_version(wish.specifier.lstrip("="))
-    if location or wish.name is None or version is None:
-        return False
-    companion = context.companions.find(wish.name)
-    on_torch_index = companion.on_torch_index if companion else context.stack_name(wish.name)
-    index = torch_index_of(client) if on_torch_index or "triton" in wish.name else None
-    try:
-        files = client.project(wish.name) + (index.files(wish.name) if index else [])
-    except NetworkError:  # the chosen file is still held to the hashes
-        return False
-    files = [file for file in files if public_version(file.version) == version]
-    tag = wish.specifier.partition("+")[2].lower()
-    # A tagged build may lie on an index that was not asked.
-    is_listed = any(not tag or file.version.lower().endswith(f"+{tag}") for file in files)
-    return is_listed and all(has_hash(client, file, wish.hashes) is False for file in files)
-
-
-def trusted_sources(context: Context, host: Host, wishes: Sequence[Wish]) -> tuple[str, ...]:
-    """Return the packages that uv may build although it must build nothing else.
-
-    Those are the user's editable folders, as in pip and uv; or, where hashes are required, the sources that
-    have the promised hash.
-    """
-    restrictions, client = context.client.sources.restrictions, context.client
-    if not restrictions.hashes_required_by:
-        editable = (wish.name for wish in wishes if wish.location and wish.location.editable)
-        return tuple(name for name in editable if name and restrictions.against_source(name))
-    trusted = []
-    for wish in wishes:
-        if not wish.name or restrictions.against_source(wish.name):
-            continue
-        if wish.location:
-            if wish.location.kind == "sdist" and promised_hashes(wish.name, [wish]):
-                trusted.append(wish.name)
-        elif wish.hashes and (version := public_version(wish.specifier.lstrip("="))):
-            files = files_by_version(context, host, wish.name).get(version, [])
-            hashes = promised_hashes(wish.name, wishes)
-            if files and all(
-                not file.is_wheel and f"sha256:{client.sha256(file)}" in hashes for file in files
-            ):
-                context.source_info(location_of(files[0]))  # fetches it, and checks that it has that hash
-                trusted.append(wish.name)
-    return tuple(trusted)
+def _hash(file: DistFile) -> str:
+    return f"sha256:{file.sha256}"

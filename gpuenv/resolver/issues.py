@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
+from gpuenv.base.text import listing
 from gpuenv.compat import Runs
+from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.index.catalog import Build
-from gpuenv.index.known_issues import Effect, Issue
+from gpuenv.model.target import Device
 from gpuenv.resolver.model import describe
-from gpuenv.target import Device
-from gpuenv.text import listing
 
 _RUNS = {Effect.FAILS: Runs.NO, Effect.MENDABLE: Runs.NO, Effect.PARTIAL: Runs.PARTIAL}
 

@@ -14,17 +14,17 @@ from packaging.specifiers import Specifier, SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from gpuenv.binaries.model import Verdict
+from gpuenv.base.errors import NoSolutionError
 from gpuenv.compat import Runs
-from gpuenv.errors import NoSolutionError
+from gpuenv.data.companions import Companion
+from gpuenv.data.known_issues import Effect
 from gpuenv.index.catalog import FAMILY, Build
-from gpuenv.index.companions import Companion
-from gpuenv.index.known_issues import Effect
-from gpuenv.index.model import DistFile
-from gpuenv.index.variants import public_version
-from gpuenv.plan import Evidence
-from gpuenv.request import Location, Request, Wish
-from gpuenv.target import Device
+from gpuenv.model.binaries import Verdict
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import Evidence
+from gpuenv.model.request import Location, Request, Wish
+from gpuenv.model.target import Device
+from gpuenv.model.variants import public_version
 
 ANY_VERSION = SpecifierSet()
 

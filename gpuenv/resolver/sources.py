@@ -5,15 +5,15 @@ from __future__ import annotations
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from gpuenv.errors import NoSolutionError
+from gpuenv.base.errors import NoSolutionError
+from gpuenv.base.text import listing
+from gpuenv.data.companions import Companion, admits
 from gpuenv.index.client import IndexClient
-from gpuenv.index.companions import Companion, admits
-from gpuenv.plan import Package
-from gpuenv.request import Wish
+from gpuenv.model.plan import Package
+from gpuenv.model.request import Wish
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
+from gpuenv.resolver.classify import identified
 from gpuenv.resolver.context import Context, split_local
-from gpuenv.resolver.demand import identified
-from gpuenv.target import Machine, Platform, PythonVersion, Target
-from gpuenv.text import listing
 
 
 def source_package(wish: Wish, torch_version: str, client: IndexClient) -> Package:

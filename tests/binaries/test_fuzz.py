@@ -6,14 +6,14 @@ import random
 import pytest
 
 from gpuenv.binaries.content import FormatError
-from gpuenv.binaries.glimpse import glimpse_bulk, glimpse_links
-from gpuenv.binaries.model import DamagedFileError
+from gpuenv.binaries.partial import glimpse_bulk, glimpse_links
 from gpuenv.binaries.reader import parse_library
 from gpuenv.binaries.records import decode_libraries, encode_libraries
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.binaries.wheel import Wheel, parse_whole
 from gpuenv.compat import Arch, Capability, CudaVersion
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
+from gpuenv.model.binaries import DamagedFileError
 from tests.support.elf import make_cubin, make_dll, make_fatbin, make_library
 from tests.support.wheels import make_wheel
 

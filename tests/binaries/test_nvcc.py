@@ -11,12 +11,12 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.binaries.model import DamagedFileError
 from gpuenv.binaries.reader import is_library_name, read_library
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import Arch, Capability, CudaVersion, Runs
-from gpuenv.data import toolkits
-from gpuenv.hardware.local import detect_local
+from gpuenv.data.tables import toolkits
+from gpuenv.hardware.local.machine import detect_local
+from gpuenv.model.binaries import DamagedFileError
 
 LAUNCH = """extern "C" int NAME() {
     KERNEL<<<1, 1>>>(0);

@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.base.errors import InputError
 from gpuenv.binaries import abi, fatbin
 from gpuenv.binaries.compression import lz4_start
 from gpuenv.binaries.content import FormatError
-from gpuenv.binaries.glimpse import glimpse_links
-from gpuenv.binaries.model import DamagedFileError
+from gpuenv.binaries.partial import glimpse_links
 from gpuenv.binaries.reader import (
     exported_among,
     exported_symbols,
@@ -19,7 +19,7 @@ from gpuenv.binaries.reader import (
     undefined_symbols,
 )
 from gpuenv.compat import Arch
-from gpuenv.errors import InputError
+from gpuenv.model.binaries import DamagedFileError
 from tests.support.elf import make_cubin, make_dll, make_fatbin, make_library
 
 

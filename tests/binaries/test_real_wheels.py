@@ -11,12 +11,12 @@ import pytest
 
 from gpuenv.binaries.reader import exported_among, exported_symbols, read_library, undefined_symbols
 from gpuenv.binaries.records import MeasuredWheels
-from gpuenv.binaries.remote import WheelReader
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.binaries.wheel import read_wheel_file
 from gpuenv.compat import Arch, Capability
 from gpuenv.index.client import IndexClient
-from gpuenv.index.settings import load_sources
+from gpuenv.index.remote_wheels import WheelReader
+from gpuenv.settings.indexes import load_sources
 
 pytestmark = pytest.mark.big
 

@@ -3,13 +3,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from gpuenv import cache_upkeep
-from gpuenv.binaries.model import DamagedFileError, Linkage
+from gpuenv.base.errors import NetworkError
 from gpuenv.binaries.records import MeasuredWheels, Measurement
-from gpuenv.binaries.remote import WheelReader
-from gpuenv.errors import NetworkError
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
+from gpuenv.index.remote_wheels import WheelReader
+from gpuenv.model.binaries import DamagedFileError, Linkage
+from gpuenv.operations import cache
+from gpuenv.settings.model import Sources
 from tests.support.elf import make_dll, make_fatbin, make_library
 from tests.support.servers import cut_after, sign_in_page
 from tests.support.wheels import make_wheel, write_wheel
@@ -179,7 +179,7 @@ def test_a_shipped_measurement_costs_no_request(server, tmp_path):
     file = publish(server, {"a.so": make_library("7.0", needed=["libcudart.so.12"])})
     first, shipped = WheelReader(connect(server)), MeasuredWheels(tmp_path)
     shipped.save({file: Measurement(first.linkage(file), first.libraries("demo", file))})
-    cache_upkeep.clear()
+    cache.clear()
     server.requests.clear()
     reader = WheelReader(connect(server), shipped)
     assert (str(reader.libraries("demo", file)[0].code), reader.linkage(file).cuda_major) == ("7.0", 12)

@@ -4,7 +4,7 @@ from gpuenv.binaries.reader import parse_library
 from gpuenv.binaries.records import MEASURED_DIR, MeasuredWheels
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import Capability, CudaVersion, DriverVersion
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 from tests.support.elf import make_library
 
 GENERAL = "7.5 8.0 9.0"

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from gpuenv.binaries.archive import Member
-from gpuenv.binaries.model import DamagedFileError
 from gpuenv.binaries.reader import parse_library
 from gpuenv.binaries.wheel import read_wheel_file
+from gpuenv.model.binaries import DamagedFileError
 from tests.support.elf import make_dll, make_fatbin, make_library
 
 MIB = 2**20

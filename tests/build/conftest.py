@@ -5,10 +5,10 @@ import tempfile
 
 import pytest
 
-from gpuenv.build import compilers
+from gpuenv.base.reporting import Reporter
+from gpuenv.builder.toolchain import compilers
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.reporting import Reporter
+from gpuenv.settings.model import Sources
 from tests.support.builds import DEMO, fake_toolkit_files, fake_torch_environment, write_tree
 from tests.support.servers import server  # noqa: F401
 

@@ -11,21 +11,22 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.base.errors import GpuenvError, InputError, NoSolutionError
+from gpuenv.base.reporting import SILENT
 from gpuenv.binaries.reader import read_library
-from gpuenv.build import builder, libraries
-from gpuenv.build.builder import build_wheel, check_buildable
-from gpuenv.build.folders import placed_in
-from gpuenv.build.on_request import read_wish
-from gpuenv.build.project import Project
-from gpuenv.build.sandbox import build_requirements
-from gpuenv.build.torch_build import find_torch
+from gpuenv.builder import core
+from gpuenv.builder.core import build_wheel, check_buildable
+from gpuenv.builder.sandbox import build_requirements
+from gpuenv.builder.toolchain import libraries
+from gpuenv.builder.torch_build import find_torch
 from gpuenv.cli.target_options import TargetOptions
-from gpuenv.errors import GpuenvError, InputError, NoSolutionError
-from gpuenv.formats.prebuilding import fill_with_builds
-from gpuenv.install.environment import find_environment
-from gpuenv.plan import Package, Plan
-from gpuenv.reporting import SILENT
-from gpuenv.request import Location
+from gpuenv.environment.discovery import find_environment
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
+from gpuenv.operations.build import read_wish
+from gpuenv.operations.lock.prebuild import fill_with_builds
+from gpuenv.sources.folders import placed_in
+from gpuenv.sources.project import Project
 from tests.support.builds import (
     DEMO,
     commit_tree,
@@ -390,7 +391,7 @@ def test_installing_an_editable_folder_again_refreshes_what_was_generated(build,
     package = Package("demo", "1.0", "build", location=Location("directory", str(demo), editable=True))
 
     def install():
-        return builder.build(package, find_environment(str(fake_env)), a30(), client).cached
+        return core.build(package, find_environment(str(fake_env)), a30(), client).cached
 
     assert [install(), install()] == [False, True]
     write_tree(demo, {"projects/extra.py": "2", "VERSION": "2", "src/demo/settings.py": "the user's"})
@@ -431,7 +432,7 @@ def test_a_clone_without_its_submodules_is_told_how_to_get_them(build, demo):
 def test_an_empty_submodule_that_gpuenv_knows_is_provided(build, demo, tmp_path, monkeypatch):
     """The many forks of the Gaussian splatting rasterizer have no recipe."""
     prefix = write_tree(tmp_path / "prefix", {"include/glm/glm.hpp": ""})
-    monkeypatch.setattr("gpuenv.build.providers.provide_conda", lambda *arguments: prefix)
+    monkeypatch.setattr("gpuenv.builder.toolchain.providers.provide_conda", lambda *arguments: prefix)
     include = "import subprocess; subprocess.check_call(['g++', '-E', 'uses.cpp'])"
     modules = '[submodule "third_party/glm"]\n\tpath = third_party/glm\n'
     write_tree(demo, {".gitmodules": modules, "before.py": include, "uses.cpp": "#include <glm/glm.hpp>"})

@@ -1,7 +1,7 @@
 import pytest
 
-from gpuenv.build.diagnosis import first_error, likely_cause
-from gpuenv.build.runner import progress_of
+from gpuenv.builder.diagnosis import first_error, likely_cause
+from gpuenv.builder.runner import progress_of
 
 ECHO = [
     "ninja: build stopped: subcommand failed.",

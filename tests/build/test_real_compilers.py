@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.binaries.wheel import read_wheel_file
-from gpuenv.build import compilers
+from gpuenv.builder.toolchain import compilers
 from tests.support.builds import (
     BINDING,
     KERNEL,

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.build.diagnosis import first_error, likely_cause
-from gpuenv.build.project import Project
-from gpuenv.build.providers import SCRIPTS
+from gpuenv.builder.diagnosis import first_error, likely_cause
+from gpuenv.builder.toolchain.providers import SCRIPTS
+from gpuenv.sources.project import Project
 from tests.support.builds import DEMO, TORCH_SYMBOL, gpu_code, write_tree
 
 FORGOTTEN = "_Z9forgottenPf"

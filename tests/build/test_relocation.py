@@ -3,9 +3,9 @@ import subprocess
 import sys
 
 from gpuenv.binaries.reader import read_library
-from gpuenv.build.relocation import RESERVED_RUN_PATH, relocate
-from gpuenv.build.stand_in import Toolchain
-from gpuenv.build.torch_build import TorchBuild
+from gpuenv.builder.relocation import RESERVED_RUN_PATH, relocate
+from gpuenv.builder.toolchain.cuda_home import Toolchain
+from gpuenv.builder.torch_build import TorchBuild
 
 
 def link(path, code, *needed, run_path="$ORIGIN"):

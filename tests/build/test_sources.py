@@ -8,12 +8,13 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.build import archives, folders
-from gpuenv.build.project import Project, SourceInfo
-from gpuenv.build.sources import complete_tree, describe_source, pin_location
-from gpuenv.errors import InputError, NetworkError, ToolError
+from gpuenv.base import archives
+from gpuenv.base.errors import InputError, NetworkError, ToolError
 from gpuenv.index.client import IndexClient
-from gpuenv.request import Location
+from gpuenv.model.request import Location
+from gpuenv.sources import folders
+from gpuenv.sources.fetch import complete_tree, describe_source, pin_location
+from gpuenv.sources.project import Project, SourceInfo
 from tests.support.builds import DEMO, commit_tree, git, redirect_git, tar_of, write_tree
 
 URL = "https://git.invalid/lab/demo.git"
@@ -90,7 +91,7 @@ def test_a_repository_that_was_seen_works_without_the_network(repository, client
     assert describe_source(Location("git", URL), offline) == described
     with pytest.raises(NetworkError, match="not in the cache"):
         pin_location(Location("git", URL, "v1"), offline)
-    monkeypatch.setattr("gpuenv.build.sources.REF_MAX_AGE_SECONDS", 0)
+    monkeypatch.setattr("gpuenv.sources.fetch.REF_MAX_AGE_SECONDS", 0)
     assert describe_source(Location("git", URL), client) == described
     assert "where it was last seen" in client.reporter.warnings[0]
 

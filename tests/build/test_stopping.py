@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.build import store
+from gpuenv.base import store
 from tests.support.builds import DEMO, commit_tree, gpu_code, redirect_git, snapshot, tar_of, write_tree
 
 WHEEL = "demo-1.0-py3-none-any.whl"

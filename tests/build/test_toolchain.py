@@ -4,20 +4,21 @@ import platform
 
 import pytest
 
-from gpuenv.build import providers, toolchain, toolchain_data
-from gpuenv.build.architectures import choose_architectures
-from gpuenv.build.compilers import find_gcc
-from gpuenv.build.feasibility import can_compile, cuda_choices
-from gpuenv.build.jobs import job_count
-from gpuenv.build.recipes import Recipe, load_recipe, shipped_recipes
+from gpuenv.base.errors import InputError, NetworkError, NoSolutionError, ToolError
+from gpuenv.base.files import parse_toml
+from gpuenv.base.reporting import SILENT
+from gpuenv.builder.architectures import choose_architectures
+from gpuenv.builder.jobs import job_count
+from gpuenv.builder.toolchain import planning, providers
+from gpuenv.builder.toolchain.compilers import find_gcc
+from gpuenv.builder.toolchain.feasibility import can_compile, cuda_choices
 from gpuenv.cli.target_options import TargetOptions
 from gpuenv.compat import Capability, CudaVersion
-from gpuenv.data import DATA_DIR, toolkits
-from gpuenv.errors import InputError, NetworkError, NoSolutionError, ToolError
-from gpuenv.files import parse_toml
-from gpuenv.index.model import Sources
-from gpuenv.reporting import SILENT
-from gpuenv.target import Platform
+from gpuenv.data import toolchains
+from gpuenv.data.recipes import Recipe, load_recipe, shipped_recipes
+from gpuenv.data.tables import DATA_DIR, toolkits
+from gpuenv.model.target import Platform
+from gpuenv.settings.model import Sources
 from tests.support.builds import fake_toolkit_files, tar_of, write_tree
 
 V = CudaVersion.parse
@@ -29,7 +30,7 @@ def gpus(text):
 
 def choose(cuda, gpu, client, recipe=None, torch="2.7.1"):
     target = TargetOptions(gpu=[gpu], python_version="3.11").target(SILENT)
-    return toolchain.choose("demo", V(cuda), torch, target, recipe or Recipe(), client.sources)
+    return planning.choose("demo", V(cuda), torch, target, recipe or Recipe(), client.sources)
 
 
 @pytest.mark.parametrize(
@@ -72,10 +73,10 @@ def test_what_can_be_compiled_on_a_bare_machine(bare_machine, monkeypatch, cuda,
 
 def test_nvidias_host_is_not_asked_offline_or_without_companion_indexes(monkeypatch):
     monkeypatch.delenv("GPUENV_CUDA_ARCHIVES")
-    assert toolchain_data.archives_url(Sources()) == toolchain_data.CUDA_ARCHIVES
+    assert toolchains.archives_url(Sources()) == toolchains.CUDA_ARCHIVES
     for sources in (None, Sources(companion_indexes=False), Sources(offline=True)):
-        assert toolchain_data.archives_url(sources) is None
-    assert toolchain_data.archives_url(Sources(mirrors={"cuda-archives": "http://m/"})) == "http://m"
+        assert toolchains.archives_url(sources) is None
+    assert toolchains.archives_url(Sources(mirrors={"cuda-archives": "http://m/"})) == "http://m"
 
 
 def test_torchs_own_version_is_preferred_then_its_major_then_a_download(bare_machine, tmp_path, monkeypatch):
@@ -114,7 +115,7 @@ def test_a_toolkit_that_cannot_compile_is_found_out_before_the_build(
     home = write_tree(tmp_path / "cuda", fake_toolkit_files("12.9") | {"bin/nvcc": broken})
     monkeypatch.setenv("CUDA_HOME", str(home))
     with pytest.raises(ToolError, match="no cicc"):
-        toolchain.prepare(choose("12.6", "A100", client), client)
+        planning.prepare(choose("12.6", "A100", client), client)
 
 
 def test_flash_attention_gets_only_the_architectures_that_it_knows(
@@ -289,4 +290,4 @@ def test_a_compiler_that_cannot_link_is_found_out_before_the_build(bare_machine,
     (bare_machine / "ld").unlink()
     write_tree(bare_machine, {"ld": "#!/bin/sh\necho 'ld: cannot find crti.o' >&2; exit 1"})
     with pytest.raises(ToolError, match=r"cannot find crti\.o"):
-        toolchain.prepare([toolchain.Choice(None, None, next(find_gcc()))], client)
+        planning.prepare([planning.Choice(None, None, next(find_gcc()))], client)

@@ -2,8 +2,8 @@ import pytest
 
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.target import Platform
+from gpuenv.model.target import Platform
+from gpuenv.settings.model import Sources
 from tests.support.indexes import indexes  # noqa: F401
 
 

@@ -4,10 +4,10 @@ from datetime import date
 import pytest
 from packaging.version import Version
 
+from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Arch, CudaVersion, GpuCode
-from gpuenv.errors import NetworkError
-from gpuenv.index.shipped import shipped_tables
-from gpuenv.target import Platform
+from gpuenv.data.torch_tables import shipped_tables
+from gpuenv.model.target import Platform
 from tests.support.wheels import make_wheel, write_wheel
 
 LINUX = "cp312-cp312-manylinux_2_28_x86_64"

@@ -2,14 +2,14 @@
 
 import pytest
 
+from gpuenv.base.errors import NoSolutionError
 from gpuenv.compat import Capability, DriverVersion
-from gpuenv.data import toolkits
-from gpuenv.errors import NoSolutionError
+from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.request import Request, Wish
-from gpuenv.resolver import resolve_request
-from gpuenv.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.request import Request, Wish
+from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.resolver.core import resolve_request
+from gpuenv.settings.model import Sources
 from tests.support.grid import CASES, GPUS, newest_that_runs, runs
 
 

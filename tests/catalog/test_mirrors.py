@@ -9,8 +9,8 @@ import pytest
 
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.target import Platform
+from gpuenv.model.target import Platform
+from gpuenv.settings.model import Sources
 from tests.support.servers import serve, status
 
 TAG = "cp312-cp312-linux_aarch64"

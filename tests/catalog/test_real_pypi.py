@@ -6,9 +6,9 @@ import pytest
 
 from gpuenv.index.catalog import FAMILY, Catalog
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.index.variants import read_variant
-from gpuenv.target import Platform
+from gpuenv.model.target import Platform
+from gpuenv.model.variants import read_variant
+from gpuenv.settings.model import Sources
 
 
 @pytest.mark.big

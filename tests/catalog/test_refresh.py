@@ -7,12 +7,12 @@ import pytest
 
 from gpuenv.binaries.records import MeasuredWheels
 from gpuenv.compat import CudaVersion, GpuCode
-from gpuenv.data import DATA_DIR
-from gpuenv.index import shipped
-from gpuenv.index.shipped import Tables
+from gpuenv.data import torch_tables
+from gpuenv.data.tables import DATA_DIR
+from gpuenv.data.torch_tables import Tables
+from gpuenv.model.target import Platform
 from gpuenv.refresh.command import main
 from gpuenv.refresh.tables import COLUMNS
-from gpuenv.target import Platform
 from tests.support.elf import make_library
 from tests.support.servers import serve, status
 from tests.support.wheels import make_wheel
@@ -22,7 +22,7 @@ LINUX = "cp312-cp312-manylinux_2_28_x86_64"
 
 @pytest.fixture
 def folder(tmp_path):
-    for table in (*COLUMNS, shipped.PAIRS):
+    for table in (*COLUMNS, torch_tables.PAIRS):
         shutil.copy(DATA_DIR / table, tmp_path)
     return tmp_path
 
@@ -103,7 +103,7 @@ def test_a_wheel_that_cannot_be_read_or_shows_no_kernels_keeps_its_rows(indexes,
     ]
     assert kept[0] == kept[1] != []
     assert after.metadata(kept[1][0]) == before.metadata(kept[0][0])
-    assert after.rows(shipped.KERNELS) == before.rows(shipped.KERNELS)
+    assert after.rows(torch_tables.KERNELS) == before.rows(torch_tables.KERNELS)
     assert "shows no kernels" in capsys.readouterr().err
 
 
@@ -111,7 +111,7 @@ def test_a_measurement_that_contradicts_another_is_left_to_the_maintainer(indexe
     indexes.remove("/files/torch-2.7.1-cp3*[!2]-manylinux*")
     indexes.add(*torch_wheel("2.7.1", "cu126", torch_cuda="10.0a"))
     assert refresh("torch==2.7.1", "--measure", "--reread", "--torch-index", "none") == 3
-    assert Tables(folder).rows(shipped.KERNELS) == Tables(DATA_DIR).rows(shipped.KERNELS)
+    assert Tables(folder).rows(torch_tables.KERNELS) == Tables(DATA_DIR).rows(torch_tables.KERNELS)
     assert "shows 10.0a (the table said 5.0 6.0" in capsys.readouterr().err
 
 
@@ -153,11 +153,11 @@ def companions(refresh, folder):
 
     def run(*names):
         code = refresh("torchtext>=99", "--torch-index", "none", "--companions", *names)
-        shipped = MeasuredWheels(folder / "measured_wheels")
+        torch_tables = MeasuredWheels(folder / "measured_wheels")
         return code, {
             f"{file.version} {file.filename.rpartition('_28_')[2][:-4]}": str(found.libraries[0].code)
-            for file in shipped.files("de-mo")
-            if (found := shipped.find(file))
+            for file in torch_tables.files("de-mo")
+            if (found := torch_tables.find(file))
         }
 
     return run

@@ -6,21 +6,27 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
 from gpuenv.compat import CudaVersion
-from gpuenv.data import DATA_DIR, toolkits
-from gpuenv.index import shipped
+from gpuenv.data import torch_tables
+from gpuenv.data.tables import DATA_DIR, toolkits
+from gpuenv.data.torch_tables import platform_tag_of, platforms_of, shipped_tables
 from gpuenv.index.catalog import FAMILY
-from gpuenv.index.declared import torch_requirement
-from gpuenv.index.shipped import platform_tag_of, platforms_of, shipped_tables
-from gpuenv.index.variants import public_version, variant_in_requirements
+from gpuenv.model.declared import torch_requirement
+from gpuenv.model.target import Platform
+from gpuenv.model.variants import public_version, variant_in_requirements
 from gpuenv.refresh.tables import write_index, write_pypi
-from gpuenv.target import Platform
 
 TABLES = shipped_tables()
 
 
 @pytest.mark.parametrize(
     "table",
-    [shipped.PYPI_WHEELS, shipped.PYPI_REQUIRES, shipped.INDEX_WHEELS, shipped.KERNELS, shipped.PAIRS],
+    [
+        torch_tables.PYPI_WHEELS,
+        torch_tables.PYPI_REQUIRES,
+        torch_tables.INDEX_WHEELS,
+        torch_tables.KERNELS,
+        torch_tables.PAIRS,
+    ],
 )
 def test_every_row_has_a_source_and_a_confidence(table):
     rows = TABLES.rows(table)
@@ -32,7 +38,7 @@ def test_every_row_has_a_source_and_a_confidence(table):
 def test_writing_what_was_read_changes_nothing(tmp_path):
     write_pypi(tmp_path, [wheel for name in FAMILY for wheel in TABLES.pypi_wheels(name)], TABLES.requires)
     write_index(tmp_path, [wheel for name in FAMILY for wheel in TABLES.index_wheels(name)])
-    for table in (shipped.PYPI_WHEELS, shipped.PYPI_REQUIRES, shipped.INDEX_WHEELS):
+    for table in (torch_tables.PYPI_WHEELS, torch_tables.PYPI_REQUIRES, torch_tables.INDEX_WHEELS):
         assert (tmp_path / table).read_text() == (DATA_DIR / table).read_text()
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from gpuenv.index.variants import variant_in_label, variant_in_requirements, variant_in_version_file
+from gpuenv.model.variants import variant_in_label, variant_in_requirements, variant_in_version_file
 
 
 @pytest.mark.parametrize(

@@ -87,6 +87,6 @@ def test_a_file_that_ends_early_is_not_taken_for_ctrl_c(gpuenv, monkeypatch):
         raise EOFError
 
     monkeypatch.delenv("GPUENV_TRACEBACK")
-    monkeypatch.setattr("gpuenv.files.read_bytes", cut_short)
+    monkeypatch.setattr("gpuenv.base.files.read_bytes", cut_short)
 
     assert "internal error: EOFError" in gpuenv("explain", "log").err

@@ -15,9 +15,9 @@ main()
 """
 EXIT_WHILE_LOADING_CERTIFICATES = """
 import time
-from gpuenv.index.model import Sources
-from gpuenv.index.tasks import submit
-from gpuenv.index.tls import Contexts
+from gpuenv.model.links import Sources
+from gpuenv.base.tasks import submit
+from gpuenv.net.tls import Contexts
 
 submit(Contexts(Sources(index_url=None)).for_url, "https://127.0.0.1/")
 time.sleep(0.01)

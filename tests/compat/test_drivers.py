@@ -3,7 +3,7 @@ from itertools import pairwise
 import pytest
 
 from gpuenv.compat import Capability, CudaVersion, DriverVersion, runtime_support
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 
 
 def driver(text, **options):

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from gpuenv.compat import Arch, Capability, CudaVersion, GpuCode, Runs, judge
 from gpuenv.compat.kernels import driver_obstacle
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 
 
 def driver(cuda):

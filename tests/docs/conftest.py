@@ -1,7 +1,7 @@
 import pytest
 
 from gpuenv.doctor import loader
-from gpuenv.hardware import driver
+from gpuenv.hardware.local import driver
 from tests.support.indexes import indexes  # noqa: F401
 from tests.support.nvml import FakeComputer, FakeGpu
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import requests
 
-from gpuenv.build.recipes import load_recipe
 from gpuenv.compat import CudaVersion
+from gpuenv.data.recipes import load_recipe
 
 
 @contextlib.contextmanager

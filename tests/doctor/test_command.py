@@ -8,7 +8,7 @@ import pytest
 
 from gpuenv.compat import Capability
 from gpuenv.doctor.examine import examine
-from gpuenv.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
 from tests.doctor.sites import ERROR, OLD_ABI_ERROR, write_files
 from tests.support.elf import make_dll
 from tests.support.environments import torch_files

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from gpuenv.base.files import MAX_INPUT_BYTES
 from gpuenv.doctor.logs.explain import _RULES, MAX_PROBLEMS, explain
 from gpuenv.doctor.logs.facts import _NAMES
-from gpuenv.files import MAX_INPUT_BYTES
 from tests.doctor.logs import LOGS, NO_KERNEL, SITE, UNRELATED
 
 

@@ -12,11 +12,11 @@ import sys
 import pip
 import pytest
 
+from gpuenv.base.reporting import SILENT
 from gpuenv.cli.output import ConsoleReporter, Unwrapped
 from gpuenv.doctor import examine
-from gpuenv.install.environment import installed_variant
-from gpuenv.install.transaction import recover
-from gpuenv.reporting import SILENT
+from gpuenv.environment.discovery import installed_variant
+from gpuenv.environment.transaction import recover
 from tests.doctor.sites import OLD_ABI_ERROR, extension, write_files
 from tests.install.stopping import stopped_at_each_step
 from tests.support.elf import make_library

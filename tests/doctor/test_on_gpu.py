@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from gpuenv.hardware.local import detect_local
-from gpuenv.install.environment import find_environment
+from gpuenv.environment.discovery import find_environment
+from gpuenv.hardware.local.machine import detect_local
 from tests.doctor.sites import Site
 from tests.support.environments import make_venv
 

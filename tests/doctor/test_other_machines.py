@@ -6,7 +6,7 @@ import pytest
 
 from gpuenv.compat import Capability
 from gpuenv.doctor.examine import examine
-from gpuenv.target import Gpu, Machine, Platform, Target
+from gpuenv.model.target import Gpu, Machine, Platform, Target
 from tests.doctor.sites import Site
 from tests.support.elf import make_dll, make_library
 from tests.support.environments import torch_files

@@ -9,7 +9,7 @@ import sys
 import pytest
 import uv
 
-from gpuenv.install.environment import find_environment
+from gpuenv.environment.discovery import find_environment
 from tests.doctor.sites import write_files
 from tests.support.environments import make_venv, other_python, versions
 

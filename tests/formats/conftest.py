@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.formats.inputs import read_inputs
+from gpuenv.formats.read.inputs import read_inputs
 from tests.support.indexes import indexes, serve_indexes  # noqa: F401
 from tests.support.servers import server  # noqa: F401
 

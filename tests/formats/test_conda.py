@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.errors import InputError
-from gpuenv.target import PythonVersion
+from gpuenv.base.errors import InputError
+from gpuenv.model.target import PythonVersion
 from tests.support.locks import names
 
 ENVIRONMENT = """\

@@ -16,21 +16,21 @@ from hypothesis import given
 from hypothesis import strategies as st
 from packaging.version import Version
 
+from gpuenv.base.errors import InputError, NoSolutionError
 from gpuenv.compat import Capability, DriverVersion
-from gpuenv.data import toolkits
-from gpuenv.errors import InputError, NoSolutionError
-from gpuenv.formats import writers
-from gpuenv.formats.draft import Draft
+from gpuenv.data.tables import toolkits
 from gpuenv.formats.header import Header, header_lines, read_header
-from gpuenv.formats.inputs import read_inputs
-from gpuenv.formats.lockfile import read_lock, select_lock
-from gpuenv.formats.pylock_writer import pylock_text
+from gpuenv.formats.read.inputs import read_inputs
+from gpuenv.formats.read.lockfile import read_lock, select_lock
+from gpuenv.formats.write import requirements
+from gpuenv.formats.write.draft import Draft
+from gpuenv.formats.write.pylock import pylock_text
 from gpuenv.index.client import IndexClient
-from gpuenv.index.defaults import pypi_url
-from gpuenv.index.settings import load_sources
-from gpuenv.plan import Package, Plan
-from gpuenv.request import Location
-from gpuenv.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
+from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.settings.defaults import pypi_url
+from gpuenv.settings.indexes import load_sources
 from tests.support.locks import commit, install_with, installed, make_project, names, run, uv
 from tests.support.wheels import make_wheel, write_wheel
 
@@ -40,10 +40,10 @@ TARGET = Target((MACHINE,), PythonVersion(*sys.version_info[:2]))
 PYPI = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL") or pypi_url()
 SAMPLE = Path(__file__).with_name("samples") / "version-1.txt"
 WRITERS = {
-    "lock.txt": writers.requirements_text,
+    "lock.txt": requirements.requirements_text,
     "pylock.toml": pylock_text,
-    "environment.yml": lambda draft: writers.conda_text(draft, "name"),
-    "Dockerfile": writers.dockerfile_text,
+    "environment.yml": lambda draft: requirements.conda_text(draft, "name"),
+    "Dockerfile": requirements.dockerfile_text,
 }
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.formats.lockfile import read_lock
+from gpuenv.formats.read.lockfile import read_lock
 from tests.support.locks import PYTHON, make_project, versions
 
 LINUX = ("--platform", "linux-x86_64", "--python-version", PYTHON)

@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 from packaging.markers import Marker
 
-from gpuenv.errors import InputError
-from gpuenv.formats.poetry import poetry_specifier
-from gpuenv.request import Location
-from gpuenv.target import PythonVersion
+from gpuenv.base.errors import InputError
+from gpuenv.formats.read.poetry import poetry_specifier
+from gpuenv.model.request import Location
+from gpuenv.model.target import PythonVersion
 from tests.support.locks import names
 from tests.support.wheels import make_wheel
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.formats.lockfile import read_lock
+from gpuenv.formats.read.lockfile import read_lock
 from tests.support.builds import SM_75_ONLY, gpu_code, write_tree
 from tests.support.locks import PYTHON, install_with, run, versions
 

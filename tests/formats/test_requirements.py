@@ -2,13 +2,13 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import decode_text
 from gpuenv.cli.request_options import RequestOptions
-from gpuenv.errors import InputError
-from gpuenv.files import decode_text
-from gpuenv.formats.inputs import MAX_INCLUDE_DEPTH, read_inputs
-from gpuenv.formats.reading import MAX_REQUIREMENTS
-from gpuenv.index.model import Sources
-from gpuenv.index.settings import load_sources
+from gpuenv.formats.read.collector import MAX_REQUIREMENTS
+from gpuenv.formats.read.inputs import MAX_INCLUDE_DEPTH, read_inputs
+from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.model import Sources
 from tests.support.locks import names
 
 HASH = "sha256:" + "ab" * 32

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.files import parse_toml
+from gpuenv.base.files import parse_toml
 from tests.support.locks import MIXED_FLEET, PYTHON, installed, uv
 
 LINUX = ("--platform", "linux-x86_64", "--python-version", PYTHON)

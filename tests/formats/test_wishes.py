@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuenv.errors import InputError
-from gpuenv.formats.inputs import parse_cutoff, parse_variant, parse_wish
-from gpuenv.formats.locations import location_text, parse_location
-from gpuenv.request import Location, Wish
+from gpuenv.base.errors import InputError
+from gpuenv.formats.read.inputs import parse_cutoff, parse_variant, parse_wish
+from gpuenv.model.locations import location_text, parse_location
+from gpuenv.model.request import Location, Wish
 
 REPOSITORY = "https://example.org/lab/tool.git"
 SHA = "ab" * 32

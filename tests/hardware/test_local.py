@@ -119,7 +119,7 @@ def test_a_login_node_stops_lock_and_install_until_a_variant_is_chosen(computer)
     computer.program("sbatch", "exit 1")
     result = computer.python(
         "-c",
-        "from gpuenv.hardware import fleet, local; from gpuenv.target import *\n"
+        "from gpuenv.hardware import fleet, local; from gpuenv.model.target import *\n"
         "target = Target((local.detect_local(),), PythonVersion(3, 12))\n"
         "fleet.require_gpu_choice(target, 'cpu'); print('went on'); fleet.require_gpu_choice(target, None)",
     )
@@ -176,7 +176,7 @@ def test_the_value_that_hides_a_card_really_hides_it(computer, monkeypatch):
     computer.nvml(RTX, DISPLAY, A100)
     result = computer.python(
         "-c",
-        "from gpuenv.hardware.local import *; gpus = detect_local().gpus\n"
+        "from gpuenv.hardware.local.machine import *; gpus = detect_local().gpus\n"
         "print(*map(visible_devices_without, [gpus[1:2], gpus, []]))",
     )
     assert result.stdout.split() == ["GPU-11111111,GPU-33333333", "None", "None"]

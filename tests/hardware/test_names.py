@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuenv.data import read_table
-from gpuenv.errors import InputError
-from gpuenv.hardware.cards import cards
+from gpuenv.base.errors import InputError
+from gpuenv.data.cards import cards
+from gpuenv.data.tables import read_table
 from gpuenv.hardware.names import lookup_gpu, parse_gpu
 
 NAMES = {

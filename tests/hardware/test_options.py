@@ -4,12 +4,12 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.reporting import SILENT
 from gpuenv.cli.target_options import TargetOptions, spread_hosts
-from gpuenv.errors import InputError
-from gpuenv.hardware.fleet import describe_group, group_machines
-from gpuenv.hardware.hostlist import expand_hosts
-from gpuenv.reporting import SILENT
-from gpuenv.target import PythonVersion
+from gpuenv.hardware.parse.hostlist import expand_hosts
+from gpuenv.model.fleet import describe_group, group_machines
+from gpuenv.model.target import PythonVersion
 
 PYTHON = PythonVersion(3, 12)
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuenv.errors import InputError
-from gpuenv.hardware.recognition import recognise
+from gpuenv.base.errors import InputError
+from gpuenv.hardware.parse.recognition import recognise
 
 OLD_TABLE = """\
 +------------------------------------------------------+

@@ -5,10 +5,10 @@ import subprocess
 
 import pytest
 
-from gpuenv.hardware.driver import ask_nvml, ask_smi
+from gpuenv.hardware.cluster.probe import SCRIPT, read_answer
+from gpuenv.hardware.local.driver import ask_nvml, ask_smi
+from gpuenv.hardware.local.visibility import ask_cuda, visible_gpus
 from gpuenv.hardware.names import lookup_gpu
-from gpuenv.hardware.probe import SCRIPT, read_answer
-from gpuenv.hardware.visibility import ask_cuda, visible_gpus
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")]
 

@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
+from gpuenv.hardware.cluster.probe import SCRIPT, read_answer
 from gpuenv.hardware.commands import run_command
-from gpuenv.hardware.probe import SCRIPT, read_answer
 from tests.hardware import servers
 from tests.support.nvml import FakeGpu, smi_script, write_program
 

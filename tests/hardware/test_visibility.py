@@ -1,8 +1,8 @@
 import pytest
 
-from gpuenv.hardware.driver import LocalGpu
+from gpuenv.hardware.local.driver import LocalGpu
+from gpuenv.hardware.local.visibility import visible_gpus
 from gpuenv.hardware.names import parse_gpu
-from gpuenv.hardware.visibility import visible_gpus
 
 GPUS = [
     LocalGpu(parse_gpu("T4"), "GPU-aa11"),

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.hardware.system import this_platform
-from gpuenv.install.environment import find_environment, installed_variant
-from gpuenv.target import Platform
+from gpuenv.environment.discovery import find_environment, installed_variant
+from gpuenv.hardware.local.system import this_platform
+from gpuenv.model.target import Platform
 from tests.support.elf import make_library
 from tests.support.environments import other_python, snapshot, versions
 from tests.support.wheels import make_wheel

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.errors import InputError
-from gpuenv.index.model import Sources
-from gpuenv.install.environment import find_environment, installed_variant, python_in
-from gpuenv.install.pythons import Pythons
-from gpuenv.install.vendor import vendor_of
-from gpuenv.tools import may_download_python
+from gpuenv.base.errors import InputError
+from gpuenv.environment.discovery import find_environment, installed_variant, python_in
+from gpuenv.environment.pythons import Pythons
+from gpuenv.environment.vendor import vendor_of
+from gpuenv.settings.model import Sources
+from gpuenv.settings.tools import may_download_python
 from tests.support.environments import make_venv, other_python, versions
 from tests.support.wheels import metadata_text
 

@@ -13,9 +13,9 @@ from pathlib import Path
 import pytest
 
 import gpuenv as package
-from gpuenv.errors import NetworkError
+from gpuenv.base.errors import NetworkError
+from gpuenv.environment.discovery import find_environment
 from gpuenv.index.client import IndexClient
-from gpuenv.install.environment import find_environment
 from gpuenv.install.wheelhouse import wheelhouse_sources
 from tests.install.stopping import stopped_at_each_step
 from tests.support.environments import make_venv, snapshot, versions

@@ -5,13 +5,13 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.errors import NetworkError, ProblemError
+from gpuenv.base.errors import NetworkError, ProblemError
+from gpuenv.environment.discovery import find_environment, installed_variant
+from gpuenv.environment.removal import files_to_remove
+from gpuenv.environment.transaction import transaction
 from gpuenv.install.backends import make_backend
-from gpuenv.install.environment import find_environment, installed_variant
-from gpuenv.install.removal import files_to_remove
-from gpuenv.install.transaction import transaction
-from gpuenv.plan import Package
-from gpuenv.request import Location
+from gpuenv.model.plan import Package
+from gpuenv.model.request import Location
 from tests.support.builds import write_tree
 from tests.support.elf import make_library
 from tests.support.environments import other_python, output_of, snapshot, versions

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from gpuenv.binaries.reader import read_library
-from gpuenv.hardware import system
-from gpuenv.target import Platform
+from gpuenv.hardware.local import system
+from gpuenv.model.target import Platform
 from tests.support.elf import make_library
 from tests.support.environments import torch_files, versions
 from tests.support.wheels import write_wheel

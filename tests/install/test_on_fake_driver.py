@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from gpuenv.hardware.system import this_platform
-from gpuenv.target import Platform
+from gpuenv.hardware.local.system import this_platform
+from gpuenv.model.target import Platform
 from tests.install.test_verify import A100, NO_KERNEL, P40, RIGHT, put_torch
 from tests.support.environments import versions
 from tests.support.nvml import FakeGpu, computer, driver_libraries  # noqa: F401

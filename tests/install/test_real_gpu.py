@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gpuenv.install.environment import find_environment, installed_variant
+from gpuenv.environment.discovery import find_environment, installed_variant
 from tests.support.repack import repack
 
 pytestmark = pytest.mark.gpu

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from gpuenv.install.environment import find_environment, installed_variant
+from gpuenv.environment.discovery import find_environment, installed_variant
 from tests.support.environments import other_python, output_of, versions
 
 pytestmark = pytest.mark.big

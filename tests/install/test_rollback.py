@@ -6,12 +6,12 @@ import sys
 
 import pytest
 
-from gpuenv.errors import ProblemError
+from gpuenv.base.errors import ProblemError
+from gpuenv.base.locks import locked
+from gpuenv.base.reporting import SILENT
 from gpuenv.install.installer import installing
-from gpuenv.locks import locked
-from gpuenv.plan import Package
-from gpuenv.reporting import SILENT
-from gpuenv.request import Location
+from gpuenv.model.plan import Package
+from gpuenv.model.request import Location
 from tests.doctor.sites import Site, extension, write_files
 from tests.install.test_command import A100, install, pytestmark  # noqa: F401
 from tests.support.environments import output_of, snapshot, torch_files, versions

@@ -9,10 +9,10 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from gpuenv.errors import GpuenvError
-from gpuenv.formats.lockfile import read_lock
-from gpuenv.plan import Package
-from gpuenv.request import Location
+from gpuenv.base.errors import GpuenvError
+from gpuenv.formats.read.lockfile import read_lock
+from gpuenv.model.plan import Package
+from gpuenv.model.request import Location
 from tests.support.builds import tar_of, write_tree
 from tests.support.environments import output_of, snapshot, versions
 from tests.support.locks import commit, install_with, installed, make_project, run

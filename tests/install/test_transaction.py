@@ -10,9 +10,9 @@ import sys
 
 import pytest
 
-from gpuenv.errors import ToolError
-from gpuenv.install.transaction import is_interrupted, recover, transaction
-from gpuenv.reporting import SILENT
+from gpuenv.base.errors import ToolError
+from gpuenv.base.reporting import SILENT
+from gpuenv.environment.transaction import is_interrupted, recover, transaction
 from tests.support.environments import Recorder, snapshot
 
 pytestmark = [

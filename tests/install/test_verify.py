@@ -3,9 +3,9 @@
 import pytest
 
 from gpuenv.compat import Capability
-from gpuenv.install.environment import find_environment
-from gpuenv.install.verify import verify
-from gpuenv.target import Gpu
+from gpuenv.doctor.verify import verify
+from gpuenv.environment.discovery import find_environment
+from gpuenv.model.target import Gpu
 from tests.support.environments import other_python
 from tests.support.wheels import metadata_text
 

@@ -3,9 +3,9 @@ import shutil
 
 import pytest
 
+from gpuenv.base.reporting import Reporter
 from gpuenv.index.client import IndexClient
-from gpuenv.index.settings import load_sources
-from gpuenv.reporting import Reporter
+from gpuenv.settings.indexes import load_sources
 from tests.support.servers import make_certificates, serve, server  # noqa: F401
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv import cache
-from gpuenv.errors import InputError, NetworkError
-from gpuenv.text import redact
-from gpuenv.tools import run_uv
+from gpuenv.base import cache
+from gpuenv.base.errors import InputError, NetworkError
+from gpuenv.base.text import redact
+from gpuenv.settings.tools import run_uv
 from tests.support.servers import redirect, refusing_url, serve, status
 from tests.support.wheels import make_wheel
 

@@ -5,8 +5,8 @@ import json
 
 import pytest
 
-from gpuenv import cache_upkeep
-from gpuenv.errors import NetworkError
+from gpuenv.base.errors import NetworkError
+from gpuenv.operations import cache
 from tests.support.servers import JSON_PAGE, status, trickle, without_length
 from tests.support.wheels import make_wheel, metadata_text
 
@@ -53,7 +53,7 @@ def test_a_metadata_file_with_neither_hash_nor_length_gives_way_to_the_wheel(ser
 def test_refreshing_forgets_metadata_that_could_not_be_checked(server, connect, demo):
     server.fail("*.metadata", status(200, CUT))
     requirements(connect())
-    cache_upkeep.refresh(connect())
+    cache.refresh(connect())
     assert requirements(connect()) == ("a", "b")
 
 

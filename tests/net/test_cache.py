@@ -4,11 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv import cache
-from gpuenv.build import store
-from gpuenv.folders import cache_home
-from gpuenv.reporting import SILENT
-from gpuenv.resolver.stubs import stub_wheel
+from gpuenv.base import cache, store
+from gpuenv.base.folders import cache_home
+from gpuenv.base.reporting import SILENT
+from gpuenv.index.uv.stubs import stub_wheel
 from tests.support.servers import status
 from tests.support.wheels import make_wheel, write_wheel
 

@@ -5,8 +5,8 @@ import time
 
 import pytest
 
-from gpuenv import cache
-from gpuenv.errors import NetworkError
+from gpuenv.base import cache
+from gpuenv.base.errors import NetworkError
 from gpuenv.index.client import IncompleteListingError
 from tests.support.servers import redirect, sign_in_page, status
 from tests.support.wheels import make_wheel, write_wheel
@@ -86,7 +86,7 @@ def test_a_warm_run_makes_no_request_and_does_not_import_requests(server, connec
         import sys
         early = set(sys.modules)
         from gpuenv.index.client import IndexClient
-        from gpuenv.index.settings import load_sources
+        from gpuenv.settings.indexes import load_sources
         client = IndexClient(load_sources(index_url=sys.argv[1]))
         [file] = client.project("demo")
         client.metadata(file)
@@ -222,5 +222,5 @@ def test_tasks_may_wait_for_tasks(connect):
 
 
 def test_a_background_task_does_not_delay_the_exit():
-    script = "import time; from gpuenv.index.tasks import submit; submit(time.sleep, 600)"
+    script = "import time; from gpuenv.base.tasks import submit; submit(time.sleep, 600)"
     assert subprocess.run([sys.executable, "-c", script], timeout=60, check=False).returncode == 0

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.config import Config, load_config
-from gpuenv.errors import InputError
-from gpuenv.index.settings import load_sources
+from gpuenv.base.errors import InputError
+from gpuenv.settings.config import Config, load_config
+from gpuenv.settings.indexes import load_sources
 
 # Frozen: files like this one are in use, and must always be read.
 VERSION_1 = """\

@@ -7,16 +7,16 @@ import time
 
 import pytest
 
-from gpuenv.errors import NetworkError
+from gpuenv.base.errors import NetworkError
 from tests.support.servers import cut_after, hang, sign_in_page, status
 
 DATA = b"PK" + random.Random(0).randbytes(500_000)
 HASH = hashlib.sha256(DATA).hexdigest()
 DOWNLOAD = """
 import pathlib, sys
-from gpuenv.errors import GpuenvError
+from gpuenv.base.errors import GpuenvError
 from gpuenv.index.client import IndexClient
-from gpuenv.index.settings import load_sources
+from gpuenv.settings.indexes import load_sources
 client = IndexClient(load_sources(index_url=sys.argv[1]))
 try:
     [file] = client.project("demo")

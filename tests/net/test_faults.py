@@ -5,7 +5,7 @@ from email.utils import formatdate
 
 import pytest
 
-from gpuenv.errors import InputError, NetworkError
+from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.index import page_cache
 from gpuenv.index.pages import MAX_PAGE_BYTES
 from tests.support.servers import cut_after, hang, redirect, refusing_url, sign_in_page, status, trickle

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpuenv.index.model import DistFile
 from gpuenv.index.pages import MAX_BASE, NotAnIndexError, name_and_version, parse_page
+from gpuenv.model.links import DistFile
 
 PAGE = "https://index.test/whl/cu126/demo/"
 WHEEL = "demo-1.0-py3-none-any.whl"

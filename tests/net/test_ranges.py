@@ -5,10 +5,10 @@ import zipfile
 
 import pytest
 
-from gpuenv.errors import NetworkError
+from gpuenv.base.errors import NetworkError
 from gpuenv.index.metadata import parse_metadata
-from gpuenv.index.model import DistFile, Metadata
-from gpuenv.index.ranges import MAX_WHOLE_FILE_BYTES
+from gpuenv.model.links import DistFile, Metadata
+from gpuenv.net.ranges import MAX_WHOLE_FILE_BYTES
 from tests.support.servers import cut_after, redirect, sign_in_page, status
 from tests.support.wheels import make_wheel, metadata_text, write_wheel
 

@@ -4,9 +4,9 @@ import sys
 
 import pytest
 
-from gpuenv.errors import NetworkError
-from gpuenv.index.second_look import UV_LOG, look_again
-from gpuenv.tools import run_uv
+from gpuenv.base.errors import NetworkError
+from gpuenv.index.uv.output import UV_LOG, look_again
+from gpuenv.settings.tools import run_uv
 from tests.support.servers import serve, sign_in_page, status, without_length
 from tests.support.wheels import make_wheel, write_wheel
 

@@ -9,11 +9,11 @@ from urllib.parse import quote
 import pytest
 
 import gpuenv as api
-from gpuenv.build.git import Git
-from gpuenv.errors import NetworkError
-from gpuenv.index.model import Sources
-from gpuenv.masking import expand, forget, hide_setting, mask
-from gpuenv.text import redact
+from gpuenv.base.errors import NetworkError
+from gpuenv.base.masking import expand, forget, hide_setting, mask
+from gpuenv.base.text import redact
+from gpuenv.settings.model import Sources
+from gpuenv.sources.git import Git
 from tests.support.indexes import serve_indexes
 from tests.support.locks import PYTHON, install_with, installed, run
 from tests.support.servers import Answer

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.base.errors import InputError
+from gpuenv.base.urls import as_url, local_path
 from gpuenv.cli.source_options import SourceOptions
-from gpuenv.errors import InputError
-from gpuenv.index import installer_settings
-from gpuenv.index.installer_settings import pip_config_files
-from gpuenv.index.model import TORCH_INDEX, Sources
-from gpuenv.index.settings import is_torch_index, load_sources
-from gpuenv.index.urls import as_url, local_path
-from gpuenv.tools import run_uv, uv_executable
+from gpuenv.settings import installers
+from gpuenv.settings.indexes import is_torch_index, load_sources
+from gpuenv.settings.installers import pip_config_files
+from gpuenv.settings.model import TORCH_INDEX, Sources
+from gpuenv.settings.tools import run_uv, uv_executable
 
 
 def write(path, text):
@@ -25,9 +25,9 @@ def write(path, text):
 @pytest.fixture
 def pip_conf(monkeypatch, tmp_path):
     """Writes the file that PIP_CONFIG_FILE names. The machine's own files are left out."""
-    real = installer_settings.pip_config_files
+    real = installers.pip_config_files
     ours = str(tmp_path.parent)
-    monkeypatch.setattr(installer_settings, "pip_config_files", lambda: [p for p in real() if ours in str(p)])
+    monkeypatch.setattr(installers, "pip_config_files", lambda: [p for p in real() if ours in str(p)])
     return lambda text: monkeypatch.setenv("PIP_CONFIG_FILE", str(write("named.conf", text)))
 
 

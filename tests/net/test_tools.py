@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 from packaging.version import Version
 
-from gpuenv.errors import NetworkError
-from gpuenv.tools import pip_environment, run_uv
+from gpuenv.base.errors import NetworkError
+from gpuenv.settings.tools import pip_environment, run_uv
 from tests.support.servers import status
 from tests.support.wheels import make_wheel, write_wheel
 
@@ -114,7 +114,7 @@ def test_offline_pip_gets_local_sources_only(server, connect, tmp_path):
 def test_only_pypis_files_are_taken_never_to_change(server, connect, monkeypatch, is_pypi):
     server.publish(*make_wheel("demo", "1.0"))
     if is_pypi:
-        monkeypatch.setattr("gpuenv.tools.pypi_url", lambda: server.index_url.rstrip("/"))
+        monkeypatch.setattr("gpuenv.settings.tools.pypi_url", lambda: server.index_url.rstrip("/"))
     client = connect()
     compiled(client)
     before = len(server.paths("*.whl"))

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.errors import InputError, NetworkError
-from gpuenv.hardware.system import this_platform
+from gpuenv.base.errors import InputError, NetworkError
+from gpuenv.hardware.local.system import this_platform
 from gpuenv.install.wheelhouse import fill_wheelhouse, from_wheelhouse
-from gpuenv.plan import Package, Plan
-from gpuenv.request import Location
-from gpuenv.target import Machine, Platform, PythonVersion, Target
-from gpuenv.tools import uv_executable
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
+from gpuenv.settings.tools import uv_executable
 from tests.support.servers import cut_after, status
 from tests.support.wheels import make_wheel, write_wheel
 

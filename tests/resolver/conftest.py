@@ -23,7 +23,7 @@ def target_options(gpus=(), driver=None, python="3.12", platform="linux-x86_64",
 @pytest.fixture(autouse=True)
 def no_toolkit_of_this_machine(monkeypatch):
     """A toolkit at hand changes which stack is best for a package that must be compiled."""
-    monkeypatch.setattr("gpuenv.build.feasibility.find_cuda", lambda *prefixes: [])
+    monkeypatch.setattr("gpuenv.builder.toolchain.feasibility.find_cuda", lambda *prefixes: [])
 
 
 @pytest.fixture

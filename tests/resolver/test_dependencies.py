@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv import cache_upkeep, tools
-from gpuenv.dependencies import expand
-from gpuenv.resolver import solver, tree
-from gpuenv.tags import marker_environment
-from gpuenv.target import Platform, PythonVersion
+from gpuenv.index.uv import compile as uv_compile
+from gpuenv.model.dependencies import expand
+from gpuenv.model.tags import marker_environment
+from gpuenv.model.target import Platform, PythonVersion
+from gpuenv.operations import cache
+from gpuenv.resolver import fixpoint
+from gpuenv.settings import tools
 from tests.resolver.conftest import target_options
 
 A100 = {"gpus": ["A100"], "driver": "570"}
@@ -84,7 +86,7 @@ def test_the_extras_of_a_folder_that_is_compiled_against_torch(resolve, files):
 @pytest.mark.parametrize(("other", "has"), [([], "has no torch"), (["torch==2.6.0"], "has torch 2.6.0")])
 def test_a_plan_with_an_unmet_requirement_is_never_shown(resolve, publish, monkeypatch, other, has):
     publish("my-lib", "1", requires=NESTED)
-    monkeypatch.setattr(solver, "_meets", lambda stack, need: True)  # a fault in the search
+    monkeypatch.setattr(fixpoint, "_meets", lambda stack, need: True)  # a fault in the search
     result = resolve("my-lib[all]", *other, **A100)
     assert result.code == 1
     assert f"my-lib 1 needs torch==2.5.1, and the plan {has}" in result.out
@@ -128,10 +130,10 @@ def test_a_limit_on_a_nightlys_triton_is_kept(resolve, publish):
 
 def test_clearing_the_cache_does_not_stop_a_resolution(resolve, monkeypatch):
     def after_clearing(*arguments, **options):
-        cache_upkeep.clear()
+        cache.clear()
         return tools.run_uv(*arguments, **options)
 
-    monkeypatch.setattr(tree, "run_uv", after_clearing)
+    monkeypatch.setattr(uv_compile, "run_uv", after_clearing)
     assert "sympy" in resolve("torch", **A100).versions
 
 
@@ -145,7 +147,7 @@ def test_clearing_the_cache_does_not_stop_a_resolution(resolve, monkeypatch):
     ],
 )
 def test_the_hint_fits_uvs_failure(stderr, hint):
-    (given,) = tree._failure(stderr, 2, blind=False).hints
+    (given,) = uv_compile._failure(stderr, 2, blind=False).hints
     assert hint in given
 
 

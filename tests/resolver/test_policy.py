@@ -9,14 +9,14 @@ import pytest
 from packaging.specifiers import SpecifierSet
 
 from gpuenv.compat import Capability, CudaVersion, DriverVersion
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.request import Request, Wish
-from gpuenv.resolver.chooser import Chooser
+from gpuenv.model.request import Request, Wish
+from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.solver import Conflict, Solver
-from gpuenv.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.resolver.fixpoint import Conflict, Solver
+from gpuenv.resolver.policy import Chooser
+from gpuenv.settings.model import Sources
 
 CAPABILITIES = [
     (3, 7),

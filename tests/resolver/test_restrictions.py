@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.index.settings import load_sources
+from gpuenv.settings.indexes import load_sources
 from tests.resolver.conftest import make_sdist, target_options
 from tests.support.locks import PYTHON, installed, make_project, uv
 from tests.support.wheels import make_wheel

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.files import parse_toml
+from gpuenv.base.files import parse_toml
 
 SCENARIOS = {
     f"{path.stem}/{name}": scenario

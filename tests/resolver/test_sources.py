@@ -219,6 +219,6 @@ def test_a_release_that_clashes_with_a_pin_is_not_read(resolve, publish, indexes
 
 
 def test_a_search_that_gives_up_does_not_claim_that_nothing_fits(resolve, monkeypatch):
-    monkeypatch.setattr("gpuenv.resolver.search._MAX_ROUNDS", 1)
+    monkeypatch.setattr("gpuenv.resolver.provider._MAX_ROUNDS", 1)
 
     assert "no answer settled" in resolve("torch", gpus=["A100"]).json["error"]["message"]

@@ -9,7 +9,7 @@ import textwrap
 from pathlib import Path
 
 from gpuenv.binaries.wheel import read_wheel_file
-from gpuenv.build.compilers import find_cuda
+from gpuenv.builder.toolchain.compilers import find_cuda
 from tests.support.elf import make_library
 
 REPOSITORY = Path(__file__).parents[2]

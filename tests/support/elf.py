@@ -9,7 +9,7 @@ import struct
 import sys
 
 from gpuenv.compat import Arch, CudaVersion
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 
 if sys.version_info >= (3, 14):
     from compression import zstd

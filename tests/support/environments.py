@@ -9,16 +9,16 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.base.reporting import Reporter
 from gpuenv.compat import CudaVersion
-from gpuenv.hardware.system import this_platform
+from gpuenv.environment.discovery import find_environment
+from gpuenv.hardware.local.system import this_platform
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import Sources
-from gpuenv.install.environment import find_environment
 from gpuenv.install.installer import installing
-from gpuenv.plan import Package, Plan
-from gpuenv.reporting import Reporter
-from gpuenv.request import Location
-from gpuenv.target import Machine, Target
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
+from gpuenv.model.target import Machine, Target
+from gpuenv.settings.model import Sources
 from tests.support.wheels import write_wheel
 
 

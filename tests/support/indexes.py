@@ -27,10 +27,10 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.compat import CudaVersion
-from gpuenv.index.declared import for_variant
-from gpuenv.index.model import Metadata
-from gpuenv.index.shipped import ANY, ROOT, platform_tag_of, shipped_tables
-from gpuenv.index.variants import is_variant
+from gpuenv.data.torch_tables import ANY, ROOT, platform_tag_of, shipped_tables
+from gpuenv.model.declared import for_variant
+from gpuenv.model.links import Metadata
+from gpuenv.model.variants import is_variant
 from tests.support.wheels import make_wheel
 
 FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "functorch")

@@ -8,7 +8,7 @@ from pathlib import Path
 from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
-from gpuenv.formats.lockfile import read_lock
+from gpuenv.formats.read.lockfile import read_lock
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
 MIXED_FLEET = "host,gpu,driver,platform\na,RTX 3090,580.95,linux-x86_64\nb,RTX 3090,581.15,windows-x86_64\n"

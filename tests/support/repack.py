@@ -7,7 +7,7 @@ import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from email.parser import HeaderParser
 
-from gpuenv.install.dependencies import closure
+from gpuenv.environment.dependencies import closure
 
 _ADDED_BY_INSTALLERS = ("INSTALLER", "REQUESTED", "RECORD", "direct_url.json", "uv_cache.json")
 

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
-from gpuenv.binaries.model import Library, NotABinaryError
-from gpuenv.binaries.roles import Need, listed_role
-from gpuenv.doctor.case import Case, Results
+from gpuenv.data.roles import Need, listed_role
+from gpuenv.doctor.context import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory, alternatives, links_torch
 from gpuenv.doctor.loader import Missing
@@ -24,7 +23,8 @@ from gpuenv.doctor.symbols import (
     is_torch_symbol,
     readable,
 )
-from gpuenv.install.distributions import Installed
+from gpuenv.environment.distributions import Installed
+from gpuenv.model.binaries import Library, NotABinaryError
 
 # cuDNN, NCCL, cuTENSOR and TensorRT are left out: CuPy and its kin have optional modules for those.
 _CORE_CUDA = re.compile(r"lib(?:cudart|cublas|nvrtc|cufft|curand|cusparse\.|cusolver)")
@@ -195,7 +195,7 @@ def _check_package(case: Case, package: Installed) -> Results:
 
 def _has_changed(package: Installed, path: str) -> bool:
     """Whether its RECORD has another hash for the file. The size can be right where a write was lost."""
-    from gpuenv.build.wheel_files import sha256_of
+    from gpuenv.binaries.repack import sha256_of
 
     try:
         record = (package.info / "RECORD").read_text("utf-8", "replace")

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.binaries.linkage import essential_paths
-from gpuenv.binaries.model import Library
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
-from gpuenv.data import toolkits
-from gpuenv.dependencies import allows
-from gpuenv.doctor.case import Case, Results
+from gpuenv.data.tables import toolkits
+from gpuenv.doctor.context import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
-from gpuenv.target import Device, Machine
-from gpuenv.text import command_line, listing
+from gpuenv.model.binaries import Library
+from gpuenv.model.dependencies import allows
+from gpuenv.model.target import Device, Machine
 
 _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 

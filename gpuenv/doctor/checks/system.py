@@ -6,19 +6,19 @@ import os
 import re
 import shutil
 
-from gpuenv.binaries.model import Library
+from gpuenv.base.text import command_line, listing
 from gpuenv.compat import CudaVersion
-from gpuenv.data import toolkits
-from gpuenv.doctor.case import Case, Results
+from gpuenv.data.tables import toolkits
+from gpuenv.doctor.context import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import alternatives
 from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
 from gpuenv.doctor.torch_import import start_python
-from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.install.distributions import Installed
+from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.environment.distributions import Installed
+from gpuenv.environment.transaction import is_interrupted
 from gpuenv.install.mending import FIXED_STACK_FROM, can_mend
-from gpuenv.install.transaction import is_interrupted
-from gpuenv.text import command_line, listing
+from gpuenv.model.binaries import Library
 
 NVCC_SECONDS = 20
 _LIBSTDCXX = "libstdc++.so.6"
@@ -164,7 +164,7 @@ def check_nvcc(case: Case) -> Results:
     unknown = [d.gpu for d in case.target.devices if toolkit and d.capability not in toolkit.capabilities]
     cannot = [case.inventory.torch_name] * (version.major != torch_cuda.major) + [*dict.fromkeys(unknown)]
     if cannot:
-        from gpuenv.build.feasibility import can_compile
+        from gpuenv.builder.toolchain.feasibility import can_compile
 
         capabilities = [device.capability for device in case.target.devices]
         way_out = "; `gpuenv install` and `gpuenv build` bring an nvcc that can"

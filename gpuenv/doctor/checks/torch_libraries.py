@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuenv.base.text import listing
 from gpuenv.binaries.abi import is_cuda_library
-from gpuenv.doctor.case import Case, Results
+from gpuenv.doctor.context import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.loader import LIBRARY_PATH, PRELOAD, Loaded, library_path_setting, split_library_path
 from gpuenv.doctor.symbols import TORCH_LIBRARY
 from gpuenv.doctor.torch_import import TorchImport, import_torch
-from gpuenv.text import listing
 
 _DRIVER = "libcuda.so.1"
 _SHOWN = 4

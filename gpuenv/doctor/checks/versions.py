@@ -9,20 +9,20 @@ import re
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
+from gpuenv.base.text import listing
 from gpuenv.binaries.abi import cuda_major_of
 from gpuenv.compat import CudaVersion
-from gpuenv.dependencies import allows, parse_version
-from gpuenv.doctor.case import Case, Results
+from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
+from gpuenv.data.torch_tables import shipped_tables
+from gpuenv.doctor.context import Case, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
+from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.environment.dependencies import needs
+from gpuenv.environment.distributions import Installed
 from gpuenv.index.catalog import FAMILY
-from gpuenv.index.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
-from gpuenv.index.shipped import shipped_tables
-from gpuenv.index.variants import fits_any_variant, public_version
-from gpuenv.install.changes import is_gpu_runtime
-from gpuenv.install.dependencies import needs
-from gpuenv.install.distributions import Installed
-from gpuenv.text import listing
+from gpuenv.model.dependencies import allows, parse_version
+from gpuenv.model.variants import fits_any_variant, public_version
 
 _NUMPY_2_MODULE = b"numpy._core._multiarray_umath"
 _NAMED_FOR_GPU = re.compile(r"-(?:gpu|cu(?:da)?\d+x?)$")

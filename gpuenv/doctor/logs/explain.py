@@ -6,8 +6,8 @@ from typing import NamedTuple
 from gpuenv.doctor.logs import gpu_errors, import_errors, install_errors
 from gpuenv.doctor.logs.cleaning import clean_log
 from gpuenv.doctor.logs.facts import Facts, read_facts
-from gpuenv.plan import Problem
-from gpuenv.target import Target
+from gpuenv.model.plan import Problem
+from gpuenv.model.target import Target
 
 MAX_PROBLEMS = 20
 DONT_KNOW = (

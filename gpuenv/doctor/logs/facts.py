@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 from packaging.version import Version
 
 from gpuenv.compat import Arch, Capability, CudaVersion, Driver, DriverVersion, GpuCode
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.hardware.names import lookup_gpu
-from gpuenv.target import Gpu, Platform, PythonVersion
+from gpuenv.model.target import Gpu, Platform, PythonVersion
 
 T = TypeVar("T")
 

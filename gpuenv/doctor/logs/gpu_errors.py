@@ -3,15 +3,15 @@
 import re
 from dataclasses import replace
 
+from gpuenv.base.text import command_line
 from gpuenv.compat import Capability, CudaVersion, Runs, judge
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.blame import importing_package, launching_extension
 from gpuenv.doctor.logs.facts import Facts, gpu_in_warning
 from gpuenv.doctor.logs.rules import DOCTOR_FIX, Sighting, replace_torch, rule
 from gpuenv.doctor.torch_builds import table_code
-from gpuenv.plan import Problem
-from gpuenv.target import Platform
-from gpuenv.text import command_line
+from gpuenv.model.plan import Problem
+from gpuenv.model.target import Platform
 
 _ADA, _CUDA_WITHOUT_ADA_FFT = Capability(8, 9), CudaVersion(11, 7)
 

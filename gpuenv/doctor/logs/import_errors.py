@@ -4,8 +4,10 @@ import re
 
 from packaging.version import Version
 
+from gpuenv.base.text import command_line
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.compat import CudaVersion
+from gpuenv.data.known_issues import Setting, judge
 from gpuenv.doctor.logs.blame import distribution_of, importing_package, library_owner
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import CUDA, VERSION
@@ -18,9 +20,7 @@ from gpuenv.doctor.symbols import (
     nvidia_library_of,
     readable,
 )
-from gpuenv.index.known_issues import Setting, judge
-from gpuenv.plan import Problem
-from gpuenv.text import command_line
+from gpuenv.model.plan import Problem
 
 _SONAME_BEFORE = re.compile(r"lib[\w+-]{1,60}\.so[\d.]{0,12}$")
 # The versions of numpy 1's interface, which ended at 0x11.

@@ -5,17 +5,17 @@ from dataclasses import replace
 
 from packaging.version import Version
 
+from gpuenv.base.text import command_line, listing
 from gpuenv.compat import Capability
-from gpuenv.data import toolkits
+from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.blame import package_being_built
 from gpuenv.doctor.logs.facts import CUDA, VERSION
 from gpuenv.doctor.logs.rules import Sighting, rule
 from gpuenv.doctor.stack import is_catalogued
 from gpuenv.doctor.torch_builds import newest_for, pythons_of, releases, variants_of
 from gpuenv.index.pages import normalize
-from gpuenv.plan import Problem
-from gpuenv.target import Platform, PythonVersion
-from gpuenv.text import command_line, listing
+from gpuenv.model.plan import Problem
+from gpuenv.model.target import Platform, PythonVersion
 
 _STACK = r"torch(?:vision|audio|text)?|xformers|vllm|triton"
 _PIN = rf"({_STACK})(?![\w-])(?:==({VERSION}))?"

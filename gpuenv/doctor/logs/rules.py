@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from gpuenv.base.text import command_line
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import Facts
 from gpuenv.doctor.torch_builds import advice_on, nearest_build
-from gpuenv.plan import Problem
-from gpuenv.text import command_line
+from gpuenv.model.plan import Problem
 
 MAX_SIGHTINGS = 30
 """For each message, not counting repeats: every process of a distributed job prints the same error."""

@@ -6,16 +6,16 @@ import shutil
 import sys
 from pathlib import Path
 
-from gpuenv.build.sources import complete_tree, project_in
-from gpuenv.errors import ToolError
-from gpuenv.hardware.system import this_glibc
+from gpuenv.base.errors import ToolError
+from gpuenv.hardware.local.system import this_glibc
 from gpuenv.index.client import IndexClient
-from gpuenv.index.model import DistFile
-from gpuenv.plan import Package
-from gpuenv.request import Location
-from gpuenv.tags import DEFAULT_GLIBC, wheel_tag_ranks
-from gpuenv.target import Target
-from gpuenv.tools import run_uv, uv_platform
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import Package
+from gpuenv.model.request import Location
+from gpuenv.model.tags import DEFAULT_GLIBC, wheel_tag_ranks
+from gpuenv.model.target import Target
+from gpuenv.settings.tools import run_uv, uv_platform
+from gpuenv.sources.fetch import complete_tree, project_in
 
 _DEFAULT_BUILD_REQUIRES = ("setuptools", "wheel")
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable
 from packaging.version import Version
 
 from gpuenv.formats.pins import hashes_of
-from gpuenv.index.model import DistFile
-from gpuenv.plan import Package, Plan
-from gpuenv.tags import wheel_tag_ranks
-from gpuenv.target import Target
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.tags import wheel_tag_ranks
+from gpuenv.model.target import Target
 
 
 def best_first(files: Iterable[DistFile], version: str, target: Target) -> list[DistFile]:

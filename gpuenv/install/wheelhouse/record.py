@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuenv.errors import InputError
-from gpuenv.files import read_text, write_atomic
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import read_text, write_atomic
 from gpuenv.index.pages import name_and_version
 
 REQUIREMENTS_NAME = "requirements.txt"

@@ -1,0 +1,108 @@
+"""Reading the files that people save, and writing ours without ever leaving half of one."""
+
+import contextlib
+import math
+import os
+import sys
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from gpuenv.base.errors import InputError, ToolError
+
+MAX_INPUT_BYTES = 64 * 2**20
+
+# In order of preference: the library's own ranking takes a short UTF-8 file with an emoji for Windows-1252.
+_ENCODINGS = ["ascii", "utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le"]
+
+
+def decode_text(data: bytes, origin: object = "the file") -> str:
+    """Return the text of a file that a person saved as UTF-8, UTF-16, UTF-32 or Windows-1252."""
+    from charset_normalizer import from_bytes
+
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False)
+    if not matches:
+        raise InputError(f"{origin} is not a text file in a known encoding", hints=["save it as UTF-8"])
+    best = min(matches, key=lambda match: ("\0" in str(match), _ENCODINGS.index(match.encoding)))
+    return clean_text(str(best))
+
+
+def clean_text(text: str) -> str:
+    """Return `text` with plain newlines and spaces."""
+    # Byte order marks also turn up in the middle of files that were concatenated.
+    text = text.replace("\ufeff", "").replace("\u200b", "").replace("\xa0", " ").removesuffix("\x1a")
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def read_past(file: BinaryIO, limit: int) -> bytes:
+    """To the end, or a little past `limit`. One large `read` would reserve all that memory at once."""
+    data = bytearray()
+    while len(data) <= limit and (chunk := file.read(2**20)):
+        data += chunk
+    return bytes(data)
+
+
+def read_bytes(path: Path, *, limit: int = MAX_INPUT_BYTES) -> bytes:
+    """Return the content of a file that the user named; `-` is standard input."""
+    try:
+        if str(path) == "-":
+            data = read_past(sys.stdin.buffer, limit)
+        else:
+            with path.open("rb") as file:
+                data = read_past(file, limit)
+    except OSError as error:
+        raise InputError(
+            f"cannot read {path}: {error.strerror}", hints=["check the path and its permissions"]
+        ) from error
+    if len(data) > limit:
+        raise InputError(
+            f"{path} is larger than the limit of {limit // 2**20} MiB",
+            hints=["check that this is the file you meant"],
+        )
+    return data
+
+
+def read_text(path: Path, *, limit: int = MAX_INPUT_BYTES) -> str:
+    """Return the text of a file that a person saved; `-` is standard input."""
+    return decode_text(read_bytes(path, limit=limit), path)
+
+
+def read_log(path: Path) -> str:
+    """Return the text of a log, in which a stray byte must not matter."""
+    import webencodings
+
+    return clean_text(webencodings.decode(read_bytes(path), "utf-8")[0])
+
+
+def parse_toml(text: str, origin: object) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    try:
+        return tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{origin} is not valid TOML: {error}", hints=["correct that line"]) from error
+
+
+def write_atomic(path: Path, content: str | bytes) -> None:
+    """Replace `path` in one step, keeping its permissions and any symbolic link to it."""
+    data = content.encode() if isinstance(content, str) else content
+    destination = Path(os.path.realpath(path))
+    temporary = destination.with_name(f".{destination.name[:100]}.{os.urandom(6).hex()}.tmp")
+    try:
+        if path.exists() and not path.is_file():  # /dev/stdout and pipes must not be replaced
+            path.write_bytes(data)
+            return
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        temporary.write_bytes(data)
+        with contextlib.suppress(FileNotFoundError):
+            temporary.chmod(destination.stat().st_mode)
+        temporary.replace(destination)
+    except OSError as error:
+        raise ToolError(
+            f"cannot write {path}: {error.strerror}", hints=["check the free space and the permissions there"]
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            temporary.unlink()

@@ -1,1 +1,0 @@
-"""Compiling a package for the right GPUs, against the torch that will run."""

@@ -1,0 +1,1 @@
+"""Compiles a source package to a verified wheel, for the target's GPUs and torch."""

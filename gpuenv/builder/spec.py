@@ -1,0 +1,163 @@
+"""What is to be compiled, against which torch and for which machines; and the settings that follow."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from gpuenv.base.errors import InputError, NoSolutionError
+from gpuenv.base.text import listing
+from gpuenv.builder.jobs import job_count
+from gpuenv.builder.toolchain import libraries, planning
+from gpuenv.builder.toolchain.compilers import this_platform
+from gpuenv.builder.toolchain.cuda_home import Corrections, Toolchain
+from gpuenv.builder.torch_build import TorchBuild, find_torch, nvidia_folders
+from gpuenv.compat import CudaVersion
+from gpuenv.data.recipes import Recipe, fill_in, load_recipe
+from gpuenv.environment.discovery import Environment
+from gpuenv.index.client import IndexClient
+from gpuenv.model.target import Target
+from gpuenv.sources.project import Project
+
+
+def target_here(name: str, target: Target) -> Target:
+    """The machines that a wheel compiled on this one can serve."""
+    platform = this_platform()
+    if platform not in target.platforms or platform is None:
+        raise InputError(
+            f"{name} cannot be compiled for {listing(target.platforms)} on {platform or 'this platform'}",
+            hints=["run the same command on one of those machines"],
+        )
+    return target.on(platform)
+
+
+def compiler_prefixes(env: Environment) -> list[Path]:
+    """Where the environment may have compilers of its own, from conda or from NVIDIA's wheels."""
+    above_sites = (site.parents[2] for site in env.site_dirs if len(site.parents) > 2)
+    wheels = (folder for site in env.site_dirs for folder in nvidia_folders(site))
+    return list(dict.fromkeys([env.prefix, *above_sites, *wheels]))
+
+
+def cuda_to_use(
+    name: str, recipe: Recipe, project: Project | None, torch_cuda: CudaVersion | None, target: Target
+) -> CudaVersion | None:
+    """torch's CUDA if the package compiles against CUDA, else None. Raises where it cannot be built."""
+    if recipe.refuse:
+        raise NoSolutionError(
+            f"gpuenv cannot compile {name}: {recipe.refuse}",
+            hints=["use one of its wheels, or build it by hand after `gpuenv build --print-env`"],
+        )
+    if recipe.needs_cuda and torch_cuda is None and recipe.gpu_code is not False:
+        raise NoSolutionError(
+            f"{name} compiles only against a CUDA build of torch",
+            hints=[f"`gpuenv install {name} --gpu NAME` installs one for that GPU"],
+        )
+    uses_cuda = recipe.gpu_code
+    if uses_cuda is None:
+        # An extension may call CUDA's libraries and have no kernel of its own.
+        uses_cuda = (
+            recipe.first_use
+            or not project
+            or project.has_gpu_code
+            or "CUDAExtension(" in project.build_scripts
+        )
+    if torch_cuda is None or not uses_cuda:
+        return None
+    if not target.devices:
+        raise InputError(
+            f"there is no GPU here to compile {name} for",
+            hints=["name the GPUs that it will run on, as in `--gpu A100`, `--machine FILE` or `--slurm`"],
+        )
+    return torch_cuda
+
+
+@dataclass(frozen=True)
+class Order:
+    name: str
+    recipe: Recipe
+    env: Environment
+    torch: TorchBuild
+    target: Target
+    cuda: CudaVersion | None
+    """None for a build for the CPU."""
+    expects_gpu_code: bool
+
+    @classmethod
+    def place(
+        cls, name: str, companion: str | None, project: Project | None, env: Environment, target: Target
+    ) -> "Order":
+        torch, target = find_torch(env), target_here(name, target)
+        recipe = load_recipe(companion or name, torch.cuda, torch.version)
+        cuda = cuda_to_use(name, recipe, project, torch.cuda, target)
+        has_gpu_code = recipe.gpu_code or recipe.first_use or bool(project and project.has_gpu_code)
+        return cls(name, recipe, env, torch, target, cuda, cuda is not None and has_gpu_code)
+
+    @property
+    def lasting_site_dirs(self) -> list[Path]:
+        """During an install the first may be a preview, which is deleted afterwards."""
+        return [site for site in self.env.site_dirs if not (site / "gpuenv-preview.pth").exists()]
+
+    def choices(self, client: IndexClient) -> list[planning.Choice]:
+        prefixes = compiler_prefixes(self.env)
+        return planning.choose(
+            self.name, self.cuda, self.torch.version, self.target, self.recipe, client.sources, prefixes
+        )
+
+    def add_libraries(self, tools: Toolchain, project: Project | None, client: IndexClient) -> None:
+        libraries.add_cuda_libraries(tools, self.torch, client)
+        libraries.add_python_headers(tools, self.env, client)
+        libraries.add_others(tools, self.recipe.libraries, project, client)
+
+    def corrections(self, run_path: list[str]) -> Corrections:
+        return Corrections(
+            oldest_standard=self.torch.oldest_standard,
+            replace_architectures=self.recipe.replace_architectures,
+            raise_nvcc_standard=self.recipe.raise_nvcc_standard,
+            nvcc_flags=self.recipe.nvcc_flags,
+            cxx_flags=self.recipe.cxx_flags,
+            run_path=run_path,
+        )
+
+    def _placeholders(self, tools: Toolchain) -> dict[str, str]:
+        values = {"jobs": str(job_count(self.recipe.memory_per_job))}
+        if tools.cuda and (architectures := tools.architectures):
+            values |= {
+                "cuda": str(tools.cuda.version),
+                "torch_list": architectures.torch_list(self.torch.accepted_architectures),
+                "capabilities": ";".join(map(str, architectures.capabilities)),
+                "numbers": ";".join(architectures.numbers),
+                "numbers_with_commas": ",".join(architectures.numbers),
+            }
+        return values
+
+    def arguments(self, tools: Toolchain) -> list[str]:
+        return [fill_in(argument, self._placeholders(tools)) for argument in self.recipe.arguments]
+
+    def variables(self, tools: Toolchain, home: Path) -> dict[str, str]:
+        """What a build must have set, given the stand-in at `home`. Its `bin` must also lead PATH."""
+        values = self._placeholders(tools)
+        variables = {"MAX_JOBS": values["jobs"], "CMAKE_BUILD_PARALLEL_LEVEL": values["jobs"]}
+        if tools.gcc:
+            variables |= {
+                "CC": str(home / "bin" / "gcc"),
+                "CXX": str(home / "bin" / "g++"),
+                # ccache cannot see what the wrappers add, and the compilers have been tried together.
+                "TORCH_NO_COMPILER_WRAPPER": "1",
+                "TORCH_DONT_CHECK_COMPILER_ABI": "1",
+            }
+        elif sys.platform == "win32" and "VSCMD_ARG_TGT_ARCH" in os.environ:
+            variables["DISTUTILS_USE_SDK"] = "1"
+        if tools.cuda:
+            cuda_home = home if tools.gcc else tools.cuda.tools_dir.parent
+            values["cuda_home"] = str(cuda_home)
+            variables |= {
+                "CUDA_HOME": str(cuda_home),
+                "CUDA_PATH": str(cuda_home),
+                "CUDACXX": str(cuda_home / "bin" / tools.cuda.nvcc.name),
+                "CUDAARCHS": values["numbers"],
+                "TORCH_CUDA_ARCH_LIST": values["torch_list"],
+                "FORCE_CUDA": "1",
+            }
+        elif self.torch.cuda:
+            variables["FORCE_CUDA"] = "0"
+        return variables | {name: fill_in(value, values) for name, value in self.recipe.variables.items()}

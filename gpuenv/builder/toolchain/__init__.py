@@ -1,0 +1,1 @@
+"""Finds or fetches the compilers and libraries that a build needs."""

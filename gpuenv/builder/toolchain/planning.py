@@ -1,0 +1,239 @@
+"""Choosing compilers for a torch and a target, fetching what is missing, and trying them out."""
+
+import platform
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuenv.base import cache, store
+from gpuenv.base.errors import NoSolutionError, ToolError
+from gpuenv.base.text import listing
+from gpuenv.builder.architectures import Architectures, choose_architectures
+from gpuenv.builder.diagnosis import first_error
+from gpuenv.builder.toolchain import providers
+from gpuenv.builder.toolchain.compilers import Cuda, Gcc, ask, find_cuda, find_gcc
+from gpuenv.builder.toolchain.cuda_home import Corrections, Toolchain, write_stand_in
+from gpuenv.builder.toolchain.feasibility import cuda_choices
+from gpuenv.compat import Capability, CudaVersion
+from gpuenv.data import toolchains
+from gpuenv.data.recipes import Recipe
+from gpuenv.data.tables import toolkits
+from gpuenv.data.toolchains import Offer
+from gpuenv.index.client import IndexClient
+from gpuenv.model.target import Target
+from gpuenv.settings.model import Sources
+
+PREFERRED_GCC = 11
+"""What is fetched, where it fits: the newer the compiler, the more its code asks of libstdc++."""
+
+_NO_LIMIT = 99
+# What ill-matched compilers fail on, and what a toolkit that was put together from parts may lack.
+_CUDA_TRIAL = """
+#include <cmath>
+#include <functional>
+#include <thrust/version.h>
+std::function<double(double)> f = [](double x) { return x; };
+__global__ void kernel(float* x) { *x = 1; }
+"""
+_TRIALS = (
+    (("g++", "-shared", "-fPIC"), "trial.cpp", "int one() { return 1; }\n"),
+    (("nvcc", "-c"), "trial.cu", _CUDA_TRIAL),
+)
+
+
+class Choice(NamedTuple):
+    """Compilers that should do. An `Offer`, or a g++ given as its major version, has yet to be fetched."""
+
+    cuda: Cuda | Offer | None
+    architectures: Architectures | None
+    gcc: Gcc | int | None
+
+    @property
+    def identity(self) -> list[object]:
+        """The same on every machine whose compilers would make the same code."""
+        return [
+            getattr(self.cuda, "release", None),
+            self.architectures,
+            getattr(self.gcc, "release", self.gcc),
+        ]
+
+
+def local_glibc() -> tuple[int, ...]:
+    return tuple(int(part) for part in platform.libc_ver()[1].split(".")[:2] if part.isdigit())
+
+
+def stated_glibc(target: Target) -> tuple[int, int] | None:
+    """The target's oldest glibc, where it is known to be older than this machine's."""
+    known = (machine.glibc for machine in target.machines if machine.glibc and "glibc" not in machine.assumed)
+    return min((glibc for glibc in known if glibc < local_glibc()), default=None)
+
+
+def _gcc_choices(
+    oldest: int, newest: int, target: Target, sources: Sources, prefixes: Sequence[Path]
+) -> list[Gcc | int | None]:
+    if sys.platform != "linux":
+        return [None]
+    fetched = min(max(PREFERRED_GCC, oldest), newest)
+    can_fetch = oldest <= newest and (toolchains.conda_channel(sources) or providers.has_gcc(fetched))
+    found = next((gcc for gcc in find_gcc(prefixes) if oldest <= gcc.major <= newest), None)
+    choices: list[Gcc | int | None] = [choice for choice in (found, can_fetch and fetched) if choice]
+    # conda-forge's compiler links against an old glibc, whatever this machine has.
+    return choices[::-1] if stated_glibc(target) else choices
+
+
+def _no_nvcc(cuda: CudaVersion, gpus: Iterable[Capability], recipe: Recipe, name: str) -> NoSolutionError:
+    wanted = f"CUDA {cuda}" if recipe.same_cuda_minor or cuda.major < 11 else f"CUDA {cuda.major}"
+    details = [
+        f"{found} cannot compile for {listing(sorted(gpus))}"
+        if found.version == cuda
+        else f"{found} is another version"
+        for found in find_cuda()
+    ]
+    capable = [
+        toolkit.version
+        for toolkit in toolkits()
+        if toolkit.version.major == cuda.major and choose_architectures(gpus, toolkit.capabilities)
+    ]
+    if not capable:
+        return NoSolutionError(
+            f"no CUDA {cuda.major} compiler can build {name} for {listing(sorted(gpus))}",
+            hints=[f"`gpuenv install {name}` chooses a torch whose CUDA suits the GPUs"],
+        )
+    hints = [
+        f"install the CUDA {cuda} toolkit and set CUDA_HOME to it; on a cluster, `module load cuda/{cuda}`"
+    ]
+    settings = {
+        "archives": "GPUENV_CUDA_ARCHIVES",
+        "conda-forge": "GPUENV_CONDA_CHANNEL",
+        "pypi": "`--index-url`",
+    }
+    for provider in {offer.provider for offer in toolchains.offers(cuda)} if sys.platform == "linux" else ():
+        hints.append(f"gpuenv can fetch one when it is online and {settings[provider]} names a host to ask")
+    return NoSolutionError(
+        f"{name} must be compiled with {wanted}, like torch, and there is no such nvcc here",
+        details=details,
+        hints=hints,
+    )
+
+
+def choose(
+    name: str,
+    cuda: CudaVersion | None,
+    torch_version: str,
+    target: Target,
+    recipe: Recipe,
+    sources: Sources,
+    prefixes: Sequence[Path] = (),
+) -> list[Choice]:
+    """What to try, best first. `cuda` is None for a build without GPU code. Nothing is fetched."""
+    oldest, newest = toolchains.min_gcc(torch_version), _NO_LIMIT
+    if cuda is None:
+        choices = [Choice(None, None, gcc) for gcc in _gcc_choices(oldest, newest, target, sources, prefixes)]
+    else:
+        gpus = {device.capability for device in target.devices}
+        nvccs = cuda_choices(cuda, gpus, sources, prefixes, same_minor=recipe.same_cuda_minor)
+        if not nvccs:
+            raise _no_nvcc(cuda, gpus, recipe, name)
+        choices = []
+        for nvcc, architectures in reversed(nvccs):
+            newest = toolchains.max_gcc(nvcc.version)
+            narrowed = _narrowed(name, architectures, gpus, recipe)
+            gccs = _gcc_choices(oldest, newest, target, sources, prefixes)
+            choices[:0] = [Choice(nvcc, narrowed, gcc) for gcc in gccs]
+    if not choices:
+        versions = f"{oldest} or later" if newest == _NO_LIMIT else f"{oldest} to {newest}"
+        raise NoSolutionError(
+            f"{name} must be compiled with g++ {versions}, and there is none here",
+            details=[f"found {gcc}" for gcc in find_gcc(prefixes)],
+            hints=[
+                "install one or `module load` it, or name it in CXX",
+                "gpuenv can fetch one when it is online and GPUENV_CONDA_CHANNEL is not `none`",
+            ],
+        )
+    return choices
+
+
+def _narrowed(name: str, wanted: Architectures, gpus: Iterable[Capability], recipe: Recipe) -> Architectures:
+    """For a package that knows only certain architectures."""
+    if not recipe.architectures:
+        return wanted
+    known = [
+        number for number in map(Capability.parse, recipe.architectures) if number <= wanted.capabilities[-1]
+    ]
+    if narrowed := choose_architectures(gpus, known):
+        return narrowed
+    raise NoSolutionError(
+        f"{name} cannot be compiled for {listing(sorted(gpus))}",
+        details=[f"it has code for {listing(recipe.architectures)}"],
+        hints=["leave out the package, or the older GPUs"],
+    )
+
+
+def _newer_libstdcxx(gcc: Gcc) -> list[str]:
+    """torch loads the system's libstdc++, so what that lacks is linked in from a conda's or a module's."""
+    system = [*Path("/usr").glob("lib64/libstdc++.so.6"), *Path("/usr").glob("lib/*-gnu/libstdc++.so.6")]
+    shared, static = (
+        Path(ask(gcc.cxx, f"-print-file-name=libstdc++.{suffix}").strip()).resolve() for suffix in ("so", "a")
+    )
+    # Red Hat's toolsets do this themselves: their libstdc++.so is a linker script.
+    has_its_own = ".so.6" in shared.name and shared not in map(Path.resolve, system)
+    return [str(system[0]), str(static)] if system and has_its_own and static.is_file() else []
+
+
+def _fetched(choice: Choice, client: IndexClient) -> Toolchain:
+    cuda = providers.provide_cuda(choice.cuda, client) if isinstance(choice.cuda, Offer) else choice.cuda
+    gcc = providers.provide_gcc(choice.gcc, client) if isinstance(choice.gcc, int) else choice.gcc
+    if gcc is None:
+        return Toolchain(None, cuda, choice.architectures)
+    return Toolchain(
+        gcc,
+        cuda,
+        choice.architectures,
+        # conda's compilers do not look there, and Debian's pyconfig.h includes its twin from there.
+        host_flags=["-idirafter", "/usr/include"],
+        link_flags=_newer_libstdcxx(gcc),
+    )
+
+
+def _fault(toolchain: Toolchain) -> list[str]:
+    """Why these compilers cannot compile and link a few lines; nothing when they can."""
+    key = store.digest(
+        [toolchain.gcc, str(toolchain.cuda), toolchain.cuda and toolchain.cuda.release, local_glibc()]
+    )
+    if toolchain.gcc is None or cache.load("working-compilers", key):
+        return []
+    with store.work_folder() as work:
+        write_stand_in(work / "cuda", toolchain, Corrections(), Path(sys.executable))
+        for (compiler, *flags), source, code in _TRIALS[: 2 if toolchain.cuda else 1]:
+            (work / source).write_text(code, encoding="utf-8")
+            finished = subprocess.run(
+                [work / "cuda" / "bin" / compiler, *flags, source],
+                cwd=work,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                encoding="utf-8",
+                errors="replace",
+            )
+            if finished.returncode:
+                return [f"{toolchain} fail together:", *first_error(finished.stdout.splitlines())[:2]]
+    cache.store("working-compilers", key, True)
+    return []
+
+
+def prepare(choices: Sequence[Choice], client: IndexClient) -> tuple[Choice, Toolchain]:
+    """The first choice that really compiles, fetched."""
+    faults: list[str] = []
+    for choice in choices:
+        toolchain = _fetched(choice, client)
+        if not (fault := _fault(toolchain)):
+            return choice, toolchain
+        client.reporter.detail(" ".join(fault))
+        faults += fault
+    raise ToolError(
+        "no compiler here works",
+        details=faults,
+        hints=["set CUDA_HOME and CXX to a CUDA toolkit and a g++ that work together"],
+    )

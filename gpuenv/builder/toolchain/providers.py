@@ -1,0 +1,206 @@
+"""Fetching compilers and libraries into the cache, without root."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+import sysconfig
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from gpuenv.base import archives, store
+from gpuenv.base.errors import NetworkError, ToolError
+from gpuenv.base.text import listing, redact
+from gpuenv.builder.toolchain.compilers import Cuda, Gcc, inspect_cuda, inspect_gcc, this_platform
+from gpuenv.builder.toolchain.feasibility import offer_path
+from gpuenv.compat import CudaVersion
+from gpuenv.data import toolchains
+from gpuenv.data.toolchains import Offer
+from gpuenv.index.client import IndexClient
+from gpuenv.settings.tools import run_uv
+
+SCRIPTS = Path(__file__).parents[1] / "scripts"
+OLDEST_GLIBC = "2.17"
+RATTLER = "py-rattler>=0.30,<0.31"
+
+_NO_WHEELS = "check that your index has NVIDIA's wheels, or install or `module load` the CUDA toolkit"
+_ARM = platform.machine() == "aarch64"
+_CONDA_PLATFORM = "linux-aarch64" if _ARM else "linux-64"
+_ARCHIVE_PLATFORM = "linux-sbsa" if _ARM else "linux-x86_64"
+
+
+def _provide(
+    entry: Path,
+    what: object,
+    fill: Callable[[Path], None],
+    client: IndexClient,
+    is_sound: Callable[[Path], bool],
+) -> Path:
+    def announced(folder: Path) -> None:
+        with client.reporter.progress(f"Fetching {what} into the cache"):
+            fill(folder)
+
+    return store.ensure(entry, announced, client.reporter, is_sound)
+
+
+def _from_conda(specs: Sequence[str], what: object, folder: Path, final: Path, client: IndexClient) -> None:
+    sources = client.sources
+    channel = toolchains.conda_channel(sources)
+    mirror_hint = "point GPUENV_CONDA_CHANNEL at a mirror of conda-forge, or install or `module load` it"
+    if channel is None:
+        raise NetworkError(f"cannot fetch {what}: conda-forge is switched off", hints=[mirror_hint])
+    variables = os.environ | {"PYTHONPATH": str(_provide_rattler(client))}
+    if sources.proxy:
+        variables |= {"HTTPS_PROXY": sources.proxy, "HTTP_PROXY": sources.proxy}
+    if sources.cert:
+        variables["SSL_CERT_DIR" if os.path.isdir(sources.cert) else "SSL_CERT_FILE"] = sources.cert
+    finished = subprocess.run(
+        [sys.executable, SCRIPTS / "conda_install.py", folder, final, *specs],
+        input=channel,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        encoding="utf-8",
+        errors="replace",
+        env=variables,
+    )
+    if finished.returncode:
+        raise NetworkError(
+            f"cannot fetch {specs[0]} from {redact(channel)}",
+            details=redact(finished.stdout).strip().splitlines()[-4:],
+            hints=[mirror_hint],
+        )
+    # The folder's name has been written into g++'s specs, where a space ends a word and `%` starts a rule.
+    escaped = re.sub(rb"[^\w./-]", rb"\\\g<0>", os.fsencode(final))
+    for specs_file in folder.glob("lib/gcc/*/*/specs"):
+        specs_file.write_bytes(specs_file.read_bytes().replace(os.fsencode(final), escaped))
+
+
+def _provide_rattler(client: IndexClient) -> Path:
+    """Return a folder like site-packages with the conda installer, which is too large for a dependency."""
+    hint = "check that your index has py-rattler, or install or `module load` the compilers and libraries"
+    key = [RATTLER, this_platform(), sysconfig.get_config_var("SOABI")]
+    return _provide(
+        store.entry_path("toolchains", "py-rattler", key),
+        "py-rattler",
+        lambda folder: _from_pypi([RATTLER], folder, client, hint),
+        client,
+        lambda folder: (folder / "rattler").is_dir(),
+    )
+
+
+def _from_pypi(
+    requirements: Sequence[str], folder: Path, client: IndexClient, hint: str = _NO_WHEELS
+) -> None:
+    options = ["--python", sys.executable, "--target", str(folder), "--only-binary", ":all:"]
+    finished = run_uv(["pip", "install", "--quiet", *options, *requirements], client.sources)
+    if finished.returncode:
+        raise NetworkError(
+            f"cannot fetch {listing(requirements)}",
+            details=finished.stderr.strip().splitlines()[:4],
+            hints=[hint],
+        )
+
+
+def _from_archives(offer: Offer, folder: Path, client: IndexClient) -> None:
+    row = toolchains.table()["providers"]["archives"]
+    root = toolchains.archives_url(client.sources)
+    hints = [f"install CUDA {offer.version}, or point GPUENV_CUDA_ARCHIVES at a mirror of NVIDIA's archives"]
+    if root is None:
+        raise NetworkError(f"{offer} is not in the cache, and those are switched off", hints=hints)
+    url = f"{root}/redistrib_{offer.release}.json"
+    try:
+        manifest = json.loads(client.get(url))
+        names = [*row["packages"], *(name for name in row["optional_packages"] if name in manifest)]
+        files = [manifest[name][_ARCHIVE_PLATFORM] for name in names]
+        wanted = [(str(file["relative_path"]), bytes.fromhex(file["sha256"]).hex()) for file in files]
+        if not all(sha256 for _, sha256 in wanted):
+            raise ValueError("an archive has no hash")
+    except (ValueError, KeyError, TypeError) as error:
+        raise NetworkError(
+            f"{redact(url)} is not a manifest of CUDA for {_ARCHIVE_PLATFORM}",
+            details=[f"{type(error).__name__}: {error}"],
+            hints=hints,
+        ) from error
+    for path, sha256 in wanted:
+        client.download(f"{root}/{path}", folder / ".archive", sha256)
+        archives.unpack(folder / ".archive", folder, path, strip=1)
+        (folder / ".archive").unlink()
+    if not (folder / "lib64").exists():  # nvcc.profile looks there
+        (folder / "lib64").symlink_to("lib")
+
+
+def _nvcc_in(folder: Path) -> Path:
+    return next(folder.glob("nvidia/*/bin/nvcc"), folder / "bin" / "nvcc")
+
+
+def provide_cuda(offer: Offer, client: IndexClient) -> Cuda:
+    entry = offer_path(offer)
+    packages = toolchains.table()["providers"][offer.provider]["packages"]
+
+    def fill(folder: Path) -> None:
+        if offer.provider == "archives":
+            _from_archives(offer, folder, client)
+        elif offer.provider == "pypi":
+            _from_pypi([f"{name}=={offer.release}.*" for name in packages], folder, client)
+        else:
+            _from_conda([*packages, f"cuda-version {offer.release}.*"], offer, folder, entry, client)
+
+    _provide(entry, offer, fill, client, lambda folder: _nvcc_in(folder).is_file())
+    if cuda := inspect_cuda(_nvcc_in(entry)):
+        return cuda
+    raise ToolError(
+        f"{offer} does not run on this machine", hints=[f"run `{_nvcc_in(entry)} --version` to see why"]
+    )
+
+
+def _conda_entry(specs: Sequence[str]) -> Path:
+    return store.entry_path("toolchains", specs[0], [specs, this_platform()])
+
+
+def provide_conda(specs: Sequence[str], what: str, marker: str, client: IndexClient) -> Path:
+    """A conda prefix with these packages; `marker` is a pattern that matches some file of theirs."""
+    entry = _conda_entry(specs)
+    return _provide(
+        entry,
+        f"{what} from conda-forge",
+        lambda folder: _from_conda(specs, what, folder, entry, client),
+        client,
+        lambda folder: any(folder.glob(marker)),
+    )
+
+
+def _gcc_specs(major: int) -> list[str]:
+    return [f"gxx_impl_{_CONDA_PLATFORM} {major}.*", f"sysroot_{_CONDA_PLATFORM} {OLDEST_GLIBC}.*"]
+
+
+def has_gcc(major: int) -> bool:
+    return store.is_complete(_conda_entry(_gcc_specs(major)))
+
+
+def provide_gcc(major: int, client: IndexClient) -> Gcc:
+    cxx = next(provide_conda(_gcc_specs(major), f"g++ {major}", "bin/*-g++", client).glob("bin/*-g++"))
+    if gcc := inspect_gcc(cxx):
+        return gcc
+    raise ToolError(
+        f"conda-forge's g++ {major} does not run on this machine", hints=[f"run `{cxx} -v` to see why"]
+    )
+
+
+def provide_math(projects: Sequence[str], cuda: CudaVersion, client: IndexClient) -> Path:
+    """A folder like site-packages with the wheels of cuBLAS and its kin."""
+    row = toolchains.table()["math_releases"].get(str(cuda.major))
+    if row is None:
+        raise ToolError(
+            f"torch's headers need those of {listing(projects)}, and this CUDA {cuda} toolkit lacks them",
+            hints=[f"install the whole CUDA {cuda} toolkit, and set CUDA_HOME to it"],
+        )
+    requirements = [f"{name}{row['suffix']}{row.get(name, '')}" for name in projects]
+    return _provide(
+        store.entry_path("toolchains", f"cuda-{cuda.major}-math", [requirements, this_platform()]),
+        listing(projects),
+        lambda folder: _from_pypi(requirements, folder, client),
+        client,
+        lambda folder: (folder / "nvidia").is_dir(),
+    )

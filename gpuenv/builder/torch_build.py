@@ -1,0 +1,72 @@
+"""What the installed torch asks of a compiler, read from its files."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import command_line
+from gpuenv.compat import Capability, CudaVersion
+from gpuenv.environment.discovery import Environment, torch_facts
+
+_HEADERS_THAT_CHECK_THE_STANDARD = ("ATen/ATen.h", "c10/util/C++17.h", "torch/csrc/api/include/torch/all.h")
+
+
+class TorchBuild(NamedTuple):
+    folder: Path
+    version: str
+    cuda: CudaVersion | None
+    identity: tuple[object, ...]
+    """Differs between any two builds that an extension could tell apart."""
+    oldest_standard: int
+    """17 for C++17."""
+    accepted_architectures: frozenset[Capability]
+    needs_pkg_resources: bool
+
+    @property
+    def nvidia_folders(self) -> list[Path]:
+        """Where the `nvidia-*` wheels beside it keep their `include` and `lib`."""
+        # From CUDA 13 on they share one folder for each major version; another package may bring another.
+        own = f"cu{self.cuda and self.cuda.major}"
+        folders = nvidia_folders(self.folder.parent)
+        return [path for path in folders if path.name == own or not re.fullmatch(r"cu\d+", path.name)]
+
+
+def nvidia_folders(site: Path) -> list[Path]:
+    return sorted(
+        path for path in (site / "nvidia").glob("*") if path.is_dir() and path.name != "__pycache__"
+    )
+
+
+def _text(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
+
+
+def find_torch(env: Environment) -> TorchBuild:
+    installed, facts = env.distributions().get("torch"), torch_facts(env)
+    if installed is None or not facts:
+        raise InputError(
+            f"there is no torch in {env.prefix} to compile against",
+            hints=[
+                f"run `{command_line(['gpuenv', 'install', 'torch', '--python', env.executable])}`, "
+                "or name another environment with `--python PATH`"
+            ],
+        )
+    folder = (installed.source_dir or installed.root) / "torch"
+    extension_tools = _text(folder / "utils" / "cpp_extension.py")
+    headers = "".join(_text(folder / "include" / name) for name in _HEADERS_THAT_CHECK_THE_STANDARD)
+    accepted = re.search(r"supported_arches = \[(.*?)\]", extension_tools, re.DOTALL)
+    cuda = re.match(r"\d+\.\d+", facts.get("cuda") or "")
+    # The same commit is published with both of libstdc++'s ABIs, and by conda-forge.
+    sizes = [(path.name, path.stat().st_size) for path in sorted(folder.glob("lib/*c10.*")) if path.exists()]
+    return TorchBuild(
+        folder=folder,
+        version=facts.get("__version__") or installed.version,
+        cuda=CudaVersion.parse(cuda[0]) if cuda else None,
+        identity=(facts, sizes),
+        oldest_standard=max(map(int, re.findall(r"#error.*C\+\+(\d\d)", headers)), default=11),
+        accepted_architectures=frozenset(
+            map(Capability.parse, re.findall(r"\d+\.\d", accepted[1] if accepted else ""))
+        ),
+        needs_pkg_resources=bool(re.search(r"^(from|import) pkg_resources", extension_tools, re.MULTILINE)),
+    )

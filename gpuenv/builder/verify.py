@@ -1,0 +1,170 @@
+"""Reading a finished wheel: it must hold code for every GPU, and need no symbol that nothing supplies."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from gpuenv.base.errors import ProblemError
+from gpuenv.base.text import listing
+from gpuenv.binaries.abi import is_cuda_library, is_torch_cxx_symbol
+from gpuenv.binaries.reader import exported_among, read_library, undefined_symbols
+from gpuenv.binaries.repack import libraries_in
+from gpuenv.binaries.verdict import judge_package
+from gpuenv.builder.relocation import FROM_THE_SYSTEM, first_with, torch_library_dirs
+from gpuenv.builder.spec import Order, compiler_prefixes
+from gpuenv.builder.toolchain.planning import stated_glibc
+from gpuenv.compat import Capability, Runs
+from gpuenv.model.binaries import Library
+
+MAX_SYMBOLS_SHOWN = 3
+
+_CUDA_RUNTIME_SYMBOL = re.compile(r"_*cuda[A-Z]")
+_TORCH_LIBRARY = re.compile(r"lib(torch|c10)\w*\.so")
+# Mangled names outside libstdc++'s: `std::` and its abbreviations, GNU's namespaces, `new` and `delete`.
+_OWN_CXX_SYMBOL = re.compile(
+    r"_Z(?!(?:T[A-Z]|T[hv][n\d_]+|GV|GTt)?P?K?Z?N?[rVK]*[RO]?(?:S[tabsiod]|\d+__(?:gnu|cxx))|n[wa]|d[la]|T[IS])"
+    r"(?!GV[a-z][MN])"  # glibc's vector maths
+)
+
+
+def _failure(order: Order, what: str, details: Sequence[str], hint: str) -> ProblemError:
+    return ProblemError(f"{order.name} was compiled, but {what}", details=details, hints=[hint])
+
+
+def _check_gpu_code(
+    order: Order, folder: Path, libraries: Sequence[Library], jit_only: Sequence[Capability]
+) -> Iterator[str]:
+    with_code = [library for library in libraries if library.units]
+    if not with_code:
+        ships_sources = not libraries and not order.recipe.gpu_code and any(folder.rglob("*.cu"))
+        if order.recipe.first_use or ships_sources:
+            yield f"{order.name} compiles its GPU code on first use; `gpuenv build --print-env` sets that up"
+            return
+        raise _failure(
+            order,
+            "it holds no GPU code",
+            ["its setup.py chose a build for the CPU, although FORCE_CUDA=1 was set"],
+            "put the switch that it wants under `variables` or `arguments` in "
+            f"[companions.{order.name}.build], or `gpu_code = false` if this is right",
+        )
+    for gpu, capability, driver in order.target.devices:
+        # Native code needs no more of the driver than torch does.
+        compiled_by = driver if capability in jit_only else None
+        verdict = judge_package(order.name, with_code, capability, compiled_by, order.cuda)
+        runs, reason = verdict.runs, verdict.reason
+        if runs is Runs.JIT and capability in jit_only:
+            yield f"{order.name} runs on {gpu} by PTX JIT only: this nvcc does not know that GPU"
+        elif runs is Runs.PARTIAL:
+            yield f"part of {order.name} does not run on {gpu}: {reason}"
+        elif runs is not Runs.NATIVE:
+            raise _failure(
+                order,
+                f"it has no usable code for {gpu}",
+                [reason],
+                "the package chooses its architectures, or its nvcc, in a way that gpuenv cannot correct: "
+                f"set its own variable under `variables` in [companions.{order.name}.build]",
+            )
+
+
+def _unsupplied(users: Mapping[str, str], suppliers: Sequence[Path]) -> list[str]:
+    """The first few symbols that no supplier exports, each with the library that uses it."""
+    missing = set(users)
+    # The small ones first: often the largest need not be read.
+    for supplier in sorted(suppliers, key=lambda path: path.stat().st_size):
+        if missing:
+            missing -= exported_among(supplier, missing)
+    return [f"{users[symbol]}: {symbol}" for symbol in sorted(missing)[:MAX_SYMBOLS_SHOWN]]
+
+
+def _check_symbols(
+    order: Order, paths: Sequence[Path], libraries: Sequence[Library], carried: Sequence[Path]
+) -> None:
+    folders = [*dict.fromkeys(path.parent for path in carried), *torch_library_dirs(order.torch)]
+    folders += [prefix / "lib" for prefix in compiler_prefixes(order.env) if (prefix / "conda-meta").is_dir()]
+    names = dict.fromkeys(name for library in libraries for name in library.needed)
+    runtimes = [home / name for name in names if "cudart" in name and (home := first_with(folders, name))]
+    missing = {
+        symbol: path.name
+        for path in paths
+        for symbol in undefined_symbols(path)
+        if is_torch_cxx_symbol(symbol)
+        or symbol.startswith("aoti_torch_")
+        or (runtimes and _CUDA_RUNTIME_SYMBOL.match(symbol))
+    }
+    torch_libraries = [
+        path for path in order.torch.folder.glob("lib/*") if _TORCH_LIBRARY.fullmatch(path.name)
+    ]
+    if details := _unsupplied(missing, [*torch_libraries, *runtimes, *paths]):
+        raise _failure(
+            order,
+            f"it needs symbols that torch {order.torch.version} and its CUDA runtime lack",
+            details,
+            "check that it does not set _GLIBCXX_USE_CXX11_ABI or use another torch's headers, "
+            "and that it supports this torch",
+        )
+    if absent := [name for name in names if is_cuda_library(name) and not first_with(folders, name)]:
+        raise _failure(
+            order,
+            f"it needs {listing(absent)}, which neither it nor torch carries",
+            [],
+            "check that it does not link against another CUDA toolkit than CUDA_HOME's",
+        )
+
+
+def _check_own_symbols(order: Order, folder: Path, libraries: Mapping[Path, Library]) -> list[str]:
+    """The linker lets a shared library call a function that no source file defines; `import` does not."""
+    in_torch = [path for path in order.torch.folder.glob("lib/*.so*") if path.is_file()]
+    suppliers = [*libraries_in(folder), *in_torch]
+    known = {path.name for path in suppliers}
+
+    def is_known(name: str) -> bool:
+        return bool(
+            name in known or FROM_THE_SYSTEM.fullmatch(name) or is_cuda_library(name) or "libgomp" in name
+        )
+
+    if not all(is_known(name) for library in libraries.values() for name in library.needed):
+        return []  # a library of this machine's may define anything
+    missing = {
+        symbol: path.name
+        for path in libraries
+        for symbol in filter(_OWN_CXX_SYMBOL.match, undefined_symbols(path))
+        if not is_torch_cxx_symbol(symbol)
+    }
+    details = _unsupplied(missing, suppliers)
+    if not details:
+        return []
+    # conda's torch loads libraries such as glog, and its headers call them.
+    loaded = (name for path in in_torch for name in read_library(path, gpu_code=False).needed)
+    if not all(map(is_known, loaded)) or any(
+        b"RTLD_GLOBAL" in path.read_bytes() for path in folder.rglob("*.py")
+    ):
+        return [f"{order.name} can be imported only if another library defines this: {details[0]}"]
+    raise _failure(
+        order,
+        "it cannot be imported: it uses C++ functions that nothing defines",
+        details,
+        "`c++filt SYMBOL` shows the name: look for a source file or library that its setup.py leaves out, "
+        "or a declaration that differs from the definition",
+    )
+
+
+def prove(order: Order, folder: Path, bundle: Path, jit_only: Sequence[Capability]) -> list[str]:
+    """Raises `ProblemError` unless the unpacked wheel in `folder` is good; returns warnings."""
+    carried = libraries_in(folder)
+    paths = [path for path in carried if path.parent != bundle]
+    libraries = [read_library(path) for path in paths]
+    warnings = list(_check_gpu_code(order, folder, libraries, jit_only)) if order.expects_gpu_code else []
+    _check_symbols(order, paths, libraries, carried)
+    warnings += _check_own_symbols(order, folder, dict(zip(paths, libraries, strict=True)))
+    if glibc := stated_glibc(order.target):
+        for library in map(read_library, carried):
+            if library.glibc and library.glibc > glibc:
+                raise _failure(
+                    order,
+                    "{} needs glibc {}.{}, and the target has {}.{}".format(
+                        library.filename, *library.glibc, *glibc
+                    ),
+                    [],
+                    "build it on the machine with the oldest system",
+                )
+    return warnings

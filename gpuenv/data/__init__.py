@@ -1,0 +1,1 @@
+"""Loaders of the tables that ship in `index_cache/`."""

@@ -1,0 +1,122 @@
+"""What part a library plays in its package: `index_cache/libraries.csv`, and what names give away."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from enum import Enum
+from functools import cache
+from itertools import takewhile
+from typing import NamedTuple
+
+from gpuenv.compat import Capability, CudaVersion
+from gpuenv.data.tables import read_table
+from gpuenv.model.binaries import Library
+
+# From CUDA 9.2, torch's oldest: in `ops_cuda_86.so` and `ops_cuda_90.so` the number is a GPU's.
+_CUDA_TAG = re.compile(r"(?<![a-z])cu(?:da)?[_-]?(1\d|9(?=[._]?2))[._]?(\d)?x?(?!\d)", re.IGNORECASE)
+_ARCH_TAG = re.compile(r"(?:(?<=sm)|(?<![a-z0-9]))(\d{1,2})(\d)[af]?(?![a-z0-9])", re.IGNORECASE)
+_GENERATION = re.compile("volta|turing|ampere|hopper|blackwell", re.IGNORECASE)
+
+
+class Units(Enum):
+    """Which of a library's translation units must run."""
+
+    EACH = "each"
+    BULK = "bulk"
+    """The first kind of which there are many. Other projects' static libraries are linked in after it."""
+    WIDEST = "widest"
+    """The one for the most GPUs; the rest are special kernels, used where they exist."""
+    ANY = "any"
+    """There are separate units for each architecture."""
+
+
+class Need(Enum):
+    REQUIRED = "required"
+    SIDE = "side"
+    """The package works without it, but loses something."""
+    OPTIONAL = "optional"
+    """The package uses it only on the GPUs that it was built for, or on request."""
+
+
+class Role(NamedTuple):
+    units: Units
+    need: Need
+    needed_on: frozenset[int] = frozenset()
+    """The major capabilities on which it is required after all."""
+    exact_cuda_before: str = ""
+    """Of libraries for each CUDA: the first release of the package that falls back to a near one."""
+
+    def need_on(self, capability: Capability) -> Need:
+        return Need.REQUIRED if capability.major in self.needed_on else self.need
+
+    @property
+    def is_harmless(self) -> bool:
+        """Whether nothing in the library can change its package's verdict."""
+        return self.need is Need.OPTIONAL and self.units is Units.ANY and not self.needed_on
+
+
+@cache
+def _table() -> tuple[re.Pattern[str], list[Role]]:
+    rows = read_table("libraries.csv")
+    patterns = (re.escape(row["library"]).replace(r"\*", "[^/]*") for row in rows)
+    roles = [
+        Role(
+            Units(row["units"]),
+            Need(row["need"]),
+            frozenset(map(int, row["needed_on"].split())),
+            row["exact_cuda_before"],
+        )
+        for row in rows
+    ]
+    return re.compile("|".join(f"((?:.*/)?{pattern})" for pattern in patterns), re.DOTALL), roles
+
+
+def listed_role(path: str) -> Role | None:
+    """The first row whose pattern matches the end of the path."""
+    pattern, roles = _table()
+    match = pattern.fullmatch(path.replace("\\", "/")[-200:])
+    return roles[match.lastindex - 1] if match and match.lastindex else None
+
+
+def short_paths(paths: Sequence[str]) -> list[str]:
+    """The paths below their common folder, so that an environment called `cu126` or `sm90` means nothing."""
+    parts = [path.replace("\\", "/").split("/") for path in paths]
+    levels = zip(*(path[:-1] for path in parts), strict=False)
+    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
+    return ["/".join(path[shared:]) for path in parts]
+
+
+class CudaTag(NamedTuple):
+    family: str
+    major: int
+    minor: int | None
+
+    def __str__(self) -> str:
+        return str(self.major) if self.minor is None else str(CudaVersion(self.major, self.minor))
+
+
+def cuda_tags(paths: Sequence[str]) -> dict[str, CudaTag]:
+    """The libraries that are one of several for different CUDAs, such as `libbitsandbytes_cuda124.so`."""
+    tags = {}
+    for path, short in zip(paths, short_paths(paths), strict=True):
+        if match := _CUDA_TAG.search(short):
+            folders, slash, name = short[match.end() :].rpartition("/")
+            family = short[: match.start()] + (f"*{folders}/{name}" if slash else "*")
+            tags[path] = CudaTag(family, int(match[1]), int(match[2]) if match[2] else None)
+    versions: dict[str, set[CudaTag]] = {}
+    for tag in tags.values():
+        versions.setdefault(tag.family, set()).add(tag)
+    return {path: tag for path, tag in tags.items() if len(versions[tag.family]) > 1}
+
+
+def arch_family(short_path: str, library: Library) -> str | None:
+    """For a library named after GPUs it has code for, such as `sm90/ops.so`: the name without them."""
+    folders, slash, name = short_path.rpartition("/")
+    stem = folders + slash + name.partition(".")[0]
+    code = library.code
+    built = {arch.capability for arch in code.sass | code.ptx}
+    for match in _ARCH_TAG.finditer(stem):
+        if Capability(int(match[1]), int(match[2])) in built:
+            return f"{stem[: match.start()]}*{stem[match.end() :]}"
+    return _GENERATION.sub("*", stem) if _GENERATION.search(stem) else None

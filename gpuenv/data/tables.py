@@ -1,0 +1,35 @@
+"""Access to the tables in `index_cache/`."""
+
+import csv
+from functools import cache
+from pathlib import Path
+
+from gpuenv.compat import Capability, CudaVersion, DriverVersion, Toolkit, Toolkits
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel carries the tables inside the package; a checkout keeps them beside it.
+DATA_DIR = (
+    _PACKAGE / "index_cache" if (_PACKAGE / "index_cache").is_dir() else _PACKAGE.parent / "index_cache"
+)
+
+
+def read_table(name: str) -> list[dict[str, str]]:
+    with (DATA_DIR / name).open(encoding="utf-8", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+@cache
+def toolkits() -> Toolkits:
+    return Toolkits(
+        Toolkit(
+            version=CudaVersion.parse(row["cuda"]),
+            linux_driver=DriverVersion.parse(row["linux_driver"]),
+            windows_driver=DriverVersion.parse(row["windows_driver"]),
+            linux_minor_driver=DriverVersion.parse(row["linux_minor_driver"]),
+            windows_minor_driver=DriverVersion.parse(row["windows_minor_driver"]),
+            capabilities=frozenset(map(Capability.parse, row["capabilities"].split())),
+            max_gcc=int(row["max_gcc"]),
+            ptx_isa=CudaVersion.parse(row["ptx_isa"]),
+        )
+        for row in read_table("cuda_toolkits.csv")
+    )

@@ -1,0 +1,84 @@
+"""index_cache/toolchains.toml, and the settings that say where its providers are."""
+
+import os
+from functools import cache
+from typing import Any, NamedTuple
+
+from packaging.version import Version
+
+from gpuenv.base.files import parse_toml
+from gpuenv.base.masking import hide_setting
+from gpuenv.compat import CudaVersion
+from gpuenv.data.tables import DATA_DIR, toolkits
+from gpuenv.settings.model import Sources
+
+CUDA_ARCHIVES = "https://developer.download.nvidia.com/compute/cuda/redist"
+CONDA_CHANNEL = "conda-forge"  # rattler knows its address
+
+
+class Offer(NamedTuple):
+    """A CUDA compiler that gpuenv can fetch."""
+
+    provider: str
+    version: CudaVersion
+    release: str
+
+    def __str__(self) -> str:
+        origin = {"pypi": "PyPI", "archives": "NVIDIA's archives"}.get(self.provider, self.provider)
+        return f"CUDA {self.version} from {origin}"
+
+
+@cache
+def table() -> dict[str, Any]:
+    return parse_toml((DATA_DIR / "toolchains.toml").read_text(encoding="utf-8"), "toolchains.toml")
+
+
+def _setting(variable: str, mirror: str, sources: Sources | None) -> str:
+    url = (os.environ.get(variable) or (sources.mirrors.get(mirror) if sources else None) or "").strip()
+    hide_setting(url)
+    return url
+
+
+def archives_url(sources: Sources | None) -> str | None:
+    """The root of NVIDIA's redistributable archives; None where it must not be asked."""
+    chosen = _setting("GPUENV_CUDA_ARCHIVES", "cuda-archives", sources)
+    if sources is None:
+        other_hosts = "none" not in map(os.environ.get, ("GPUENV_COMPANION_INDEXES", "GPUENV_TORCH_INDEX"))
+    elif sources.offline:
+        return None
+    else:
+        other_hosts = sources.companion_indexes
+    if chosen.lower() == "none" or not (chosen or other_hosts):
+        return None
+    return (chosen or CUDA_ARCHIVES).rstrip("/")
+
+
+def conda_channel(sources: Sources | None) -> str | None:
+    chosen = _setting("GPUENV_CONDA_CHANNEL", "conda-forge", sources)
+    if chosen.lower() == "none" or (sources and sources.offline):
+        return None
+    return (chosen or CONDA_CHANNEL).rstrip("/")
+
+
+def offers(cuda: CudaVersion) -> list[Offer]:
+    """Every compiler of this major version that some provider has."""
+    found = []
+    for provider, row in table()["providers"].items():
+        releases = {CudaVersion.parse(version): release for version, release in row["releases"].items()}
+        if row.get("newer") and cuda.major == max(releases).major:
+            releases.setdefault(cuda, str(cuda))
+        found += [
+            Offer(provider, version, name)
+            for version, name in releases.items()
+            if version.major == cuda.major
+        ]
+    return found
+
+
+def max_gcc(cuda: CudaVersion) -> int:
+    return int(table()["max_gcc"].get(str(cuda), toolkits().at_or_before(cuda).max_gcc))
+
+
+def min_gcc(torch_version: str) -> int:
+    release = Version(Version(torch_version).base_version)
+    return int(max(gcc for since, gcc in table()["min_gcc"].items() if Version(since) <= release))

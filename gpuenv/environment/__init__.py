@@ -1,0 +1,1 @@
+"""Python environments: finding, describing and creating them, and changing their files safely."""

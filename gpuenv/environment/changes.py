@@ -1,0 +1,181 @@
+"""The difference between a plan and an environment: what to install, what to keep, what must go."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+from urllib.parse import unquote
+
+from gpuenv.environment.dependencies import closure, mentions
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.distributions import Installed
+from gpuenv.environment.vendor import vendor_of
+from gpuenv.model.dependencies import parse_version
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.variants import public_version, variant_in_label
+
+_GPU_RUNTIME = re.compile(r"(nvidia|cuda|rocm)-.*|(pytorch-)?triton(-.*)?")
+
+
+def is_gpu_runtime(name: str) -> bool:
+    """Whether this is one of the library packages that come and go with a build of torch."""
+    return _GPU_RUNTIME.fullmatch(name) is not None
+
+
+@dataclass(frozen=True)
+class Changes:
+    install: tuple[Package, ...] = ()
+    """New here, or in place of the version in `before`."""
+    remove: tuple[str, ...] = ()
+    keep: tuple[Package, ...] = ()
+    """The plan's packages that are already right."""
+    before: Mapping[str, Installed] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+    """What the change may break."""
+    at_risk: frozenset[str] = frozenset()
+    """The packages that those warnings are about."""
+
+    def __bool__(self) -> bool:
+        return bool(self.install or self.remove)
+
+    @property
+    def names(self) -> set[str]:
+        return {*(package.name for package in self.install), *self.remove}
+
+    @property
+    def replaces_torch(self) -> bool:
+        return "torch" in self.before and "torch" in self.names
+
+    def previous(self, name: str) -> str | None:
+        """The version before the change; torch's with its variant, as that may be all that changes."""
+        old = self.before.get(name)
+        if old and name == "torch" and "+" not in old.version and old.variant:
+            return f"{old.version}+{old.variant}"
+        return old.version if old else None
+
+    def to_json(self) -> list[dict[str, Any]]:
+        after: dict[str, str | None] = {package.name: package.version for package in self.install}
+        return [
+            {
+                "name": name,
+                "before": old.version if (old := self.before.get(name)) else None,
+                "after": version,
+            }
+            for name, version in sorted((after | dict.fromkeys(self.remove)).items())
+        ]
+
+
+def find_changes(
+    plan: Plan, env: Environment, *, reinstall: Collection[str] = (), remove: Collection[str] = ()
+) -> Changes:
+    before = env.distributions()
+    packages = [package for package in plan.packages if package.source != "bundled"]
+    torch, old_torch = plan.package("torch"), before.get("torch")
+    torch_stays = torch is None or (
+        old_torch is not None and "torch" not in reinstall and _is_right(torch, old_torch, plan, True)
+    )
+    if torch and old_torch and torch_stays and old_torch.version != torch.version:
+        packages = without_torchs_own(packages, closure(old_torch, before, env))
+    install, keep = [], []
+    for package in packages:
+        old = before.get(package.name)
+        if old and package.name not in reinstall and _is_right(package, old, plan, torch_stays):
+            keep.append(replace(package, version=old.version))
+        else:
+            install.append(package)
+    planned = {package.name for package in packages}
+    # An old functorch has the same files as the torch that now includes it.
+    leaving = {*remove, *(p.name for p in plan.packages if p.source == "bundled" and not torch_stays)}
+    if old_torch and not torch_stays:
+        leaving |= _left_overs(old_torch, before, planned, env)
+    removed = sorted(name for name in leaving - planned if name in before and env.owns(before[name]))
+    return Changes(tuple(install), tuple(removed), tuple(keep), before)
+
+
+def without_torchs_own(packages: Iterable[Package], needed: Collection[str]) -> list[Package]:
+    """Drop the GPU libraries that only the plan's torch needs, where the installed one does without them."""
+    packages = list(packages)
+    dropped: set[str] = set()
+    while more := {
+        package.name
+        for package in packages
+        if is_gpu_runtime(package.name)
+        and package.name not in {*dropped, *needed}
+        and not package.requested
+        and set(package.required_by) <= {"torch", *dropped}
+    }:
+        dropped |= more
+    return [package for package in packages if package.name not in dropped]
+
+
+def _left_overs(
+    old_torch: Installed, before: Mapping[str, Installed], planned: Collection[str], env: Environment
+) -> set[str]:
+    """The GPU libraries that came with the old torch and that nothing else mentions."""
+    unused = {
+        name for name in closure(old_torch, before, env) if is_gpu_runtime(name) and name not in planned
+    }
+    users = [name for name in before if name not in planned and name not in unused]
+    while users and unused:
+        needed = mentions(before[users.pop()]) & unused
+        unused -= needed
+        users += needed
+    return unused
+
+
+def _is_right(package: Package, old: Installed, plan: Plan, torch_stays: bool) -> bool:
+    if vendor_of(old) and old.version == package.version and package.location is None:
+        return old.variant == plan.variant if package.name == "torch" else torch_stays or not package.in_stack
+    if package.source == "build":  # only the finished wheel tells, and it is usually in the cache
+        return False
+    location = package.location
+    if location and location.kind == "directory":
+        return False
+    if location and location.kind == "git":
+        return location.ref == old.direct_url.get("vcs_info", {}).get("commit_id") and bool(location.ref)
+    if package.in_stack or package.name == "torch":
+        return _is_same_build(package, old, plan, torch_stays) and _is_intact(old)
+    if parse_version(package.version) != parse_version(old.version) or not package.version:
+        return False
+    if is_gpu_runtime(package.name):
+        return _is_intact(old)
+    return location is None or _came_from(package, old)
+
+
+def _is_same_build(package: Package, old: Installed, plan: Plan, torch_stays: bool) -> bool:
+    """One version number can stand for a CPU build and for several CUDA builds."""
+    if public_version(package.version) != public_version(old.version):
+        return False
+    variant = variant_in_label(package.version) or plan.variant
+    if package.name == "torch":
+        return old.variant == variant if old.variant else old.version == package.version
+    labels = {package.version.partition("+")[2], old.version.partition("+")[2]}
+    if old.variant and labels <= {"", old.variant, variant}:
+        # PyPI's build of a follower can serve a torch of another variant; the plan knows when.
+        unchanged = torch_stays and labels == {""} and package.location is None and not old.direct_url
+        return old.variant == variant or (unchanged and old.variant[:4] == (variant or "")[:4])
+    if parse_version(package.version) != parse_version(old.version):
+        return False
+    if labels != {""} or _came_from(package, old):
+        return True
+    return not old.library_sizes() or (torch_stays and package.location is None and not old.direct_url)
+
+
+def _came_from(package: Package, old: Installed) -> bool:
+    recorded = old.direct_url.get("archive_info", {}).get("hashes", {}).get("sha256")
+    if recorded and package.hashes:
+        return f"sha256:{recorded}" in package.hashes
+    if package.location is None or package.location.url.startswith("file:"):  # a local file can be rewritten
+        return False
+    return unquote(str(old.direct_url.get("url"))).partition("#")[0] == unquote(package.location.url)
+
+
+def _is_intact(old: Installed) -> bool:
+    """The cu11, cu12 and cu13 packages overwrite and delete each other's libraries."""
+    try:
+        return all(os.stat(path).st_size == size for path, size in old.library_sizes().items())
+    except OSError:
+        return False

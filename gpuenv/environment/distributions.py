@@ -1,0 +1,264 @@
+"""What is installed in some folders, read from the files alone: wheels, eggs, conda and editable installs."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from gpuenv.base.urls import local_path
+from gpuenv.index.pages import normalize
+
+_MAY_BE_LIBRARY = re.compile(r"\.(so|dll|pyd|dylib)(\.\d+)*\b")
+LIBRARY = re.compile(_MAY_BE_LIBRARY.pattern + "$")
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return ""
+
+
+def record_hash(path: Path) -> str:
+    """Return a file's hash in the form that RECORD holds."""
+    import base64
+    import hashlib
+
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return "sha256=" + base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+
+
+def _names(folder: Path) -> list[str]:
+    try:
+        return sorted(os.listdir(folder))
+    except OSError:
+        return []
+
+
+def _headers(path: Path) -> list[tuple[str, str]]:
+    """The fields of a metadata file, without reading the long description that follows them."""
+    fields = []
+    try:
+        with path.open(encoding="utf-8", errors="replace") as file:
+            for line in file:
+                if line == "\n":
+                    break
+                key, colon, value = line.partition(":")
+                if colon and not line[0].isspace():
+                    fields.append((key.lower(), value.strip()))
+    except OSError:
+        pass
+    return fields
+
+
+def _egg_requirements(text: str) -> Iterator[str]:
+    """From `requires.txt`, where a heading `[extra:marker]` conditions the lines below it."""
+    conditions: list[str] = []
+    for line in filter(None, map(str.strip, text.splitlines())):
+        if line.startswith("["):
+            extra, _, marker = line.strip("[]").partition(":")
+            conditions = [f"({marker})"] * bool(marker) + [f'extra == "{extra}"'] * bool(extra)
+        else:
+            yield f"{line} ; {' and '.join(conditions)}" if conditions else line
+
+
+@dataclass(frozen=True)
+class Installed:
+    """One installed distribution."""
+
+    name: str
+    """Normalized."""
+    version: str
+    info: Path
+    """Its `.dist-info`, `.egg-info` or `EGG-INFO`."""
+    declared: tuple[str, ...] = ()
+    develop: bool = False
+    """Whether it was found in a source tree, as `setup.py develop` leaves it."""
+    conda_prefix: Path | None = None
+
+    @property
+    def root(self) -> Path:
+        """The folder that its modules are imported from, unless it is editable."""
+        return self.info.parent
+
+    @cached_property
+    def requires(self) -> tuple[str, ...]:
+        """Its `Requires-Dist` lines."""
+        return self.declared or tuple(_egg_requirements(_read(self.info / "requires.txt")))
+
+    @cached_property
+    def installer(self) -> str:
+        """`pip`, `uv`, `conda`, `debian`...; empty where nothing says."""
+        return _read(self.info / "INSTALLER").strip().lower() or ("conda" if self._conda_record else "")
+
+    @cached_property
+    def direct_url(self) -> dict[str, Any]:
+        """Its `direct_url.json`; empty if it came from an index."""
+        try:
+            record = json.loads(_read(self.info / "direct_url.json"))
+        except ValueError:
+            return {}
+        return record if isinstance(record, dict) else {}
+
+    @property
+    def editable(self) -> bool:
+        return self.develop or bool(self.direct_url.get("dir_info", {}).get("editable"))
+
+    @cached_property
+    def source_dir(self) -> Path | None:
+        """Where the code of an editable install lies."""
+        if self.develop:
+            return self.root
+        url = str(self.direct_url.get("url"))
+        return local_path(url) if self.editable and url.startswith("file:") else None
+
+    @property
+    def platform_tags(self) -> set[str]:
+        """Those of the wheel that it came in."""
+        return {value.rpartition("-")[2] for key, value in _headers(self.info / "WHEEL") if key == "tag"}
+
+    @cached_property
+    def version_file(self) -> str:
+        """The text of the `version.py` that the builds of torch and its family write."""
+        return _read((self.source_dir or self.root) / self.name.replace("-", "_") / "version.py")
+
+    @property
+    def variant(self) -> str | None:
+        """`cu126`, `cpu` and so on, where its `version.py` or its version's label says."""
+        from gpuenv.model.variants import variant_in_label, variant_in_version_file
+
+        return variant_in_version_file(self.version_file) or variant_in_label(self.version)
+
+    def files(self) -> list[Path]:
+        """The absolute path of each file that it installed, and of an editable one's source modules."""
+        return [Path(path) for path in dict.fromkeys([*self.recorded(), *self._unrecorded()])]
+
+    def recorded(self) -> list[str]:
+        """The absolute paths that its installer wrote down; much quicker than `files` for a large one."""
+        if text := _read(self.info / "RECORD"):
+            base, lines = self.root, text.splitlines()
+            names = [next(csv.reader([n]))[0] if n[0] == '"' else n.split(",")[0] for n in lines if n]
+        elif text := _read(self.info / "installed-files.txt"):
+            base, names = self.info, text.splitlines()
+        elif self.conda_prefix and self._conda_record:
+            base, names = self.conda_prefix, self._conda_record.get("files", [])
+        else:
+            return []
+        return [os.path.normpath(f"{base}{os.sep}{name}") for name in names if name]
+
+    def library_sizes(self) -> dict[str, int]:
+        """The size that each of its shared libraries had when it was installed."""
+        lines = [line for line in _read(self.info / "RECORD").splitlines() if _MAY_BE_LIBRARY.search(line)]
+        return {
+            os.path.normpath(self.root / row[0]): int(row[2])
+            for row in csv.reader(lines)
+            if len(row) == 3 and row[2].isdecimal() and LIBRARY.search(row[0])
+        }
+
+    def has_changed(self, path: Path) -> bool:
+        """Whether a file's content differs from what its installer recorded."""
+        for row in csv.reader(_read(self.info / "RECORD").splitlines()):
+            if len(row) == 3 and row[1].startswith("sha256=") and self.root / row[0] == path:
+                return not path.is_file() or record_hash(path) != row[1]
+        return False
+
+    def modules(self) -> list[str]:
+        """The top-level names that it can be imported by."""
+        if listed := _read(self.info / "top_level.txt").split():
+            return listed
+        prefix = f"{self.root}{os.sep}"
+        names = {
+            path[len(prefix) :].split(os.sep)[0].split(".")[0]
+            for path in self.recorded()
+            if path.startswith(prefix) and path.endswith((".py", ".so", ".pyd"))
+        }
+        found = sorted(name for name in names if name.isidentifier() and not name.startswith("__"))
+        return found or [self.name.replace("-", "_")]
+
+    def _unrecorded(self) -> Iterator[str]:
+        if self.source_dir:
+            roots = [self.source_dir, self.source_dir / "src", self.source_dir / "python"]
+        elif (self.info / "RECORD").exists():
+            return
+        else:
+            roots = [self.root]
+        for root in roots:
+            for module in self.modules():
+                yield from (str(root / name) for name in _names(root) if _is_module_file(name, module))
+                for folder, _, names in os.walk(root / module):
+                    yield from (os.path.join(folder, name) for name in names)
+
+    @cached_property
+    def _conda_record(self) -> dict[str, Any]:
+        if self.conda_prefix is None:
+            return {}
+        folder = self.conda_prefix / "conda-meta"
+        # conda's name may differ from PyPI's (pytorch), but the version is in the record's file name.
+        release = re.match(r"[\d.]*\d|", self.version)
+        for name in _names(folder):
+            if (
+                release
+                and f"-{release[0]}" in name
+                and f"/{self.info.name}" in (text := _read(folder / name))
+            ):
+                try:
+                    return dict(json.loads(text))
+                except (ValueError, TypeError):
+                    continue
+        return {}
+
+
+def _is_module_file(filename: str, module: str) -> bool:
+    return filename.startswith(f"{module}.") and filename.endswith((".py", ".so", ".pyd"))
+
+
+def _load(info: Path, *, develop: bool, conda_prefix: Path | None) -> Installed | None:
+    metadata = "METADATA" if info.suffix == ".dist-info" else "PKG-INFO"
+    headers = _headers(info / metadata if info.is_dir() else info)
+    fields = dict(reversed(headers))
+    if not fields.get("name") or not fields.get("version"):
+        return None
+    declared = tuple(value for key, value in headers if key == "requires-dist")
+    return Installed(normalize(fields["name"]), fields["version"], info, declared, develop, conda_prefix)
+
+
+def _added_folders(site: Path, names: Iterable[str]) -> Iterator[Path]:
+    """The folders that `.pth` and `.egg-link` files put on the import path."""
+    for name in names:
+        if name.endswith((".pth", ".egg-link")):
+            lines = _read(site / name).splitlines()[: 1 if name.endswith(".egg-link") else None]
+            for line in map(str.strip, lines):
+                if line and not line.startswith(("#", "import ", "import\t")) and "\0" not in line:
+                    yield Path(os.path.normpath(site / line))
+
+
+def scan(site_dirs: Iterable[Path], conda_prefix: Path | None = None) -> Iterator[Installed]:
+    """Every distribution in import order, so a name can come twice."""
+    sites = list(site_dirs)
+    for site in sites:
+        names = _names(site)
+        found = [(site / name, False) for name in names if name.endswith(".dist-info")]
+        found += [(site / name, False) for name in names if name.endswith(".egg-info")]
+        for folder in dict.fromkeys(_added_folders(site, names)):
+            if folder.suffix == ".egg":
+                found.append((folder / "EGG-INFO", False))
+            elif folder not in sites:
+                is_tree = folder.name not in ("site-packages", "dist-packages")
+                infos = [name for name in _names(folder) if name.endswith((".egg-info", ".dist-info"))]
+                found += [(folder / name, is_tree and name.endswith(".egg-info")) for name in infos]
+        for info, develop in found:
+            # pip renames what it is about to remove to `~...`, and a killed pip leaves that behind.
+            if not info.name.startswith("~") and (
+                installed := _load(info, develop=develop, conda_prefix=conda_prefix)
+            ):
+                yield installed

@@ -1,0 +1,70 @@
+"""Which files go when packages are removed or replaced."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.distributions import Installed, scan
+
+EASY_INSTALL = "easy-install.pth"
+
+
+def files_to_remove(env: Environment, names: Collection[str]) -> list[str]:
+    """The files of every copy of these packages, except those that another package installed too."""
+    present = list(scan(env.own_site_dirs, env.prefix if env.kind == "conda" else None))
+    leaving = [installed for installed in present if installed.name in names and env.owns(installed)]
+    if not leaving:
+        return []
+    paths = {path for installed in leaving for path in _files(installed, env)}
+    for installed in present:
+        if installed.name not in names:
+            paths.difference_update(installed.recorded())
+    # A package writes its own list of files, so the list may point anywhere.
+    roots = tuple(f"{root}{os.sep}" for root in (env.prefix, env.scripts_dir.parent, *env.own_site_dirs))
+    paths = {path for path in paths if path.startswith(roots)}
+    return sorted(paths | set(bytecode_of(paths)))
+
+
+def _files(installed: Installed, env: Environment) -> Iterator[str]:
+    if installed.develop:  # the user's source tree stays; only the link to it goes
+        for link in (link for site in env.own_site_dirs for link in site.glob("*.egg-link")):
+            if _leads_to(link.parent, link.read_text("utf-8", "replace").partition("\n")[0], [installed]):
+                yield str(link)
+        return
+    yield from installed.recorded() or ([] if installed.editable else map(str, installed.files()))
+    metadata = installed.root if installed.root.suffix == ".egg" else installed.info
+    yield str(metadata)
+    for folder, _, names in os.walk(metadata):
+        yield from (os.path.join(folder, name) for name in names)
+
+
+def bytecode_of(paths: Collection[str]) -> Iterator[str]:
+    """Yield the files in `__pycache__` that were compiled from any of `paths`."""
+    for folder in {os.path.dirname(path) for path in paths if path.endswith(".py")}:
+        cache = os.path.join(folder, "__pycache__")
+        for name in os.listdir(cache) if os.path.isdir(cache) else ():
+            if os.path.join(folder, f"{name.partition('.')[0]}.py") in paths:
+                yield os.path.join(cache, name)
+
+
+def _leads_to(site: Path, line: str, packages: Collection[Installed]) -> bool:
+    return any(os.path.normpath(site / line.strip()) == str(installed.root) for installed in packages)
+
+
+def stage_egg_list(
+    env: Environment, leaving: Collection[Installed], staged_site: Path, *, will_grow: bool
+) -> None:
+    """Stage setuptools' list of eggs and source trees without the ones that are leaving.
+
+    If pip is about to add to the list, it is staged even unchanged, so that the old one can come back.
+    """
+    site = env.own_site_dirs[0]
+    eggs = [installed for installed in leaving if installed.develop or installed.root.suffix == ".egg"]
+    if (eggs or will_grow) and (site / EASY_INSTALL).is_file():
+        lines = os.fsdecode((site / EASY_INSTALL).read_bytes()).splitlines(keepends=True)
+        staged_site.mkdir(parents=True, exist_ok=True)
+        remaining = "".join(line for line in lines if not _leads_to(site, line, eggs))
+        (staged_site / EASY_INSTALL).write_bytes(os.fsencode(remaining))

@@ -1,0 +1,1 @@
+"""Reads requirements files, projects, conda files and locks."""

@@ -1,0 +1,252 @@
+"""What the readers of every format collect, and the rules that they share."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from gpuenv.base import masking
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import listing, redact
+from gpuenv.base.urls import file_name
+from gpuenv.formats.gpu_urls import TorchUrl, companion_roots, is_below, torch_url, variant_in
+from gpuenv.model.locations import MissingPathError
+from gpuenv.model.request import Wish
+from gpuenv.model.requirements import parse_wish, wheel_identity
+from gpuenv.model.restrictions import Restrictions
+from gpuenv.model.target import PythonVersion
+from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.model import PackageIndex, Sources
+
+MAX_REQUIREMENTS = 20_000
+
+# Where conda, and the makers of container images, built the packages that `pip freeze` lists by path.
+_BUILD_FOLDER = re.compile(
+    r"(?i)conda-bld|croot|_\d{4,}[/\\]work\b|^/?([a-z]:)?[/\\](build|ci\w*|tmp|temp|opt|rapids|b)[/\\]"
+)
+
+
+class _LocatedError(InputError):
+    """Its message starts with the line at fault."""
+
+
+@contextmanager
+def located(origin: str | None) -> Iterator[None]:
+    """Put the file and line in front of the message of any bad input found inside."""
+    try:
+        yield
+    except InputError as error:
+        if origin is None:
+            raise
+        if isinstance(error, _LocatedError):
+            if not error.message.startswith(f"{origin}:"):
+                error.details.append(f"included from {origin}")
+            raise
+        raise _LocatedError(f"{origin}: {error.message}", details=error.details, hints=error.hints) from error
+
+
+def check_count(so_far: int) -> None:
+    if so_far >= MAX_REQUIREMENTS:
+        raise InputError(
+            f"there are more requirements than the limit of {MAX_REQUIREMENTS}",
+            hints=["check that this is the file you meant"],
+        )
+
+
+@dataclass
+class Reading:
+    """Everything found so far in the arguments and the files."""
+
+    sources: Sources
+    """The settings before any file was read."""
+    requirements: list[Wish] = field(default_factory=list)
+    constraints: list[Wish] = field(default_factory=list)
+    restrictions: Restrictions = field(default_factory=Restrictions)
+    """Those that the files add to the settings'."""
+    index_url: str | None = None
+    no_index: bool = False
+    extra_index_urls: list[str] = field(default_factory=list)
+    first_index: bool = False
+    """Whether, as in uv and Poetry, a package on one of `extra_index_urls` is not looked for on PyPI."""
+    find_links: list[str] = field(default_factory=list)
+    package_indexes: list[PackageIndex] = field(default_factory=list)
+    drops_default_index: bool = False
+    """Whether an index that is both `default` and `explicit` takes PyPI away."""
+    trusted_hosts: list[str] = field(default_factory=list)
+    torch_urls: list[TorchUrl] = field(default_factory=list)
+    torch_index_alone: bool = False
+    """Whether a file's `--index-url` puts PyTorch's index in PyPI's place."""
+    build_urls: dict[str, str] = field(default_factory=dict)
+    """By package, each wheel's URL that was read as a version pin."""
+    companion_pages: list[str] = field(default_factory=list)
+    variants: list[str] = field(default_factory=list)
+    """The variants that index URLs and conda pins name, in the order read."""
+    from_conda: bool = False
+    pre: bool = False
+    python: PythonVersion | None = None
+    requires_python: str | None = None
+    preferred: dict[str, str] = field(default_factory=dict)
+    preferred_variant: str | None = None
+    kept_from_uv: set[str] = field(default_factory=set)
+    """The dependencies that gpuenv's edits to a project tell uv not to install."""
+    paths: list[Path] = field(default_factory=list)
+    _notes: dict[str, list[str]] = field(default_factory=dict)
+
+    @cached_property
+    def _companion_roots(self) -> list[str]:
+        return companion_roots(self.sources)
+
+    def note(self, message: str, item: str | None = None) -> None:
+        """Tell the user. The items of one message are listed after it."""
+        items = self._notes.setdefault(redact(message), [])
+        if item is not None:
+            items.append(redact(item))
+
+    @property
+    def notes(self) -> list[str]:
+        return [
+            f"{message}: {listing(dict.fromkeys(items))}" if items else message
+            for message, items in self._notes.items()
+        ]
+
+    def expand(self, text: str) -> str:
+        """Fill in each `${VARIABLE}`. One that only names a GPU build is not put back into a lock."""
+        return masking.expand(
+            text, lambda url: bool(torch_url(url, self.sources)) or is_below(url, self._companion_roots)
+        )
+
+    def add_text(
+        self,
+        text: str,
+        origin: str | None,
+        folders: Sequence[Path] = (),
+        *,
+        constraint: bool = False,
+        editable: bool = False,
+        hashes: Sequence[str] = (),
+    ) -> None:
+        try:
+            wish = parse_wish(text, origin=origin, folders=folders, editable=editable)
+        except MissingPathError as missing:
+            if origin is None or editable or "file:" not in text:
+                raise
+            self._add_leftover(missing, origin, constraint)
+            return
+        if editable and wish.location and not wish.location.editable:
+            self.note("installed as a copy, because only a local folder can be editable", str(wish))
+        self.add(wish._replace(hashes=tuple(hashes)), constraint=constraint)
+
+    def add(self, wish: Wish, *, constraint: bool = False) -> None:
+        check_count(len(self.requirements) + len(self.constraints))
+        if (wish.name, wish.specifier) == ("pkg-resources", "==0.0.0"):
+            self.note("left out pkg-resources==0.0.0, which is not a package but a fault of Debian's pip")
+            return
+        if constraint and wish.name is None:
+            raise InputError(f"the constraint {wish} has no name", hints=["write it as `name @ URL`"])
+        (self.constraints if constraint else self.requirements).append(self._without_gpu_url(wish))
+
+    def _without_gpu_url(self, wish: Wish) -> Wish:
+        """A wheel for the author's GPU becomes a pin, so that another build of it can be chosen."""
+        if not wish.location or wish.location.kind != "wheel" or wish.location.url.startswith("file:"):
+            return wish
+        url = wish.location.url
+        if on_index := torch_url(url, self.sources):
+            self.variants += filter(None, [on_index.variant])
+        elif is_below(url, self._companion_roots):
+            self.companion_pages.append(url)
+        else:
+            return wish
+        self.build_urls[str(wish.name)] = url
+        pin = wish._replace(specifier=f"=={wheel_identity(file_name(url))[1]}", location=None)
+        if wish.location.sha256 and (self.sources.restrictions | self.restrictions).hashes_required_by:
+            pin = pin._replace(hashes=wish.hashes or (f"sha256:{wish.location.sha256}",))
+        self.note("read the URL of one build as a version pin, to choose the build for your GPUs", str(pin))
+        return pin
+
+    def _add_leftover(self, missing: MissingPathError, origin: str, constraint: bool) -> None:
+        from gpuenv.data.conda_names import conda_name
+
+        filename = re.split(r"[/\\]", missing.path)[-1]
+        if filename.endswith(".whl"):
+            name, version = wheel_identity(filename)
+            wish = Wish(name, f"=={version}", origin=origin)
+        elif missing.name and _BUILD_FOLDER.search(missing.path):
+            wish = Wish(missing.name, origin=origin)
+        else:
+            # A package of the same name on the index could be anyone's.
+            missing.hints = ["correct the path, or write only the name if the package is on the index"]
+            raise missing
+        if conda_name(str(wish.name)).kind == "none":
+            self.note("left out, because they came from conda and are not on PyPI", wish.name)
+            return
+        self.note("taken from the index, because their `file:` paths are the author's", str(wish))
+        self.add(wish, constraint=constraint)
+
+    def keeps_index(self, url: str) -> bool:
+        """Whether `url` is an ordinary index. One that is for a single GPU build is only remembered."""
+        if on_index := torch_url(url, self.sources):
+            self.torch_urls.append(on_index)
+            self.variants += filter(None, [on_index.variant])
+            kept = f"{on_index.variant} is kept if it runs on your GPUs" if on_index.variant else None
+            self.note(f"{url} is not used as an index: {kept or 'the build is chosen for your GPUs'}")
+            if on_index.mirror:
+                self.note(f"to download torch from that mirror, pass `--torch-index {on_index.mirror}`")
+            return False
+        if is_below(url, self._companion_roots):
+            self.companion_pages.append(url)
+            self.note(f"{url} is not used: it serves one torch build, and the page for yours is looked up")
+            return False
+        return True
+
+    @property
+    def file_variant(self) -> str | None:
+        return next(filter(None, [*self.variants, *map(variant_in, self.companion_pages)]), None)
+
+    def merged_sources(self) -> Sources:
+        """The settings with the files' indexes added. An index named on the command line beats a file's."""
+        base, index_url = self.sources, self.sources.index_url
+        if self.no_index:
+            index_url = None
+        elif self.index_url and index_url and len(_joined([index_url], [self.index_url])) > 1:
+            if index_url == load_sources().index_url:
+                index_url = self.index_url
+            else:
+                self.note(f"{self.index_url} is not used, because `--index-url` was given")
+        elif self.index_url and index_url:
+            (index_url,) = _joined([index_url], [self.index_url])
+        extras = _joined(base.extra_index_urls, self.extra_index_urls) if index_url else ()
+        first_index = self.first_index and bool(self.extra_index_urls)
+        if first_index and not base.first_index:  # those of pip's settings were not meant to hide others
+            named = set(map(_identity, self.extra_index_urls)) - {Sources().index_url}
+            extras = tuple(sorted(extras, key=lambda url: _identity(url) not in named))
+        routes = self.package_indexes if index_url or self.drops_default_index else []
+        if self.drops_default_index and not self.index_url and index_url == load_sources().index_url:
+            index_url = extras[-1] if extras else None
+        return replace(
+            base,
+            restrictions=base.restrictions | self.restrictions,
+            package_indexes=tuple(dict.fromkeys(routes)),
+            index_url=index_url,
+            extra_index_urls=extras,
+            first_index=first_index or base.first_index,
+            find_links=_joined(base.find_links, self.find_links),
+            trusted_hosts=tuple(dict.fromkeys((*base.trusted_hosts, *self.trusted_hosts))),
+        )
+
+
+def _joined(configured: Sequence[str], from_files: Sequence[str]) -> tuple[str, ...]:
+    """Each URL once. The user's own spelling wins, unless only the file's has a password."""
+    urls: dict[str, str] = {}
+    for url in (*configured, *from_files):
+        known = urls.setdefault(_identity(url), url)
+        if redact(known) == known and redact(url) != url:
+            urls[_identity(url)] = url
+    return tuple(urls.values())
+
+
+def _identity(url: str) -> str:
+    return redact(url).rstrip("/")

@@ -1,0 +1,247 @@
+"""conda's environment.yml and package lists, translated to PyPI's names and versions."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import yaml
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.urls import file_name
+from gpuenv.data.conda_names import conda_name, is_public_channel
+from gpuenv.formats.read.collector import MAX_REQUIREMENTS, Reading, located
+from gpuenv.formats.read.requirements import Include, logical_lines, read_line
+from gpuenv.index.builds import FAMILY
+from gpuenv.model.request import Wish
+from gpuenv.model.requirements import MAX_REQUIREMENT_LENGTH
+from gpuenv.model.target import PythonVersion
+
+_SELECTORS = {
+    "sel(linux)": "sys_platform == 'linux'",
+    "sel(osx)": "sys_platform == 'darwin'",
+    "sel(unix)": "sys_platform != 'win32'",
+    "sel(win)": "sys_platform == 'win32'",
+}
+_SPEC = re.compile(
+    r"(?:(?P<channel>\S*)::)?(?P<name>[A-Za-z0-9_][\w.-]*)(?P<rest>[^\[]*)(?:\[(?P<keys>.*)\])?", re.ASCII
+)
+_COMPILED_LIBRARY_BUILD = re.compile(r"h[0-9a-f]{7}_\d+")
+_LAYOUT = "list packages under `dependencies:`, each after a dash, and pip's under `- pip:`"
+
+
+class MatchSpec(NamedTuple):
+    name: str
+    version: str
+    build: str
+    channel: str | None
+
+
+def parse_spec(text: str) -> MatchSpec:
+    """From `pytorch=1.10`, `pytorch::pytorch 1.10.* *cuda11.3*`, `numpy>=1.2, <2` or `x[version='1']`."""
+    match = _SPEC.fullmatch(text.strip()) if len(text) <= MAX_REQUIREMENT_LENGTH else None
+    if not match or not re.fullmatch(r"([\s=<>!~][\w\s=<>!~.,|*+-]*)?", match["rest"]):
+        raise InputError(f"`{text[:200]}` is not a conda package", hints=["write it like `pytorch=2.1`"])
+    compact = re.sub(r"\s*([,|])\s*", r"\1", re.sub(r"(?<=[=<>])\s+", "", match["rest"].strip()))
+    version, build, *_ = [*re.split(r"\s+|(?<=[\w*])=", compact, maxsplit=1), ""]
+    keywords = re.findall(r"""(\w+)\s*=\s*('[^']*'|"[^"]*"|[^,]*)""", match["keys"] or "")
+    given: dict[str, str] = {key: value.strip("'\" ") for key, value in keywords}
+    return MatchSpec(
+        match["name"].lower(),
+        given.get("version", version),
+        given.get("build", build),
+        given.get("channel", match["channel"]),
+    )
+
+
+def _specifier(version: str, name: str) -> str | None:
+    """None where PyPI has no way to say it."""
+    clauses = []
+    for clause in filter(None, version.replace(" ", "").split(",")):
+        number = clause.lstrip("=<>!~")
+        operator, starred, number = clause.removesuffix(number), number.endswith("*"), number.rstrip(".*")
+        if not number:
+            continue
+        # To conda, `=4.6.0` means any 4.6.0.x, which is how opencv-python's 4.6.0.66 is found.
+        whole = name in FAMILY and number.count(".") == 2
+        series = (starred or operator == "=") and re.fullmatch(r"[\d.]+", number) and not whole
+        operator = "==" if operator in ("", "=") else operator
+        clauses.append(f"{operator}{number}{'.*' if series and operator in ('==', '!=') else ''}")
+    try:
+        return str(SpecifierSet(",".join(clauses)))
+    except InvalidSpecifier:
+        return None
+
+
+def _variant_of_build(spec: MatchSpec) -> str | None:
+    if cuda := re.search(r"cu(?:da)?_?(\d{1,2})\.?(\d)(?!\d)", spec.build):
+        return f"cu{cuda[1]}{cuda[2]}"
+    return "cpu" if "cpu" in spec.build or spec.name.endswith("-cpu") else None
+
+
+def _check_private(spec: MatchSpec, reading: Reading) -> None:
+    """A lab's own package may share its name with a stranger's on PyPI."""
+    if conda_name(spec.name).kind == "unlisted":
+        raise InputError(
+            f"{spec.name} comes from the conda channel {_channel_text(spec.channel or '')}, "
+            f"and {spec.name} on PyPI may be another project",
+            hints=[
+                "if your index has the same project, take the channel out of the line; else remove the line"
+            ],
+        )
+    reading.note("taken from the index, not from the conda channel that the file names", spec.name)
+
+
+def _channel_text(channel: str) -> str:
+    """Without a URL's path, where conda keeps its tokens."""
+    return re.sub(r"\w+://(?:.*@)?([^/]*).*", r"at \1", channel)
+
+
+def _read_spec(spec: MatchSpec, origin: str, marker: str | None, reading: Reading, constraint: bool) -> None:
+    known = conda_name(spec.name)
+    series = re.fullmatch(r"=*(\d+)\.(\d+)(?:\.[\d.]*)?\*?", spec.version)
+    if spec.name == "python":
+        if series:
+            reading.python = PythonVersion(int(series[1]), int(series[2]))
+        else:
+            reading.requires_python = _specifier(spec.version, spec.name) or None
+    elif spec.name == "pip":
+        pass  # a file lists it only to have its `pip:` block installed
+    elif known.kind in ("cuda", "cpu"):
+        variant = "cpu" if known.kind == "cpu" else series and f"cu{series[1]}{series[2]}"
+        reading.variants += filter(None, [variant])
+        kept = f" ({variant} is kept if it runs on your GPUs)" if variant else ""
+        reading.note(f"left out, because torch's wheels bring their own CUDA{kept}", spec.name)
+    elif known.kind == "none" or (known.kind == "unlisted" and _COMPILED_LIBRARY_BUILD.fullmatch(spec.build)):
+        reading.note("left out, because these conda packages have no equivalent on PyPI", spec.name)
+    else:
+        if spec.channel and not is_public_channel(spec.channel):
+            _check_private(spec, reading)
+        reading.from_conda |= known.pypi in FAMILY
+        if known.pypi != re.sub(r"[-_.]+", "-", spec.name):
+            reading.note("conda's names on PyPI", f"{spec.name} is {known.pypi}")
+        if known.pypi in FAMILY and (variant := _variant_of_build(spec)):
+            reading.variants.insert(0, variant)  # torch's own build says more than the toolkit beside it
+        specifier = _specifier(spec.version, known.pypi)
+        if specifier is None:
+            reading.note(
+                "left unpinned, because PyPI cannot express the version", f"{spec.name} {spec.version}"
+            )
+        reading.add(Wish(known.pypi, specifier or "", marker=marker, origin=origin), constraint=constraint)
+
+
+def _sections(text: str, path: Path) -> list[tuple[str, yaml.Node]]:
+    # Nodes keep line numbers and repeated keys, and never turn `3.10` into a number.
+    try:
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError) as error:
+        mark = getattr(error, "problem_mark", None)
+        where = f"{path}:{mark.line + 1}" if mark else path
+        raise InputError(
+            f"{where} is not valid YAML: {getattr(error, 'problem', error)}",
+            hints=["indent with spaces, and quote entries that hold `: `"],
+        ) from error
+    sections = _pairs(root) if isinstance(root, yaml.MappingNode) else []
+    if "dependencies" not in dict(sections):
+        raise InputError(f"{path} is not a conda environment: it has no `dependencies`", hints=[_LAYOUT])
+    return sections
+
+
+def _pairs(node: yaml.Node) -> list[tuple[str, yaml.Node]]:
+    return [
+        (key.value.lower() if isinstance(key, yaml.ScalarNode) else "", value) for key, value in node.value
+    ]
+
+
+def _items(node: yaml.Node, path: Path) -> list[yaml.Node]:
+    if isinstance(node, yaml.SequenceNode):
+        return list(node.value)
+    if isinstance(node, yaml.ScalarNode):
+        return [node]
+    raise InputError(f"{path}:{node.start_mark.line + 1}: this must be a list", hints=[_LAYOUT])
+
+
+def _entries(sections: list[tuple[str, yaml.Node]], path: Path) -> Iterator[tuple[int, str, str]]:
+    """Each entry's line, the key that it stands under (`pip`, a selector or nothing) and its text."""
+    count = 0
+    for item in (i for name, node in sections if name == "dependencies" for i in _items(node, path)):
+        for key, value in _pairs(item) if isinstance(item, yaml.MappingNode) else [("", item)]:
+            for entry in _items(value, path):
+                line, count = entry.start_mark.line + 1, count + 1
+                if not isinstance(entry, yaml.ScalarNode) or key not in ("", "pip", *_SELECTORS):
+                    raise InputError(f"{path}:{line}: this is not a package", hints=[_LAYOUT])
+                if count > MAX_REQUIREMENTS:  # aliases can multiply a small file
+                    raise InputError(
+                        f"{path} has more entries than the limit of {MAX_REQUIREMENTS}", hints=[_LAYOUT]
+                    )
+                if entry.value.strip():
+                    yield line, key, entry.value
+
+
+def locked_entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
+    """The `pip:` block of an environment that gpuenv wrote."""
+    for line, key, entry in _entries(_sections(text, path), path):
+        if key == "pip":
+            yield line, entry
+        elif parse_spec(entry).name not in ("python", "python-freethreading", "pip"):
+            raise InputError(
+                f"{path}:{line}: `{entry}` is not part of the lock",
+                hints=["keep conda's own packages in another file, and add them with `conda env update`"],
+            )
+
+
+def read_environment(text: str, path: Path, reading: Reading, include: Include, *, constraint: bool) -> None:
+    sections, first = _sections(text, path), len(reading.requirements)
+    if unused := [name for name, _ in sections if name not in ("name", "prefix", "channels", "dependencies")]:
+        reading.note(f"sections of {path} that are not applied", ", ".join(unused))
+    entries = list(_entries(sections, path))
+    for line, key, entry in entries:
+        if key != "pip":
+            with located(f"{path}:{line}"):
+                _read_spec(parse_spec(entry), f"{path}:{line}", _SELECTORS.get(key), reading, constraint)
+    middle = len(reading.requirements)
+    lists = (node for name, node in sections if name == "channels" and isinstance(node, yaml.SequenceNode))
+    channels = (item.value for node in lists for item in node.value if isinstance(item, yaml.ScalarNode))
+    if private := [_channel_text(channel) for channel in channels if not is_public_channel(channel)]:
+        message = (
+            f"taken from the index, though the conda channel {private[0]} may have other projects so named"
+        )
+        taken = {wish.name for wish in reading.requirements[first:middle]}
+        for known in (conda_name(parse_spec(entry).name) for _, key, entry in entries if key != "pip"):
+            if known.kind == "unlisted" and known.pypi in taken:
+                reading.note(message, known.pypi)
+    for line, key, entry in entries:
+        for _, joined in logical_lines(entry) if key == "pip" else ():
+            read_line(joined, f"{path}:{line}", [path.parent], reading, include, constraint=constraint)
+    # conda runs pip last, so a version that pip is told to install replaces conda's.
+    later = {w.name for w in reading.requirements[middle:] if (w.specifier or w.location) and not w.marker}
+    for wish in reading.requirements[first:middle]:
+        if wish.name in later and wish.specifier:
+            reading.note("the `pip:` block overrules conda's", str(wish))
+    reading.requirements[first:middle] = [
+        w for w in reading.requirements[first:middle] if w.name not in later
+    ]
+
+
+def read_package_list(text: str, path: Path, reading: Reading, *, constraint: bool) -> None:
+    """The output of `conda list`, plain or with `--export` or `--explicit`."""
+    for number, line in logical_lines(text):
+        with located(f"{path}:{number}"):
+            if line == "@EXPLICIT":
+                continue
+            words = line.split()
+            if "://" in words[0]:
+                stem = re.sub(r"\.(conda|tar\.bz2)$", "", file_name(words[0]))
+                words = [*stem.rsplit("-", 2), words[0].rpartition("/")[0]]
+            spec = parse_spec(" ".join(words[:3]))
+            spec = spec._replace(channel=words[3] if len(words) > 3 else spec.channel)
+            if spec.build == "pypi_0":
+                reading.add_text(
+                    f"{spec.name}=={spec.version.lstrip('=')}", f"{path}:{number}", constraint=constraint
+                )
+            else:
+                fuzzy = spec._replace(version=f"={spec.version.lstrip('=')}")
+                _read_spec(fuzzy, f"{path}:{number}", None, reading, constraint)

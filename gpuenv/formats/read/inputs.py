@@ -1,0 +1,267 @@
+"""From arguments and files of any format to one request."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from urllib.parse import urljoin
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import decode_text, read_text
+from gpuenv.formats.gpu_urls import torch_url
+from gpuenv.formats.read.collector import Reading
+from gpuenv.formats.read.requirements import logical_lines, read_line
+from gpuenv.model.locations import written_path
+from gpuenv.model.request import Request, Wish
+from gpuenv.model.requirements import parse_wish
+from gpuenv.model.target import PythonVersion
+from gpuenv.model.variants import is_variant
+from gpuenv.settings.model import Sources
+
+__all__ = ["Inputs", "parse_cutoff", "parse_variant", "parse_wish", "read_inputs"]
+
+MAX_INCLUDE_DEPTH = 32
+MAX_FILES = 1000
+
+_YAML_KEY = re.compile(r"(?mi)^[\"']?(dependencies|channels)[\"']?\s*:(\s|$)")
+_TOML_TABLE = re.compile(r"(?m)^[ \t]*\[\[?[ \t]*(project|tool|build-system|dependency-groups|packages)\b")
+_CONDA_LIST = re.compile(r"(?m)^(# \$ conda create --name|@EXPLICIT\s*$|# packages in environment at )")
+_MARKDOWN_FENCE = re.compile(r"(?m)^```[\w-]*[ \t]*$")
+_EXPORT_FIRST = {
+    "uv.lock": "export it first: uv export -o pylock.toml",
+    "poetry.lock": "pass `-r pyproject.toml`, or export it first: poetry export -o requirements.txt",
+    "pdm.lock": "export it first: pdm export -o requirements.txt",
+    "pipfile": "export it first: pipenv requirements > requirements.txt",
+    "pipfile.lock": "export it first: pipenv requirements > requirements.txt",
+    "setup.py": "name its folder instead, without `-r`",
+    "setup.cfg": "name its folder instead, without `-r`",
+}
+
+
+@dataclass(frozen=True)
+class Inputs:
+    request: Request
+    sources: Sources
+    python: PythonVersion | None = None
+    """The one Python that a conda file, a project or a lock asks for."""
+    requires_python: str | None = None
+    """The Pythons that a project allows."""
+    paths: tuple[Path, ...] = ()
+    """The files that were read."""
+
+
+def read_inputs(
+    requirements: Sequence[str] = (),
+    files: Sequence[str | Path] = (),
+    constraint_files: Sequence[str | Path] = (),
+    *,
+    editables: Sequence[str] = (),
+    extras: Sequence[str] = (),
+    groups: Sequence[str] = (),
+    sources: Sources | None = None,
+) -> Inputs:
+    """Read everything that the user named. `extras` and `groups` select from a pyproject.toml."""
+    reading = collect(
+        requirements, files, constraint_files, editables, extras, groups, sources=sources or Sources()
+    )
+    merged = reading.merged_sources()
+    named = [*reading.torch_urls, *filter(None, (torch_url(u, merged) for u in reading.build_urls.values()))]
+    channel = next((url.channel for url in named if url.channel != "stable"), "stable")
+    if channel != "stable" and merged.channel == "stable":
+        if reading.pre or any(".dev" in wish.specifier for wish in reading.requirements):
+            merged = replace(merged, channel=channel)
+        else:
+            reading.note(
+                f"stable builds are used; pass `--channel {channel}` for the ones that the URL names"
+            )
+    request = Request(
+        requirements=tuple(reading.requirements),
+        constraints=tuple(dict.fromkeys([*reading.constraints, *merged.restrictions.constraints])),
+        file_variant=reading.file_variant,
+        pre=reading.pre,
+        preferred=reading.preferred,
+        preferred_variant=reading.preferred_variant,
+        notes=tuple(reading.notes),
+    )
+    paths = tuple(reading.paths)
+    return Inputs(request, merged, reading.python, reading.requires_python, paths)
+
+
+def collect(
+    requirements: Sequence[str],
+    files: Sequence[str | Path],
+    constraint_files: Sequence[str | Path] = (),
+    editables: Sequence[str] = (),
+    extras: Sequence[str] = (),
+    groups: Sequence[str] = (),
+    *,
+    sources: Sources,
+) -> Reading:
+    reading = Reading(sources)
+    for text in requirements:
+        reading.add_text(text, None)
+    for text in editables:
+        reading.add_text(text, None, editable=True)
+    if (extras or groups) and not files and os.path.isfile("pyproject.toml"):
+        files = ["pyproject.toml"]
+    reader = _FileReader(reading, extras, groups)
+    for file in files:
+        reader.read(str(file), constraint=False)
+    for file in constraint_files:
+        reader.read(str(file), constraint=True)
+    for wish in reading.requirements:
+        if wish.location and wish.location.kind == "directory":
+            from gpuenv.formats.read.uv_indexes import read_folder_sources
+
+            read_folder_sources(Path(wish.location.url), wish.extras, reading)
+    if (extras or groups) and not reader.read_a_project:
+        raise InputError(
+            "`--extra` and `--group` select from a project's file, and none was named",
+            hints=["pass `-r pyproject.toml`; for a package's extra, write `name[extra]`"],
+        )
+    return reading
+
+
+class _FileReader:
+    """Tells each file's format from its content, and follows its includes."""
+
+    def __init__(self, reading: Reading, extras: Sequence[str], groups: Sequence[str]) -> None:
+        self._reading, self._extras, self._groups = reading, extras, groups
+        self._open: dict[str, str] = {}
+        self._done: set[tuple[str, bool]] = set()
+        self.read_a_project = False
+
+    def read(self, name: str, constraint: bool) -> None:
+        name = written_path(name) if name.startswith("file:") else name
+        remote = name.startswith(("http://", "https://"))
+        if "\0" in name:
+            raise InputError(f"{name} is not a file name", hints=["correct it"])
+        key = name if remote else os.path.realpath(name)
+        if key in self._open:
+            chain = " -> ".join([*self._open.values(), name])
+            raise InputError(f"{name} includes itself: {chain}", hints=["remove one of those `-r` lines"])
+        if (key, constraint) in self._done:
+            return
+        if len(self._open) >= MAX_INCLUDE_DEPTH or len(self._done) >= MAX_FILES:
+            raise InputError(
+                f"includes go past the limit of {MAX_INCLUDE_DEPTH} levels or {MAX_FILES} files",
+                hints=["merge some of the files"],
+            )
+        self._done.add((key, constraint))
+        self._open[key] = name
+        self._read_text(name, self._download(name) if remote else self._load(Path(name)), remote, constraint)
+        del self._open[key]
+
+    def _download(self, url: str) -> str:
+        from gpuenv.index.client import IndexClient
+
+        return decode_text(IndexClient(self._reading.sources).get(url))
+
+    def _load(self, path: Path) -> str:
+        if hint := _EXPORT_FIRST.get(path.name.lower()):
+            raise InputError(f"gpuenv does not read requirements from {path.name}", hints=[hint])
+        if os.path.isdir(path):
+            raise InputError(
+                f"{path} is a folder", hints=["name a file in it; to install the folder itself, drop `-r`"]
+            )
+        text = read_text(path)
+        if "\0" in text:
+            raise InputError(
+                f"{path} is not a text file", hints=["to install a wheel or an archive, drop `-r`"]
+            )
+        self._reading.paths.append(path)
+        return _MARKDOWN_FENCE.sub("", text)
+
+    def _read_text(self, name: str, text: str, remote: bool, constraint: bool) -> None:
+        path, reading = Path("-" if remote else name), self._reading
+
+        def include(other: str, as_constraint: bool) -> None:
+            if remote or "://" in other:
+                self.read(urljoin(name, other), as_constraint)
+                return
+            self.read(str(path.parent / os.path.expanduser(other.replace("\\", "/"))), as_constraint)
+
+        if "# /// gpuenv" in text and self._read_own_lock(text, path, constraint):
+            return
+        if _TOML_TABLE.search(text) or name.lower().endswith(".toml"):
+            self._read_toml(text, path, constraint)
+        elif _YAML_KEY.search(text) or name.lower().endswith((".yml", ".yaml")):
+            from gpuenv.formats.read.conda import read_environment
+
+            read_environment(text, path, reading, include, constraint=constraint)
+        elif _CONDA_LIST.search(text):
+            from gpuenv.formats.read.conda import read_package_list
+
+            read_package_list(text, path, reading, constraint=constraint)
+        else:
+            for number, line in logical_lines(text):
+                folders = [Path.cwd(), path.parent]
+                read_line(line, f"{name}:{number}", folders, reading, include, constraint=constraint)
+
+    def _read_toml(self, text: str, path: Path, constraint: bool) -> None:
+        self.read_a_project = True
+        if re.search(r"(?m)^[ \t]*[\"']?lock-version[\"']?\s*=", text):
+            from gpuenv.formats.read.pylock import read_pylock
+
+            read_pylock(text, path, self._reading, self._extras, self._groups, constraint=constraint)
+        else:
+            from gpuenv.formats.read.pyproject import read_project
+
+            read_project(text, path, self._reading, self._extras, self._groups, constraint=constraint)
+
+    def _read_own_lock(self, text: str, path: Path, constraint: bool) -> bool:
+        from gpuenv.formats.header import read_header
+        from gpuenv.formats.read.lockfile import parse_lock, require_single
+
+        header, reading = read_header(text, path), self._reading
+        if header is None or header.kind == "uv":
+            return False
+        lock = parse_lock(text, require_single(header, path), path)
+        lock.add_indexes(reading)
+        reading.variants += filter(None, [lock.variant])
+        reading.python = reading.python or lock.python
+        for warning in lock.warnings:
+            reading.note(warning)
+        for package in lock.packages:
+            # A bundled package has torch's version, under which it was never released.
+            unpinned = package.location or package.source == "bundled"
+            specifier = "" if unpinned else f"=={package.version}"
+            # A pylock.toml, and the GPU stack anywhere, have hashes only for the lock's own target.
+            hashes = () if header.kind == "pylock" or package.in_stack or unpinned else package.hashes
+            wish = Wish(package.name, specifier, (), package.marker, package.location, hashes, str(path))
+            reading.add(wish, constraint=constraint)
+        return True
+
+
+def parse_variant(text: str) -> str:
+    """`cu126` from that, `+CU126`, `cuda12.6` or `12.6`."""
+    variant = re.sub(
+        r"^(?:cu|cuda)?[ -]?(\d{1,2})\.?(\d)$", r"cu\1\2", text.strip().lower().removeprefix("+")
+    )
+    if not is_variant(variant):
+        raise InputError(f"`{text}` is not a variant", hints=["write it like cu126, cpu, rocm7.2 or xpu"])
+    return variant
+
+
+def parse_cutoff(text: str) -> datetime:
+    """A day, a month or a year counts in full. Times are in UTC unless they say otherwise."""
+    text = text.strip()
+    try:
+        if date := re.fullmatch(r"([12]\d{3})(?:[-/.](\d{1,2})(?:[-/.](\d{1,2}))?)?", text, re.ASCII):
+            year, month = int(date[1]), int(date[2] or 12)
+            start = datetime(year, month, int(date[3] or 1), tzinfo=timezone.utc)
+            after = start + timedelta(days=1) if date[3] else (start + timedelta(days=31)).replace(day=1)
+            return after - timedelta(seconds=1)
+        if not re.match(r"[12]\d{3}-\d\d-\d\d[Tt ]", text):
+            raise ValueError(text)
+        moment = datetime.fromisoformat(re.sub(r"[Zz]$", "+00:00", text))
+    except ValueError as error:
+        raise InputError(
+            f"`{text}` is not a date for `--exclude-newer`",
+            hints=["write the year first: 2023-06-30, or 2023-06-30T12:00:00Z"],
+        ) from error
+    return moment.astimezone(timezone.utc) if moment.tzinfo else moment.replace(tzinfo=timezone.utc)

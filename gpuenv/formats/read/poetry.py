@@ -1,0 +1,198 @@
+"""Poetry's tables in a pyproject.toml: https://python-poetry.org/docs/dependency-specification/"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from packaging.markers import Marker
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+
+from gpuenv.base.errors import InputError
+from gpuenv.formats.read.collector import Reading
+from gpuenv.formats.read.requirements import read_index_option, send_to_index
+from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at
+from gpuenv.model.locations import parse_location
+from gpuenv.model.request import Location, Wish
+from gpuenv.model.requirements import all_of, parse_wish, settled
+from gpuenv.model.tags import marker_environment
+from gpuenv.model.target import Platform, PythonVersion
+
+_EXTRA_TEST = re.compile(r"""\bextra\s*([=!]=)\s*["']([^"']*)["']""")
+
+
+def poetry_specifier(constraint: str) -> str:
+    """The standard form of one range: `^1.2` is `>=1.2,<2`, and `~1.2.3` is `>=1.2.3,<1.3`."""
+    clauses = []
+    for operator, version in re.findall(r"([\^~<>=!]*)\s*([^\s,\^~<>=!]+)", constraint):
+        if re.fullmatch(r"v?[xX*](\.[xX*])*", version):
+            continue
+        if operator in ("", "=", "==", "!="):
+            clauses.append(re.sub(r"(\.\*)+$", ".*", f"{'!=' if operator == '!=' else '=='}{version}"))
+            continue
+        version = version.partition("+")[0].removesuffix(".*")  # Poetry allows both in a comparison
+        numbers = _numbers(version)
+        if numbers and (operator in ("^", "~") or (operator == "~=" and len(numbers) == 1)):
+            leading = next((i for i, number in enumerate(numbers) if number), len(numbers) - 1)
+            place = min(leading, 2) if operator == "^" else min(1, len(numbers) - 1)
+            ceiling = ".".join(map(str, [*numbers[:place], numbers[place] + 1]))
+            clauses += [f">={version}", f"<{ceiling}"]
+        else:
+            clauses.append(f"{operator}{version}")
+    try:
+        return str(SpecifierSet(",".join(clauses)))
+    except InvalidSpecifier as error:
+        raise InputError(f"`{constraint}` is not a version range", hints=["write it like `^2.1`"]) from error
+
+
+def _numbers(version: str) -> list[int]:
+    release = re.match(r"v?(\d{1,50}(?:\.\d{1,50})*)", version)
+    return list(map(int, release[1].split("."))) if release else []
+
+
+def _alternatives(constraint: str) -> list[str]:
+    return [poetry_specifier(part) for part in re.split(r"\|\|?", constraint)]
+
+
+def _ceiling(specifier: str) -> list[float]:
+    """For ordering ranges by how far up they reach."""
+    caps = (s.version for s in SpecifierSet(specifier) if s.operator not in (">", ">=", "!="))
+    return min(([*_numbers(cap)] for cap in caps), default=[math.inf])
+
+
+def _platform_marker(constraint: str) -> str | None:
+    """From `linux`, `!=win32` or `linux || darwin`."""
+    parts = [re.findall(r"(!=)?[\s=]*(\w+)", part) for part in re.split(r"\|\|?", constraint)]
+    tests = (" and ".join(f"sys_platform {sign or '=='} '{name}'" for sign, name in part) for part in parts)
+    return " or ".join(tests) if all(parts) else None
+
+
+def _python_marker(constraint: str) -> str | None:
+    def clause(operator: str, version: str) -> str:
+        # To Poetry, `>3.8` admits 3.8.1, and `<=3.8` does not.
+        is_series = version.count(".") < 2 and "*" not in version and operator not in (">", "<=", "!=")
+        return f"{'python_version' if is_series else 'python_full_version'} {operator} '{version}'"
+
+    ranges = [sorted(SpecifierSet(part), key=str) for part in _alternatives(constraint)]
+    if not all(ranges):
+        return None
+    return " or ".join(" and ".join(clause(s.operator, s.version) for s in part) for part in ranges)
+
+
+def _can_hold(marker: str | None) -> bool:
+    """False for an entry that is for other extras, whose source must not be read."""
+    places = (
+        marker_environment(PythonVersion(3, n), platform) for platform in Platform for n in range(6, 20)
+    )
+    return not (marker and 'python_version < "3"' in marker) or any(map(Marker(marker).evaluate, places))
+
+
+def _is_primary(source: Mapping[str, Any]) -> bool:
+    priority = source.get("priority", "secondary" if source.get("secondary") else "primary")
+    return "url" in source and priority in ("primary", "default")
+
+
+class Poetry:
+    """`[tool.poetry]`, which may be empty."""
+
+    def __init__(
+        self, table: Mapping[str, Any], path: Path, reading: Reading, is_chosen: Callable[[str], bool]
+    ) -> None:
+        self._table, self._path, self._reading, self._is_chosen = table, path, reading, is_chosen
+        self._sources = tables_at(table, "source")
+        self.puts_sources_first = any(map(_is_primary, self._sources))
+        """Whether a source comes before PyPI, for every package or for one that has been read."""
+        self._main = {canonicalize_name(k): v for k, v in table_at(table, "dependencies").items()}
+        self.has_dependencies = "dependencies" in table or "main" in table_at(table, "group")
+        self.extras = {str(canonicalize_name(k)): v for k, v in table_at(table, "extras").items()}
+        self._group_tables = {
+            str(canonicalize_name(name)): table_at(table, "group", name) for name in table_at(table, "group")
+        }
+        self.groups = {name: table_at(group, "dependencies") for name, group in self._group_tables.items()}
+        self._main |= {canonicalize_name(k): v for k, v in self.groups.get("main", {}).items()}
+        if "dev-dependencies" in table:
+            self.groups["dev"] = {**table_at(table, "dev-dependencies"), **self.groups.get("dev", {})}
+
+    @property
+    def python(self) -> str | None:
+        ranges = _alternatives(text_at(self._table, "dependencies", "python") or "")
+        return (ranges[0] or None) if len(ranges) == 1 else None
+
+    def dependencies(self) -> list[Wish]:
+        return [w for name, value in self._main.items() for w in self._wishes(name, value, optional=False)]
+
+    def extra(self, name: str) -> list[Wish]:
+        members = map(canonicalize_name, texts_at(self.extras, name))
+        return [wish for member in members for wish in self._wishes(member, self._main.get(member, []))]
+
+    def group(self, name: str) -> list[Wish]:
+        return [w for member, value in self.groups.get(name, {}).items() for w in self._wishes(member, value)]
+
+    def included_groups(self, name: str) -> list[str]:
+        return texts_at(self._group_tables.get(name, {}), "include-groups")
+
+    def places(self, name: str) -> list[tuple[Location, str | None]]:
+        """Since Poetry 2, its table only says where a dependency in `[project]` comes from, and when."""
+        wishes = self._wishes(name, self._main.get(canonicalize_name(name), []))
+        return [(wish.location, wish.marker) for wish in wishes if wish.location]
+
+    def _wishes(self, name: str, value: Any, *, optional: bool = True) -> list[Wish]:
+        if name.lower() == "python":
+            return []
+        entries = tables_at({name: {"version": value} if isinstance(value, str) else value}, name)
+        wanted = (entry for entry in entries if optional or not entry.get("optional"))
+        marked = ((entry, self._marker(entry)) for entry in wanted)
+        return [self._wish(name, entry, marker) for entry, marker in marked if _can_hold(marker)]
+
+    def _marker(self, entry: Mapping[str, Any]) -> str | None:
+        written = text_at(entry, "markers") or ""
+        return all_of(
+            settled(written, _EXTRA_TEST, lambda test: self._is_chosen(test[2]) == (test[1] == "==")),
+            _python_marker(text_at(entry, "python") or "*"),
+            _platform_marker(text_at(entry, "platform") or "*"),
+        )
+
+    def _wish(self, name: str, entry: Mapping[str, Any], marker: str | None) -> Wish:
+        ranges = _alternatives(text_at(entry, "version") or "*")
+        newest = max(ranges, key=_ceiling)
+        if len(ranges) > 1:
+            self._reading.note("of Poetry's `||` alternatives, only the newest is used", f"{name}{newest}")
+        if entry.get("allow-prereleases"):
+            self._reading.note("Poetry's `allow-prereleases` is not applied; `--pre` allows them all", name)
+        if (source := text_at(entry, "source")) and source.lower() != "pypi":
+            self._use_source(name, source.lower(), marker)
+        location = self._location(entry)
+        text = f"{name}[{','.join(texts_at(entry, 'extras'))}]{'' if location else newest}"
+        return parse_wish(text, origin=str(self._path))._replace(marker=marker, location=location)
+
+    def _use_source(self, package: str, name: str, marker: str | None) -> None:
+        source = next((each for each in self._sources if (text_at(each, "name") or "").lower() == name), None)
+        if source is None:
+            raise InputError(
+                f"{package} names the source `{name}`, which is not defined", hints=["define it"]
+            )
+        if url := text_at(source, "url"):
+            send_to_index(canonicalize_name(package), url, marker, self._path.parent, self._reading)
+
+    def _location(self, entry: Mapping[str, Any]) -> Location | None:
+        where = text_at(entry, "url") or text_at(entry, "path") or text_at(entry, "file")
+        if git := text_at(entry, "git"):
+            ref = text_at(entry, "rev") or text_at(entry, "tag") or text_at(entry, "branch")
+            where = f"git+{git.removeprefix('git+')}{f'@{ref}' if ref else ''}"
+        if not where:
+            return None
+        location = parse_location(where, [self._path.parent], editable=entry.get("develop") is True)
+        return location._replace(subdirectory=text_at(entry, "subdirectory") or location.subdirectory)
+
+    def read_sources(self) -> None:
+        for source in sorted(self._sources, key=_is_primary, reverse=True):
+            if source.get("priority") != "explicit":
+                self._read_source(source)
+
+    def _read_source(self, source: Mapping[str, Any]) -> None:
+        if url := text_at(source, "url"):
+            read_index_option("--extra-index-url", url, [self._path.parent], self._reading)

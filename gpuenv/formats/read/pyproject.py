@@ -1,0 +1,294 @@
+"""A project's requirements from its pyproject.toml: the standard tables, and uv's."""
+
+from __future__ import annotations
+
+import glob
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from packaging.markers import Marker
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import parse_toml, read_text
+from gpuenv.formats.header import read_header
+from gpuenv.formats.read.collector import Reading, located
+from gpuenv.formats.read.poetry import Poetry
+from gpuenv.formats.read.requirements import logical_lines, read_index_option
+from gpuenv.formats.read.uv_indexes import read_index_source
+from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at, unknown_choice
+from gpuenv.model.locations import parse_location
+from gpuenv.model.request import Location, Wish
+from gpuenv.model.requirements import all_of, parse_wish
+from gpuenv.model.target import PythonVersion
+from gpuenv.settings.installers import for_uv_pip
+from gpuenv.settings.restrictions import from_uv_table
+
+MAX_GROUP_DEPTH = 32
+MAX_EXTRAS = 1000
+
+
+def read_project(
+    text: str, path: Path, reading: Reading, extras: Sequence[str], groups: Sequence[str], *, constraint: bool
+) -> None:
+    document, header = parse_toml(text, path), read_header(text, path)
+    with located(str(path)):
+        project = _Project(document, path, reading, header.edits if header else {})
+        for wish in project.wishes(extras, groups):
+            reading.add(wish, constraint=constraint)
+        project.read_settings()
+    reading.variants.sort(key="cpu".__eq__)  # a CPU index beside another is for the platforms without GPUs
+    if header:  # what an earlier `gpuenv lock` wrote here is kept only as long as it fits
+        pins = (
+            record for record in header.packages if "evidence" in record and record.get("source") != "bundled"
+        )
+        reading.preferred |= {record["name"]: record["version"] for record in pins if "version" in record}
+        reading.kept_from_uv.update(header.edits.get("exclude-dependencies", ()))
+        reading.preferred_variant = header.variant
+        reading.python = header.python
+
+
+def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
+    return {canonicalize_name(name): value for name, value in table.items()}
+
+
+class _Project:
+    def __init__(
+        self, document: Mapping[str, Any], path: Path, reading: Reading, edits: Mapping[str, Sequence[str]]
+    ) -> None:
+        self._document, self._path, self._reading, self._edits = document, path, reading, edits
+        self._project, self._uv = table_at(document, "project"), table_at(document, "tool", "uv")
+        self._poetry = Poetry(table_at(document, "tool", "poetry"), path, reading, self._is_chosen)
+        self._name = canonicalize_name(text_at(self._project, "name") or "")
+        self._extras = _by_name(table_at(self._project, "optional-dependencies"))
+        self._dynamic = table_at(document, "tool", "setuptools", "dynamic")
+        self._dynamic_extras = _by_name(table_at(self._dynamic, "optional-dependencies"))
+        self._groups = _by_name(table_at(document, "dependency-groups"))
+        self._sources = _by_name(table_at(self._uv, "sources"))
+        self._chosen: set[tuple[str, str]] = set()
+        self._expanded: set[tuple[str, str, str | None]] = set()
+
+    def wishes(self, extras: Sequence[str], groups: Sequence[str]) -> list[Wish]:
+        self._chosen.update(("extra", canonicalize_name(extra)) for extra in extras)
+        wishes = self._dependencies()
+        for extra in extras:
+            wishes += self._extra(canonicalize_name(extra), None, 0)
+        for group in groups:
+            wishes += self._group(canonicalize_name(group), ())
+        return [sourced for wish in dict.fromkeys(wishes) for sourced in self._with_sources(wish)]
+
+    def _is_chosen(self, extra: str) -> bool:
+        return ("extra", canonicalize_name(extra)) in self._chosen
+
+    def _own(self, table: Mapping[str, Any], key: str) -> list[str]:
+        return [entry for entry in texts_at(table, key) if entry not in self._edits.get(key, ())]
+
+    def _parse(self, texts: Sequence[str], marker: str | None = None, depth: int = 0) -> list[Wish]:
+        wishes, root = [], self._path.parent.absolute().as_uri()
+        for text in texts:
+            text = text.replace("{root:uri}", root).replace("file:///${PROJECT_ROOT}", root)
+            editable = text.startswith("-e ")
+            wish = parse_wish(
+                self._reading.expand(text.removeprefix("-e ")),
+                origin=str(self._path),
+                folders=[self._path.parent],
+                editable=editable,
+            )
+            wish = wish._replace(marker=all_of(marker, wish.marker)) if marker else wish
+            if wish.name == self._name and wish.location is None:
+                wishes += [
+                    each for extra in wish.extras for each in self._extra(extra, wish.marker, depth + 1)
+                ]
+            else:
+                wishes.append(wish)
+        return wishes
+
+    def _dependencies(self) -> list[Wish]:
+        if self._project.get("dependencies"):
+            return self._parse(self._own(self._project, "dependencies"))
+        is_dynamic = "dependencies" in texts_at(self._project, "dynamic")
+        if self._poetry.has_dependencies and (is_dynamic or not self._extras):
+            return self._poetry.dependencies()
+        if "dependencies" in self._dynamic:
+            return self._parse(self._dynamic_lines(self._dynamic, "dependencies"))
+        if is_dynamic or not (self._project or self._groups):
+            raise InputError(
+                "the project does not list its dependencies here",
+                hints=["name its folder instead, without `-r`, or pass its requirements file"],
+            )
+        return []
+
+    def _dynamic_lines(self, table: Mapping[str, Any], key: str) -> list[str]:
+        paths = [self._path.parent / name for name in texts_at(table, key, "file")]
+        self._reading.paths += paths
+        return [line for path in paths for _, line in logical_lines(read_text(path))]
+
+    def _extra(self, name: str, marker: str | None, depth: int) -> list[Wish]:
+        if ("extra", name, marker) in self._expanded or ("extra", name, None) in self._expanded:
+            return []
+        _check_depth(depth)
+        if len(self._expanded) >= MAX_EXTRAS:  # each new marker doubles what is below it
+            raise InputError(
+                f"extras include each other past the limit of {MAX_EXTRAS} times",
+                hints=["merge some of them"],
+            )
+        self._expanded.add(("extra", name, marker))
+        self._chosen.add(("extra", name))
+        if name in self._extras:
+            return self._parse(texts_at(self._extras, name), marker, depth)
+        if name in self._dynamic_extras:
+            return self._parse(self._dynamic_lines(self._dynamic_extras, name), marker, depth)
+        if name in self._poetry.extras:
+            return self._poetry.extra(name)
+        raise unknown_choice("extra", name, {*self._extras, *self._dynamic_extras, *self._poetry.extras})
+
+    def _group(self, name: str, parents: tuple[str, ...]) -> list[Wish]:
+        known = {*self._groups, *self._poetry.groups, *(["dev"] if "dev-dependencies" in self._uv else [])}
+        if name not in known:
+            raise unknown_choice("group", name, known)
+        if name in parents:
+            chain = " -> ".join([*parents, name])
+            raise InputError(
+                f"the group `{name}` includes itself: {chain}", hints=["remove one `include-group`"]
+            )
+        if ("group", name) in self._chosen:
+            return []
+        _check_depth(len(parents))
+        self._chosen.add(("group", name))
+        wishes = self._poetry.group(name)
+        for other in self._poetry.included_groups(name):
+            wishes += self._group(canonicalize_name(other), (*parents, name))
+        if name == "dev":
+            wishes += self._parse(texts_at(self._uv, "dev-dependencies"))
+        entries = self._groups.get(name, [])
+        for entry in entries if isinstance(entries, list) else [entries]:
+            if isinstance(entry, Mapping) and (included := text_at(entry, "include-group")):
+                wishes += self._group(canonicalize_name(included), (*parents, name))
+            else:
+                wishes += self._parse(texts_at({name: [entry]}, name))
+        return wishes
+
+    def _with_sources(self, wish: Wish) -> Iterator[Wish]:
+        """The wish once for each place in uv's or Poetry's table, and for wherever none applies."""
+        places = list(self._uv_places(wish.name or ""))
+        if self._project.keys() & {"dependencies", "optional-dependencies"} and not (places or wish.location):
+            places = self._poetry.places(wish.name or "")
+        for location, marker in places:
+            yield wish._replace(specifier="", location=location, marker=all_of(wish.marker, marker))
+        markers = [marker for _, marker in places]
+        if all(markers):
+            opposites = (_opposite(marker) for marker in markers if marker)
+            yield wish._replace(marker=all_of(wish.marker, *opposites)) if markers else wish
+
+    def _uv_places(self, name: str) -> Iterator[tuple[Location, str | None]]:
+        for source in [] if name in self._edits.get("sources", ()) else tables_at(self._sources, name):
+            limits = [(key, text_at(source, key)) for key in ("extra", "group") if key in source]
+            applies = all((key, canonicalize_name(value or "")) in self._chosen for key, value in limits)
+            if applies and (location := self._source_location(name, source)):
+                yield location, text_at(source, "marker")
+
+    def _source_location(self, name: str, source: Mapping[str, Any]) -> Location | None:
+        folders = [self._path.parent]
+        if text_at(source, "index"):
+            read_index_source(name, source, self._uv, self._path.parent, self._reading)
+            return None
+        if source.get("workspace"):
+            return Location(
+                "directory", str(self._member(name)), editable=source.get("editable") is not False
+            )
+        if git := text_at(source, "git"):
+            ref = text_at(source, "rev") or text_at(source, "tag") or text_at(source, "branch")
+            location = parse_location(f"git+{git.removeprefix('git+')}{f'@{ref}' if ref else ''}", folders)
+        elif where := text_at(source, "url") or text_at(source, "path"):
+            location = parse_location(where, folders, editable=source.get("editable") is True)
+        else:
+            raise InputError(f"the source of {name} has no index, git, url or path", hints=["give it one"])
+        return location._replace(subdirectory=text_at(source, "subdirectory") or location.subdirectory)
+
+    def _member(self, name: str) -> Path:
+        root = self._path.parent.absolute()
+        for pattern in texts_at(self._uv, "workspace", "members"):
+            for member in sorted(glob.glob(f"{pattern}/pyproject.toml", root_dir=root, recursive=True)):
+                document = parse_toml(read_text(root / member), root / member)
+                if canonicalize_name(text_at(document, "project", "name") or "") == name:
+                    return (root / member).parent
+        raise InputError(
+            f"{name} is not a member of the workspace in this file",
+            hints=["pass the pyproject.toml at the workspace's root"],
+        )
+
+    def read_settings(self) -> None:
+        reading = self._reading
+        self._read_python()
+        # uv and Poetry never take a namesake from PyPI for a package that the project's own index has.
+        has_own = "index" in self._uv or "extra-index-url" in self._uv or self._poetry.puts_sources_first
+        reading.first_index |= has_own and self._uv.get("index-strategy", "first-index") == "first-index"
+        reading.restrictions |= from_uv_table(for_uv_pip(dict(self._uv)), self._path, self._edits)
+        for key in ("index-url", "extra-index-url", "find-links"):
+            for url in texts_at(self._uv, key):
+                self._read_option(f"--{key}", url)
+        for index in tables_at(self._uv, "index"):
+            if not index.get("explicit"):
+                self._read_index(index)
+            elif index.get("default"):
+                reading.drops_default_index = True
+        self._poetry.read_sources()
+
+    def _read_index(self, index: Mapping[str, Any]) -> None:
+        if url := text_at(index, "url"):
+            option = "--index-url" if index.get("default") else "--extra-index-url"
+            self._read_option("--find-links" if index.get("format") == "flat" else option, url)
+
+    def _read_option(self, option: str, url: str) -> None:
+        read_index_option(option, self._reading.expand(url), [self._path.parent], self._reading)
+
+    def _read_python(self) -> None:
+        reading, text = self._reading, text_at(self._project, "requires-python") or self._poetry.python
+        try:
+            allowed = SpecifierSet(text or "")
+        except InvalidSpecifier:
+            reading.note(f"`requires-python = {text}` is not a version range, and is not applied")
+            return
+        reading.requires_python = text
+        minors = [n for n in range(30) if any(allowed.filter(f"3.{n}.{patch}" for patch in range(30)))]
+        if len(minors) == 1:
+            reading.python = PythonVersion(3, minors[0])
+
+
+def _check_depth(depth: int) -> None:
+    if depth > MAX_GROUP_DEPTH:
+        raise InputError(
+            f"extras or groups include each other past the limit of {MAX_GROUP_DEPTH} levels",
+            hints=["merge some of them"],
+        )
+
+
+_OPPOSITES = {
+    "==": "!=",
+    "!=": "==",
+    "<": ">=",
+    ">=": "<",
+    ">": "<=",
+    "<=": ">",
+    "in": "not in",
+    "not in": "in",
+}
+
+
+def _opposite(marker: str) -> str:
+    """The marker that holds where this one does not; markers have no `not`."""
+
+    def negated(token: re.Match[str]) -> str:
+        if token[0] in ("~=", "==="):
+            raise InputError(
+                f"the source's marker `{marker}` uses {token[0]}", hints=["use ==, < or >= there"]
+            )
+        return _OPPOSITES.get(token[0]) or {"and": "or", "or": ") and (", "(": "((", ")": "))"}.get(
+            token[0], token[0]
+        )
+
+    tokens = r"""("[^"]*"|'[^']*'|===|~=|[=!<>]=|[<>()]|\bnot in\b|\b(?:in|and|or)\b)"""
+    return f"({re.sub(tokens, negated, str(Marker(str(all_of(marker)))))})"

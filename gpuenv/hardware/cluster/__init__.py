@@ -1,0 +1,1 @@
+"""Asks other machines about themselves, through Slurm or ssh."""

@@ -1,0 +1,1 @@
+"""Detects the machine that gpuenv runs on."""

@@ -1,0 +1,126 @@
+"""The computer that gpuenv runs on, apart from its NVIDIA driver."""
+
+import os
+import re
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuenv.compat import CudaVersion
+from gpuenv.data.cards import PciDevice
+from gpuenv.hardware.description import platform_of
+from gpuenv.model.target import Platform
+
+_SUBMIT_COMMANDS = ("sbatch", "sinfo", "qsub", "bsub", "condor_submit")
+_SLURM_SETTINGS = ("/etc/slurm/slurm.conf", "/etc/slurm-llnl/slurm.conf", "/run/slurm/conf/slurm.conf")
+# Display controllers, and the "processing accelerators" that AMD's Instinct cards call themselves.
+_GPU_CLASSES = ("0x03", "0x12")
+# The CUDA that each release of Jetson Linux came with (recalled from NVIDIA's JetPack archive).
+_JETSON_CUDA = {(32, 4): "10.2", (34, 0): "11.4", (36, 0): "12.2", (36, 4): "12.6", (38, 0): "13.0"}
+
+
+class Jetson(NamedTuple):
+    chip: str
+    cuda: CudaVersion | None
+
+
+def _path(absolute: str) -> Path:
+    return Path(os.environ.get("GPUENV_SYSROOT", "") + absolute)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8", errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def system_and_cpu() -> tuple[str, str]:
+    if sys.platform == "win32":
+        cpu = os.environ.get("PROCESSOR_ARCHITEW6432") or os.environ.get("PROCESSOR_ARCHITECTURE", "")
+        return "Windows", cpu
+    uname = os.uname()
+    # Under Rosetta only the kernel's version admits to the real processor.
+    return uname.sysname, "arm64" if "RELEASE_ARM64" in uname.version else uname.machine
+
+
+def this_platform() -> Platform | None:
+    return platform_of(*system_and_cpu())
+
+
+def this_glibc() -> tuple[int, int] | None:
+    """None on musl, and off Linux."""
+    try:
+        match = re.match(r"glibc (\d+)\.(\d+)", os.confstr("CS_GNU_LIBC_VERSION") or "")
+    except (AttributeError, OSError, ValueError):
+        return None
+    return (int(match[1]), int(match[2])) if match else None
+
+
+def is_wsl() -> bool:
+    return "microsoft" in _read(_path("/proc/sys/kernel/osrelease")).lower()
+
+
+def is_container() -> bool:
+    markers = ("/.dockerenv", "/run/.containerenv", "/.singularity.d")
+    return "KUBERNETES_SERVICE_HOST" in os.environ or any(os.path.exists(_path(name)) for name in markers)
+
+
+def is_on_cluster() -> bool:
+    """Whether jobs are submitted from here. A Slurm package that nobody has configured does not count."""
+    if os.environ.keys() & {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTER_NAME", "SLURM_JOB_ID"}:
+        return True
+    slurm_configured = any(os.path.exists(_path(name)) for name in _SLURM_SETTINGS)
+    return any(
+        os.path.isfile(os.path.join(folder, command))
+        for folder in os.get_exec_path()
+        for command in _SUBMIT_COMMANDS
+        if slurm_configured or not (command.startswith("s") and folder in ("/usr/bin", "/bin"))
+    )
+
+
+def _windows_adapters() -> list[PciDevice]:
+    if sys.platform != "win32":
+        return []
+    import ctypes
+
+    class DisplayDevice(ctypes.Structure):
+        _fields_ = (
+            ("size", ctypes.c_uint32),
+            ("name", ctypes.c_wchar * 32),
+            ("description", ctypes.c_wchar * 128),
+            ("flags", ctypes.c_uint32),
+            ("id", ctypes.c_wchar * 128),
+            ("key", ctypes.c_wchar * 128),
+        )
+
+    adapter, ids, index = DisplayDevice(size=ctypes.sizeof(DisplayDevice)), set(), 0
+    while ctypes.windll.user32.EnumDisplayDevicesW(None, index, ctypes.byref(adapter), 0):
+        ids.update(re.findall(r"VEN_([0-9A-F]{4})&DEV_([0-9A-F]{4})", adapter.id.upper()))
+        index += 1
+    return [PciDevice(int(vendor, 16), int(device, 16)) for vendor, device in sorted(ids)]
+
+
+def pci_gpus() -> list[PciDevice]:
+    """Every display controller and accelerator, except those handed to virtual machines."""
+    found = _windows_adapters()
+    for device in sorted(_path("/sys/bus/pci/devices").glob("*")):
+        if (
+            _read(device / "class").startswith(_GPU_CLASSES)
+            and (device / "driver").resolve().name != "vfio-pci"
+        ):
+            ids = (_read(device / "vendor"), _read(device / "device"))
+            found.append(PciDevice(*(int(number or "0", 16) for number in ids)))
+    return found
+
+
+def jetson() -> Jetson | None:
+    """The module and its CUDA. Before JetPack 6 a Jetson has neither NVML nor nvidia-smi."""
+    chips = {"210": "Tegra X1", "186": "Tegra X2", "194": "Xavier", "234": "Orin", "264": "Thor"}
+    match = re.search(r"nvidia,tegra(\d{3})", _read(_path("/proc/device-tree/compatible")))
+    if not match or match[1] not in chips:
+        return None
+    release = re.search(r"R(\d+) .*REVISION: (\d+)", _read(_path("/etc/nv_tegra_release")))
+    version = (int(release[1]), int(release[2])) if release else (0, 0)
+    known = [cuda for first, cuda in _JETSON_CUDA.items() if first <= version]
+    return Jetson(chips[match[1]], CudaVersion.parse(known[-1]) if known else None)

@@ -1,0 +1,1 @@
+"""Parses descriptions of machines: files, spreadsheets and pasted output."""

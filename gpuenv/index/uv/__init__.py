@@ -1,0 +1,1 @@
+"""Resolves ordinary packages with `uv pip compile`, and reads what uv prints."""

@@ -1,0 +1,255 @@
+"""Completing the ordinary packages with `uv pip compile`."""
+
+from __future__ import annotations
+
+import json
+import re
+import sys
+import tempfile
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.utils import canonicalize_name
+
+from gpuenv.base import cache
+from gpuenv.base.errors import GpuenvError, NetworkError, ToolError
+from gpuenv.base.text import redact
+from gpuenv.base.urls import is_local
+from gpuenv.index.client import IndexClient
+from gpuenv.index.uv.routing import routes_for, with_routes
+from gpuenv.index.uv.stubs import stub_wheel
+from gpuenv.model.request import Location, Wish
+from gpuenv.model.restrictions import ALL, Restrictions, constraint_lines
+from gpuenv.model.tags import macos_version
+from gpuenv.net.faults import TRUST_AUTHORITY
+from gpuenv.resolver.context import Host
+from gpuenv.resolver.model import UvWarning
+from gpuenv.settings.tools import run_uv, uv_platform
+
+RESULT_MAX_AGE_SECONDS = 600
+_WORTH_TELLING = re.compile(
+    r"^warning: (?!.*\.whl` does not have)(.*(?:yanked|does not have an extra).*)", re.MULTILINE
+)
+_FORBIDDEN = re.compile(
+    r"Building source distributions (for \S+ )?is disabled|Using pre-built wheels is disabled"
+)
+_MISSING = re.compile(r"no versions? of|was not found|needs to be downloaded")
+_DISK_FULL = re.compile(r"No space left on device|[Qq]uota exceeded|not enough space on the disk")
+_NETWORK_TROUBLE = re.compile(
+    r"Failed to fetch|error sending request|Request failed|could not be queried|Git operation failed"
+    r"|network was disabled|Network connectivity is disabled"
+)
+
+
+class Stub(NamedTuple):
+    version: str = "0"
+    requires: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Job:
+    requirements: tuple[str, ...]
+    stubs: Mapping[str, Stub]
+    """Each replaces every requirement on its name, so that no limit on the stack holds a package back."""
+    binding: frozenset[str] = frozenset()
+    """The stubs whose version must nevertheless meet the limits."""
+    constraints: tuple[str, ...] = ()
+    preferred: Mapping[str, str] = field(default_factory=dict)
+    options: tuple[str, ...] = ()
+    buildable: tuple[str, ...] = ()
+    """The packages that may be built from source although the restrictions let uv build no others."""
+
+
+class Node(NamedTuple):
+    version: str
+    location: Location | None
+    extras: tuple[str, ...]
+    hashes: tuple[str, ...]
+    parents: tuple[str, ...]
+
+
+Tree = dict[str, Node]
+
+
+class UvFailure(GpuenvError):
+    """uv found no solution, or could not get a package's metadata."""
+
+    def mentions(self, name: str) -> bool:
+        return re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", " ".join(self.details)) is not None
+
+    @property
+    def unbuildable(self) -> str | None:
+        """The source package whose metadata cannot be had without torch."""
+        text = " ".join([self.message, *self.details])
+        failed = re.search(r"Failed to (?:download and )?build `([\w.-]+)", text)
+        lacks_torch = re.search(r"No module named '?torch|torch<0|install (py)?torch", text, re.IGNORECASE)
+        return canonicalize_name(failed[1]) if failed and lacks_torch else None
+
+
+def requirement_line(wish: Wish) -> str:
+    """Never editable: uv then prints the project's name, and its dependencies are the same."""
+    location = wish.location
+    if location is None:
+        return str(wish)
+    url = Path(location.url).as_uri() if location.kind == "directory" else location.url
+    if location.kind == "git":
+        url = f"git+{url}" + (f"@{location.ref}" if location.ref else "")
+    fragment = {"subdirectory": location.subdirectory, "sha256": location.sha256}
+    if fragments := "&".join(f"{key}={value}" for key, value in fragment.items() if value):
+        url += f"#{fragments}"
+    extras = f"[{','.join(wish.extras)}]" if wish.extras else ""
+    return f"{wish.name}{extras} @ {url}" if wish.name else url + extras
+
+
+class Uv:
+    def __init__(self, client: IndexClient, host: Host, *, hashes: bool) -> None:
+        self.client = client
+        python = host.python.full
+        self.hashes = hashes
+        self._routes = routes_for(client.sources, host)
+        self.options = [
+            "--python-version",
+            python,
+            "--python-platform",
+            uv_platform(host.platform, host.glibc),
+        ]
+        self.options += ["--generate-hashes"] * hashes
+        self._answers: dict[str, list[str]] = {}
+
+    def compile(self, job: Job) -> Tree:
+        return _parse(self._answer(job)[0], job)
+
+    def warnings(self, job: Job) -> list[str]:
+        return list(map(UvWarning, self._answer(job)[1:])) if job.requirements else []
+
+    def _answer(self, job: Job) -> list[str]:
+        """uv's output, then its warnings."""
+        sources = self.client.sources
+        facts = {**vars(job), "binding": sorted(job.binding)}
+        key = json.dumps([facts, self.options, asdict(sources)], sort_keys=True)
+        # What is on this disk, or behind a git branch, can change at any moment.
+        places = [*sources.find_links, *sources.extra_index_urls, sources.index_url or ""]
+        places += [route.page for route in self._routes.values()]
+        lasting = not any(map(is_local, places)) and not any("://" in line for line in job.requirements)
+        if key not in self._answers:
+            kept = cache.load("resolutions", redact(key), RESULT_MAX_AGE_SECONDS) if lasting else None
+            self._answers[key] = kept if kept and isinstance(kept, list) else self._run(job)
+            if lasting and self._answers[key] is not kept and not self.client.doubts:
+                cache.store("resolutions", redact(key), self._answers[key])
+        return self._answers[key]
+
+    def _restrictions(self, job: Job) -> Restrictions:
+        """Return the restrictions for one job. uv checks no hash before it runs a source for its metadata."""
+        restrictions = self.client.sources.restrictions
+        if setting := restrictions.hashes_required_by:
+            no_binary = {name: by for name, by in restrictions.no_binary.items() if name in job.buildable}
+            restrictions = replace(restrictions, only_binary={ALL: setting}, no_binary=no_binary)
+        return restrictions.with_formats(wheels=job.stubs, sources=job.buildable)
+
+    def _run(self, job: Job, *, cached_stubs: bool = True) -> list[str]:
+        from gpuenv.index.uv.output import UV_LOG, look_again, look_for_drips
+
+        with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
+            wheels = {
+                name: stub_wheel(name, *stub, Path(folder), cached=cached_stubs)
+                for name, stub in job.stubs.items()
+            }
+            stubs = {name: f"{name} @ {wheel.as_uri()}" for name, wheel in wheels.items()}
+            routes = [route for name, route in self._routes.items() if name not in stubs]
+            sources, namesakes = with_routes(self.client, routes, Path(folder, "index"))
+            sources = replace(sources, restrictions=self._restrictions(job))
+            inputs = {
+                "--overrides": [line for name, line in stubs.items() if name not in job.binding],
+                "--constraints": [*job.constraints, *namesakes, *(stubs[name] for name in job.binding)],
+                # An isolated build would download the newest torch; failing at once shows who needs it.
+                "--build-constraints": ["torch<0", *constraint_lines(sources.restrictions.build_constraints)],
+                "--output-file": [f"{name}=={version}" for name, version in job.preferred.items()],
+            }
+            arguments = ["pip", "compile", "-", "--python", sys.executable, *self.options, *job.options]
+            arguments += ["--no-header", "--no-strip-extras", "--no-sources", "--no-progress"]
+            for option, lines in inputs.items():
+                # Relative names, since uv splits these options' values at spaces.
+                Path(folder, f"{option[2:]}.txt").write_text("\n".join([*lines, ""]), encoding="utf-8")
+                arguments += [option, f"{option[2:]}.txt"]
+            self.client.reporter.detail(f"uv resolves {', '.join(job.requirements)}")
+            environment = {"MACOSX_DEPLOYMENT_TARGET": ".".join(map(str, macos_version())), "UV_NO_WRAP": "1"}
+            done = run_uv(
+                arguments,
+                sources,
+                stdin="\n".join(job.requirements),
+                cwd=folder,
+                environment=environment | UV_LOG,
+                watch=lambda log: look_for_drips(self.client, log),
+            )
+            if done.returncode and cached_stubs and not all(map(Path.exists, wheels.values())):
+                return self._run(job, cached_stubs=False)  # the cache was cleared meanwhile
+        chosen = re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout)
+        look_again(self.client, done.stderr, chosen, self._routes)
+        if done.returncode:
+            indexes = (*sources.extra_index_urls, *filter(None, [sources.index_url]))
+            raise _failure(
+                done.stderr, done.returncode, blind=sources.offline and not all(map(is_local, indexes))
+            )
+        return [done.stdout, *_WORTH_TELLING.findall(done.stderr)]
+
+
+def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:
+    """`blind`: uv saw only its cache, so what it calls missing may well exist."""
+    stderr = re.sub(r"(?m)^(DEBUG|INFO|WARN) .*", "", stderr)
+    lines = [line.strip() for line in stderr.splitlines() if line.strip()]
+    start = next((number for number, line in enumerate(lines) if line.startswith("error:")), 0)
+    first, *rest = (
+        re.sub(r"^(error|cause): ", "", line) for line in lines[start:] or [f"uv exited with {code}"]
+    )
+    details = [line for line in rest if not line.startswith("hint:")]
+    failure = UvFailure(
+        first, details=details if len(details) <= 24 else [*details[:8], "...", *details[-15:]]
+    )
+    if failure.unbuildable:
+        return failure
+    if _DISK_FULL.search(stderr):
+        hint = "free some space there: `uv cache clean` empties uv's cache, and UV_CACHE_DIR moves it"
+        return ToolError("uv ran out of disk space", details=[first, *failure.details], hints=[hint])
+    if _NETWORK_TROUBLE.search(stderr) or (blind and _MISSING.search(stderr)):
+        hint = "check the network and the index settings; with `--offline`, only the cache is used"
+        return NetworkError(
+            "uv could not reach what the other packages need",
+            details=[first, *failure.details],
+            hints=[TRUST_AUTHORITY if "invalid peer certificate" in stderr else hint],
+        )
+    if first.startswith("No solution found") or _FORBIDDEN.search(stderr):
+        return failure
+    if "deserialize cache entry" in stderr:
+        return ToolError("uv's cache is damaged", details=[first], hints=["run `uv cache clean`"])
+    if re.search(r"Failed to (?:download and )?build|The build backend returned", stderr):
+        hints = ["a source package failed to build: pin a release that has a wheel for this Python"]
+    else:
+        hints = ["run again with `-v` to see what uv was asked"]
+    return ToolError(
+        f"uv could not resolve the other packages: {first}", details=failure.details, hints=hints
+    )
+
+
+def _parse(output: str, job: Job) -> Tree:
+    tree: Tree = {}
+    for block in re.split(r"\n(?=\S)", output.replace("\\\n", " ").strip()):
+        pin, _, comments = block.partition("\n")
+        match = re.match(r"([\w.-]+)(?:\[([^]]*)\])?(?:==(\S+)| @ (\S+))", pin)
+        if not match:
+            continue
+        name, location = canonicalize_name(match[1]), None
+        if match[4] and name not in job.stubs:
+            from gpuenv.formats.read.inputs import parse_wish
+
+            location = parse_wish(f"{name} @ {match[4]}").location
+        parents = re.findall(
+            r"^\s*#\s+(?:via )?(?!via$)([a-z0-9][\w.-]*)\s*(?:\(.*\))?$", comments, re.MULTILINE
+        )
+        extras = tuple(filter(None, re.split(r",\s*", match[2] or "")))
+        hashes = tuple(re.findall(r"--hash=(sha256:\w+)", pin))
+        if earlier := tree.get(name):  # uv prints a line for each set of extras whose markers differ
+            extras, parents = tuple(sorted({*earlier.extras, *extras})), sorted({*earlier.parents, *parents})
+        tree[name] = Node(match[3] or "", location, extras, hashes, tuple(parents))
+    return tree

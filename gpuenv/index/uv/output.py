@@ -1,0 +1,104 @@
+"""uv takes some faults for missing packages and quietly chooses others. Our own client looks again."""
+
+import re
+from collections.abc import Collection
+
+from gpuenv.base.errors import NetworkError
+from gpuenv.base.urls import project_page
+from gpuenv.index.client import IndexClient
+from gpuenv.index.pages import normalize
+from gpuenv.net.faults import CutShortError, InterceptedError, TimedOutError, TransientError, status_error
+
+UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug,uv_client::cached_client=debug"}
+"""The variable that makes uv tell what it asked for and what it passed over."""
+
+_NO_VERSION = r"(?m)^DEBUG No compatible version found for: ([\w.-]+)"
+_PAGE_ASKED = r"(?m)^DEBUG Sending [\w ]+ request for: (\S+/([\w-]+)/)$"
+_PAGE_USED = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)"
+_BY_URL = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)\S* @ "
+_UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
+
+
+def look_again(
+    client: IndexClient, log: str, chosen: Collection[str] = (), routed: Collection[str] = ()
+) -> None:
+    """Raise, or add to `client.doubts`, where a fault shaped the outcome of a `uv pip compile`.
+
+    `log` is its standard error under `UV_LOG`, and `chosen` the packages that it took from an index.
+    The `routed` ones were listed for uv by our own client, and their names must not go to other indexes.
+    """
+    sources = client.sources
+    if sources.offline:
+        return
+    chosen = [name for name in chosen if name not in routed]
+    unreadable: dict[str, list[str]] = {}
+    for name, version in re.findall(_UNREADABLE, log):
+        unreadable.setdefault(name, []).append(version)
+    missing = sorted(set(re.findall(_NO_VERSION, log)) - {"Python", *routed, *re.findall(_BY_URL, log)})
+    pending = [client.submit(_ask_every_index, client, name) for name in missing]
+    pending += [client.submit(_read_release, client, *releases) for releases in unreadable.items()]
+    if sources.find_links or (sources.extra_index_urls and not sources.first_index):
+        pending += [client.submit(_ask_rivals, client, name) for name in chosen]
+    # uv takes the first part of a page for all of it. Under TLS, a connection that breaks is an error to it.
+    if any(url and url.startswith("http:") for url in (*sources.extra_index_urls, sources.index_url)):
+        pending += [
+            client.submit(client.once, ("whole", name), _check_pages, client, name) for name in chosen
+        ]
+    for future in pending:
+        try:
+            future.result()
+        except CutShortError:
+            raise
+        except TransientError:  # uv stops at the others itself, so it did not meet them
+            continue
+
+
+def look_for_drips(client: IndexClient, log: str) -> None:
+    """Raise if a page that a running uv still waits for times out. uv's own time-out ends only silence."""
+    used = set(re.findall(_PAGE_USED, log))
+    waiting = [url for url, name in re.findall(_PAGE_ASKED, log) if name not in used]
+    for future in [client.submit(client.refresh, url) for url in waiting]:
+        if isinstance(error := future.exception(), TimedOutError):
+            raise error
+
+
+def _check_pages(client: IndexClient, name: str) -> None:
+    sources = client.sources
+    for index in filter(None, (*sources.extra_index_urls, sources.index_url)):
+        if client.has_whole_page(project_page(index, normalize(name))) and sources.first_index:
+            break
+
+
+def _ask_every_index(client: IndexClient, name: str) -> None:
+    """To uv, a 401, a 403 and a sign-in page all mean that the project has no releases."""
+    sources = client.sources
+    for index in filter(None, (*sources.extra_index_urls, sources.index_url)):
+        page = client.refresh(project_page(index, normalize(name)))
+        if sources.first_index and page.status == 200:
+            break
+        if sources.first_index and page.status == 403 and index != sources.index_url:
+            raise status_error(page.url, page.status)
+
+
+def _ask_rivals(client: IndexClient, name: str) -> None:
+    """Where one source fails uv takes another's release. What no other has came from the main index."""
+    sources = client.sources
+    pages = [
+        *(project_page(index, normalize(name)) for index in sources.extra_index_urls),
+        *sources.find_links,
+    ]
+    if any(client.refresh(page).files(normalize(name)) for page in pages):
+        _ask_every_index(client, name)
+
+
+def _read_release(client: IndexClient, name: str, versions: list[str]) -> None:
+    """A release may be damaged for good, and then an older one is right; a proxy's page is an error."""
+    try:
+        for wheel in [f for f in client.project(name) if f.is_wheel and f.version == versions[0]][:1]:
+            client.metadata(wheel)
+    except InterceptedError:
+        raise
+    except NetworkError as error:
+        client.reporter.detail(error.message)
+    others = f" and {len(versions) - 1} more of its releases" * (len(versions) > 1)
+    client.doubt(f"uv passed over {name} {versions[0]}{others}, whose metadata it could not read")

@@ -1,0 +1,240 @@
+"""Puts a plan's files in a folder, with a requirements.txt that pins them."""
+
+from __future__ import annotations
+
+import tempfile
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+from gpuenv.base.errors import InputError, NetworkError, ToolError
+from gpuenv.base.files import read_text, write_atomic
+from gpuenv.base.text import redact
+from gpuenv.base.urls import file_name, local_path
+from gpuenv.formats.pins import hashes_of, on_platform, pin_text
+from gpuenv.index.client import IndexClient
+from gpuenv.index.pages import Listing, list_folder, name_and_version
+from gpuenv.install.wheelhouse.builds import UnfitBuildError, build_plain_wheel, build_requirements
+from gpuenv.install.wheelhouse.choice import best_first, source_names, torch_of
+from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, BuiltWheel, read_record, write_record
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
+from gpuenv.model.tags import platform_marker
+from gpuenv.model.target import Target
+from gpuenv.sources.fetch import pin_location
+
+PARALLEL_DOWNLOADS = 8
+# The pip that comes with Python 3.6 is too old for most manylinux wheels.
+_PIP_FOR_PYTHON_36 = Package("pip", "21.3.1")
+_FIRST_LINE = "# A gpuenv wheelhouse. Install it with: pip install --no-index -r requirements.txt"
+
+
+class _Need(NamedTuple):
+    """One package on one platform, and the file to fetch for it, if it has one."""
+
+    package: Package
+    target: Target
+    file: DistFile | None
+
+
+def check_wheelhouse(folder: Path) -> None:
+    """Refuse a folder that could be filled only by overwriting somebody's file."""
+    requirements = folder / REQUIREMENTS_NAME
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"the wheelhouse {folder} is not a folder", hints=["name a new or empty folder"])
+    if requirements.exists() and not read_text(requirements).startswith(_FIRST_LINE.partition(".")[0]):
+        raise InputError(
+            f"a wheelhouse in {folder} would overwrite {requirements}", hints=["name a folder of its own"]
+        )
+    read_record(folder)
+
+
+def fill_wheelhouse(plan: Plan, folder: Path, client: IndexClient, built: Sequence[Path] = ()) -> None:
+    """Download the plan's files, add the wheels in `built`, and write a requirements.txt that pins them."""
+    check_wheelhouse(folder)
+    filling = _Filling(plan, folder.absolute(), client, built)
+    needs = filling.fetch(_packages_by_platform(plan))
+    pins = [(need, filling.installable(need)) for need in needs]
+    if plan.target.python[:2] == (3, 6):
+        filling.fetch([(_PIP_FOR_PYTHON_36, plan.target.on(plan.target.platform))])
+    write_record(folder, filling.record)
+    write_atomic(folder / REQUIREMENTS_NAME, _requirements(pins, list_folder(folder.absolute())))
+
+
+def _packages_by_platform(plan: Plan) -> Iterator[tuple[Package, Target]]:
+    for platform in plan.target.platforms:
+        target = plan.target.on(platform)
+        for package in on_platform(plan.packages, target.python, platform):
+            if package.source != "bundled":
+                yield package, target
+
+
+class _Filling:
+    def __init__(self, plan: Plan, folder: Path, client: IndexClient, built: Sequence[Path]) -> None:
+        self._plan, self._folder, self._client = plan, folder, client
+        self._compiled = [(name_and_version(path.name), path) for path in built]
+        self._built_now: set[str] = set()
+        self.record = read_record(folder)
+
+    def fetch(self, wanted: Iterable[tuple[Package, Target]]) -> list[_Need]:
+        """Choose and download a file for each package that has one."""
+        lookups = [
+            (package, target, self._client.submit(self._choose, package, target))
+            for package, target in wanted
+        ]
+        needs = [_Need(package, target, lookup.result()) for package, target, lookup in lookups]
+        files: dict[str, DistFile] = {}
+        for file in filter(None, (need.file for need in needs)):
+            if files.setdefault(file.filename, file).sha256 != file.sha256:
+                raise InputError(
+                    f"two different files are both named {file.filename}",
+                    hints=["make one wheelhouse for each platform"],
+                )
+        hashes = self._download(sorted(files.values(), key=lambda file: -(file.size or 2**40)))
+        return [
+            need._replace(file=need.file._replace(sha256=hashes[need.file.filename])) if need.file else need
+            for need in needs
+        ]
+
+    def _choose(self, package: Package, target: Target) -> DistFile | None:
+        location = package.location
+        if package.source == "build" and not (location and location.kind == "wheel"):
+            return None
+        hashes = [value.removeprefix("sha256:") for value in hashes_of(package)]
+        if location:
+            name = file_name(location.url)
+            if location.kind == "wheel" and not name_and_version(name):
+                raise InputError(f"{redact(location.url)} is not named like a wheel", hints=["check the URL"])
+            size = next((file.size for file in package.files if file.url == location.url), None)
+            wheel = DistFile(name, location.url, package.version, hashes[0] if hashes else None, size)
+            return wheel if location.kind == "wheel" else None
+        for file in best_first(package.files or self._client.project(package.name), package.version, target):
+            if not hashes:
+                return file
+            if len(hashes) == 1 and not file.sha256 and len(package.files) == 1:
+                return file._replace(sha256=hashes[0])
+            if (digest := self._client.sha256(file)) in hashes:
+                return file._replace(sha256=digest)
+        raise NetworkError(
+            f"the index has no {package.name} {package.version} for {target.platform} with the locked hash",
+            hints=["run `gpuenv cache refresh`, then lock again"],
+        )
+
+    def _download(self, files: list[DistFile]) -> dict[str, str]:
+        sizes = [file.size for file in files if file.size]
+        total = sum(sizes) if len(sizes) == len(files) else None
+        hashes: dict[str, str] = {}
+        label = f"Downloading {len(files)} file{'s' * (len(files) != 1)} to {self._folder}"
+        queue, stopping = files[::-1], threading.Event()
+
+        def work() -> None:
+            while not stopping.is_set():
+                try:
+                    file = queue.pop()
+                except IndexError:
+                    return
+                try:
+                    destination = self._folder / file.filename
+                    hashes[file.filename] = self._client.download(file.url, destination, file.sha256, advance)
+                except BaseException:
+                    stopping.set()
+                    raise
+
+        with self._client.reporter.progress(label, total) as advance:
+            workers = [self._client.submit(work) for _ in range(min(PARALLEL_DOWNLOADS, len(files)))]
+            try:
+                errors = [worker.exception() for worker in workers]
+            finally:
+                stopping.set()
+        for error in filter(None, errors):
+            raise error
+        return hashes
+
+    def installable(self, need: _Need) -> DistFile | None:
+        """The file in the folder that pip will install; None for a companion that nobody has built."""
+        package, target, file = need
+        if package.source == "build":
+            return self._add_compiled(package, target)
+        if file and file.is_wheel:
+            return file
+        if file:
+            location = Location("sdist", (self._folder / file.filename).as_uri(), sha256=file.sha256)
+        else:
+            assert package.location
+            location = pin_location(package.location, self._client)
+        source = source_names(replace(package, location=location))[0]
+        if location.editable:
+            self._add_build_tools(package, location, target)
+        if earlier := self._built_before(package, source, target):
+            return earlier
+        try:
+            with tempfile.TemporaryDirectory(prefix="gpuenv-wheel-") as work:
+                wheel = build_plain_wheel(package.name, location, target, self._client, Path(work))
+                return self._add(wheel, source, None)
+        except UnfitBuildError as error:
+            if file is None:
+                raise
+            self._client.reporter.warn(
+                f"{error.message}; the wheelhouse has its source and build tools, to be built on the target"
+            )
+            self._add_build_tools(package, location, target)
+            return file
+
+    def _built_before(self, package: Package, source: str, target: Target) -> DistFile | None:
+        for file in best_first(list_folder(self._folder).get(package.name, ()), package.version, target):
+            entry = self.record.get(file.filename)
+            current = entry and entry.source == source and (source or file.filename in self._built_now)
+            if entry and current and self._client.sha256(file) == entry.sha256:
+                return file._replace(sha256=entry.sha256)
+        return None
+
+    def _add_build_tools(self, package: Package, location: Location, target: Target) -> None:
+        self.fetch(
+            (tool, target) for tool in build_requirements(package.name, location, target, self._client)
+        )
+
+    def _add_compiled(self, package: Package, target: Target) -> DistFile | None:
+        wheels = [
+            DistFile(path.name, path.absolute().as_uri(), identity[1])
+            for identity, path in self._compiled
+            if identity and identity[0] == package.name
+        ]
+        for wheel in best_first(wheels, "", target):
+            return self._add(local_path(wheel.url), source_names(package)[0], torch_of(self._plan, package))
+        self._client.reporter.warn(
+            f"the wheelhouse has no wheel of {package.name} for {target.platform}: "
+            f"it must be compiled, so fill the wheelhouse on a {target.platform} machine"
+        )
+        return None
+
+    def _add(self, wheel: Path, source: str, torch: str | None) -> DistFile:
+        identity = name_and_version(wheel.name)
+        if identity is None:
+            raise ToolError(f"the build made {wheel.name}, which is not a valid name for a wheel")
+        digest = self._client.download(wheel.absolute().as_uri(), self._folder / wheel.name)
+        self.record[wheel.name] = BuiltWheel(digest, source, torch)
+        self._built_now.add(wheel.name)
+        return DistFile(wheel.name, (self._folder / wheel.name).as_uri(), identity[1], digest)
+
+
+def _requirements(pins: list[tuple[_Need, DistFile | None]], held: Listing) -> str:
+    platforms = {need.target.platform for need, _ in pins}
+    by_pin: dict[str, list[tuple[_Need, DistFile | None]]] = {}
+    for need, file in sorted(pins, key=lambda pin: pin[0].package.name):
+        package, version = need.package, file.version if file else need.package.version
+        text = pin_text(replace(package, version=version, location=None, marker=None)).removesuffix("==")
+        # `==2.7.1` would prefer a 2.7.1+cu118 that another lock or platform put here.
+        if file and any(other.version.startswith(f"{version}+") for other in held.get(package.name, ())):
+            text = text.replace("==", "===")
+        by_pin.setdefault(text, []).append((need, file))
+    hashed = all(file for _, file in pins)  # pip refuses a file in which only some lines have hashes
+    lines = [_FIRST_LINE, "--no-index", "--find-links .", ""]
+    for text, found in by_pin.items():
+        markers = sorted(platform_marker(need.target.platform) for need, _ in found)
+        marker = f" ; {' or '.join(markers)}" if len(markers) < len(platforms) else ""
+        hashes = sorted({f"--hash=sha256:{file.sha256}" for _, file in found if file and hashed})
+        lines.append(" \\\n    ".join([text + marker, *hashes]))
+    return "\n".join(lines) + "\n"

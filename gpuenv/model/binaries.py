@@ -1,0 +1,105 @@
+"""What a binary holds."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from gpuenv.base.errors import InputError
+from gpuenv.compat import GpuCode, Runs
+
+TorchAbi = Literal["cxx", "stable"]
+
+
+class DamagedFileError(InputError):
+    """A library or wheel is cut short, corrupt, of another kind, or past a limit."""
+
+
+class NotABinaryError(DamagedFileError):
+    """A file of another kind, such as a linker script that is named like a library."""
+
+
+class Unit(NamedTuple):
+    """The translation units of a library that were compiled to the same forms."""
+
+    code: GpuCode
+    copies: int = 1
+    """How many there are."""
+    has_kernels: bool = True
+    """Whether any of them holds a kernel. The others are never launched, so they cannot fail."""
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it has neither SASS nor PTX, so that nothing can be said of it."""
+        return not (self.code.sass or self.code.ptx)
+
+
+@dataclass(frozen=True)
+class Library:
+    """One shared library, extension module, program or file of GPU code."""
+
+    path: str
+    """As given for a file; the name inside the archive for a member of a wheel."""
+    units: tuple[Unit, ...] = ()
+    """In the order in which they were linked."""
+    needed: tuple[str, ...] = ()
+    soname: str | None = None
+    rpath: tuple[str, ...] = ()
+    runpath: tuple[str, ...] = ()
+    versions: frozenset[str] = frozenset()
+    """The symbol versions that it asks for, such as `GLIBC_2.28` and `GLIBCXX_3.4.29`."""
+    torch_abi: TorchAbi | None = None
+    """`cxx`: it imports torch's C++ symbols, so it fits one release. `stable`: only the C interface."""
+    cxx11_abi: bool | None = None
+    """Whether the strings that it passes to torch are libstdc++'s C++11 kind; None where nothing shows it."""
+    cpu: str | None = None
+    """`x86_64` or `aarch64`; None for any other."""
+    executable_stack: bool = False
+
+    @property
+    def filename(self) -> str:
+        return self.path.replace("\\", "/").rpartition("/")[2]
+
+    @property
+    def glibc(self) -> tuple[int, int] | None:
+        """The newest glibc whose symbols it asks for."""
+        matches = (re.match(r"GLIBC_(\d{1,3})\.(\d{1,3})", name) for name in self.versions)
+        return max(((int(match[1]), int(match[2])) for match in matches if match), default=None)
+
+    @property
+    def kernels(self) -> list[Unit]:
+        """The units that can be launched."""
+        return [unit for unit in self.units if unit.has_kernels]
+
+    @property
+    def code(self) -> GpuCode:
+        """Every form that any unit has. For listing only: a verdict must go unit by unit."""
+        codes = [unit.code for unit in self.units]
+        return GpuCode(
+            sass=frozenset(arch for code in codes for arch in code.sass),
+            ptx=frozenset(arch for code in codes for arch in code.ptx),
+            cuda=max((code.cuda for code in codes if code.cuda), default=None),
+            ptx_isa=max((code.ptx_isa for code in codes if code.ptx_isa), default=None),
+        )
+
+
+class Linkage(NamedTuple):
+    """What a wheel's libraries tie it to."""
+
+    cuda_major: int | None = None
+    """From the CUDA libraries that it cannot load without."""
+    torch_abi: TorchAbi | None = None
+    cxx11_abi: bool | None = None
+    unbundled: tuple[str, ...] = ()
+    """The CUDA libraries that it needs and does not carry, by soname. The driver's own are left out."""
+
+
+class Verdict(NamedTuple):
+    runs: Runs
+    reason: str
+    """A clause that starts with the library's file name, where there is one."""
+    library: str | None = None
+    """The path of the library that decided it."""
+    driver_at_fault: bool = False
+    """Whether the code would run on this GPU under a newer driver."""

@@ -1,0 +1,65 @@
+"""Many machines, seen as a few kinds."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.text import listing
+from gpuenv.model.target import Gpu, Machine, Target
+
+
+def group_machines(machines: Iterable[Machine]) -> list[list[Machine]]:
+    """Machines with the same kinds of GPU, driver, platform and glibc together, in their first order."""
+    groups: dict[object, list[Machine]] = {}
+    # The nodes of one kind share their objects, so nearly all are placed without hashing a GPU.
+    placed: dict[object, list[Machine]] = {}
+    for machine in machines:
+        rest = (machine.platform, machine.glibc, machine.other_gpus)
+        shared = (id(machine.gpus), id(machine.driver), rest)
+        if (group := placed.get(shared)) is None:
+            group = placed[shared] = groups.setdefault((frozenset(machine.gpus), machine.driver, rest), [])
+        group.append(machine)
+    return list(groups.values())
+
+
+def describe_names(names: Sequence[str]) -> str:
+    return listing(names if len(names) <= 3 else [*names[:2], f"{len(names) - 2:,} more"])
+
+
+def describe_group(machines: Sequence[Machine]) -> str:
+    """`node01`, `node01 and node02`, or `node01, node02 and 38 more`."""
+    return describe_names([machine.name for machine in machines])
+
+
+def describe_gpus(gpus: Iterable[Gpu]) -> list[str]:
+    """Each kind once, as in `4 x Tesla P40 (6.1)`."""
+    return [f"{count} x {gpu}" if count > 1 else str(gpu) for gpu, count in Counter(list(gpus)).items()]
+
+
+def variant_for(family: str) -> str:
+    return "rocmX.Y" if family == "rocm" else family
+
+
+def other_vendor_notes(machines: Iterable[Machine]) -> list[str]:
+    """A warning for each AMD or Intel GPU in a machine that has no NVIDIA one."""
+    owners: dict[tuple[str, str], list[str]] = {}
+    for machine in machines:
+        for gpu in () if machine.gpus else dict.fromkeys(machine.other_gpus):
+            owners.setdefault(gpu, []).append(machine.name)
+    return [
+        f"{name} on {describe_names(names)} is not an NVIDIA GPU: "
+        f"no CUDA or CPU build uses it, only `--variant {variant_for(family)}`"
+        for (name, family), names in owners.items()
+    ]
+
+
+def require_gpu_choice(target: Target, variant: str | None) -> None:
+    """On a login node the CPU build is rarely what was meant, so it is not locked or installed unasked."""
+    if variant is None and not target.gpus and any(machine.login_node for machine in target.machines):
+        raise InputError(
+            "this looks like a cluster's login node: it has no GPU, but its jobs may have",
+            hints=[
+                "name the GPUs that the jobs run on, as in `--gpu A100 --driver 535`, or ask with `--slurm`",
+                "for the CPU build, add `--variant cpu`",
+            ],
+        )

@@ -1,0 +1,107 @@
+"""The resolver's answer."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from gpuenv.compat import Runs
+from gpuenv.model.links import DistFile
+from gpuenv.model.request import Location
+from gpuenv.model.target import Device, Gpu, Target
+
+Evidence = Literal["measured", "table", "none"]
+
+
+@dataclass(frozen=True)
+class Package:
+    name: str
+    """The normalized name of the distribution: `spconv-cu126`, not `spconv`."""
+    version: str
+    """The file's own, so PyPI's builds have no `+cu` tag. Empty for a source tree that states none."""
+    source: Literal["wheel", "build", "bundled"] = "wheel"
+    """`build`: gpuenv compiles `location` against torch. `bundled`: part of torch, so nothing to install."""
+    evidence: Evidence = "none"
+    in_stack: bool = False
+    """Whether gpuenv chose it for the GPUs, as opposed to an ordinary dependency."""
+    location: Location | None = None
+    """Set when `name==version` on the user's index would not find it: then it is pinned by URL or path."""
+    hashes: tuple[str, ...] = ()
+    """`sha256:...` of each acceptable file. Filled for a lock or an install, not for `resolve`."""
+    files: tuple[DistFile, ...] = ()
+    """The files that suit the target, best first, where they were looked up."""
+    marker: str | None = None
+    """Set only in a plan for several platforms."""
+    required_by: tuple[str, ...] = ()
+    requested: bool = False
+    reason: str = ""
+    """Why this version and build, for packages in the stack."""
+    companion: str | None = None
+    """The name of its entry in the companions' data."""
+    extras: tuple[str, ...] = ()
+    """The extras that anything in the plan asks of it."""
+    runs: Mapping[Device, Runs] = field(default_factory=dict, compare=False)
+    """How its GPU code runs on each of the target's devices; empty where it has none."""
+
+
+class GpuVerdict(NamedTuple):
+    gpu: Gpu
+    runs: Runs
+
+    def to_json(self) -> dict[str, Any]:
+        capability = self.gpu.capability
+        return {"name": self.gpu.name, "capability": capability and str(capability), "runs": self.runs.value}
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A stack that runs on `target`, with every package that it needs."""
+
+    target: Target
+    variant: str | None
+    """`cu126`, `cpu`...; None where nothing asked for involves torch."""
+    packages: tuple[Package, ...]
+    gpus: tuple[GpuVerdict, ...] = ()
+    oldest_driver: str | None = None
+    """The oldest driver that runs this stack on these GPUs; None for a build that uses no NVIDIA driver."""
+    warnings: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
+    """Reasons and advice that are not warnings."""
+    torch_reminder: str | None = None
+    """The one of `warnings` that says to add torch, which is of no use where torch is installed already."""
+
+    def package(self, name: str) -> Package | None:
+        return next((package for package in self.packages if package.name == name), None)
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "variant": self.variant,
+            "python": str(self.target.python),
+            "oldest_driver": self.oldest_driver,
+            "packages": [
+                {"name": p.name, "version": p.version, "source": p.source, "evidence": p.evidence}
+                | ({"marker": p.marker} if p.marker else {})
+                | ({"reason": p.reason} if p.reason else {})
+                for p in self.packages
+            ],
+            "gpus": [verdict.to_json() for verdict in self.gpus],
+            "warnings": list(self.warnings),
+            "notes": list(self.notes),
+        }
+
+
+class Problem(NamedTuple):
+    """Something that `doctor`, `explain` or `check` found."""
+
+    code: str
+    package: str | None
+    message: str
+    fix: str
+    gpus: tuple[Gpu, ...] = ()
+    """Those that the package's code was found not to run on."""
+    outside: bool = False
+    """Whether the packages are sound, and the cause is in the system or the shell around them."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {"code": self.code, "package": self.package, "message": self.message, "fix": self.fix}

@@ -1,0 +1,1 @@
+"""HTTP: requests, range requests and downloads."""

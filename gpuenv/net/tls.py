@@ -1,0 +1,78 @@
+"""Which servers are trusted, and the TLS settings that all connections share."""
+
+import atexit
+import os
+import re
+import ssl
+import threading
+from contextlib import suppress
+
+import certifi
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.tasks import Once
+from gpuenv.base.urls import origin
+from gpuenv.settings.credentials import authority_files
+from gpuenv.settings.model import Sources
+
+# At exit OpenSSL frees its locks, and a thread that is still reading certificates would crash the program.
+_LOADING = threading.Lock()
+atexit.register(_LOADING.acquire, timeout=10)
+
+
+class Contexts:
+    def __init__(self, sources: Sources) -> None:
+        self._sources = sources
+        self._once = Once()
+
+    def for_url(self, url: str) -> ssl.SSLContext:
+        checked = not is_trusted(url, self._sources)
+        return self._once(checked, self._load, checked)
+
+    def _load(self, checked: bool) -> ssl.SSLContext:
+        with _LOADING:
+            return _tls_context(self._sources, checked)
+
+
+def is_trusted(url: str, sources: Sources) -> bool:
+    _, host, port = origin(url)
+    names = {name.lower().rpartition("://")[2].rstrip("/") for name in sources.trusted_hosts}
+    return bool(names & {"*", host, f"{host}:{port}", f"[{host}]", f"[{host}]:{port}"})
+
+
+def _tls_context(sources: Sources, checked: bool) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    loading = sources.cert
+    try:
+        if not checked:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        elif sources.cert and os.path.isdir(sources.cert):
+            _load_folder(context, sources.cert)
+        elif sources.cert:
+            for path in authority_files(sources.cert):
+                context.load_verify_locations(path)
+        else:
+            context.load_default_certs()
+            context.load_verify_locations(certifi.where())
+            for folder in filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep)):
+                _load_folder(context, folder)
+        if loading := sources.client_cert:
+            context.load_cert_chain(loading, password="")
+    except OSError as error:
+        raise InputError(
+            f"cannot load the certificate {loading}: {error.strerror}",
+            hints=["name a PEM file in `cert` or `client-cert`, PIP_CERT or SSL_CERT_FILE"],
+        ) from error
+    return context
+
+
+def _load_folder(context: ssl.SSLContext, folder: str) -> None:
+    """OpenSSL finds only the files that are named by their hash, where uv reads any."""
+    context.load_verify_locations(capath=folder)
+    with suppress(OSError):
+        names = os.listdir(folder)
+        if not any(re.fullmatch(r"[0-9a-f]{8}\.\d+", name) for name in names):
+            for name in names:
+                with suppress(OSError):
+                    context.load_verify_locations(os.path.join(folder, name))

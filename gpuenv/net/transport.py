@@ -1,0 +1,304 @@
+"""HTTP as gpuenv needs it: redirects, retries, deadlines, and a count of the traffic."""
+
+from __future__ import annotations
+
+import os
+import re
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from urllib.parse import urljoin
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.reporting import Reporter
+from gpuenv.base.tasks import Once, submit
+from gpuenv.base.text import redact
+from gpuenv.base.urls import origin
+from gpuenv.net import faults
+from gpuenv.net.faults import FetchError, TimedOutError, TransientError, UnreachableError, size_text
+from gpuenv.settings.credentials import Credentials
+from gpuenv.settings.model import Sources
+
+if TYPE_CHECKING:
+    from urllib3 import BaseHTTPResponse
+
+    from gpuenv.net.connections import Connections
+
+T = TypeVar("T")
+
+MAX_PARALLEL_REQUESTS = 24
+MAX_REDIRECTS = 10
+MAX_RETRY_AFTER = 60
+QUICK_SECONDS = 3
+QUICK_ANSWER_FACTOR = 3
+"""A host that accepts the connection gets longer: a mirror may have to fetch or build the page first."""
+FIRST_BACKOFF = 0.1
+SLOWEST_BYTES_PER_SECOND = 2000
+_QUICK_VARIABLE = "GPUENV_QUICK_TIMEOUT"
+_CHUNK = 2**16
+_SKIPPED_BYTES = 4096
+
+
+@dataclass
+class Traffic:
+    requests: int = 0
+    bytes: int = 0
+
+
+class Reply(NamedTuple):
+    """A whole answer."""
+
+    url: str
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    has_known_end: bool
+
+
+class Response:
+    """An answer whose body is still to come. `url` is where the redirects ended."""
+
+    def __init__(self, url: str, raw: BaseHTTPResponse, timeout: float) -> None:
+        self.url = url
+        self.status = raw.status
+        self.headers: Mapping[str, str] = raw.headers
+        length = raw.headers.get("Content-Length", "")
+        self.length = int(length) if length.isdecimal() and len(length) < 20 else None
+        self.has_known_end = (
+            self.length is not None or "chunked" in raw.headers.get("Transfer-Encoding", "").lower()
+        )
+        """False where the body ends with the connection, so that a cut looks like the end."""
+        self.raw = raw
+        self._timeout = timeout
+        self._reading: Future[bytes] | None = None
+
+    def chunks(self, *, decode: bool = False) -> Iterator[bytes]:
+        from gpuenv.net.connections import FAULTS, translate
+
+        try:
+            while chunk := self.raw.read1(_CHUNK, decode_content=decode):
+                yield chunk
+        except FAULTS as error:
+            raise translate(self.url, error, self._timeout) from error
+
+    def read(self, limit: int) -> bytes:
+        """The body, decompressed, unless it passes `limit` or merely trickles in."""
+        started = time.monotonic()
+        self._reading = pending = submit(self._read, limit)
+        # A single read can last for ever, on a server that drips bytes which decode to nothing.
+        while not pending.done():
+            left = started + self._timeout + self.raw.tell() / SLOWEST_BYTES_PER_SECOND - time.monotonic()
+            if left <= 0:
+                raise TimedOutError(
+                    self.url, f"no answer within {self._timeout:g} s, or it arrives too slowly"
+                )
+            wait([pending], left)
+        return pending.result()
+
+    def _read(self, limit: int) -> bytes:
+        too_large = faults.too_large_error(self.url, limit)
+        if (self.length or 0) > limit:
+            raise too_large
+        body = bytearray()
+        for chunk in self.chunks(decode=True):
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+        return bytes(body)
+
+    def close(self) -> None:
+        """Give the connection back; one whose body was left half-read, or is long, is dropped instead."""
+        if self._reading and not self._reading.done():
+            with suppress(OSError, RuntimeError, ValueError):
+                self.raw.shutdown()  # closing would wait for the thread that reads
+        elif self.raw.tell() == 0 and self.length is not None and self.length <= _SKIPPED_BYTES:
+            with suppress(FetchError):
+                next(self.chunks(), None)
+        self.raw.close()
+        self.raw.release_conn()
+
+
+class Transport:
+    def __init__(self, sources: Sources, reporter: Reporter) -> None:
+        self.sources = sources
+        self.reporter = reporter
+        self.credentials = Credentials(sources)
+        self.traffic = Traffic()
+        self.doubts: list[str] = []
+        self.without_suffix_ranges: set[tuple[str, str, int]] = set()
+        self.is_ready: Future[None] = Future()
+        """Done once the HTTP library is loaded."""
+        self._quick_seconds = _quick_seconds()
+        self._once = Once()
+        self._counting = threading.Lock()
+        self._slots = threading.Semaphore(MAX_PARALLEL_REQUESTS)
+        self._given_up: dict[tuple[str, str, int], FetchError] = {}
+
+    def doubt(self, message: str) -> None:
+        """Warn of a fault that was worked around, and may have changed the answer."""
+        if message not in self.doubts:
+            self.doubts.append(message)
+            self.reporter.warn(message)
+
+    def fetch(
+        self,
+        url: str,
+        headers: Mapping[str, str] | None = None,
+        *,
+        limit: int,
+        quick: bool = False,
+        is_whole: Callable[[bytes], bool] | None = None,
+    ) -> Reply:
+        """The whole answer, whatever its status, after trying again where that may help.
+
+        `is_whole` judges a body whose end the server does not mark.
+        """
+
+        def attempt() -> Reply:
+            with self.request(url, {"Accept-Encoding": "gzip", **(headers or {})}, quick=quick) as response:
+                body = response.read(limit)
+            if is_whole and response.status == 200 and not (response.has_known_end or is_whole(body)):
+                raise faults.CutShortError(url)
+            return Reply(response.url, response.status, response.headers, body, response.has_known_end)
+
+        return self.retrying(url, attempt, quick=quick)
+
+    def retrying(self, url: str, attempt: Callable[[], T], *, quick: bool = False) -> T:
+        """A host that a quick request could not reach is not waited for by the next."""
+        if quick and (earlier := self._given_up.get(origin(url))):
+            raise FetchError(url, earlier.cause, hints=earlier.hints)
+        failures = 0
+        while True:
+            try:
+                return attempt()
+            except TransientError as error:
+                failures += 1
+                if (delay := self._delay(error, failures, quick)) is None:
+                    if quick and isinstance(error, TimedOutError):
+                        error.hints.append(f"on a slow link, allow more seconds with {_QUICK_VARIABLE}=30")
+                    if quick and isinstance(error, TimedOutError | UnreachableError):
+                        self._given_up[origin(url)] = error
+                    raise
+                self._wait(error, delay)
+
+    def pause(self, error: TransientError, failures: int) -> None:
+        """Wait before the next try, or raise `error` if there is to be none."""
+        if (delay := self._delay(error, failures, quick=False)) is None:
+            raise error
+        self._wait(error, delay)
+
+    def _delay(self, error: TransientError, failures: int, quick: bool) -> float | None:
+        allowed = self.sources.retries
+        if isinstance(error, TimedOutError):
+            allowed = min(allowed, 0 if quick else 1)
+        elif quick:
+            allowed = min(allowed, 1 if isinstance(error, UnreachableError) else 2)
+        delay = max(error.retry_after or 0, min(FIRST_BACKOFF * 3.0 ** min(failures - 1, 5), 10))
+        longest = self._quick_seconds * 2 / 3 if quick else MAX_RETRY_AFTER
+        return delay if failures <= allowed and delay <= longest else None
+
+    def _wait(self, error: TransientError, delay: float) -> None:
+        tell = self.reporter.status if delay > 2 else self.reporter.detail
+        tell(f"{error.message}; trying again in {delay:.1f} s")
+        time.sleep(delay)
+
+    @contextmanager
+    def request(self, url: str, headers: Mapping[str, str], *, quick: bool = False) -> Iterator[Response]:
+        """One try, redirects followed. Raises TransientError for a status that is worth another."""
+        if self.sources.offline:
+            raise faults.offline_error(url)
+        address = url
+        for _ in range(MAX_REDIRECTS + 1):
+            with self._exchange(self.credentials.adopt(address), headers, quick) as response:
+                if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
+                    address = self._redirect_target(response)
+                    continue
+                if response.status >= 400:
+                    error = faults.status_error(url, response.status)
+                    if isinstance(error, TransientError):
+                        error.retry_after = _retry_after(response.headers.get("Retry-After", ""))
+                        raise error
+                yield response
+                return
+        raise FetchError(url, f"it redirects more than {MAX_REDIRECTS} times", hints=["check the address"])
+
+    def _redirect_target(self, response: Response) -> str:
+        from gpuenv.net.tls import is_trusted
+
+        try:
+            target = urljoin(response.url, response.headers["Location"])
+            scheme = origin(target)[0]
+        except ValueError:
+            target, scheme = "an invalid address", ""
+        plain_allowed = response.url.startswith("http:") or (scheme and is_trusted(target, self.sources))
+        if scheme == "https" or (scheme == "http" and plain_allowed):
+            return target
+        hints = ["to allow plain HTTP, name that host in `trusted-host`"] if scheme == "http" else []
+        raise FetchError(response.url, f"it redirects to {target}, which is not safe to follow", hints=hints)
+
+    @contextmanager
+    def _exchange(self, url: str, headers: Mapping[str, str], quick: bool) -> Iterator[Response]:
+        connections = self._once("connections", self._connect, url)
+        timeout = self._quick_seconds * QUICK_ANSWER_FACTOR if quick else self.sources.timeout
+        arguments = url, headers, self.credentials.login(url), timeout
+        started = time.monotonic()
+        with self._counting:
+            self.traffic.requests += 1
+        # A name lookup, a host with many addresses or dripping headers can outlast any socket's time-out.
+        with nullcontext() if quick else self._slots:
+            asked = threading.Event()
+            pending = submit(connections.get, *arguments, asked)
+            pending.add_done_callback(lambda _: asked.set())
+            if not asked.wait(self._quick_seconds if quick else None):
+                raise TimedOutError(url, f"no connection within {self._quick_seconds:g} s")
+            if not wait([pending], timeout + 1).done:
+                raise TimedOutError(url, f"no answer within {timeout:g} s")
+            response = Response(url, pending.result(), timeout)
+        try:
+            yield response
+        finally:
+            response.close()
+            self._record(response, headers.get("Range"), time.monotonic() - started)
+
+    def _connect(self, first_url: str) -> Connections:
+        from gpuenv.net.tls import Contexts
+
+        # OpenSSL reads the authorities on another core, in about the time that requests takes to import.
+        contexts = Contexts(self.sources)
+        secure = [url for url in (first_url, self.sources.index_url or "") if url.startswith("https:")]
+        loading = [submit(contexts.for_url, url) for url in secure[:1]]
+        from gpuenv.net.connections import Connections
+
+        wait(loading)
+        self.is_ready.set_result(None)
+        return Connections(self.sources, contexts)
+
+    def _record(self, response: Response, span: str | None, seconds: float) -> None:
+        address = " ".join(filter(None, (redact(response.url.partition("?")[0]), span)))
+        with self._counting:  # this also keeps the threads' lines apart
+            self.traffic.bytes += response.raw.tell()
+            this = f"{response.status}, {size_text(response.raw.tell())} in {seconds * 1000:.0f} ms"
+            total = f"requests so far: {self.traffic.requests}, {size_text(self.traffic.bytes)}"
+            self.reporter.detail(f"GET {address}: {this} ({total})")
+
+
+def _quick_seconds() -> float:
+    text = os.environ.get(_QUICK_VARIABLE, "").strip() or str(QUICK_SECONDS)
+    if not re.fullmatch(r"\d{1,5}(\.\d+)?", text) or float(text) == 0:
+        raise InputError(f"{_QUICK_VARIABLE} is `{text}`", hints=["give a number of seconds, such as 30"])
+    return float(text)
+
+
+def _retry_after(header: str) -> float | None:
+    if header.strip().isdecimal():
+        return float(header)
+    from email.utils import parsedate_to_datetime
+
+    try:
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    except (TypeError, ValueError, OverflowError):
+        return None

@@ -1,0 +1,88 @@
+"""Building what a user names on the command line."""
+
+import os
+import re
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+from gpuenv.base.errors import InputError, ToolError
+from gpuenv.base.store import work_folder
+from gpuenv.builder.core import Built, build
+from gpuenv.builder.torch_build import find_torch
+from gpuenv.compat import Support, runtime_support
+from gpuenv.environment.discovery import Environment
+from gpuenv.formats.read.inputs import parse_wish
+from gpuenv.index.client import IndexClient
+from gpuenv.model.plan import Package
+from gpuenv.model.request import Request, Wish
+from gpuenv.model.target import Target
+from gpuenv.sources.fetch import describe_source
+
+_PLAIN_REPOSITORY = re.compile(
+    r"\w+://\S+\.git(@[^#\s]+)?(#\S*)?|https://(github|gitlab)\.com/[^/\s]+/[^/\s]+/?"
+)
+
+
+def read_wish(text: str) -> Wish:
+    """Like a requirement, but a folder needs no `./`, and a repository no `git+`."""
+    if any(os.path.isfile(os.path.join(text, name)) for name in ("setup.py", "pyproject.toml")):
+        text = os.path.abspath(text)
+    elif _PLAIN_REPOSITORY.fullmatch(text):
+        text = f"git+{text}"
+    return parse_wish(text)
+
+
+def name_of(wish: Wish, client: IndexClient) -> str | None:
+    return wish.name or (describe_source(wish.location, client).name if wish.location else None)
+
+
+def _deliver(wheel: Path, folder: Path) -> None:
+    """By way of a work folder, so that the next build removes the half of a copy that a kill leaves."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with work_folder(folder) as work:
+            shutil.copyfile(wheel, work / "wheel")
+            (work / "wheel").replace(folder / wheel.name)
+    except OSError as error:
+        raise ToolError(
+            f"cannot write {folder / wheel.name}: {error.strerror}",
+            hints=["check the free space and the permissions there"],
+        ) from error
+
+
+def build_into(folder: Path, wish: Wish, env: Environment, target: Target, client: IndexClient) -> Built:
+    """Build, and copy the wheel into `folder`."""
+    if target.python[:2] != env.python[:2]:
+        raise InputError(
+            f"the wheel would be for Python {env.python}, like {env.executable}, and not for {target.python}",
+            hints=["leave out `--python-version`, and name the environment with `--python PATH`"],
+        )
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
+    if not (existing.is_dir() and os.access(existing, os.W_OK)):
+        raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
+    from gpuenv.resolver.restrictions import allowed
+
+    torch, constraints = find_torch(env), client.sources.restrictions.constraints
+    if wish.location:
+        package = Package(
+            name_of(wish, client) or "", "", "build", location=wish.location, hashes=wish.hashes
+        )
+    else:
+        from gpuenv.resolver.sources import source_package
+
+        limits = (limit.specifier for limit in constraints if limit.name == wish.name and not limit.marker)
+        specifier = ",".join(filter(None, [wish.specifier, *limits]))
+        package = source_package(wish._replace(specifier=specifier), torch.version, client)
+    request = Request((wish,), constraints)
+    (package,) = allowed([replace(package, requested=True)], target.on(target.platforms[0]), client, request)
+    stated = (machine.driver for machine in target.machines if "driver" not in machine.assumed)
+    for driver in stated:
+        if driver and torch.cuda and runtime_support(driver, torch.cuda) is Support.NONE:
+            client.reporter.warn(
+                f"torch {torch.version} cannot run on {driver}, so neither can this wheel; "
+                "`gpuenv install` chooses a torch that does"
+            )
+    built = build(package, env, target, client)
+    _deliver(built.wheel, folder)
+    return built._replace(wheel=folder.absolute() / built.wheel.name)

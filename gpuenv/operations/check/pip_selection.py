@@ -1,0 +1,282 @@
+"""What pip would really install from a file that gpuenv did not write."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from functools import reduce
+
+from packaging.markers import Marker
+from packaging.specifiers import SpecifierSet
+
+from gpuenv.base.text import listing
+from gpuenv.compat import CudaVersion
+from gpuenv.data.companions import admits, load_companions
+from gpuenv.data.known_issues import Effect, Setting, has_issues, judge
+from gpuenv.formats.gpu_urls import torch_url, variant_in
+from gpuenv.formats.read.collector import Reading
+from gpuenv.index.builds import FAMILY, Build
+from gpuenv.index.client import IndexClient
+from gpuenv.model.plan import Package, Problem
+from gpuenv.model.request import Location, Wish
+from gpuenv.model.requirements import exact_version
+from gpuenv.model.target import Platform, Target
+from gpuenv.model.variants import is_variant, public_version, variant_in_label
+from gpuenv.operations.check.pip_candidates import GPU_RUNTIME, PipView, Release
+
+_MOST_NAMES_SHOWN = 7
+_TODAY = (
+    "the newest that the file allows today; a new release, or a limit deeper in the dependencies, "
+    "changes that"
+)
+_LOCK_IT = "let gpuenv choose: gpuenv lock -r FILE -o requirements.lock"
+
+
+class PipChoice:
+    """For a target on one platform: `packages`, and the `problems` and `warnings` met on the way."""
+
+    def __init__(self, reading: Reading, target: Target, client: IndexClient) -> None:
+        self._reading, self._target, self._client = reading, target, client
+        self._view, self._companions = PipView(reading, target, client), load_companions()
+        self.problems: list[Problem] = []
+        self.warnings: list[str] = []
+        self.guesses: list[Problem] = []
+        """One for each member of the torch family whose version had to be worked out."""
+        self._unchecked: dict[str, list[str]] = defaultdict(list)
+        self._wishes = self._by_name(w for w in reading.requirements if w.name not in reading.kept_from_uv)
+        for name in reading.preferred.keys() - reading.kept_from_uv:  # gpuenv's pins in a pyproject.toml
+            located = [wish for wish in self._wishes[name] if wish.location]
+            self._wishes[name] = located or [Wish(name, f"=={reading.preferred[name]}")]
+        self._limits = self._by_name(reading.constraints)
+        others = [name for name in sorted(self._wishes) if name != "torch"]
+        lookups = {
+            name: client.submit(self._view.release, name, self._specifier(name), self._extras(name))
+            for name in others
+            if not self._location(name)
+        }
+        self._releases = {name: lookup.result() for name, lookup in lookups.items()}
+        torch = self._torch()
+        self.packages = list(filter(None, [torch, *(self._package(name, torch) for name in others)]))
+        self._compare_pages(torch)
+        if not reading.from_conda:
+            self._add_those_with_issues(torch)
+        for reason, names in (entry for entry in self._unchecked.items() if entry[1]):
+            rest = [f"{len(names) - _MOST_NAMES_SHOWN} more"] if len(names) > _MOST_NAMES_SHOWN else []
+            self.warnings.append(f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}")
+
+    def _by_name(self, wishes: Iterable[Wish]) -> dict[str, list[Wish]]:
+        named: dict[str, list[Wish]] = defaultdict(list)
+        for wish in wishes:
+            if wish.marker and not Marker(wish.marker).evaluate(self._view.environment):
+                continue
+            if wish.name is None:
+                self._unchecked["built from source"].append(str(wish))
+            else:
+                named[wish.name].append(wish)
+        return named
+
+    def _all(self, name: str) -> list[Wish]:
+        return [*self._wishes.get(name, ()), *self._limits.get(name, ())]
+
+    def _specifier(self, name: str) -> SpecifierSet:
+        return SpecifierSet(",".join(wish.specifier for wish in self._all(name) if wish.specifier))
+
+    def _extras(self, name: str) -> list[str]:
+        return [extra for wish in self._wishes[name] for extra in wish.extras]
+
+    def _pin(self, name: str) -> str | None:
+        """Of `2.1.0` and `2.1.0+cu118`, the one with the tag."""
+        pins = (pin for pin in map(exact_version, self._all(name)) if pin and public_version(pin))
+        return max(pins, key=len, default=None)
+
+    def _location(self, name: str) -> Location | None:
+        url = self._reading.build_urls.get(name)
+        if url and not torch_url(url, self._reading.sources):
+            return Location("wheel", url)
+        return next((wish.location for wish in self._all(name) if wish.location), None)
+
+    def _torch(self) -> Package | None:
+        wanted = {
+            name: release.torch for name, release in self._releases.items() if release.torch is not None
+        }
+        if not wanted and "torch" not in self._wishes:
+            return None
+        # pip goes back to an older release of an unpinned package, so that one yields to any other limit.
+        firm = {name: limit for name, limit in wanted.items() if self._pin(name)}
+        if pin := self._pin("torch"):
+            for name in (n for n, limit in firm.items() if n not in FAMILY and not admits(str(limit), pin)):
+                message = f"{name} {self._pin(name)} needs torch{firm[name]}, and the file pins {pin}"
+                self.problems.append(Problem("torch-mismatch", name, message, f"{_LOCK_IT} --relax"))
+            return self._package("torch", None)
+        for limits in (wanted, firm):
+            allowed = SpecifierSet(
+                ",".join(filter(None, map(str, [self._specifier("torch"), *limits.values()])))
+            )
+            if self._view.candidates("torch", allowed, yanked=False):
+                break
+        return (
+            self._package("torch", None) if self._location("torch") else self._newest("torch", allowed, None)
+        )
+
+    def _package(self, name: str, torch: Package | None) -> Package | None:
+        pin, location = self._pin(name), self._location(name)
+        if pin and not location and not admits(str(self._specifier(name)), pin):
+            message = f"no version of {name} satisfies all of {self._specifier(name)}"
+            self.problems.append(Problem("conflict", name, message, "keep one of those requirements"))
+            return None
+        if name in FAMILY and not location:
+            return self._pinned(name, pin) if pin else self._newest(name, self._specifier(name), torch)
+        companion, release = self._companions.find(name), self._releases.get(name)
+        links_to_torch = bool(release and release.compiled and release.torch is not None)
+        if not (pin or location):
+            if companion or links_to_torch:
+                message = f"{name} is built for one torch and CUDA, and without a pin it cannot be checked"
+                self.problems.append(Problem("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
+            else:
+                self._unchecked["not pinned"].append(name)
+            return None
+        if not companion and location and location.kind != "wheel":
+            self._unchecked["built from source"].append(name)
+        elif not companion and release and not release.installable and self._has_no_other_home(release):
+            message = f"{name} {pin} has no file for Python {self._target.python} on {self._target.platform}"
+            self.problems.append(
+                Problem("no-wheel", name, message, "pin a version that has one, or add a marker")
+            )
+        elif not companion and release and not release.installable:
+            self._unchecked["no file for this Python and platform was found"].append(f"{name}=={pin}")
+        if companion and pin and torch:
+            self._compare_tags(name, pin, torch)
+        # `in_stack` has a package that the data does not list judged like a companion.
+        unlisted = links_to_torch and not companion
+        location = location or self._index_file(name, pin)
+        return Package(
+            name,
+            pin or "",
+            in_stack=unlisted,
+            location=location,
+            companion=companion.name if companion else None,
+        )
+
+    def _has_no_other_home(self, release: Release) -> bool:
+        """A name that the indexes lack may be private; conda and unread pages have files of their own."""
+        reading = self._reading
+        return release.listed and not (reading.from_conda or reading.torch_urls or reading.companion_pages)
+
+    def _add_those_with_issues(self, torch: Package | None) -> None:
+        """Add the releases that pip would take of the unpinned packages that a known issue involves."""
+        for name in list(self._unchecked["not pinned"]):
+            if has_issues(name, self._releases[name].version or ""):
+                self._add_unpinned(name)
+        limited = {"numpy"} if torch else set()
+        for package in self.packages:
+            version = public_version(package.version)
+            for issue in judge(package.name, version, Setting(self._target.platform)) if version else ():
+                if (
+                    issue.needs
+                    and issue.effect is Effect.FAILS
+                    and not self._companions.find(issue.needs.name)
+                ):
+                    limited.add(issue.needs.name)
+        for name in sorted(limited):
+            self._add_unpinned(name)
+
+    def _add_unpinned(self, name: str) -> None:
+        limits = [r.requires[name] for r in self._releases.values() if name in r.requires]
+        if self._pin(name) or self._location(name) or not (limits or self._wishes.get(name)):
+            return
+        allowed = reduce(SpecifierSet.__and__, limits, self._specifier(name))
+        if version := self._view.release(name, allowed).version:
+            self.packages.append(Package(name, version))
+            self._unchecked["not pinned"] = [n for n in self._unchecked["not pinned"] if n != name]
+            self.warnings.append(f"{name} is not pinned: checked {version}, {_TODAY}")
+
+    def _compare_runtime(self, build: Build) -> None:
+        """pip refuses a file whose `nvidia-*` or triton pins were frozen beside another build of torch."""
+        if not build.listed:  # its metadata may be another build's
+            return
+        for name, limit in self._view.declared(build).items():
+            if name.startswith(GPU_RUNTIME) and (pin := self._pin(name)) and not admits(str(limit), pin):
+                message = f"{build.name} {build.label} needs {name}{limit}, and the file pins {pin}"
+                self.problems.append(Problem("conflict", name, message, f"remove that pin, or {_LOCK_IT}"))
+
+    def _pinned(self, name: str, pin: str) -> Package | None:
+        reading = self._reading
+        if builds := self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True):
+            self._compare_runtime(builds[0])
+            return self._of(builds[0])
+        release, _, tag = pin.partition("+")
+        tag = tag or (reading.file_variant if reading.torch_index_alone else None) or ""
+        existing = [
+            build for build in self._view.all_builds(name) if build.version == public_version(release)
+        ]
+        variants = sorted({build.variant for build in existing if build.variant})
+        if variants and is_variant(tag) and tag not in variants:
+            message = (
+                f"there is no {tag} build of {name} {release} for this Python; there are {listing(variants)}"
+            )
+            self.problems.append(Problem("no-wheel", name, message, _LOCK_IT))
+            return None
+        if existing and tag and not reading.preferred:
+            self.warnings.append(f"pip finds {name}=={pin} only if it is also given the index that has it")
+        return Package(name, f"{release}+{tag}" if tag else release)
+
+    def _newest(self, name: str, allowed: SpecifierSet, torch: Package | None) -> Package | None:
+        builds = self._view.candidates(name, allowed, yanked=False)
+        version = torch and torch.version
+        build = next(
+            (b for b in builds if not version or admits(str(self._view.declared_torch(b)), version)), None
+        )
+        if build is None:
+            message = (
+                f"no wheel of {name}{allowed} fits Python {self._target.python} and the rest of the file"
+            )
+            self.problems.append(Problem("no-wheel", name, message, _LOCK_IT))
+            return None
+        package = self._of(build)
+        message = f"{name} is not pinned: checked {package.version}, {_TODAY}"
+        self.guesses.append(Problem("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
+        return package
+
+    def _of(self, build: Build) -> Package:
+        """A few files on PyTorch's index lack the tag that tells them from PyPI's."""
+        lacks_tag = not build.on_pypi and build.variant and "+" not in build.label
+        if lacks_tag and self._target.platform is not Platform.MACOS_ARM64:
+            return Package(build.name, f"{build.label}+{build.variant}")
+        return Package(build.name, build.label)
+
+    def _index_file(self, name: str, pin: str | None) -> Location | None:
+        """PyTorch's index has its own builds of xformers and the like, under PyPI's file names."""
+        companion, reading = self._companions.find(name), self._reading
+        if not (pin and companion and companion.on_torch_index):
+            return None
+        if self._client.sources.torch_index is None and (reading.torch_urls or name in reading.build_urls):
+            self.warnings.append(f"PyTorch's index may have its own build of {name}; PyPI's was checked")
+        builds = self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True)
+        if not builds or builds[0].on_pypi:
+            return None
+        return Location("wheel", builds[0].file.url, sha256=builds[0].file.sha256)
+
+    def _compare_tags(self, name: str, pin: str, torch: Package) -> None:
+        """A tag such as `+pt113cu117` shows a mismatch even where the wheel is out of reach."""
+        tag, release = pin.partition("+")[2], public_version(torch.version)
+        built_for = re.search(r"(?:pt|torch)\.?(\d\.\d+|\d+)", tag)
+        cudas = [CudaVersion.of_variant(variant_in(text) or "") for text in (tag, torch.version)]
+        if (
+            built_for
+            and release
+            and not built_for[1].replace(".", "").startswith(f"{release.major}{release.minor}")
+        ):
+            code = "torch-mismatch"
+        elif cudas[0] and cudas[1] and cudas[0].major != cudas[1].major:
+            code = "variant-mismatch"
+        else:
+            return
+        message = f"by its tag, {name} {pin} was not built for torch {torch.version}"
+        self.problems.append(Problem(code, name, message, _LOCK_IT))
+
+    def _compare_pages(self, torch: Package | None) -> None:
+        for page in self._reading.companion_pages:
+            ours, theirs = torch and variant_in_label(torch.version), variant_in(page)
+            if ours and theirs and theirs != ours:
+                self.warnings.append(f"{page} is for {theirs}, and the file's torch is for {ours}")

@@ -1,0 +1,171 @@
+"""The work of `gpuenv check`: whether a pinned file, ours or anyone's, runs on a target."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TypeVar
+
+from gpuenv.base.errors import InputError, NetworkError
+from gpuenv.compat import Runs
+from gpuenv.formats.read.collector import Reading
+from gpuenv.formats.read.inputs import collect
+from gpuenv.formats.read.lockfile import Lock, describe_machine, lock_for, read_locks
+from gpuenv.index.builds import FAMILY
+from gpuenv.index.client import IndexClient
+from gpuenv.model.fleet import describe_group, group_machines
+from gpuenv.model.plan import GpuVerdict, Package, Problem
+from gpuenv.model.request import Request
+from gpuenv.model.target import Machine, PythonVersion, Target
+from gpuenv.resolver.check import check_packages
+from gpuenv.resolver.restrictions import forbidden
+from gpuenv.settings.model import Sources
+
+T = TypeVar("T")
+_LOCK_AGAIN = "add that machine to the command in the lock's header, and run it again"
+
+
+@dataclass(frozen=True)
+class PinnedFile:
+    path: Path
+    sources: Sources
+    python: PythonVersion | None
+    """The Python that the file is for, where it says."""
+    locks: Sequence[Lock] = ()
+    reading: Reading | None = None
+    """Set for a file that is not gpuenv's lock."""
+
+
+@dataclass
+class CheckResult:
+    problems: list[Problem] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    gpus: list[GpuVerdict] = field(default_factory=list)
+    stack: list[str] = field(default_factory=list)
+    """The name and version of the GPU packages that were judged."""
+
+
+def read_pinned_file(path: Path, sources: Sources) -> PinnedFile:
+    if locks := read_locks(path):
+        return PinnedFile(path, locks[0].sources(sources), locks[0].python, locks)
+    reading = collect((), [path], sources=sources)
+    if not reading.requirements:
+        raise InputError(
+            f"there are no requirements in {path}", hints=["check that this is the file you meant"]
+        )
+    sources = reading.merged_sources()
+    reading.constraints += sources.restrictions.constraints
+    return PinnedFile(path, sources, reading.python, reading=reading)
+
+
+def check_file(file: PinnedFile, target: Target, client: IndexClient, *, strict: bool = False) -> CheckResult:
+    """With `strict`, anything short of native code from an exactly pinned torch is a problem."""
+    result = CheckResult(warnings=list(target.notes))
+    if file.reading:
+        _check_foreign(file.reading, target, client, result, strict)
+    else:
+        _check_locks(file, target, client, result)
+    if not target.gpus and not result.gpus:
+        result.warnings.append(
+            "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
+        )
+    elif not result.stack and not result.problems:
+        result.warnings.append(f"{file.path} pins no torch and no known GPU package")
+    for gpu, runs in result.gpus if strict else ():
+        if runs not in (Runs.NATIVE, Runs.NO):
+            message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
+            result.problems.append(Problem("no-kernel", None, message, "lock again with `--strict`"))
+    return CheckResult(
+        _once(result.problems), _once(result.warnings), _once(result.gpus), _once(result.stack)
+    )
+
+
+def _once(items: Iterable[T]) -> list[T]:
+    return list(dict.fromkeys(items))
+
+
+def _judge(
+    packages: Sequence[Package],
+    target: Target,
+    client: IndexClient,
+    result: CheckResult,
+    request: Request | None = None,
+) -> None:
+    """`request` is that of somebody else's file; without one, `packages` are a whole lock."""
+    findings = check_packages(packages, target, client, whole=request is None)
+    result.problems += findings.problems
+    result.problems += forbidden(packages, target, client, request)
+    result.warnings += findings.warnings
+    result.gpus += findings.gpus
+    judged = (
+        p for p in packages if p.source != "bundled" and (p.in_stack or p.companion or p.name in FAMILY)
+    )
+    result.stack += [f"{package.name} {package.version}".strip() for package in judged]
+
+
+def _check_foreign(
+    reading: Reading, target: Target, client: IndexClient, result: CheckResult, strict: bool
+) -> None:
+    from gpuenv.operations.check.pip_selection import PipChoice
+
+    client = _with_companion_pages(reading, client, result)
+    if reading.from_conda:
+        result.warnings.append("conda's packages are judged by the wheels of the same version and CUDA")
+    for platform in target.platforms:
+        choice = PipChoice(reading, target.on(platform), client)
+        result.problems += choice.problems
+        result.warnings += choice.warnings
+        if strict:
+            result.problems += choice.guesses
+        else:
+            result.warnings += [guess.message for guess in choice.guesses]
+        request = Request(tuple(reading.requirements), tuple(reading.constraints))
+        _judge(choice.packages, target.on(platform), client, result, request)
+
+
+def _with_companion_pages(reading: Reading, client: IndexClient, result: CheckResult) -> IndexClient:
+    """pip takes companions' wheels from the pages in the file, so those are the wheels to judge."""
+    sources, reached = client.sources, []
+    for page in dict.fromkeys(reading.companion_pages):
+        if page.endswith(".whl"):
+            continue
+        try:
+            if sources.companion_indexes and client.page(page, quick=True) is not None:
+                reached.append(page)
+                continue
+        except NetworkError as error:
+            client.reporter.detail(error.message)
+        result.warnings.append(f"{page} was not read, so its wheels were not checked")
+    with_pages = replace(sources, find_links=(*sources.find_links, *reached))
+    return IndexClient(with_pages, client.reporter) if reached else client
+
+
+def _check_locks(file: PinnedFile, target: Target, client: IndexClient, result: CheckResult) -> None:
+    locks = file.locks
+    if str(target.python) != str(locks[0].python):
+        message = f"{file.path} is for Python {locks[0].python}, not {target.python}"
+        result.problems.append(
+            Problem("python-version", None, message, f"lock again with `--python-version {target.python}`")
+        )
+        return
+    served: dict[Path, list[Machine]] = defaultdict(list)
+    for group in group_machines(target.machines):
+        lock = lock_for(locks, group[0]) if len(locks) > 1 else locks[0]
+        if lock is None or group[0].platform not in lock.platforms:
+            message = f"{file.path} has nothing for {describe_group(group)}: {describe_machine(group[0])}"
+            result.problems.append(Problem("not-locked", None, message, _LOCK_AGAIN))
+        else:
+            served[lock.path] += group
+    for lock in locks:
+        result.warnings += lock.warnings
+        machines = replace(target, machines=tuple(served[lock.path]))
+        oldest = min((machine.glibc for machine in lock.machines if machine.glibc), default=None)
+        if oldest and machines.glibc and machines.glibc < oldest:
+            result.warnings.append(
+                f"{lock.path} was made for glibc {oldest[0]}.{oldest[1]} or newer, "
+                "so some of its ordinary packages may have no wheel for these machines"
+            )
+        for platform in machines.platforms:
+            _judge(lock.packages_for(platform), machines.on(platform), client, result)

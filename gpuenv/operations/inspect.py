@@ -1,0 +1,137 @@
+"""The work of `gpuenv inspect`: what is in a file, a wheel or a URL, and whether it runs."""
+
+from __future__ import annotations
+
+import re
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from gpuenv.base.reporting import Reporter
+from gpuenv.base.urls import as_url, file_name, is_local, local_path
+from gpuenv.binaries.reader import open_file, read_library
+from gpuenv.binaries.units import worst
+from gpuenv.binaries.verdict import judge_package
+from gpuenv.compat import CudaVersion, Runs
+from gpuenv.index.pages import name_and_version
+from gpuenv.model.binaries import Library, Verdict
+from gpuenv.model.target import Gpu, Machine
+
+if TYPE_CHECKING:
+    from gpuenv.index.client import IndexClient
+
+_URL = re.compile(r"[a-z][a-z0-9+.-]+://|file:", re.IGNORECASE)
+_ZIP = b"PK"
+_OTHER_MAKES = {"AMD": ("libamdhip64", "amdhip64"), "Intel": ("libsycl", "sycl")}
+
+
+@dataclass(frozen=True)
+class Inspection:
+    filename: str
+    libraries: list[Library]
+    """The file itself, or those of a wheel's libraries that hold GPU code."""
+    notes: tuple[str, ...] = ()
+    other_make: str | None = None
+    """`AMD` or `Intel`, if it links to that maker's GPU runtime."""
+
+    def judge(
+        self, machines: Iterable[Machine], torch_cuda: CudaVersion | None = None
+    ) -> tuple[dict[Gpu, Verdict], list[str]]:
+        """For each kind of GPU the verdict under the worst of its drivers, and warnings.
+
+        A driver that nobody stated does not condemn a file: what it could not run is a warning.
+        """
+        name, version = name_and_version(self.filename) or (self.filename, None)
+        judge = partial(
+            judge_package, name, self.libraries, torch_cuda=torch_cuda, version=version, alone=True
+        )
+        verdicts: dict[Gpu, Verdict] = {}
+        warnings = []
+        devices = ((gpu, m.driver, "driver" in m.assumed) for m in machines for gpu in m.gpus)
+        for gpu, driver, assumed in dict.fromkeys(devices):
+            if gpu.capability is None:
+                continue
+            verdict = self._without_kernels(name) or judge(gpu.capability, driver)
+            if assumed and verdict.driver_at_fault:
+                warnings.append(f"{verdict.reason}; that driver was assumed, so give yours with `--driver`")
+                verdict = judge(gpu.capability, None)
+            verdicts[gpu] = worst([verdicts.get(gpu, verdict), verdict])
+        return verdicts, list(dict.fromkeys(warnings))
+
+    def _without_kernels(self, name: str) -> Verdict | None:
+        """Having no CUDA code sets no limit, except in what is meant to drive a GPU."""
+        if any(library.kernels for library in self.libraries):
+            return None
+        if self.other_make:
+            return Verdict(Runs.UNKNOWN, f"{name} is built for {self.other_make} GPUs, and has no CUDA code")
+        return Verdict(Runs.NO, "this build of torch has no CUDA code") if name == "torch" else None
+
+    def files_json(self) -> list[dict[str, Any]]:
+        return [
+            {
+                "path": library.path,
+                "sass": list(map(str, sorted(library.code.sass))),
+                "ptx": list(map(str, sorted(library.code.ptx))),
+            }
+            for library in self.libraries
+        ]
+
+
+def inspect(source: str, reporter: Reporter, connect: Callable[[], IndexClient]) -> Inspection:
+    """`source` is a path or a URL. `connect` is called only for a remote one."""
+    if not _URL.match(source):
+        return _inspect_local(
+            Path(source).expanduser() if source.startswith("~/") else Path(source), reporter
+        )
+    url = as_url(source)
+    if is_local(url):
+        return _inspect_local(local_path(url), reporter)
+    name, client = file_name(url) or "the download", connect()
+    if name.lower().endswith(".whl"):
+        return _inspect_remote_wheel(url, name, client)
+    with tempfile.TemporaryDirectory(prefix="gpuenv-inspect-") as folder:
+        # The server chose the name, so it is only shown, never used on the disk.
+        copy = Path(folder, "download")
+        with reporter.progress(f"Downloading {name}") as advance:
+            client.download(url, copy, advance=advance)
+        found = _inspect_local(copy, reporter)
+    libraries = [replace(one, path=name) if one.path == str(copy) else one for one in found.libraries]
+    return replace(found, filename=name, libraries=libraries)
+
+
+def _other_make(libraries: list[Library]) -> str | None:
+    needed = {name for library in libraries for name in library.needed}
+    return next(
+        (make for make, starts in _OTHER_MAKES.items() if any(n.startswith(starts) for n in needed)), None
+    )
+
+
+def _of_wheel(name: str, libraries: list[Library], *notes: str) -> Inspection:
+    return Inspection(
+        name, [library for library in libraries if library.units], notes, _other_make(libraries)
+    )
+
+
+def _inspect_local(path: Path, reporter: Reporter) -> Inspection:
+    with open_file(path) as file:
+        is_archive = file.read(len(_ZIP)) == _ZIP
+    if not is_archive:
+        libraries = [read_library(path)]
+        return Inspection(path.name, libraries, other_make=_other_make(libraries))
+    from gpuenv.binaries.wheel import read_wheel_file
+
+    return _of_wheel(path.name, read_wheel_file(path, reporter))
+
+
+def _inspect_remote_wheel(url: str, name: str, client: IndexClient) -> Inspection:
+    from gpuenv.binaries.members import read_torch_kernels
+    from gpuenv.index.remote_wheels import open_wheel
+
+    with open_wheel(client, url, name) as wheel:
+        if name.startswith("torch-") and (libraries := read_torch_kernels(wheel)):
+            note = "only the start of torch's own GPU libraries was read; download the wheel to see all"
+            return _of_wheel(name, libraries, note)
+        return _of_wheel(name, wheel.read(wheel.paths, reporter=client.reporter))

@@ -1,0 +1,123 @@
+"""What an install did, and the checks that follow it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from gpuenv.base.reporting import Reporter
+from gpuenv.compat import Runs
+from gpuenv.doctor.verify import Verification, gpus_here, verify
+from gpuenv.environment.changes import Changes, is_gpu_runtime
+from gpuenv.environment.destination import Destination
+from gpuenv.environment.discovery import Environment, installed_variant
+from gpuenv.install.installer import Swap
+from gpuenv.model.plan import GpuVerdict, Plan, Problem
+from gpuenv.model.target import Gpu, Target
+
+
+@dataclass(frozen=True)
+class Outcome:
+    plan: Plan
+    destination: Destination
+    installer: str
+    changes: Changes
+    pip_command: str | None = None
+    verification: Verification | None = None
+    """None where nothing was run: a dry run, or `--no-verify`."""
+    problems: tuple[Problem, ...] = ()
+    warnings: tuple[str, ...] = ()
+    """Those that the plan and the changes do not hold."""
+    rolled_back: bool = False
+    """Whether the check found a new problem, so that the old packages were put back."""
+
+    def to_json(self) -> dict[str, Any]:
+        prefix = self.destination.prefix
+        return self.plan.to_json() | {
+            "warnings": list(dict.fromkeys([*self.plan.warnings, *self.changes.warnings, *self.warnings])),
+            "environment": prefix and str(prefix),
+            "installer": self.installer,
+            "changes": self.changes.to_json(),
+            "rolled_back": self.rolled_back,
+            "pip_command": self.pip_command,
+            "verified": self.verification and self.verification.to_json(),
+            "problems": [problem.to_json() for problem in self.problems],
+        }
+
+
+def new_faults(after: Iterable[Problem], before: Iterable[Problem]) -> list[Problem]:
+    """Return the problems that a change brought about, and that taking it back would remove."""
+
+    def faults(problem: Problem) -> set[object]:
+        return {(problem.code, problem.package, gpu and gpu.capability) for gpu in problem.gpus or [None]}
+
+    known = {fault for problem in before for fault in faults(problem)}
+    return [problem for problem in after if not problem.outside and not faults(problem) <= known]
+
+
+def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap | None = None) -> Outcome:
+    """Import the stack, launch kernels, and read the binaries. Undoes `swap` if it brought a new fault.
+
+    A fault outside the plan is only a warning, unless it is new and the user did not agree to it.
+    """
+    from gpuenv.doctor.examine import examine
+
+    plan = outcome.plan
+    stack = [p.name for p in plan.packages if p.in_stack and not is_gpu_runtime(p.name)]
+    stack = stack or ["torch"] * ("torch" in env.distributions())
+    # Without a stack there is nothing to run, but any dependency may have brought GPU code.
+    if not stack and not plan.target.devices:
+        return outcome
+    with reporter.progress("Checking the installed stack"):
+        verification = verify(env, stack, gpus_here(plan.target, plan.variant)) if stack else Verification()
+        report = examine(env, plan.target)
+    planned = {package.name for package in plan.packages}
+    found = [p for p in report.problems if p.code != "cpu-build" or plan.variant != "cpu"]
+    explained = {problem.package for problem in found}
+    from_run = [problem for problem in verification.problems if problem.package not in explained]
+    found += from_run
+    agreed_to = outcome.changes.at_risk - planned
+    suspects = [p for p in found if not p.outside and p.package not in agreed_to]
+    new: list[Problem] = []
+    if swap and suspects:
+        # Only now are the old packages examined, so that an install that goes well does not pay for it.
+        swap.undo()
+        with reporter.progress("Checking whether the old packages had the same problems"):
+            to_run = stack if any(problem in from_run for problem in suspects) else []
+            new = new_faults(suspects, _problems_of(env, plan.target, to_run))
+        if not new:
+            swap.redo()
+    others = [p for p in found if p.package is not None and p.package not in planned and p not in new]
+    warnings = [*verification.warnings, *report.warnings, *(f"{p.message}; fix: {p.fix}" for p in others)]
+    problems = tuple(problem for problem in found if problem not in others)
+    return replace(
+        outcome,
+        plan=replace(plan, gpus=tuple(_corrected(verdict, problems) for verdict in plan.gpus)),
+        changes=Changes() if new else outcome.changes,
+        verification=verification if stack else None,
+        problems=problems,
+        warnings=(*outcome.warnings, *warnings),
+        rolled_back=bool(new),
+    )
+
+
+def _problems_of(env: Environment, target: Target, to_run: Sequence[str]) -> list[Problem]:
+    from gpuenv.doctor.examine import examine
+
+    installed = env.distributions()
+    names = [name for name in to_run if name in installed]
+    ran = verify(env, names, gpus_here(target, installed_variant(env))).problems if names else []
+    return [*examine(env, target).problems, *ran]
+
+
+def _corrected(verdict: GpuVerdict, problems: Iterable[Problem]) -> GpuVerdict:
+    """The plan's verdict covers only the packages that were read before the download."""
+    fails = any(_rules_out(problem, verdict.gpu) for problem in problems)
+    return verdict._replace(runs=Runs.NO) if fails else verdict
+
+
+def _rules_out(problem: Problem, gpu: Gpu) -> bool:
+    if problem.code == "no-kernel":  # by capability, as torch's name for a card need not be the user's
+        return any(failed.capability == gpu.capability for failed in problem.gpus)
+    return problem.code == "driver-too-old" and gpu in problem.gpus

@@ -1,0 +1,276 @@
+"""Resolving a request for an environment that already holds packages."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+from gpuenv.base.errors import InputError, NetworkError, NoSolutionError
+from gpuenv.compat import Runs
+from gpuenv.data.known_issues import has_issues
+from gpuenv.environment.changes import Changes, find_changes, is_gpu_runtime, without_torchs_own
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.distributions import Installed
+from gpuenv.environment.vendor import vendor_of, vendor_refusal
+from gpuenv.index.catalog import FAMILY
+from gpuenv.install.breakage import unmet_requirements
+from gpuenv.model.dependencies import allows
+from gpuenv.model.plan import GpuVerdict, Package, Plan
+from gpuenv.model.request import Request, Wish
+from gpuenv.model.target import Target
+from gpuenv.model.variants import public_version
+
+Resolve = Callable[[Request, Target], Plan]
+
+_CANNOT_RUN = ("no-kernel", "driver-too-old", "cpu-build")
+
+
+class Fitted(NamedTuple):
+    plan: Plan
+    left_alone: frozenset[str] = frozenset()
+    """Its packages that stand for a vendor's, which no installer may touch."""
+
+    @property
+    def to_install(self) -> Plan:
+        return replace(
+            self.plan, packages=tuple(p for p in self.plan.packages if p.name not in self.left_alone)
+        )
+
+
+def plan_for(
+    request: Request,
+    target: Target,
+    env: Environment,
+    resolve: Resolve,
+    *,
+    upgrade: bool,
+    replace_vendor: bool,
+) -> Fitted:
+    installed = env.distributions()
+    request = _preferring(request, installed, upgrade=upgrade)
+    torch = installed.get("torch")
+    if torch and vendor_of(torch) and not replace_vendor:
+        return _around_vendor(request, target, env, installed, resolve)
+    plan = _sparing_others(request, target, env, resolve, upgrade=upgrade)
+    if torch and not plan.package("torch") and (caps := _caps_for(torch, plan, request, env, resolve)):
+        request = replace(request, constraints=(*request.constraints, *caps))
+        plan = _sparing_others(request, target, env, resolve, upgrade=upgrade)
+        notes = (f"{cap} is kept to, for the sake of {cap.origin}" for cap in caps)
+        plan = replace(plan, notes=(*plan.notes, *notes))
+    if torch and torch.variant not in (None, "cpu") and _is_cpu_by_default(plan, request, target):
+        raise InputError(
+            f"no NVIDIA GPU was found here, so the installed {torch.variant} build of torch would be "
+            "replaced by the CPU build",
+            hints=[
+                "name the GPUs that this environment is for, as in `--gpu A100 --driver 535`, "
+                "or the build with `--variant`",
+                "for the CPU build, add `--gpu none`",
+            ],
+        )
+    if torch and not plan.package("torch"):  # the resolver cannot know that torch is there already
+        warnings = tuple(warning for warning in plan.warnings if warning != plan.torch_reminder)
+        plan = replace(plan, warnings=warnings, torch_reminder=None)
+    return Fitted(plan)
+
+
+def _caps_for(
+    torch: Installed, plan: Plan, request: Request, env: Environment, resolve: Resolve
+) -> list[Wish]:
+    """Return limits on the new packages that would fail beside this torch, though they do not require it."""
+    watched = [p for p in plan.packages if has_issues(p.name, p.version) and not p.location]
+    arriving = find_changes(plan, env).names if watched else ()
+    watched = [package for package in watched if package.name in arriving]
+    if not watched:
+        return []
+    held = Wish("torch", f"=={public_version(torch.version)}")
+    beside = replace(request, requirements=(*request.requirements, held), variant=torch.variant, relax=False)
+    try:
+        fitting = resolve(beside, plan.target)
+    except (NoSolutionError, NetworkError):  # the check after the install finds what is wrong
+        return []
+    return [
+        Wish(package.name, f"<={older.version}", origin=f"the installed torch {torch.version}")
+        for package in watched
+        if (older := fitting.package(package.name)) and older.version != package.version
+    ]
+
+
+def _is_cpu_by_default(plan: Plan, request: Request, target: Target) -> bool:
+    """As in an image being built, or under a broken driver: the GPUs may only be out of sight."""
+    wishes = (*request.requirements, *request.constraints)
+    is_asked_for = request.variant or any(
+        "+cpu" in w.specifier or w.location for w in wishes if w.name in FAMILY
+    )
+    return plan.variant == "cpu" and not is_asked_for and all(machine.local for machine in target.machines)
+
+
+def _preferring(request: Request, installed: Mapping[str, Installed], *, upgrade: bool) -> Request:
+    moving = {*FAMILY, *(wish.name for wish in request.requirements)} if upgrade else set()
+    versions = {name: old.version for name, old in installed.items() if name not in moving}
+    variant = installed["torch"].variant if "torch" in versions else None
+    return replace(
+        request,
+        preferred={**versions, **request.preferred},
+        preferred_variant=variant or request.preferred_variant,
+    )
+
+
+def _sparing_others(
+    request: Request, target: Target, env: Environment, resolve: Resolve, *, upgrade: bool
+) -> Plan:
+    """Break as little else as the request allows."""
+    plan = resolve(request, target)
+    changes = find_changes(plan, env)
+    if not upgrade and (limits := _limits(changes, plan, env)):
+        with contextlib.suppress(NoSolutionError):
+            limited = replace(request, constraints=(*request.constraints, *limits), relax=False)
+            gentler = resolve(limited, target)
+            if _worst(gentler) <= _worst(plan):
+                notes = (f"{limit} is kept to, for the sake of {limit.origin}" for limit in limits)
+                plan, request = replace(gentler, notes=(*gentler.notes, *notes)), limited
+                changes = find_changes(plan, env)
+    fixed = {package.name for package in plan.packages if package.requested} | {"torch"}
+    additions = [Request((Wish(name),)) for name in _followers(changes, plan)]
+    if limits := tuple(limit for limit in _limits(changes, plan, env) if limit.name not in fixed):
+        additions.append(Request((), limits))
+    # With the versions held, an addition can fit or fail, but cannot drag torch back.
+    held = [Wish(p.name, f"=={public_version(p.version)}") for p in plan.packages if _is_held(p, fixed)]
+    request = replace(request, constraints=(*request.constraints, *held), variant=plan.variant)
+    for addition in additions:
+        wider = replace(
+            request,
+            requirements=(*request.requirements, *addition.requirements),
+            constraints=(*request.constraints, *addition.constraints),
+        )
+        notes = (
+            f"the installed {wish} is replaced too, to match the new torch" for wish in addition.requirements
+        )
+        with contextlib.suppress(NoSolutionError):
+            plan, request = _keeping_reasons(resolve(wider, target), plan, notes), wider
+    return plan
+
+
+def _limits(changes: Changes, plan: Plan, env: Environment) -> tuple[Wish, ...]:
+    """The installed packages' requirements that the plan goes against. torch's family can follow instead."""
+    return tuple(
+        Wish(found.unmet.name, str(found.unmet.specifier), origin=f"the installed {found.package}")
+        for found in unmet_requirements(changes, plan, env)
+        if found.unmet and found.package not in FAMILY[1:]
+    )
+
+
+def _followers(changes: Changes, plan: Plan) -> list[str]:
+    left_out = (changes.before.get(name) for name in FAMILY[1:] if plan.package(name) is None)
+    return [old.name for old in left_out if changes.replaces_torch and old and not old.editable]
+
+
+def _worst(plan: Plan) -> int:
+    """A side library without code for a GPU is no reason to break a package."""
+    return max(Runs.worst(verdict.runs for verdict in plan.gpus).severity, Runs.PARTIAL.severity)
+
+
+def _is_held(package: Package, fixed: set[str]) -> bool:
+    from_index = package.in_stack or package.location is None
+    return package.name in fixed and package.source == "wheel" and from_index and bool(package.version)
+
+
+def _keeping_reasons(better: Plan, first: Plan, notes: Iterable[str]) -> Plan:
+    """The reasons of a second resolution would cite pins that the user never wrote."""
+    reasons = {package.name: package.reason for package in first.packages}
+    packages = tuple(replace(p, reason=reasons.get(p.name, p.reason)) for p in better.packages)
+    warnings = tuple(dict.fromkeys([*first.warnings, *better.warnings]))
+    return replace(better, packages=packages, warnings=warnings, notes=(*first.notes, *notes))
+
+
+def _around_vendor(
+    request: Request, target: Target, env: Environment, installed: Mapping[str, Installed], resolve: Resolve
+) -> Fitted:
+    """Resolve with PyTorch's build of the same release standing in, then put the vendor's packages back."""
+    torch = installed["torch"]
+    release = (version := public_version(torch.version)) and version.base_version
+    theirs = {name for name in FAMILY if name in installed}
+    for wish in (*request.requirements, *request.constraints):
+        if wish.name in theirs and not _satisfies(installed[wish.name], wish):
+            raise vendor_refusal(
+                torch, f"{wish} is not the installed {wish.name} {installed[wish.name].version}"
+            )
+    if request.variant not in (None, torch.variant):
+        raise vendor_refusal(torch, f"the installed torch is not a {request.variant} build")
+    request = replace(
+        request,
+        requirements=tuple(
+            Wish(w.name, marker=w.marker) if w.name in theirs else w for w in request.requirements
+        ),
+        constraints=(
+            *(w for w in request.constraints if w.name not in theirs),
+            Wish("torch", f"=={release}"),
+        ),
+        variant=None,
+    )
+    try:
+        plan = resolve(request, target)
+    except NoSolutionError:  # the usual reason for a vendor's torch: PyTorch's own does not run here
+        no_gpus = tuple(
+            replace(machine, gpus=(), driver=None, login_node=False) for machine in target.machines
+        )
+        try:
+            plan = resolve(request, replace(target, machines=no_gpus))
+        except NoSolutionError as error:
+            raise vendor_refusal(
+                torch, f"nothing fits torch {release}: {error.message}", *error.details
+            ) from error
+    if plan.package("torch") is None:
+        return Fitted(replace(plan, target=target))
+    _require_running(torch, env, target)
+    return _with_vendors_packages(plan, target, installed, request)
+
+
+def _satisfies(old: Installed, wish: Wish) -> bool:
+    version = public_version(old.version)
+    specifier = SpecifierSet(",".join(part.partition("+")[0] for part in wish.specifier.split(",")))
+    return wish.location is None and (version is None or allows(specifier, version.base_version))
+
+
+def _require_running(torch: Installed, env: Environment, target: Target) -> None:
+    from gpuenv.doctor.examine import examine
+
+    found = [
+        p.message for p in examine(env, target).problems if p.package == "torch" and p.code in _CANNOT_RUN
+    ]
+    if found:
+        raise vendor_refusal(torch, "the installed torch does not run on the target", *found)
+
+
+def _with_vendors_packages(
+    plan: Plan, target: Target, installed: Mapping[str, Installed], request: Request
+) -> Fitted:
+    torch, stand_in = installed["torch"], plan.package("torch")
+    is_same_build = bool(stand_in) and plan.variant == torch.variant and "+" not in torch.version
+    warnings = [f"torch {torch.version} comes from {vendor_of(torch)}, and is left in place", *target.notes]
+    packages, left_alone = [], set()
+    for package in without_torchs_own(plan.packages, needed=()):
+        old = installed.get(package.name)
+        is_tied = package.name in FAMILY or bool(package.companion) or is_gpu_runtime(package.name)
+        wishes = [wish for wish in (*request.requirements, *request.constraints) if wish.name == package.name]
+        if old and (package.name in FAMILY or (is_tied and all(_satisfies(old, wish) for wish in wishes))):
+            left_alone.add(package.name)
+            package = Package(old.name, old.version, in_stack=package.in_stack, reason="already installed")
+        elif package.source == "wheel" and not is_same_build and package.name in FAMILY:
+            raise vendor_refusal(torch, f"the wheels of {package.name} are built for PyTorch's own torch")
+        elif package.source == "wheel" and not is_same_build and package.companion:
+            warnings.append(f"{package.name} {package.version} was chosen for PyTorch's own build of torch")
+        packages.append(package)
+    return Fitted(
+        Plan(
+            target,
+            torch.variant,
+            tuple(packages),
+            gpus=tuple(GpuVerdict(gpu, Runs.UNKNOWN) for gpu in target.gpus),
+            warnings=tuple(dict.fromkeys([*warnings, *request.notes])),
+        ),
+        frozenset(left_alone),
+    )

@@ -1,0 +1,289 @@
+"""One run of `gpuenv install`, from a request or a lock to a checked environment."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuenv.base.errors import InputError, NoSolutionError
+from gpuenv.base.reporting import SILENT, Reporter
+from gpuenv.base.text import listing
+from gpuenv.compat import Runs
+from gpuenv.environment.changes import Changes
+from gpuenv.environment.destination import (
+    Destination,
+    find_destination,
+    narrow_target,
+    require_own_environment,
+    with_python,
+)
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.pythons import Pythons, same_python
+from gpuenv.environment.transaction import Stamp, is_interrupted, recover, stamp_of
+from gpuenv.environment.vendor import vendor_of
+from gpuenv.environment.venvs import new_venv
+from gpuenv.formats.read.inputs import Inputs
+from gpuenv.index.catalog import FAMILY
+from gpuenv.index.client import IndexClient
+from gpuenv.install.backends import choose_installer
+from gpuenv.install.installer import installing, preview
+from gpuenv.install.pip_line import pip_command
+from gpuenv.model.fleet import require_gpu_choice
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Request
+from gpuenv.model.target import PythonVersion, Target
+from gpuenv.operations.install.outcome import Outcome, checked
+from gpuenv.operations.install.planning import Fitted, plan_for
+from gpuenv.settings.model import Sources
+
+if TYPE_CHECKING:
+    from gpuenv.formats.read.lockfile import Lock
+
+
+@dataclass(frozen=True)
+class Settings:
+    python: str | None = None
+    venv: Path | None = None
+    python_version: PythonVersion | None = None
+    system: bool = False
+    installer: str | None = None
+    upgrade: bool = False
+    replace_torch: bool = False
+    wheelhouse: Path | None = None
+    strict: bool = False
+    """For a lock; a request carries its own."""
+    dry_run: bool = False
+    verify: bool = True
+    keep_failed: bool = False
+    agree: Callable[[str], bool] | None = None
+    """Asked before other packages are broken; without it they are only warned about."""
+    options: tuple[str, ...] = ()
+    """The command's options, for a hint that repeats it with other requirements."""
+
+
+@dataclass(frozen=True)
+class Job:
+    """Everything is decided and nothing is changed yet."""
+
+    fitted: Fitted
+    destination: Destination
+    client: IndexClient
+    settings: Settings
+    pip_command: str | None
+    planned_for: Stamp | None
+    """The state of the environment when the planning began; None if the plan does not depend on it."""
+
+    @property
+    def plan(self) -> Plan:
+        return self.fitted.plan
+
+    def run(self) -> Outcome:
+        """Install and check. Raises `StalePlanError` if the environment has changed since the planning."""
+        settings, destination, reporter = self.settings, self.destination, self.client.reporter
+        plan, installer = (
+            self.fitted.to_install,
+            choose_installer(settings.installer, self.plan.target.python),
+        )
+        outcome = Outcome(self.plan, destination, installer, Changes(), self.pip_command)
+        if settings.dry_run:
+            return replace(outcome, changes=self._preview())
+        if settings.installer is None and installer == "pip":
+            reporter.status(f"Using pip, as uv does not fully support Python {plan.target.python}")
+        with (
+            self._environment(with_pip=installer == "pip") as env,
+            installing(
+                plan,
+                env,
+                self.client,
+                installer=installer,
+                reinstall=self._vendors_to_replace(env),
+                replace_vendor=settings.replace_torch,
+                agree=settings.agree,
+                planned_for=self.planned_for,
+            ) as swap,
+        ):
+            changes = swap.changes
+            versions = {package.name: package.version for package in (*changes.install, *changes.keep)}
+            packages = tuple(replace(p, version=versions.get(p.name, p.version)) for p in self.plan.packages)
+            outcome = replace(outcome, plan=replace(self.plan, packages=packages), changes=changes)
+            if settings.verify and changes and destination.env and not settings.keep_failed:
+                return checked(outcome, env, reporter, swap)
+        # With nothing to go back to, other installs need not wait for the check.
+        return checked(outcome, env, reporter) if settings.verify else outcome
+
+    def _preview(self) -> Changes:
+        plan, env = self.fitted.to_install, self.destination.env
+        if env is None:
+            return Changes(install=tuple(package for package in plan.packages if package.source != "bundled"))
+        reinstall = self._vendors_to_replace(env)
+        return preview(plan, env, reinstall=reinstall, replace_vendor=self.settings.replace_torch)
+
+    def _vendors_to_replace(self, env: Environment) -> list[str]:
+        installed = env.distributions() if self.settings.replace_torch else {}
+        return [name for name in FAMILY if name in installed and vendor_of(installed[name])]
+
+    def _environment(self, *, with_pip: bool) -> contextlib.AbstractContextManager[Environment]:
+        env, venv, base = self.destination.env, self.destination.venv, self.destination.base
+        if env:
+            return contextlib.nullcontext(env)
+        assert venv is not None
+        assert base is not None
+        self.client.reporter.status(f"Creating {venv} with {base}")
+        return new_venv(venv, base, self.client, with_pip=with_pip)
+
+
+TargetFor = Callable[[PythonVersion], Target]
+
+
+def prepare_request(
+    inputs: Inputs, target_for: TargetFor, settings: Settings, reporter: Reporter = SILENT
+) -> Job:
+    """Resolve `inputs` for the environment that `settings` name."""
+    from gpuenv.resolver.core import resolve_request
+
+    client = IndexClient(_with_wheelhouse(inputs.sources, settings), reporter)
+    pythons = Pythons(client.sources)
+    destination = _destination(settings, pythons, reporter)
+    stamp = stamp_of(destination.env) if destination.env else None
+    request, notes = replace(inputs.request, mends=True), []
+    if inputs.python and not settings.python_version:
+        if destination.python is None:
+            destination = with_python(destination, inputs.python, "the requirements are for", pythons)
+        elif not same_python(inputs.python, destination.python):
+            notes.append(
+                f"the requirements are for Python {inputs.python}; Python {destination.python} is used"
+            )
+    destination, target = _target(destination, target_for, settings, pythons)
+    if not settings.dry_run:
+        require_gpu_choice(target, request.variant)
+
+    def resolve(request: Request, target: Target, *, for_download: bool = not settings.dry_run) -> Plan:
+        return resolve_request(request, target, client, for_download=for_download, options=settings.options)
+
+    if destination.venv and destination.base is None:
+        from gpuenv.operations.install.python_choice import choose_python
+
+        trial = functools.partial(resolve, for_download=False)
+        base, why = choose_python(request, target, client, pythons, inputs.requires_python, trial)
+        destination, target = replace(destination, base=base), replace(target, python=base.version)
+        notes += why
+    request = replace(request, notes=(*request.notes, *notes))
+    if env := destination.env:
+        fitted = plan_for(
+            request, target, env, resolve, upgrade=settings.upgrade, replace_vendor=settings.replace_torch
+        )
+    else:
+        fitted = Fitted(resolve(request, target))
+    return Job(fitted, destination, client, settings, pip_command(fitted.to_install, client.sources), stamp)
+
+
+def prepare_lock(
+    path: Path, sources: Sources, target_for: TargetFor, settings: Settings, reporter: Reporter = SILENT
+) -> Job:
+    """Check that this machine can run the lock at `path`. Nothing is resolved."""
+    from gpuenv.formats.read.lockfile import select_lock
+    from gpuenv.resolver.restrictions import allowed
+
+    pythons = Pythons(sources)
+    destination, target = _target(_destination(settings, pythons, reporter), target_for, settings, pythons)
+    lock = select_lock(path, target)
+    if lock is None:
+        raise InputError(f"{path} is not a lock that gpuenv wrote", hints=["make one with `gpuenv lock`"])
+    if lock.path != path:
+        reporter.status(f"Using {lock.path}, the lock for this machine")
+    if target.platform not in lock.platforms:
+        raise NoSolutionError(
+            f"{lock.path} is for {listing(lock.platforms)}, not {target.platform}",
+            hints=["add this machine to the target and lock again"],
+        )
+    if destination.prefix:
+        destination = with_python(destination, lock.python, f"{lock.path} is for", pythons)
+    if not settings.dry_run:
+        require_gpu_choice(target, lock.variant)
+    plan = lock.plan(replace(target, python=destination.python or lock.python))
+    client = IndexClient(_with_wheelhouse(lock.sources(sources), settings), reporter)
+    command = pip_command(plan, client.sources)
+    packages = _from_folder(plan, settings.wheelhouse) if settings.wheelhouse else plan.packages
+    packages = allowed(packages, plan.target, client)
+    plan = replace(_checked_lock(lock, plan, client, strict=settings.strict), packages=packages)
+    return Job(Fitted(plan), destination, client, settings, command, planned_for=None)
+
+
+def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
+    """Ordinary packages go by name, so that they are kept if installed and `pip freeze` shows no paths."""
+    from gpuenv.install.wheelhouse import from_wheelhouse
+
+    by_name = {package.name for package in plan.packages if not (package.in_stack or package.location)}
+    packages = from_wheelhouse(plan, wheelhouse).packages
+    return tuple(replace(p, location=None) if p.name in by_name else p for p in packages)
+
+
+def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) -> Plan:
+    from gpuenv.resolver.check import check_packages
+
+    findings = check_packages(plan.packages, plan.target, client, mends=True)
+    faults = [problem.message for problem in findings.problems]
+    if strict and not faults:
+        doubts = (verdict for verdict in findings.gpus if verdict.runs is not Runs.NATIVE)
+        faults = [f"the verdict for {gpu} is `{runs}`, which `--strict` refuses" for gpu, runs in doubts]
+    if faults:
+        hints = [
+            f"add this machine to the target and lock again; the lock was made by: {lock.header.command}"
+        ]
+        hints += ["to install its CPU build anyway, add `--gpu none`"] * (lock.variant == "cpu")
+        raise NoSolutionError(f"{lock.path} does not run on this machine", details=faults, hints=hints)
+    warnings = dict.fromkeys([*plan.warnings, *plan.target.notes, *findings.warnings])
+    return replace(plan, gpus=tuple(findings.gpus), warnings=tuple(warnings))
+
+
+def _with_wheelhouse(sources: Sources, settings: Settings) -> Sources:
+    if settings.wheelhouse is None:
+        return sources
+    from gpuenv.install.wheelhouse import wheelhouse_sources
+
+    return wheelhouse_sources(sources, settings.wheelhouse)
+
+
+def _destination(settings: Settings, pythons: Pythons, reporter: Reporter) -> Destination:
+    """A dry run that names no environment may be for any Python, and needs none to be here."""
+    wanted = settings.python_version
+    if settings.dry_run and wanted and settings.python is None and settings.venv is None:
+        is_active = pythons.default and same_python(pythons.default.python, wanted)
+        destination = Destination(pythons.default if is_active else None)
+    else:
+        destination = find_destination(settings.python, settings.venv, reporter)
+    if env := destination.env:
+        try:
+            if not settings.system:
+                require_own_environment(env)
+        except InputError as error:
+            if not settings.dry_run:
+                raise
+            reporter.warn(f"{error.message}: a real run needs `--venv DIR` or `--system`")
+        if is_interrupted(env) and settings.dry_run:
+            reporter.warn(f"an install into {env.prefix} was interrupted; a real run undoes it first")
+        elif is_interrupted(env):
+            recover(env, reporter)
+    if wanted and destination.prefix:
+        destination = with_python(destination, wanted, "`--python-version` asks for", pythons)
+    return destination
+
+
+def _target(
+    destination: Destination, target_for: TargetFor, settings: Settings, pythons: Pythons
+) -> tuple[Destination, Target]:
+    """Until a new venv's Python is chosen, the user's own stands in for it."""
+    python = destination.python or settings.python_version or (pythons.default and pythons.default.python)
+    python = python or PythonVersion(*sys.version_info[:3])
+    target = replace(target_for(python), python=python)
+    try:
+        return destination, narrow_target(target, destination)
+    except InputError:
+        if settings.dry_run and settings.python is None and settings.venv is None:
+            return Destination(), target
+        raise

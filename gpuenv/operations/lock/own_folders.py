@@ -1,0 +1,65 @@
+"""Keeping the wheel folders of this machine's settings out of a lock that other machines install."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from gpuenv.base.errors import NetworkError
+from gpuenv.base.text import listing
+from gpuenv.base.urls import is_local, local_path
+from gpuenv.formats.pins import installable
+from gpuenv.formats.write.draft import same_version
+from gpuenv.index.client import IndexClient
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import Package, Plan
+from gpuenv.settings.indexes import load_sources
+
+
+def without_own_folders(plan: Plan, client: IndexClient) -> tuple[Plan, IndexClient]:
+    """The plan, and a client, without each such folder whose locked files are also somewhere else."""
+    # Under `first-index`, a private project's name must not be sent to the indexes after its own.
+    indexes = () if client.sources.first_index else client.sources.extra_index_urls
+    folders = list(filter(is_local, (*indexes, *client.sources.find_links)))
+    if not folders or client.sources.index_url is None:
+        return plan, client
+    own = load_sources()
+    for folder in (url for url in folders if url in (*own.extra_index_urls, *own.find_links)):
+        sources = replace(
+            client.sources,
+            extra_index_urls=tuple(url for url in client.sources.extra_index_urls if url != folder),
+            find_links=tuple(url for url in client.sources.find_links if url != folder),
+        )
+        others = IndexClient(sources, client.reporter)
+        pending = {p: client.submit(_elsewhere, p, client, others) for p in installable(plan.packages)}
+        moved = {package: future.result() for package, future in pending.items()}
+        if stuck := sorted({package.name for package, found in moved.items() if found is None}):
+            client.reporter.warn(
+                f"the lock takes {listing(stuck)} from {local_path(folder)}, which your settings name; "
+                "for machines without that folder, add `--wheelhouse DIR`"
+            )
+        else:
+            plan, client = replace(plan, packages=tuple(moved.get(p) or p for p in plan.packages)), others
+    return plan, client
+
+
+def _elsewhere(package: Package, client: IndexClient, others: IndexClient) -> Package | None:
+    """The package with its files as `others` finds them; None if one of them is lost."""
+    if package.location:
+        return package
+
+    def locked(file: DistFile) -> bool:
+        return same_version(file.version, package.version) and (
+            not package.hashes or f"sha256:{client.sha256(file)}" in package.hashes
+        )
+
+    try:
+        files = [f for f in client.project(package.name) if is_local(f.url)]
+        local = [file for file in files if locked(file)]
+        found = {file.filename: file for file in others.project(package.name)} if local else {}
+        if any(
+            f.filename not in found or others.sha256(found[f.filename]) != client.sha256(f) for f in local
+        ):
+            return None
+    except NetworkError:  # offline, the folder may be all there is
+        return None
+    return replace(package, files=tuple(found.get(file.filename, file) for file in package.files))

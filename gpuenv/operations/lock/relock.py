@@ -1,0 +1,116 @@
+"""Keeping an earlier lock's versions when locking again."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from urllib.parse import unquote
+
+from packaging.utils import canonicalize_name
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import read_text
+from gpuenv.base.masking import mask
+from gpuenv.base.text import redact_argument
+from gpuenv.formats.header import NewerLockError
+from gpuenv.formats.read.inputs import collect
+from gpuenv.formats.read.lockfile import Lock, read_locks
+from gpuenv.index.builds import FAMILY
+from gpuenv.index.client import IndexClient
+from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Request, Wish
+from gpuenv.model.requirements import exact_version
+from gpuenv.model.target import Target
+from gpuenv.model.variants import public_version, variant_in_label
+
+_LIKE_A_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[\w.+%!]*)")
+
+
+@dataclass(frozen=True)
+class Earlier:
+    """What an earlier lock pinned."""
+
+    packages: Sequence[Package] = ()
+    variant: str | None = None
+    commits: Sequence[Mapping[str, str]] = ()
+
+    @classmethod
+    def of(cls, lock: Lock, target: Target | None = None) -> Earlier:
+        """With a target on one of the lock's platforms, only the pins that hold there."""
+        if target is None or target.platform not in lock.platforms:
+            return cls(lock.packages, lock.variant, lock.header.commits)
+        plan = lock.plan(target)
+        return cls(plan.packages, plan.variant, lock.header.commits)
+
+
+def earlier_pins(path: Path, client: IndexClient) -> tuple[Earlier, list[Lock]]:
+    """The pins at `path`, which may be another tool's, and gpuenv's locks there."""
+    try:
+        if locks := read_locks(path):
+            return Earlier.of(locks[0]), locks
+        reading = collect((), [path], sources=client.sources)
+    except NewerLockError:
+        raise
+    except InputError as error:  # as after a git merge
+        client.reporter.warn(f"{error.message}; the pins that can still be read there are kept")
+        return _salvaged(read_text(path)), []
+    pins = ((wish.name, exact_version(wish)) for wish in reading.requirements)
+    packages = [Package(name, version, in_stack=name in FAMILY) for name, version in pins if name and version]
+    tagged = (variant_in_label(package.version) for package in packages if package.name == "torch")
+    return Earlier(packages, next(tagged, None) or reading.file_variant), []
+
+
+def _salvaged(text: str) -> Earlier:
+    pins = ((canonicalize_name(name), unquote(version)) for name, version in _LIKE_A_PIN.findall(text))
+    packages = [
+        Package(name, version, in_stack=name in FAMILY) for name, version in pins if public_version(version)
+    ]
+    variant = re.search(r'(?m)^# variant = "([\w.]+)"', text)
+    return Earlier(packages, variant[1] if variant else None)
+
+
+def keeping(request: Request, earlier: Earlier, upgrades: Sequence[Wish]) -> Request:
+    """`request`, preferring what was pinned before, except for `upgrades`."""
+    names = {wish.name for wish in upgrades}
+    moves_torch = not names.isdisjoint(FAMILY)
+    if moves_torch:  # the rest of the stack is tied to torch, and would hold it where it is
+        names |= {
+            *FAMILY,
+            *request.preferred,
+            *(package.name for package in earlier.packages if package.in_stack),
+        }
+    pins = {p.name: p.version for p in earlier.packages if p.version and p.source != "bundled"}
+    kept_commits = {p.location.ref for p in earlier.packages if p.location and p.name not in names}
+    commits = {
+        (mask(c["url"]), c.get("ref")): c["commit"] for c in earlier.commits if c["commit"] in kept_commits
+    }
+
+    def at_earlier_commit(wish: Wish) -> Wish:
+        location = wish.location
+        commit = location and commits.get((redact_argument(mask(location.url)), location.ref))
+        return wish._replace(location=location._replace(ref=commit)) if location and commit else wish
+
+    return replace(
+        request,
+        requirements=tuple(map(at_earlier_commit, request.requirements)),
+        constraints=(*request.constraints, *(wish for wish in upgrades if wish.specifier)),
+        preferred={
+            name: version for name, version in {**request.preferred, **pins}.items() if name not in names
+        },
+        preferred_variant=None if moves_torch else earlier.variant or request.preferred_variant,
+    )
+
+
+def commit_records(request: Request, plan: Plan) -> list[dict[str, str]]:
+    """The commit that each requested branch or tag stands at, so that the next lock can stay there."""
+    pinned = {
+        p.location.url: p.location.ref for p in plan.packages if p.location and p.location.kind == "git"
+    }
+    asked = sorted({(w.location.url, w.location.ref or "") for w in request.requirements if w.location})
+    return [
+        {"url": redact_argument(mask(url)), "ref": ref, "commit": commit}
+        for url, ref in asked
+        if (commit := pinned.get(url)) and commit != ref
+    ]

@@ -1,0 +1,1 @@
+"""Lists the builds and releases that could be chosen, and judges each against the target."""

@@ -1,0 +1,229 @@
+"""Judging and ordering the builds of torch, and finding the torchvision and the like that follow each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import takewhile
+
+from packaging.version import Version
+
+from gpuenv.compat import CudaVersion, Runs, Support, runtime_support
+from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
+from gpuenv.index.catalog import Build
+from gpuenv.model.binaries import Verdict
+from gpuenv.model.plan import Evidence
+from gpuenv.model.releases import Releases
+from gpuenv.model.request import Location
+from gpuenv.model.target import Target
+from gpuenv.model.variants import public_version, variant_in_label
+from gpuenv.model.wheels import file_at
+from gpuenv.resolver.candidates.verdicts import (
+    Verdicts,
+    foreign_verdicts,
+    measured_verdicts,
+    runtime_verdicts,
+    table_verdicts,
+)
+from gpuenv.resolver.context import Context, Host
+from gpuenv.resolver.model import Need, Query
+
+FUNCTORCH_BUNDLED_FROM = Version("1.13")
+# Earlier releases are used only when asked for: torch's are not in the data, and the others accept any torch.
+_FIRST_CONSIDERED = {"torch": Version("1.7"), "torchtext": Version("0.7"), "torchvision": Version("0.3")}
+_cuda_of_variant = cache(CudaVersion.of_variant)
+
+
+def cuda_of(build: Build) -> CudaVersion | None:
+    return _cuda_of_variant(build.variant or "")
+
+
+def carries_tag(build: Build, need: Need) -> bool:
+    """PyPI's untagged cu126 file meets a user's `+cu126`; pip holds a package's tag to the letter."""
+    if need.local is None or build.label.lower().endswith(f"+{need.local}"):
+        return True
+    return need.by is None and need.local == build.variant and "+" not in build.label
+
+
+class Family:
+    """torch and its followers, as one target can use them."""
+
+    def __init__(self, context: Context, target: Target) -> None:
+        self.context = context
+        self.catalog = context.catalog(target.platform)
+        self.host = Host(target)
+        self.devices = target.devices
+        self.setting = Setting.of(target)
+        self.corrections: dict[str, str | None] = {}
+        """By URL: the true variant of a file whose name suggested another."""
+        self._installable = context.installable.setdefault((target.python, target.platform, target.glibc), {})
+        self._verdicts: dict[str, tuple[Verdicts, Evidence]] = {}
+
+    def installable(self, name: str) -> Releases:
+        """Within a version, the files that suit best come first."""
+        if name not in self._installable:
+            self._installable[name] = self.catalog.releases(name).narrowed(self._best_first)
+        return self._installable[name]
+
+    def _best_first(self, builds: list[Build]) -> list[Build]:
+        ranked = [(rank, build) for build in builds if (rank := self.host.rank(build.file)) is not None]
+        return [build for _, build in sorted(ranked, key=lambda pair: pair[0])]
+
+    def issues(self, torch: Build) -> list[Issue]:
+        """Return torch's known issues, including each limit that its metadata forgot."""
+        return judge("torch", torch.version, self.setting._replace(cuda=cuda_of(torch)))
+
+    def settled(self, build: Build) -> Build:
+        if build.variant == "" or build.file.url in self.corrections:
+            return build._replace(
+                variant=self.corrections.get(build.file.url) or self.catalog.variant_of(build)
+            )
+        return build
+
+    def matching(self, name: str, needs: Sequence[Need], query: Query) -> Iterator[list[Build]]:
+        """Version by version, the files that the needs admit."""
+        pinned = any(need.pinned for need in needs)
+        pre = query.pre or any(need.specifier.prereleases or need.location for need in needs)
+        location = next((need.location for need in needs if need.location), None)
+        for version, builds in (
+            self._located(name, location) if location else self.installable(name)
+        ).items():
+            if (
+                not location
+                and version < _FIRST_CONSIDERED.get(name, version)
+                and self._admit_later(name, needs)
+            ):
+                return
+            kept = version == public_version(query.preferred.get(name, ""))
+            if version.is_prerelease and not (pre or kept):
+                continue
+            if (name, version) in query.rejected or not all(need.admits(version) for need in needs):
+                continue
+            if not (pinned or location):  # a pin that is too new is refused later, with the reason
+                builds = [build for build in builds if not self.catalog.against_upload(name, build.file)]
+            usable = [self.settled(build) for build in builds if pinned or not build.file.yanked]
+            if usable := [build for build in usable if all(carries_tag(build, need) for need in needs)]:
+                yield usable
+
+    def _admit_later(self, name: str, needs: Sequence[Need]) -> bool:
+        later = takewhile(lambda version: version >= _FIRST_CONSIDERED[name], self.catalog.releases(name))
+        return any(all(need.admits(version) for need in needs) for version in later)
+
+    def torches(self, needs: Sequence[Need], query: Query) -> Iterator[Build]:
+        """One file for each version and variant, in order of preference; not yet judged."""
+        pinned = any(need.pinned for need in needs)
+        tags = {need.local for need in needs} | {query.preferred.get("torch", "").partition("+")[2]}
+        for builds in self.matching("torch", needs, query):
+            if query.torch_since or (query.until and not pinned):
+                day = self.catalog.released("torch", builds[0].version)
+                if day and query.torch_since and day < query.torch_since:
+                    continue
+                if query.until and not pinned and (day is None or day > query.until):
+                    continue
+            on_pypi = {build.variant for build in builds if build.on_pypi and "+" not in build.label}
+            by_variant: dict[str | None, Build] = {}
+            for build in sorted(
+                builds, key=lambda b: (_tag(b) not in tags - {""}, not b.listed, not b.on_pypi)
+            ):
+                by_variant.setdefault(build.variant, build)
+            ranked = [
+                build
+                for build in by_variant.values()
+                if build.variant and self._is_wanted(build, needs, query)
+            ]
+            yield from sorted(ranked, key=lambda build: self._variant_rank(build, build.variant in on_pypi))
+
+    def _is_wanted(self, build: Build, needs: Sequence[Need], query: Query) -> bool:
+        if query.variant:
+            return build.variant == query.variant
+        if cuda_of(build) or any(need.local or need.location for need in needs):
+            return True
+        named = (query.file_variant, query.preferred_variant)
+        return not self.devices and (build.variant == "cpu" or build.variant in named)
+
+    def _variant_rank(self, build: Build, on_pypi: bool) -> tuple[int, int, int]:
+        """PyPI's if the drivers support it in full, else the newest that they do, else the lowest."""
+        cuda = cuda_of(build)
+        if cuda is None:
+            return (-1, 0, 0)
+        if all(runtime_support(d.driver, cuda) is Support.FULL for d in self.devices if d.driver):
+            return (0 if on_pypi else 1, -cuda.major, -cuda.minor)
+        return (2, -cuda.major, cuda.minor)
+
+    def verdicts(self, torch: Build) -> tuple[Verdicts, Evidence]:
+        if torch.file.url not in self._verdicts:
+            self._verdicts[torch.file.url] = self._judge(torch)
+        return self._verdicts[torch.file.url]
+
+    def _judge(self, torch: Build) -> tuple[Verdicts, Evidence]:
+        cuda = cuda_of(torch)
+        if cuda is None:
+            return foreign_verdicts(torch.variant or "cpu", self.devices), "none"
+        if table := self.catalog.code(torch):
+            return table_verdicts(
+                table, self.devices
+            ), "measured" if table.confidence == "measured" else "table"
+        if ruled_out := runtime_verdicts(cuda, self.devices):
+            return ruled_out, "table"
+        if not torch.listed or not self.devices:
+            return dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, "it is not in gpuenv's data")), "none"
+        return measured_verdicts(self.context, "torch", torch.file, self.devices, cuda, expect_code=True)
+
+    def follower(self, name: str, needs: Sequence[Need], torch: Build, query: Query) -> Build | None:
+        """The newest build that goes with `torch`, unless an older one is to be kept."""
+        fitting = (build for build in self.followers(name, needs, query) if self.follows(build, torch))
+        first = next(fitting, None)
+        kept = public_version(query.preferred.get(name, ""))
+        if first is None or not (kept or query.until or self.bridges_minors(first, torch)):
+            return first
+        others = sorted([first, *fitting], key=lambda build: self.bridges_minors(build, torch))
+        first = others[0]
+        if query.until:
+            dated = (
+                b for b in others if (self.catalog.released(name, b.version) or query.until) <= query.until
+            )
+            first = next(dated, first)
+        return next((build for build in others if build.version == kept), first)
+
+    def followers(self, name: str, needs: Sequence[Need], query: Query) -> Iterator[Build]:
+        """Newest first."""
+        kept = query.preferred.get(name)
+        for builds in self.matching(name, needs, query):
+            yield from sorted(
+                builds, key=lambda build: (build.label != kept, not build.listed, not build.on_pypi)
+            )
+
+    def follows(self, build: Build, torch: Build) -> bool:
+        if not (self.catalog.fits_variant(build, torch.variant) or self.bridges_minors(build, torch)):
+            return False
+        return self.catalog.torch_specifier(build).contains(torch.version, prereleases=True)
+
+    @staticmethod
+    def bridges_minors(build: Build, torch: Build) -> bool:
+        """Whether a follower is built for another minor of torch's CUDA, and accepts that."""
+        own, torchs = cuda_of(build), cuda_of(torch)
+        if not (own and torchs) or own == torchs or own.major != torchs.major:
+            return False
+        return accepts_any_minor(build.name, build.version)
+
+    @staticmethod
+    def bundles(name: str, needs: Sequence[Need], torch: Build) -> bool:
+        """Whether torch itself meets the needs. A package that lists functorch wants the distribution."""
+        if name != "functorch" or torch.version < FUNCTORCH_BUNDLED_FROM:
+            return False
+        return all(need.by is None and need.location is None and need.admits(torch.version) for need in needs)
+
+    def _located(self, name: str, location: Location) -> dict[Version, list[Build]]:
+        file = file_at(location, name)
+        version = public_version(file.version)
+        if version is None or self.host.rank(file) is None:
+            return {}
+        return {
+            version: [
+                Build(name, version, file.version, variant_in_label(file.version) or "", file, False, True)
+            ]
+        }
+
+
+def _tag(build: Build) -> str:
+    return build.label.partition("+")[2]

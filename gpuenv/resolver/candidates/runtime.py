@@ -1,0 +1,81 @@
+"""The CUDA libraries and triton: torch's own dependencies, which files often pin for another torch."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+
+from packaging.utils import canonicalize_name
+
+from gpuenv.index.client import IndexClient
+from gpuenv.model.request import Wish
+from gpuenv.model.wheels import location_of
+from gpuenv.resolver.candidates.framework import Family, cuda_of
+from gpuenv.resolver.model import Pick, Stack
+
+_RUNTIME = re.compile(
+    r"nvidia-(cublas|cuda-(cupti|nvrtc|runtime)|cudnn|cufft|cufile|curand|cusolver|cusparse(lt)?|nccl|nvjitlink"
+    r"|nvshmem|nvtx)(-cu\d+)?|cuda-(toolkit|bindings)|(pytorch-)?triton(-rocm|-xpu)?"
+)
+_ONLY_ON_TORCH_INDEX = re.compile(r"pytorch-triton.*|triton-(rocm|xpu)|rocm.*")
+
+
+def is_runtime_package(name: str) -> bool:
+    return _RUNTIME.fullmatch(name) is not None
+
+
+def still_wanted(pins: Iterable[Wish], stack: Stack | None) -> list[str]:
+    """The names worth asking for: torch brings its own, and those for another CUDA would clash."""
+    if stack is None:
+        return [str(wish) for wish in pins]
+    cuda = cuda_of(stack.torch)
+    brings_its_own = any(is_runtime_package(canonicalize_name(r.name)) for r in stack.picks["torch"].requires)
+    if cuda is None or brings_its_own:
+        return []
+    return [str(wish.name) for wish in pins if wish.name == "triton"]
+
+
+def prefetch_triton(client: IndexClient, stack: Stack) -> None:
+    """Beside a torch from PyTorch's index it is locked by URL; its page can arrive while uv works."""
+    torch = stack.picks["torch"]
+    if torch.location and "triton" not in stack.picks and any(r.name == "triton" for r in torch.requires):
+        client.submit(client.project, "triton")
+
+
+def from_torch_index(family: Family, stack: Stack) -> Iterator[Pick]:
+    """torch's dependencies that PyPI does not have: ROCm's and XPU's triton, and that of a nightly."""
+    if stack.picks["torch"].location is None:
+        return
+    nightly = family.catalog.client.sources.channel != "stable"
+    waiting, seen = list(stack.picks["torch"].requires), set()
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        special = name == "triton" and (
+            nightly or "+" in str(requirement.specifier) or not cuda_of(stack.torch)
+        )
+        if not (special or _ONLY_ON_TORCH_INDEX.fullmatch(name)) or name in seen:
+            continue
+        seen.add(name)
+        builds = [
+            build
+            for builds in family.installable(name).values()
+            for build in sorted(builds, key=lambda build: build.variant != stack.torch.variant)
+            if not build.on_pypi and requirement.specifier.contains(build.label, prereleases=True)
+        ]
+        for build in builds[:1]:
+            requires = family.host.applicable(
+                name, family.catalog.metadata(build).requires_dist, requirement.extras
+            )
+            waiting += requires
+            yield Pick(
+                name,
+                name,
+                build.version,
+                build.label,
+                file=build.file,
+                location=location_of(build.file),
+                listed=build.listed,
+                requires=requires,
+                reason="torch's own, from PyTorch's index",
+            )

@@ -1,0 +1,127 @@
+"""A file's verdict on each device, from the table or from its own code, with the reason in words."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from gpuenv.base.errors import NetworkError
+from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
+from gpuenv.data.tables import toolkits
+from gpuenv.index.catalog import TableCode
+from gpuenv.model.binaries import DamagedFileError, Verdict
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import Evidence
+from gpuenv.model.target import Device
+from gpuenv.net.ranges import NoRangesError
+from gpuenv.resolver.context import Context
+from gpuenv.resolver.model import VERDICT_COSTS, Cost
+
+Verdicts = Mapping[Device, Verdict]
+
+
+def oldest_driver(cuda: CudaVersion, *, windows: bool, in_full: bool = False) -> str:
+    toolkit = toolkits().at_or_before(cuda)
+    if toolkit.version.major != cuda.major or (in_full and toolkit.version != cuda):
+        return f"one for CUDA {cuda}"
+    return str(toolkit.oldest_driver(windows=windows, in_full=in_full))
+
+
+def driver_too_old(cuda: CudaVersion, device: Device) -> Verdict | None:
+    driver = device.driver
+    if driver is None or runtime_support(driver, cuda) is not Support.NONE:
+        return None
+    needed = oldest_driver(cuda, windows=driver.windows)
+    reason = f"CUDA {cuda.major} needs driver {needed} or newer, not {driver}"
+    return Verdict(Runs.NO, reason, driver_at_fault=True)
+
+
+def foreign_verdicts(variant: str, devices: Iterable[Device]) -> Verdicts:
+    kind = "the CPU build" if variant == "cpu" else f"a {variant} build"
+    return dict.fromkeys(devices, Verdict(Runs.NO, f"it is {kind}, which does not use NVIDIA GPUs"))
+
+
+def table_verdicts(table: TableCode, devices: Iterable[Device]) -> Verdicts:
+    return {device: _table_verdict(table, device) for device in devices}
+
+
+def _table_verdict(table: TableCode, device: Device) -> Verdict:
+    code = table.code
+    runs = judge(code, device.capability, device.driver)
+    if runs is Runs.NO and judge(code, device.capability, None) is not Runs.NO and code.cuda:
+        reason = f"it has only PTX for this GPU, which is too new for {device.driver}"
+        return driver_too_old(code.cuda, device) or Verdict(Runs.NO, reason, driver_at_fault=True)
+    if runs is Runs.NATIVE:
+        for library, held in table.partial.items():
+            if judge(held, device.capability, device.driver) is Runs.NO:
+                return Verdict(Runs.PARTIAL, f"{library} has code only for {held}", library)
+    return Verdict(runs, f"it has code for {code}")
+
+
+def runtime_verdicts(cuda: CudaVersion, devices: Iterable[Device]) -> Verdicts | None:
+    """A refusal that follows from the toolkit alone, which saves reading the file."""
+    lowest = min(toolkits().at_or_before(cuda).capabilities)
+    verdicts = {}
+    for device in devices:
+        if device.capability < lowest:
+            verdicts[device] = Verdict(Runs.NO, f"CUDA {cuda} cannot compile for GPUs below {lowest}")
+        elif too_old := driver_too_old(cuda, device):
+            verdicts[device] = too_old
+    return verdicts or None
+
+
+def measured_verdicts(
+    context: Context,
+    name: str,
+    file: DistFile,
+    devices: Iterable[Device],
+    torch_cuda: CudaVersion | None,
+    *,
+    expect_code: bool = False,
+) -> tuple[Verdicts, Evidence]:
+    """Empty for a wheel without GPU code, unless it must have some: then nothing is known."""
+    from gpuenv.binaries.verdict import judge_package
+
+    if not context.reader.known(file):
+        context.client.reporter.status(f"Reading the GPU code in {file.filename}")
+    try:
+        libraries = context.reader.libraries(name, file)
+    except (DamagedFileError, NetworkError) as error:
+        if not is_unreadable(error, context):
+            raise
+        return dict.fromkeys(devices, Verdict(Runs.UNKNOWN, f"it could not be read: {error.message}")), "none"
+    if any(library.kernels for library in libraries):
+        return {
+            d: judge_package(name, libraries, d.capability, d.driver, torch_cuda, version=file.version)
+            for d in devices
+        }, "measured"
+    if expect_code:
+        return dict.fromkeys(
+            devices, Verdict(Runs.UNKNOWN, "it is not in the data, and shows no GPU code")
+        ), "none"
+    return {}, "measured"
+
+
+def is_unreadable(error: Exception, context: Context) -> bool:
+    """Whether trying again would not help. A passing fault must not change the answer."""
+    return isinstance(error, DamagedFileError | NoRangesError) or context.client.sources.offline
+
+
+def refusal(verdicts: Verdicts, *, strict: bool) -> tuple[Device, Verdict] | None:
+    bad = ((d, v) for d, v in verdicts.items() if v.runs is Runs.NO or (strict and v.runs is not Runs.NATIVE))
+    return next(bad, None)
+
+
+def costs(verdicts: Verdicts) -> dict[Cost, str]:
+    return {VERDICT_COSTS[verdict.runs]: "" for verdict in verdicts.values() if verdict.runs in VERDICT_COSTS}
+
+
+def doubt(package: str, device: Device, verdict: Verdict) -> str | None:
+    """The warning for any verdict but `native`."""
+    gpu = device.gpu
+    return {
+        Runs.PARTIAL: f"{package} runs on {gpu} only in part: {verdict.reason}",
+        Runs.JIT: f"{package} runs on {gpu} only by compiling PTX, which is slow at first and may fail: "
+        f"{verdict.reason}",
+        Runs.UNKNOWN: f"whether {package} runs on {gpu} is unknown: {verdict.reason}",
+        Runs.NO: f"{package} will not run on {gpu}: {verdict.reason}",
+    }.get(verdict.runs)

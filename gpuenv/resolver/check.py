@@ -1,0 +1,336 @@
+"""Whether packages that are already pinned run on a target. Nothing is resolved."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from gpuenv.base.errors import NetworkError
+from gpuenv.compat import Runs
+from gpuenv.data.known_issues import Effect, Issue, has_issues, judge
+from gpuenv.index.catalog import FAMILY, Build
+from gpuenv.index.client import IndexClient
+from gpuenv.index.companion_files import Offer
+from gpuenv.model.binaries import Verdict
+from gpuenv.model.fleet import describe_group
+from gpuenv.model.links import DistFile
+from gpuenv.model.plan import GpuVerdict, Package, Problem
+from gpuenv.model.request import Location
+from gpuenv.model.target import Device, Machine, Target
+from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
+from gpuenv.model.wheels import file_at
+from gpuenv.resolver.candidates.framework import cuda_of
+from gpuenv.resolver.candidates.verdicts import doubt, measured_verdicts
+from gpuenv.resolver.classify import adopt
+from gpuenv.resolver.completeness import lock_problems
+from gpuenv.resolver.context import Context
+from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
+from gpuenv.resolver.model import Aspect, Misfit, Need, Query, Release, describe
+from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
+from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.transitive import issues_of
+from gpuenv.settings.model import TORCH_INDEX
+
+_CODES: Mapping[Aspect, str] = {
+    "torch": "torch-mismatch",
+    "source": "no-wheel",
+    "python": "python-version",
+    "glibc": "glibc",
+    "cuda": "variant-mismatch",
+    "dependency": "torch-mismatch",
+    "driver": "driver-too-old",
+    "gpu": "no-kernel",
+}
+_LOCK_AGAIN = "give this file to `gpuenv lock --relax -r`, with the same target options"
+
+
+class Findings(NamedTuple):
+    problems: list[Problem]
+    warnings: list[str]
+    gpus: tuple[GpuVerdict, ...]
+
+
+def check_packages(
+    packages: Sequence[Package],
+    target: Target,
+    client: IndexClient,
+    *,
+    mends: bool = False,
+    whole: bool = True,
+) -> Findings:
+    """Judge the packages of one platform. With `mends`, what `install` repairs is only a warning.
+
+    `whole` says that they are a lock's, and so must include all that they require.
+    """
+    return _Check(Chooser(Context(client), target), packages, mends).run(whole)
+
+
+class _Check:
+    def __init__(self, chooser: Chooser, packages: Sequence[Package], mends: bool) -> None:
+        self.mends = mends
+        self.chooser = chooser
+        self.context = chooser.context
+        self.family = chooser.family
+        self.host = chooser.family.host
+        self.target = chooser.target
+        self.packages = {package.name: package for package in packages if package.source != "bundled"}
+        self.versions = {name: package.version for name, package in self.packages.items()}
+        self.problems: list[Problem] = []
+        self.warnings: list[str] = []
+        self.runs: list[dict[Device, Runs]] = []
+        self.builds: dict[str, Build] = {}
+
+    def run(self, whole: bool) -> Findings:
+        torch = self._build(self.packages["torch"]) if "torch" in self.packages else None
+        if torch:
+            self._torch(torch)
+        self.context.companions.wake(self.packages)
+        for package in self.packages.values():
+            if package.in_stack and not package.name.startswith(("triton", "pytorch-triton", "rocm")):
+                adopt(self.context, package.name)
+            name = self.context.stack_name(package.name)
+            try:
+                if name in FAMILY[1:]:
+                    self._follower(package, torch)
+                elif name and name != "torch":
+                    self._companion(package, torch)
+                elif has_issues(package.name, package.version):
+                    self._on_import(package)
+            except NetworkError as error:
+                if not self.context.client.sources.offline:
+                    raise
+                self._unknown(package, error.message)
+        if whole and not self.problems:
+            self._requirements()
+        gpus = gpu_verdicts(self.target, self.runs) if self.runs else ()
+        label = self.packages["torch"].version if "torch" in self.packages else ""
+        variant = variant_in_label(label) or ""
+        if variant.startswith(("rocm", "xpu")) and not self.target.devices:
+            gpus = other_gpu_verdicts(self.target, variant)
+            self.warnings.append(
+                f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code"
+            )
+        return Findings(self.problems, list(dict.fromkeys(self.warnings)), gpus)
+
+    def _requirements(self) -> None:
+        packages = list(self.packages.values())
+        problems, unread = lock_problems(packages, self.host, self.context.client, self._requires_dist)
+        self.problems += problems
+        if unread:
+            others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
+            self.warnings.append(f"the requirements of {unread[0]}{others} could not be read, or checked")
+
+    def _requires_dist(self, package: Package) -> Sequence[str]:
+        """Return the lines of the package's wheel; none for a source, which would have to be built."""
+        client, location = self.context.client, package.location
+        if package.source == "build" or (location and location.kind != "wheel"):
+            return ()
+        is_off = bool(location and location.url.startswith(TORCH_INDEX)) and not client.sources.torch_index
+        if build := self.builds.get(package.name):
+            return self.family.catalog.metadata(
+                build._replace(listed=False) if is_off else build
+            ).requires_dist
+        if is_off and not client.sources.offline:
+            raise NetworkError(f"{package.name} is on PyTorch's index, which is turned off")
+        files = self._nearby(package, [file_at(location, package.name)]) if location else self._files(package)
+        ranked = [(rank, file) for file in files if (rank := self.host.rank(file)) is not None]
+        if not files:
+            raise NetworkError(f"no index in use has {package.name} {package.version}")
+        return client.metadata(min(ranked, key=lambda pair: pair[0])[1]).requires_dist if ranked else ()
+
+    def _torch(self, torch: Build) -> None:
+        verdicts = self.family.verdicts(torch)[0]
+        self._report("torch", describe(torch), verdicts, "cpu-build" if torch.variant == "cpu" else None)
+        setting = self.family.setting._replace(cuda=cuda_of(torch))
+        for issue in judge("torch", torch.version, setting, beside=self.versions):
+            self._issue(issue, torch)
+
+    def _on_import(self, package: Package) -> None:
+        try:
+            for file in [file for file in self._files(package) if file.is_wheel][:1]:
+                for issue in issues_of(self.context, self.host, package.name, file, self.versions):
+                    self._issue(issue, None)
+        except NetworkError as error:
+            if not self.context.client.sources.offline:
+                raise
+            self.warnings.append(f"the known issues of {package.name} were not checked: {error.message}")
+
+    def _issue(self, issue: Issue, torch: Build | None) -> None:
+        devices = self.target.devices
+        mended = self.mends and issue.effect is Effect.MENDABLE
+        about_stack = torch or (issue.needs and self.context.stack_name(issue.needs.name))
+        if about_stack and not mended:
+            self.runs += issue_verdicts([issue], devices)
+        if mended or issue.effect in (Effect.PARTIAL, Effect.NOTE):
+            self.warnings.append(issue_warning(issue, torch, devices))
+            return
+        culprit, fix = issue.package, _LOCK_AGAIN
+        if issue.effect is Effect.MENDABLE:
+            fix = "install this file with `gpuenv install -r`, which mends it; pip does not"
+        elif issue.needs and not self.context.stack_name(issue.needs.name):
+            culprit, fix = issue.needs.name, f"pin `{issue.needs}`"
+        self.problems.append(Problem(issue.code, culprit, describe_issue(issue, torch, devices), fix))
+
+    def _follower(self, package: Package, torch: Build | None) -> None:
+        build = self._build(package)
+        if build is None or torch is None:
+            if build and "torch" not in self.packages:
+                self._unknown(package, "torch is not pinned beside it")
+            return
+        if self.family.follows(build, torch):
+            return
+        right = self.family.follower(build.name, [Need(build.name)], torch, Query(()))
+        fix = f"pin `{right.name}=={right.label}`" if right else _LOCK_AGAIN
+        wanted = self.family.catalog.torch_specifier(build)
+        if wanted.contains(torch.version, prereleases=True):
+            message = f"{describe(build)} and {describe(torch)} are different variants"
+            self.problems.append(Problem("variant-mismatch", build.name, message, fix))
+        else:
+            message = f"{describe(build)} goes with torch{wanted}, not with {torch.version}"
+            self.problems.append(Problem("torch-mismatch", build.name, message, fix))
+
+    def _companion(self, package: Package, torch: Build | None) -> None:
+        companion, fitter = self.context.companions.find(package.name), self.chooser.fitter
+        assert companion
+        location = package.location
+        given = location if location and location.kind != "wheel" and location.url != companion.git else None
+        release = Release(companion, public_version(package.version), given)
+        misfit = fitter.rule_against(release) or (torch and fitter.rule_against_pair(release, torch))
+        if misfit:
+            return self._misfit(package, misfit)
+        if package.source == "build" or (location and location.kind != "wheel"):
+            if not package.in_stack:
+                self._unknown(package, "pip would compile it for whatever GPU the installing machine has")
+            return None
+        files = [file_at(location, package.name)] if location else self._files(package)
+        wheel = next(
+            (file for file in self._nearby(package, files) if self.host.rank(file) is not None), None
+        )
+        if wheel is None:
+            if any(not file.is_wheel for file in files):
+                return self._unknown(package, "it has no wheel here, so it is compiled where it is installed")
+            if not files and "+" in package.version:
+                return self._unknown(package, "its wheel is on an index that was not read")
+            return self._misfit(package, self._not_installable(package, files))
+        if companion.unrelated_on_pypi and not location and release.version not in companion.tagged_versions:
+            self.warnings.append(
+                f"`{package.name}` on PyPI is {companion.unrelated_on_pypi}, not the CUDA extension"
+            )
+        return self._companion_wheel(package, release, wheel, torch)
+
+    def _companion_wheel(
+        self, package: Package, release: Release, wheel: DistFile, torch: Build | None
+    ) -> None:
+        companion, location = release.companion, package.location
+        if torch:
+            offer = Offer(wheel, location and "the lock", made_for_torch=bool(location and package.in_stack))
+            result = self.chooser.fitter.tie_wheel(release, offer, torch)
+            if isinstance(result, Misfit):
+                return self._misfit(package, result)
+            self.warnings += [*result.warnings, *filter(None, result.compromises.values())]
+        if self.target.devices:
+            verdicts, _ = measured_verdicts(
+                self.context, companion.name, wheel, self.target.devices, torch and cuda_of(torch)
+            )
+            if companion.compiles_on_first_use and not verdicts:
+                return self._unknown(package, "it compiles on first use")
+            self._report(package.name, f"{package.name} {package.version}", verdicts)
+        return None
+
+    def _nearby(self, package: Package, files: list[DistFile]) -> list[DistFile]:
+        """Offline, a wheelhouse's copy stands for the file at the lock's URL."""
+        client = self.context.client
+        if not (package.location and client.sources.offline):
+            return files
+        links = (
+            client.page(link, package.name) or []
+            for link in client.sources.find_links
+            if link.startswith(("file:", "/"))
+        )
+        return [copy for page in links for copy in page if copy.filename == files[0].filename] or files
+
+    def _files(self, package: Package) -> list[DistFile]:
+        version = public_version(package.version)
+        found = [
+            file
+            for file in self.context.client.project(package.name)
+            if public_version(file.version) == version
+        ]
+        return [file for file in found if _is_the_pinned_file(package, file)]
+
+    def _build(self, package: Package) -> Build | None:
+        """The file that the pin stands for; without one, the problem has been recorded."""
+        location = package.location
+        builds = [self._build_at(package, location)] if location else self._listed_builds(package)
+        for build in builds:
+            if self.host.rank(build.file) is not None:
+                self.builds[package.name] = build._replace(variant=self.family.catalog.variant_of(build))
+                return self.builds[package.name]
+        self._misfit(package, self._not_installable(package, [build.file for build in builds]))
+        return None
+
+    def _build_at(self, package: Package, location: Location) -> Build:
+        file = file_at(location, package.name)
+        version = public_version(file.version) or Version("0")
+        folder = folder_of(file.url)
+        named = variant_in_label(file.version) or (folder if is_variant(folder) else "")
+        variant = None if fits_any_variant(package.name, version) else named
+        readable = self._nearby(package, [file])[0]
+        return Build(package.name, version, file.version, variant, readable, on_pypi=False, listed=True)
+
+    def _listed_builds(self, package: Package) -> list[Build]:
+        name, label = package.name, package.version
+        version, variant = public_version(label), variant_in_label(label)
+        same = self.family.catalog.releases(name).get(version, []) if version else []
+        pinned = [b for b in same if ("+" in label or b.on_pypi) and _is_the_pinned_file(package, b.file)]
+        if pinned or not variant:
+            return pinned
+        of_variant = [build for build in same if build.variant == variant and not build.on_pypi]
+        if of_variant or self.context.client.sources.torch_index is not None or not version:
+            return of_variant
+        # The index is turned off, but the tag says which build is meant.
+        file = DistFile(f"{name}-{label}-py3-none-any.whl", label, label)
+        return [Build(name, version, label, variant, file, on_pypi=False, listed=False)]
+
+    def _not_installable(self, package: Package, files: list[DistFile]) -> Misfit:
+        label, host = f"{package.name} {package.version}", self.host
+        if needed := next(filter(None, map(host.glibc_needed, files)), None):
+            owners = [machine for machine in self.target.machines if machine.glibc == host.glibc]
+            have = f"{host.glibc_text} as in {describe_group(owners)}"
+            return Misfit("glibc", f"{label} needs glibc {needed}, not {have}")
+        if files:
+            return Misfit("python", f"{label} has no wheel for Python {host.python} on {host.platform}")
+        return Misfit("source", f"{label} has no wheel for {host.platform} on the indexes in use")
+
+    def _misfit(self, package: Package, misfit: Misfit) -> None:
+        self.problems.append(Problem(_CODES[misfit.aspect], package.name, misfit.reason, _LOCK_AGAIN))
+        self.runs.append(dict.fromkeys(self.target.devices, Runs.NO))
+
+    def _unknown(self, package: Package, reason: str) -> None:
+        self.warnings.append(f"whether {package.name} {package.version} runs is unknown: {reason}")
+        self.runs.append(dict.fromkeys(self.target.devices, Runs.UNKNOWN))
+
+    def _report(
+        self, name: str, label: str, verdicts: Mapping[Device, Verdict], code: str | None = None
+    ) -> None:
+        self.runs.append({device: verdict.runs for device, verdict in verdicts.items()})
+        for device, verdict in verdicts.items():
+            if verdict.runs is Runs.NO:
+                kind = code or ("driver-too-old" if verdict.driver_at_fault else "no-kernel")
+                message = f"{label} does not run on {device.gpu} in {describe_group(self._owners(device))}"
+                self.problems.append(Problem(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN))
+            elif warning := doubt(label, device, verdict):
+                self.warnings.append(warning)
+
+    def _owners(self, device: Device) -> list[Machine]:
+        return [m for m in self.target.machines if device.gpu in m.gpus and m.driver == device.driver]
+
+
+def _is_the_pinned_file(package: Package, file: DistFile) -> bool:
+    if package.hashes and file.sha256:
+        return f"sha256:{file.sha256}" in package.hashes
+    if "+" in package.version + file.version:
+        return file.version.lower() == package.version.lower()
+    return public_version(file.version) == public_version(package.version)

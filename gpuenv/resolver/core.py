@@ -1,0 +1,276 @@
+"""From a request and a target to plans."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from packaging.version import Version
+
+from gpuenv.base.errors import GpuenvError, NetworkError, NoSolutionError
+from gpuenv.base.text import listing
+from gpuenv.compat import Runs
+from gpuenv.index.client import IndexClient
+from gpuenv.model.plan import Plan
+from gpuenv.model.request import Request
+from gpuenv.model.target import PythonVersion, Target
+from gpuenv.model.variants import public_version
+from gpuenv.resolver.context import Context
+from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
+from gpuenv.resolver.model import Relaxed
+from gpuenv.resolver.plan import make_plan
+from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.restrictions import check_request, restricted
+
+
+@dataclass
+class Resolution:
+    context: Context
+    request: Request
+    for_download: bool = False
+    with_files: bool = False
+    command: str = "install"
+    options: Sequence[str] = ()
+
+    def plan(self, target: Target, torch: Version | None = None) -> Plan:
+        """`torch` is the version to keep to, if it fits."""
+        choosers = [Chooser(self.context, target.on(platform)) for platform in target.platforms]
+        for chooser in choosers:
+            check_request(self.context, chooser.family.host, self.request)
+        relaxed = Relaxed(self.request, [])
+        try:
+            solutions, torch = self._solve(choosers, self.request, torch)
+        except Conflict as conflict:
+            relaxed = self._relaxed(choosers, _keeping_to(torch, self.request), conflict)
+            try:
+                solutions, torch = self._solve(choosers, relaxed.request, torch)
+            except Conflict as conflict:
+                raise self._refusal(choosers, relaxed.request, conflict) from None
+        else:
+            if self.request.relax and any(solution.is_partial for solution in solutions):
+                from gpuenv.resolver.relax import without_faults
+
+                if better := without_faults(choosers, _keeping_to(torch, self.request)):
+                    with suppress(Conflict):
+                        solutions, torch = self._solve(choosers, better.request, torch)
+                        relaxed = better
+        plans = [self._finish(*solved, relaxed, torch) for solved in zip(choosers, solutions, strict=True)]
+        if len(plans) == 1:
+            return plans[0]
+        from gpuenv.resolver.fleet import merged
+
+        return merged(plans)
+
+    def split(self, target: Target) -> list[Plan]:
+        """Parts of different platforms share a lock where they can, first those of one variant."""
+        locks: list[list[Plan]] = []
+        for platform in target.platforms:
+            plans = [self.plan(part, torch) for part, torch in self._parts(target.on(platform))]
+            free = list(locks)
+            for plan in sorted(
+                plans, key=lambda plan: all(lock[0].variant != plan.variant for lock in locks)
+            ):
+                lock = next(
+                    (lock for lock in free if lock[0].variant == plan.variant), free[0] if free else None
+                )
+                if lock is None:
+                    locks.append([plan])
+                else:
+                    free.remove(lock)
+                    lock.append(plan)
+        if len(locks) == 1 and len(locks[0]) > 1:
+            return [self.plan(target)]  # no split is needed, so the platforms can share a version
+        from gpuenv.resolver.fleet import merged
+
+        return [merged(lock) for lock in locks]
+
+    def _parts(self, target: Target) -> Sequence[tuple[Target, Version | None]]:
+        from gpuenv.model.fleet import group_machines
+        from gpuenv.resolver.fleet import fewest_parts
+
+        chooser = Chooser(self.context, target)
+        check_request(self.context, chooser.family.host, self.request)
+        try:
+            Solver(chooser, self.request).solve(stack_is_enough=True)
+        except Conflict as conflict:
+            # Each machine's own limits may differ, so only what the user asked for binds them all.
+            needs = conflict.query.needs
+            asked = tuple(
+                need if need.by is None else need._replace(specifier=type(need.specifier)()) for need in needs
+            )
+            for query in (conflict.query, replace(conflict.query, needs=asked)):
+                if parts := fewest_parts(self.context, target, query):
+                    return parts
+            return [
+                (replace(target, machines=tuple(group)), None) for group in group_machines(target.machines)
+            ]
+        return [(target, None)]
+
+    def _solve(
+        self, choosers: Sequence[Chooser], request: Request, torch: Version | None
+    ) -> tuple[list[Solution], Version | None]:
+        """A solution for each platform, on one torch where the oldest allows it; and the torch kept to."""
+
+        def solve(version: Version | None) -> list[Solution]:
+            kept = _keeping_to(version, request)
+            return [Solver(chooser, kept, hashes=self.for_download).solve() for chooser in choosers]
+
+        solutions = solve(torch)
+        versions = {solution.stack.torch.version for solution in solutions if solution.stack}
+        return (solve(min(versions)), min(versions)) if len(versions) > 1 else (solutions, torch)
+
+    def _relaxed(self, choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed:
+        from gpuenv.resolver.relax import relax
+
+        if request.relax and (relaxed := relax(choosers, request, conflict)):
+            return relaxed
+        raise self._refusal(choosers, request, conflict) from None
+
+    def _refusal(self, choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> NoSolutionError:
+        from gpuenv.resolver.explain.hints import Invocation, refuse
+
+        error = refuse(choosers, request, conflict, Invocation(self.command, self.options))
+        if settings := self.context.client.sources.restrictions.limits_on_files:
+            error.details.append(f"only the files allowed by {listing(settings)} were considered")
+        return error
+
+    def _finish(self, chooser: Chooser, solution: Solution, relaxed: Relaxed, shared: Version | None) -> Plan:
+        target, stack = chooser.target, solution.stack
+        if self.for_download and stack and not all(pick.listed for pick in stack.picks.values()):
+            raise self._unreachable(chooser, solution)
+        torch_reason = None
+        if any(new.name == "torch" and new.specifier for _, new in relaxed.moves):
+            torch_reason = "the nearest to the pin that works"
+        elif stack and stack.torch.version == shared:
+            torch_reason = "the newest that keeps the machines on one version, or on few"
+        plan = make_plan(chooser, solution, torch_reason)
+        plan = replace(plan, packages=restricted(plan.packages, target, self.context, self.request))
+        if self.request.strict:
+            _insist_on_native(plan)
+        moves = [f"relaxed: {move}" for move in relaxed.described()]
+        plan = replace(
+            plan, warnings=tuple(dict.fromkeys([*target.notes, *self.request.notes, *moves, *plan.warnings]))
+        )
+        if stack and len(target.machines) > 1:
+            from gpuenv.resolver.fleet import held_back
+
+            with suppress(NetworkError):  # the plan is complete without these notes
+                notes = held_back(self.context, target, solution.query, stack)
+                plan = replace(plan, notes=(*notes, *plan.notes))
+        if not self.for_download:
+            return plan
+        from gpuenv.resolver.hashes import Pinner
+
+        return Pinner(self.context, plan, with_files=self.with_files).pinned()
+
+    def _unreachable(self, chooser: Chooser, solution: Solution) -> NetworkError:
+        from gpuenv.resolver.explain.hints import attempt
+
+        catalog, client = chooser.family.catalog, self.context.client
+        assert solution.stack
+        on_index = any(pick.location and not pick.listed for pick in solution.stack.picks.values())
+        error = (catalog.torch_index_error if on_index else catalog.pypi_error) or GpuenvError("no answer")
+        hints = list(error.hints)
+        if on_index:
+            pypi_only = Context(
+                IndexClient(replace(client.sources, torch_index=None, companion_indexes=False))
+            )
+            other = attempt(pypi_only, self.request, chooser.target)
+            hints = [
+                f"`--torch-index none` gives {other.stack}, from PyPI"
+                if other and other.stack
+                else "`--torch-index none` gives nothing that runs here",
+                "`--torch-index URL` names a mirror",
+            ]
+        place = "PyTorch's index" if on_index else "the package index"
+        message = f"the best stack is {solution.stack}, on {place}, which cannot be reached"
+        return NetworkError(message, details=[error.message], hints=hints)
+
+
+def _keeping_to(torch: Version | None, request: Request) -> Request:
+    if torch is None or public_version(request.preferred.get("torch", "")) == torch:
+        return request
+    return replace(request, preferred={**request.preferred, "torch": str(torch)}, preferred_variant=None)
+
+
+def _insist_on_native(plan: Plan) -> None:
+    """The search sees only the verdicts on NVIDIA's GPU code; other GPUs, and no code at all, show here."""
+    for gpu, runs in plan.gpus if plan.variant != "cpu" else ():
+        if runs is not Runs.NATIVE:
+            raise NoSolutionError(
+                f"`--strict` asks for native code, and the verdict on {gpu} is `{runs}`",
+                details=plan.warnings,
+                hints=["leave out `--strict` to take the stack unchecked"],
+            )
+
+
+def resolve_request(
+    request: Request,
+    target: Target,
+    client: IndexClient,
+    *,
+    for_download: bool = False,
+    with_files: bool = False,
+    command: str = "install",
+    options: Sequence[str] = (),
+) -> Plan:
+    """One plan for all of `target`.
+
+    `for_download` adds hashes and commits; `with_files` also each package's files. A hint repeats `command`
+    with other requirements, followed by `options`.
+    """
+    return Resolution(
+        Context(client), request, for_download or with_files, with_files, command, options
+    ).plan(target)
+
+
+def resolve_split(
+    request: Request,
+    target: Target,
+    client: IndexClient,
+    *,
+    for_download: bool = False,
+    with_files: bool = False,
+    command: str = "install",
+    options: Sequence[str] = (),
+) -> list[Plan]:
+    """The fewest plans that cover `target`'s machines, on one torch version where that is possible."""
+    return Resolution(
+        Context(client), request, for_download or with_files, with_files, command, options
+    ).split(target)
+
+
+def usable_pythons(request: Request, target: Target, client: IndexClient) -> list[PythonVersion]:
+    """The Pythons that get the best stack, newest first."""
+    from gpuenv.resolver.classify import read_demand
+    from gpuenv.resolver.explain.hints import PYTHONS
+
+    context, ranks = Context(client), {}
+    for python in reversed(PYTHONS):
+        chooser = Chooser(context, replace(target, python=python))
+        try:
+            query = read_demand(context, chooser.family.host, request).query
+            if not any(need.required for need in query.needs):
+                solution = Solver(chooser, request).solve(stack_is_enough=True)
+                query = solution.query
+        except (Conflict, NoSolutionError):
+            continue
+        stack = chooser.choose(query) if any(need.required for need in query.needs) else None
+        if stack:
+            asked = (
+                stack.picks[n.name]
+                for n in query.needs
+                if n.required and not n.in_family and n.name in stack.picks
+            )
+            worst = min((made.cost for made in stack.compromises), default=99)
+            compiled = sum(pick.source == "build" for pick in stack.picks.values())
+            ranks[python] = (
+                worst,
+                [p.version or Version("0") for p in asked],
+                -compiled,
+                stack.torch.version,
+            )
+        elif not any(need.required for need in query.needs):
+            ranks[python] = (99, [], 0, Version("0"))
+    return [python for python, rank in ranks.items() if rank == max(ranks.values())]

@@ -1,0 +1,1 @@
+"""Puts a resolution into words: conflicts, hints and warnings."""

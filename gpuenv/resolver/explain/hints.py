@@ -1,0 +1,344 @@
+"""Turning a conflict into an error: the reason, then the smallest changes that were checked to work."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import NamedTuple
+
+from gpuenv.base.errors import GpuenvError, NoSolutionError
+from gpuenv.base.text import command_line, listing
+from gpuenv.compat import DriverVersion
+from gpuenv.data.tables import toolkits
+from gpuenv.hardware.names import host_kind
+from gpuenv.index.client import IndexClient
+from gpuenv.model.fleet import describe_group, group_machines
+from gpuenv.model.request import Request
+from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.resolver.candidates.verdicts import costs
+from gpuenv.resolver.context import Context
+from gpuenv.resolver.explain.conflicts import Reason, Reasons, minimal_core
+from gpuenv.resolver.explain.warnings import unread_remarks
+from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
+from gpuenv.resolver.model import Cost, Need, Relaxed, Stack
+from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.relax import relax, solve_on_each
+from gpuenv.settings.model import TORCH_INDEX
+
+PYTHONS = tuple(PythonVersion(3, minor) for minor in range(6, 16))
+_GLIBCS = (17, 28, 31, 34, 35, 39)
+_LAST_LENIENT_GLIBC = (2, 40)
+_WSL_GLIBC = (2, 35)
+_GROUPS_SHOWN = 6
+_BRANCH_WIDTH = 5  # driver 472 is of branch 470
+HINT_SECONDS = 45
+_DOUBTS = {
+    Cost.UNKNOWN: "as far as can be checked",
+    Cost.JIT: "by compiling PTX",
+    Cost.KNOWN_BAD: "with a known fault",
+    Cost.UNTESTED: "on a torch that one package does not support",
+}
+
+
+class Invocation(NamedTuple):
+    """The command that a hint repeats with other requirements."""
+
+    command: str = "install"
+    options: Sequence[str] = ()
+
+
+def attempt(context: Context, request: Request, target: Target) -> Solution | None:
+    """A side question's answer. Whatever goes wrong with it only costs a hint."""
+    try:
+        return Solver(Chooser(context, target), request).solve(stack_is_enough=True)
+    except (Conflict, GpuenvError):
+        return None
+
+
+def refuse(
+    choosers: Sequence[Chooser], request: Request, conflict: Conflict, invocation: Invocation
+) -> NoSolutionError:
+    """`choosers` has one for each platform, and the conflict is that of one of them."""
+    chooser = conflict.chooser
+    needs: Sequence[Need] = ()
+    if conflict.failure:
+        details = tuple(conflict.failure.details)
+        reason = Reason(
+            "the requirements cannot all be met", details, about_python="ython" in " ".join(details)
+        )
+    else:
+        core = minimal_core(chooser, conflict.query)
+        needs, reason = core.needs, Reasons(chooser, core).explain()
+    chooser.context.client.reporter.detail(f"looking for fixes, since {reason.message}")
+    checked = Hints(choosers, request, conflict, invocation)
+    chooser.context.deadline = time.monotonic() + HINT_SECONDS
+    hints = list(checked.all(reason))
+    if not hints:
+        without = [*checked.under_wsl(), *checked.leaving_out(needs)]
+        hints = [*(checked.pins_and_python() if reason.about_python else ()), *without]
+    if chooser.context.is_late:
+        hints.append(
+            f"the search for fixes stopped after {HINT_SECONDS} s; a second run, or `--relax`, gets further"
+        )
+    catalog = chooser.family.catalog
+    unreached = [catalog.torch_index_error, catalog.pypi_error, *chooser.fitter.files.unreachable.values()]
+    doubts = [f"this answer lacks an index: {error.message}" for error in unreached if error]
+    if any(host_kind(gpu) == "jetson" for gpu in chooser.target.gpus):
+        hints.append("before JetPack 7, a Jetson needs NVIDIA's own torch wheel: pass its path or URL")
+    assumed = [note for note in chooser.target.notes if "assum" in note]
+    return NoSolutionError(
+        reason.message,
+        details=(*reason.details, *assumed, *doubts, *unread_remarks(chooser.context)),
+        hints=hints or ["no one change of a pin, the driver or Python was found to help"],
+    )
+
+
+class Hints:
+    def __init__(
+        self, choosers: Sequence[Chooser], request: Request, conflict: Conflict, invocation: Invocation
+    ) -> None:
+        self.choosers = choosers
+        self.context = conflict.chooser.context
+        self.target = conflict.chooser.target
+        self.others = [chooser.target for chooser in choosers if chooser is not conflict.chooser]
+        self.request = request
+        self.conflict = conflict
+        self.invocation = invocation
+
+    def all(self, reason: Reason) -> Iterator[str]:
+        only_family = not self.conflict.failure and all(need.in_family for need in self.conflict.query.needs)
+        yield from self._by_mending()
+        # These take one solve each, and other pins can take many: they come first if the time runs out.
+        quick = list(self._options())
+        if not self.conflict.failure:
+            quick += self._apart()
+            for fact, found in (("glibc", self._glibc()), ("driver", self._driver())):
+                for version, hint in found:
+                    if self._is_assumed(fact):  # the machine may well have it already, so no pin need move
+                        yield f"{hint}; if the machine has it, add `--{fact} {version}`"
+                    else:
+                        quick.append(hint)
+        yield from self._other_pins(self.choosers, self.conflict)
+        yield from quick
+        if only_family or reason.about_python:
+            yield from self._python()
+        if only_family:
+            yield from self._torch_index()
+
+    def _by_mending(self) -> Iterator[str]:
+        if self.request.mends or self.conflict.failure:
+            return
+        if stack := self._gives_everywhere(replace(self.request, mends=True)):
+            yield f"`gpuenv install` gets {stack}, and mends its files so that it loads"
+            older = "{}.{}".format(*min(self.target.glibc or _LAST_LENIENT_GLIBC, _LAST_LENIENT_GLIBC))
+            yield f"to lock that, give `--glibc {older}`, and install the lock with gpuenv instead of pip"
+
+    def _is_assumed(self, fact: str) -> bool:
+        return all(fact in machine.assumed for machine in self.target.machines)
+
+    def leaving_out(self, core: Sequence[Need]) -> Iterator[str]:
+        wishes = self.request.requirements
+        for name in dict.fromkeys(need.source for need in core):
+            rest = tuple(w for w in wishes if name not in (w.name, self.context.stack_name(w.name or "")))
+            if not rest or rest == wishes:
+                continue
+            request = replace(self.request, requirements=rest)
+            if stack := self._gives_everywhere(request):
+                yield f"without {name} you get {stack}"
+            elif relaxed := self._relaxed(request):
+                yield f"without {name}, {_works(relaxed)} with `--relax`: {', '.join(relaxed.described())}"
+
+    def _relaxed(self, request: Request) -> Relaxed | None:
+        with suppress(GpuenvError):
+            result = solve_on_each(self.choosers, request)
+            if isinstance(result, Conflict):
+                return relax(self.choosers, request, result)
+        return None
+
+    def under_wsl(self) -> Iterator[str]:
+        if self.target.platform is Platform.WINDOWS_X86_64 and not self.others:
+            linux = (
+                replace(m, platform=Platform.LINUX_X86_64, glibc=_WSL_GLIBC) for m in self.target.machines
+            )
+            if stack := self._gives(replace(self.target, machines=tuple(linux))):
+                yield f"Ubuntu 22.04 or newer under WSL gets {stack}"
+
+    def _gives(self, target: Target) -> str | None:
+        """What other machines of the conflict's platform would get."""
+        return _outcome(attempt(self.context, self.request, target))
+
+    def _gives_everywhere(self, request: Request, python: PythonVersion | None = None) -> str | None:
+        here, *others = (replace(t, python=python or t.python) for t in (self.target, *self.others))
+        outcome = _outcome(attempt(self.context, request, here))
+        return outcome if outcome and all(attempt(self.context, request, t) for t in others) else None
+
+    def pins_and_python(self) -> Iterator[str]:
+        """Old code on a new card often needs both: the torch that runs has no wheel for its Python."""
+        for python in (python for python in PYTHONS if python.minor > self.target.python.minor):
+            choosers = [Chooser(self.context, replace(c.target, python=python)) for c in self.choosers]
+            try:
+                result = solve_on_each(choosers, self.request)
+            except GpuenvError:
+                return
+            if isinstance(result, Conflict) and (hints := list(self._other_pins(choosers, result, python))):
+                yield from hints
+                return
+
+    def _other_pins(
+        self, choosers: Sequence[Chooser], conflict: Conflict, python: PythonVersion | None = None
+    ) -> Iterator[str]:
+        try:
+            relaxed = relax(choosers, self.request, conflict)
+        except GpuenvError:
+            return
+        if relaxed is None or not relaxed.moves:
+            return
+        wishes = (*relaxed.request.requirements, *relaxed.request.constraints)
+        works = _works(relaxed)
+        if python:
+            moves = ", ".join(relaxed.described())
+            yield f"{works}, and `--python-version {python} --relax` applies it: Python {python}, {moves}"
+        elif any(wish.origin or wish.location or wish.marker for wish in wishes):
+            yield f"{works}, and `--relax` applies it: {', '.join(relaxed.described())}"
+        else:
+            words = ["gpuenv", self.invocation.command, *map(str, wishes), *self.invocation.options]
+            # That the GPU stack goes back is plain from the reason; nothing else explains the others.
+            older = [
+                wish.name for wish in relaxed.downgraded() if not self.context.stack_name(wish.name or "")
+            ]
+            caveat = f", with a downgrade of {listing(dict.fromkeys(older))}" if older else ""
+            yield f"{works}{caveat}: {command_line(words)}"
+
+    def _options(self) -> Iterator[str]:
+        request = self.request
+        without = {
+            f"--variant {request.variant}": replace(request, variant=None),
+            "--strict": replace(request, strict=False),
+            "--exclude-newer": replace(request, exclude_newer=None),
+        }
+        for option, changed in without.items():
+            if changed != request and (stack := self._gives_everywhere(changed)):
+                yield f"without `{option}` you get {stack}"
+
+    def _apart(self) -> Iterator[str]:
+        groups = group_machines(self.target.machines)
+        return self._machines_apart(groups) if len(groups) > 1 else self._gpus_apart(groups[0][0])
+
+    def _machines_apart(self, groups: Sequence[Sequence[Machine]]) -> Iterator[str]:
+        answers = [(group, self._gives(replace(self.target, machines=(group[0],)))) for group in groups]
+        served = [(group, stack) for group, stack in answers if stack]
+        hopeless = [machine for group, stack in answers if not stack for machine in group]
+        elsewhere = (
+            self._gives(replace(other, machines=(group[0],)))
+            for other in self.others
+            for group in group_machines(other.machines)
+        )
+        if not hopeless and all(elsewhere):
+            yield "one lock for each group of machines works: add `--split`"
+        elif hopeless and served:
+            yield f"nothing serves {describe_group(hopeless)}; `--skip NAME` leaves a machine out"
+        for group, stack in served[:_GROUPS_SHOWN]:
+            yield f"{describe_group(group)} ({listing(dict.fromkeys(group[0].gpus))}) alone gets {stack}"
+
+    def _gpus_apart(self, machine: Machine) -> Iterator[str]:
+        kinds = list(dict.fromkeys(machine.gpus))
+        alone = {gpu: self._gives(self._only(machine, [gpu])) for gpu in kinds if len(kinds) > 1}
+        served = [gpu for gpu in alone if alone[gpu]]
+        for gpu in served:
+            others = [other for other in kinds if other != gpu]
+            yield f"{gpu} alone gets {alone[gpu]}{self._how_to_hide(machine, others)}"
+        unserved = [gpu for gpu in kinds if gpu not in served]
+        for left_out in [unserved] if unserved else [[gpu] for gpu in kinds]:
+            rest = [gpu for gpu in kinds if gpu not in left_out]
+            if len(rest) > 1 and (stack := self._gives(self._only(machine, rest))):
+                yield f"without {listing(left_out)} you get {stack}{self._how_to_hide(machine, left_out)}"
+
+    def _only(self, machine: Machine, gpus: Sequence[Gpu]) -> Target:
+        return replace(self.target, machines=(replace(machine, gpus=tuple(gpus)),))
+
+    @staticmethod
+    def _how_to_hide(machine: Machine, gpus: list[Gpu]) -> str:
+        if not machine.local:
+            return ""
+        from gpuenv.hardware.local.machine import visible_devices_without
+
+        value = visible_devices_without(gpus)
+        return f": set CUDA_VISIBLE_DEVICES={value}, here and when you run" if value else ""
+
+    def _driver(self) -> Iterator[tuple[str, str]]:
+        drivers = [device.driver for device in self.target.devices if device.driver]
+        if not drivers:
+            return
+        windows, oldest = drivers[0].windows, min(driver.cuda for driver in drivers)
+        newer = [toolkit for toolkit in toolkits() if toolkit.version > oldest]
+        # PTX needs the toolkit's own driver; everything else, only the first of its major.
+        steps = {t.oldest_driver(windows=windows, in_full=full) for t in newer for full in (False, True)}
+        for version in sorted(steps):
+            target = with_driver(self.target, version)
+            if target != self.target and (stack := self._gives(target)):
+                yield str(version), f"driver {version} or newer gets {stack}"
+                return
+
+    def _glibc(self) -> Iterator[tuple[str, str]]:
+        have = self.target.glibc
+        for glibc in ((2, minor) for minor in _GLIBCS if have and minor > have[1]):
+            machines = tuple(replace(m, glibc=max(m.glibc or glibc, glibc)) for m in self.target.machines)
+            if stack := self._gives(replace(self.target, machines=machines)):
+                version = f"{glibc[0]}.{glibc[1]}"
+                yield version, f"glibc {version} or newer, as in a container, gets {stack}"
+                return
+
+    def _python(self) -> Iterator[str]:
+        have = self.target.python
+        for python in sorted(PYTHONS, key=lambda python: (abs(python.minor - have.minor), -python.minor)):
+            if str(python) != str(have) and (stack := self._gives_everywhere(self.request, python)):
+                yield f"Python {python} gets {stack}: add `--python-version {python}`"
+                return
+
+    def _torch_index(self) -> Iterator[str]:
+        sources = self.context.client.sources
+        if sources.torch_index is None:
+            # Offline, so the shipped data answers and the index that the user turned off is not contacted.
+            shipped = Context(IndexClient(replace(sources, torch_index=TORCH_INDEX, offline=True)))
+            solution = attempt(shipped, self.request, self.target)
+            if solution and solution.stack and solution.stack.picks["torch"].location:
+                yield f"by gpuenv's data, {solution.stack} runs: it is on PyTorch's index (`--torch-index`)"
+
+
+def _outcome(solution: Solution | None) -> str | None:
+    if solution is None or solution.stack is None:
+        return "a solution" if solution else None
+    chosen = (n.name for n in solution.demand.query.needs if n.required and not (n.in_family or n.pinned))
+    picks = [solution.stack.picks[name] for name in dict.fromkeys(chosen)]
+    stack = str(solution.stack) + (f" with {listing(picks)}" if picks else "")
+    return ", ".join([stack, *_doubts(solution.stack)])
+
+
+def _works(relaxed: Relaxed) -> str:
+    doubts = _doubts(relaxed.stack)
+    if relaxed.is_partial and _DOUBTS[Cost.KNOWN_BAD] not in doubts:
+        doubts.append(_DOUBTS[Cost.KNOWN_BAD])
+    return ", ".join(["this works", *doubts])
+
+
+def _doubts(stack: Stack | None) -> list[str]:
+    picks = stack.picks.values() if stack else ()
+    made = {cost for pick in picks for cost in (*pick.compromises, *costs(pick.verdicts))}
+    return [doubt for cost, doubt in _DOUBTS.items() if cost in made]
+
+
+def with_driver(target: Target, version: DriverVersion) -> Target:
+    """`target` with each older driver raised to `version`, where the machine's GPUs can have it."""
+    machines = []
+    for group in group_machines(target.machines):
+        machine, driver = group[0], group[0].driver
+        lasts = (toolkits().last_branch_for(gpu.capability) for gpu in machine.gpus if gpu.capability)
+        if driver and all(version.branch < last + _BRANCH_WIDTH for last in lasts if last):
+            raised = toolkits().driver(version, windows=driver.windows)
+            if (raised.cuda, raised.runs_up_to) > (driver.cuda, driver.runs_up_to):
+                group = [replace(member, driver=raised) for member in group]
+        machines += group
+    same = {machine.driver for machine in machines} == {machine.driver for machine in target.machines}
+    return target if same else replace(target, machines=tuple(machines))

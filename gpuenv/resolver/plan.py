@@ -1,0 +1,173 @@
+"""Turning a solution into a plan."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from gpuenv.base.text import listing
+from gpuenv.compat import CudaVersion, DriverVersion, Runs
+from gpuenv.data.companions import admits
+from gpuenv.data.known_issues import Effect
+from gpuenv.data.tables import toolkits
+from gpuenv.index.catalog import FAMILY
+from gpuenv.index.uv.compile import Node
+from gpuenv.model.plan import GpuVerdict, Package, Plan
+from gpuenv.model.request import Location, Wish
+from gpuenv.model.target import Device, Gpu, Platform, Target
+from gpuenv.model.variants import public_version
+from gpuenv.model.wheels import file_at
+from gpuenv.resolver.candidates.framework import cuda_of
+from gpuenv.resolver.candidates.verdicts import oldest_driver
+from gpuenv.resolver.completeness import insist_on_complete
+from gpuenv.resolver.explain.warnings import Remarks
+from gpuenv.resolver.fixpoint import Solution
+from gpuenv.resolver.issues import issue_verdicts
+from gpuenv.resolver.model import Pick
+from gpuenv.resolver.policy import Chooser
+
+
+def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = None) -> Plan:
+    stack, tree, target = solution.stack, solution.tree, chooser.target
+    picks = [
+        pick
+        for pick in (stack.picks.values() if stack else ())
+        if tree is None or pick.distribution in tree or pick.source == "bundled"
+    ]
+    remarks = Remarks(chooser, solution, picks, torch_reason)
+    warnings = list(remarks.warnings())
+    asked = {need.name for need in solution.demand.query.needs if need.required}
+    packages = []
+    for pick in picks:
+        assert stack
+        node = (tree or {}).get(pick.distribution)
+        package = _stack_package(pick, node, chooser.context.companions.find(pick.name) is not None)
+        if (wish := solution.demand.hashed.get(pick.name)) and pick.source != "bundled":
+            if _hashes_apply(chooser, solution, wish, pick):
+                package = replace(package, hashes=wish.hashes)
+            else:
+                warnings.append(f"the hashes given for {wish} are of other files than the one chosen here")
+        reason = remarks.torch_reason(stack) if pick.name == "torch" else pick.reason
+        packages.append(replace(package, requested=pick.name in asked, reason=reason))
+    taken = {package.name for package in packages}
+    packages += [
+        _ordinary_package(chooser, name, node, solution.demand.ordinary)
+        for name, node in (tree or {}).items()
+        # A stack name that was not picked is there only because an override ignores markers.
+        if name not in taken and not chooser.context.stack_name(name)
+    ]
+    if tree is not None:
+        insist_on_complete(packages, {**solution.requires, **{p.distribution: p.requires for p in picks}})
+    cuda = stack and cuda_of(stack.torch)
+    unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
+    runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)
+    gpus = gpu_verdicts(target, runs) if stack else ()
+    if stack and gpus and not any(package.runs for package in packages):
+        warnings.append(f"no GPU code was found in {listing(picks)}, so whether it runs is unknown")
+    return Plan(
+        target=target,
+        variant=stack.torch.variant if stack else None,
+        packages=tuple(packages),
+        gpus=gpus or other_gpu_verdicts(target, stack.torch.variant if stack else None),
+        oldest_driver=_oldest_driver(target, cuda, any(Runs.JIT in each.values() for each in runs))
+        if cuda
+        else None,
+        warnings=tuple(dict.fromkeys(warnings)),
+        notes=tuple(remarks.notes()),
+        torch_reminder=remarks.torch_reminder(),
+    )
+
+
+def _stack_package(pick: Pick, node: Node | None, is_companion: bool) -> Package:
+    return Package(
+        name=pick.distribution,
+        version=pick.label,
+        source=pick.source,
+        evidence=pick.evidence,
+        in_stack=True,
+        location=pick.location,
+        files=(pick.file,) if pick.file else (),
+        required_by=node.parents if node else (),
+        companion=pick.name if is_companion else None,
+        extras=tuple(sorted({*pick.extras, *(node.extras if node else ())})),
+        runs={device: verdict.runs for device, verdict in pick.verdicts.items()},
+    )
+
+
+def _hashes_apply(chooser: Chooser, solution: Solution, wish: Wish, pick: Pick) -> bool:
+    """Not where they describe the author's machine: another variant, Python or platform."""
+    assert solution.stack
+    file = pick.file or pick.location
+    if wish.location or (file and f"sha256:{file.sha256}" in wish.hashes):
+        return True
+    if pick.name in FAMILY:
+        listed = [build.file for build in chooser.family.catalog.builds(pick.name)]
+    else:
+        listed = chooser.context.client.project(pick.distribution)
+    others = {f"sha256:{other.sha256}" for other in listed if public_version(other.version) == pick.version}
+    tag = wish.specifier.partition("+")[2].lower()
+    same_build = wish.name == pick.distribution and tag == pick.label.partition("+")[2].lower()
+    same_variant = solution.query.file_variant in (None, solution.stack.torch.variant)
+    is_git = bool(pick.location and pick.location.kind == "git")
+    return same_build and same_variant and not is_git and others.isdisjoint(wish.hashes)
+
+
+def _ordinary_package(chooser: Chooser, name: str, node: Node, wishes: Iterable[Wish]) -> Package:
+    version, location = node.version, node.location
+    own = [w for w in wishes if w.name == name or (w.name is None and _same_place(w.location, location))]
+    if location:
+        given = next((wish.location for wish in own if wish.location), location)
+        location = given._replace(ref=location.ref, sha256=given.sha256 or location.sha256)
+        if location.kind == "wheel":
+            version = file_at(location, name).version
+        elif own:
+            version = chooser.context.source_info(given).version or ""
+    # The user's own hashes are a promise about the files, so they outrank the index's.
+    promised = [h for wish in own if location or admits(wish.specifier, version) for h in wish.hashes]
+    return Package(
+        name,
+        version,
+        location=location,
+        hashes=tuple(sorted(set(promised))) or node.hashes,
+        required_by=node.parents,
+        requested=bool(own),
+        extras=node.extras,
+    )
+
+
+def _same_place(one: Location | None, other: Location | None) -> bool:
+    return bool(one and other and one.url.rstrip("/") == other.url.rstrip("/"))
+
+
+def gpu_verdicts(target: Target, verdicts: Iterable[Mapping[Device, Runs]]) -> tuple[GpuVerdict, ...]:
+    """For each kind of GPU, the worst verdict of any package under any driver; without one, unknown."""
+    found = [(device.gpu, runs) for verdict in verdicts for device, runs in verdict.items()]
+    return tuple(
+        GpuVerdict(gpu, Runs.worst([runs for on, runs in found if on == gpu] or [Runs.UNKNOWN]))
+        for gpu in target.gpus
+    )
+
+
+def other_gpu_verdicts(target: Target, variant: str | None) -> tuple[GpuVerdict, ...]:
+    others = dict.fromkeys(gpu for machine in target.machines for gpu in machine.other_gpus)
+    return tuple(
+        GpuVerdict(Gpu(name, None), Runs.UNKNOWN if variant.startswith(kind) else Runs.NO)
+        for name, kind in others
+        if variant
+    )
+
+
+def _oldest_driver(target: Target, cuda: CudaVersion, needs_ptx: bool) -> str:
+    drivers = [device.driver for device in target.devices if device.driver]
+    windows = all(d.windows for d in drivers) if drivers else target.platform is Platform.WINDOWS_X86_64
+    needed = oldest_driver(cuda, windows=windows, in_full=needs_ptx)
+    if not needed[0].isdigit():
+        return needed
+    floors = [DriverVersion.parse(needed)]
+    for device in target.devices:
+        first = toolkits().first_for(device.capability)
+        floor = first and first.oldest_driver(windows=windows, in_full=True)
+        have = device.driver and device.driver.version
+        # A card's launch driver can be a little older than the first toolkit that knows it.
+        floors += [have if have and not have.at_least(floor) else floor] if floor else []
+    return str(max(floors))

@@ -1,0 +1,280 @@
+"""Moving the pins that cannot hold: as few as possible, each as little as possible."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from gpuenv.base.errors import NoSolutionError
+from gpuenv.index.catalog import FAMILY
+from gpuenv.model.request import Request, Wish
+from gpuenv.model.variants import public_version
+from gpuenv.resolver.candidates.runtime import is_runtime_package
+from gpuenv.resolver.context import split_local
+from gpuenv.resolver.explain.conflicts import minimal_core
+from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
+from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed, Stack, UvWarning, highest_named
+from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.transitive import files_by_version
+
+Changes = dict[str, str]
+"""By package: its new specifier, which is empty for one that is freed."""
+_MOST_MOVED_SINGLY = 3
+_UNSUPPORTED = (Cost.NEVER_COMPILED, Cost.UNTESTED)
+
+
+def solve_on_each(
+    choosers: Sequence[Chooser], request: Request, *, lowest: bool = False
+) -> Solution | Conflict:
+    """The first conflict on any of the platforms, or else the first platform's solution."""
+    try:
+        solutions = [Solver(each, request, lowest=lowest).solve(stack_is_enough=True) for each in choosers]
+    except Conflict as conflict:
+        return conflict
+    return solutions[0]
+
+
+class Relaxer:
+    def __init__(self, choosers: Sequence[Chooser], request: Request) -> None:
+        """The pins must hold with each chooser, one for each platform."""
+        self.choosers = choosers
+        self.chooser = choosers[0]
+        self.context = self.chooser.context
+        self.request = request
+        self.settings = self.context.client.sources.restrictions.constraints
+        """The constraints in the user's settings, which never move."""
+        wishes = (wish for wish in (*request.requirements, *request.constraints) if wish not in self.settings)
+        self.pins = [wish for wish in wishes if wish.name and wish.specifier and not wish.location]
+        self.frozen = {
+            name: version
+            for wish in self.pins
+            if (name := wish.name) and (version := _exact(wish))
+            if not (self.context.stack_name(name) or is_runtime_package(name))
+        }
+        """The ordinary packages that are pinned to one version."""
+
+    def relax(self, conflict: Conflict) -> Relaxed | None:
+        found = self._search(conflict)
+        if found is None:
+            return None
+        changes, solution = found
+        if self._loses_an_extra(changes, solution):
+            return None
+        moves = [(wish, self._changed(wish, changes)) for wish in self.pins if self._key(wish) in changes]
+        moves = [(old, new) for old, new in moves if old != new]
+        return Relaxed(self._with(changes), moves, solution.stack, solution.is_partial)
+
+    def _search(self, result: Solution | Conflict) -> tuple[Changes, Solution] | None:
+        """Free the blamed pins until there is a solution, then pin each again as near as it can be."""
+        changes: Changes = {}
+        while isinstance(result, Conflict):
+            blamed = self._blamed(result) - set(changes)
+            if not blamed:
+                return None
+            changes |= dict.fromkeys(blamed, "")
+            if len(changes.keys() & self.frozen.keys()) > _MOST_MOVED_SINGLY:
+                return self._thawed()
+            result = self._attempt(changes)
+        changes, result = self._fewest(changes, result)
+        for name in sorted(changes, key=self._importance):
+            changes[name], result = self._nearest(name, changes, result)
+        return self._supported(changes, result) if "torch" in changes else (changes, result)
+
+    def _fewest(self, changes: Changes, result: Solution) -> tuple[Changes, Solution]:
+        """Put back each freed pin that can hold after all, the most important first."""
+        for name in sorted(changes, key=self._importance):
+            fewer = {other: specifier for other, specifier in changes.items() if other != name}
+            if fewer and isinstance(attempt := self._attempt(fewer), Solution):
+                changes, result = fewer, attempt
+        return changes, result
+
+    def _thawed(self) -> tuple[Changes, Solution] | None:
+        """For a frozen environment: its ordinary pins become preferences, and uv moves them all at once."""
+        request = self._with(dict.fromkeys(self.frozen, ""))
+        liked = {name: str(version) for name, version in self.frozen.items()}
+        thawed = Relaxer(self.choosers, replace(request, preferred={**request.preferred, **liked}))
+        found = thawed._search(thawed._attempt({}))
+        if found is None:
+            return None
+        changes, loose = found
+        # uv took the newest of whatever had to move. A floor at each pin, from below, gives the nearest.
+        newest = _versions_in(loose)
+        moved = [name for name, pin in self.frozen.items() if newest.get(name, pin) != pin]
+        floors = {n: f">={self.frozen[n]}" if newest[n] > self.frozen[n] else f"=={newest[n]}" for n in moved}
+        for result in (self._attempt(changes | floors, lowest=loose), loose):
+            versions = _versions_in(result)
+            exact = {
+                n: f"=={versions[n]}" for n in moved if versions.get(n, self.frozen[n]) != self.frozen[n]
+            }
+            if versions and isinstance(checked := self._attempt(changes | exact), Solution):
+                return changes | exact, checked
+        changes |= dict.fromkeys(moved, "")  # the platforms share no version
+        return (changes, result) if isinstance(result := self._attempt(changes), Solution) else None
+
+    def _supported(self, changes: Changes, result: Solution) -> tuple[Changes, Solution]:
+        """Once torch has moved, so do the pins of the companions that do not support the new one."""
+        behind = {made.package for made in _doubts(result) if made.cost in _UNSUPPORTED}
+        for name in sorted(behind & self._pinned_names() - set(changes)):
+            loose = self._attempt({**changes, name: ""})
+            if isinstance(loose, Solution) and _doubts(loose) < _doubts(result):
+                changes[name], result = self._nearest(name, changes, loose)
+        return changes, result
+
+    def _loses_an_extra(self, changes: Mapping[str, str], solution: Solution) -> bool:
+        """A release from before an extra existed drops the conflict only by dropping what was asked for."""
+        moved = [wish for wish in self.pins if self._key(wish) in changes]
+        from_uv = (warning for warning in solution.warnings if isinstance(warning, UvWarning))
+        return any(warning.is_missing_extra(wish) for warning in from_uv for wish in moved)
+
+    def _pinned_names(self) -> set[str]:
+        return {self._key(wish) for wish in self.pins}
+
+    def _key(self, wish: Wish) -> str:
+        return self.context.stack_name(wish.name or "") or wish.name or ""
+
+    def _importance(self, name: str) -> tuple[bool, bool, bool, str]:
+        """torch's pin is the one most worth keeping; its followers go where it goes."""
+        return name != "torch", name in FAMILY, self.context.stack_name(name) is None, name
+
+    def _blamed(self, conflict: Conflict) -> set[str]:
+        pinned = self._pinned_names()
+        if conflict.failure:
+            return {self._key(wish) for wish in self.pins if conflict.failure.mentions(wish.name or "")}
+        core = minimal_core(conflict.chooser, conflict.query)
+        names = {*core.ordinary, *(need.source for need in core.needs)}
+        waiting = [name for name in names if name not in pinned]
+        while waiting:  # a package that nobody pinned may be held by its parents
+            node = conflict.tree.get(waiting.pop())
+            parents = set(node.parents if node else ()) - names
+            names |= parents
+            waiting += parents - pinned
+        return names & pinned
+
+    def _changed(self, wish: Wish, changes: Mapping[str, str]) -> Wish:
+        if wish.location or not wish.specifier or self._key(wish) not in changes:
+            return wish
+        return wish._replace(specifier=changes[self._key(wish)], hashes=())
+
+    def _with(self, changes: Mapping[str, str]) -> Request:
+        return replace(
+            self.request,
+            requirements=tuple(self._changed(wish, changes) for wish in self.request.requirements),
+            constraints=tuple(
+                wish if wish in self.settings else self._changed(wish, changes)
+                for wish in self.request.constraints
+            ),
+        )
+
+    def _attempt(self, changes: Mapping[str, str], lowest: Solution | None = None) -> Solution | Conflict:
+        """With `lowest`, the changed packages get their oldest releases, and the others stay as in it."""
+        request = self._with(changes)
+        if lowest:
+            kept = {n: str(v) for n, v in _versions_in(lowest).items() if n not in changes}
+            kept = {name: v for name, v in kept.items() if not self.context.stack_name(name)}
+            request = replace(request, preferred={**request.preferred, **kept})
+        return solve_on_each(self.choosers, request, lowest=bool(lowest))
+
+    def _nearest(self, name: str, changes: Mapping[str, str], loose: Solution) -> tuple[str, Solution]:
+        wishes = [wish for wish in self.pins if self._key(wish) == name]
+        wanted, local = split_local(SpecifierSet(wishes[0].specifier))
+        if self.context.stack_name(name) is None:
+            return self._nearest_ordinary(name, wanted, changes, loose)
+        if name in FAMILY[1:] and loose.stack and "torch" in self._pinned_names():
+            return f"=={loose.stack.picks[name].version}" if name in loose.stack.picks else "", loose
+        flawed = None
+        for version in _by_distance(self._versions(name), wanted):
+            result = self._attempt({**changes, name: f"=={version}"})
+            if isinstance(result, Solution) and result.stack:
+                exact = f"=={version}{self._tag(name, result.stack) if local else ''}"
+                if not _doubts(result) - _doubts(loose):
+                    return exact, result
+                flawed = flawed or (exact, result)
+        return flawed or ("", loose)
+
+    def _tag(self, name: str, stack: Stack) -> str:
+        """What a pin that had a `+variant` gets in its place. No one tag suits several platforms."""
+        pick, tag = stack.picks.get(name), f"+{stack.torch.variant}"
+        if not (pick and pick.file and name in FAMILY[:3]) or len(self.choosers) > 1:
+            return ""
+        return tag if name == "torch" or pick.label.endswith(tag) else ""
+
+    def _versions(self, name: str) -> Iterable[Version]:
+        if name in FAMILY:
+            builds = self.chooser.family.installable(name)
+            return (v for v in builds if not v.is_prerelease and not all(b.file.yanked for b in builds[v]))
+        search = self.chooser.search(Query((), variant=self.request.variant))
+        return filter(None, (release.version for release in search.releases(name, [Need(name)])))
+
+    def _nearest_ordinary(
+        self, name: str, wanted: SpecifierSet, changes: Mapping[str, str], loose: Solution
+    ) -> tuple[str, Solution]:
+        """Bisects between the pin and the version that is known to work, since each try runs uv."""
+        node = (loose.tree or {}).get(name)
+        working = node and public_version(node.version)
+        if not working:
+            return "", loose
+        files = files_by_version(self.context, self.chooser.family.host, name)
+        usable = (v for v in files if not v.is_prerelease and not files[v][0].yanked and files[v][0].is_wheel)
+        edge = highest_named(wanted) or working
+        between = sorted(
+            (v for v in usable if edge < v < working or working < v < edge), reverse=working < edge
+        )
+        best = f"=={working}", loose
+        while between:
+            middle = len(between) // 2
+            result = self._attempt({**changes, name: f"=={between[middle]}"})
+            if isinstance(result, Solution) and not self._loses_an_extra(changes, result):
+                best, between = (f"=={between[middle]}", result), between[:middle]
+            else:
+                between = between[middle + 1 :]
+        return best
+
+
+def _by_distance(versions: Iterable[Version], wanted: SpecifierSet) -> list[Version]:
+    """The wanted ones, in case only their tag was wrong; the upgrades, least first; the downgrades."""
+    ascending = sorted(versions)
+    edge = highest_named(wanted) or Version("0")
+    inside = [version for version in reversed(ascending) if wanted.contains(version, prereleases=True)]
+    above = [version for version in ascending if version >= edge]
+    return list(dict.fromkeys([*inside, *above, *reversed(ascending)]))
+
+
+def _exact(wish: Wish) -> Version | None:
+    return public_version(wish.specifier[2:]) if wish.specifier.startswith("==") else None
+
+
+def _versions_in(result: Solution | Conflict) -> dict[str, Version]:
+    tree = result.tree if isinstance(result, Solution) else None
+    return {name: v for name, node in (tree or {}).items() if (v := public_version(node.version))}
+
+
+def _doubts(solution: Solution) -> set[Compromise]:
+    made = solution.stack.compromises if solution.stack else set()
+    return {one for one in made if one.cost <= Cost.KNOWN_BAD or one.cost in _UNSUPPORTED}
+
+
+def relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:
+    """Move pins out of the conflict, and off any known partial failure if that can be done."""
+    relaxed = _relax(choosers, request, conflict)
+    if relaxed and relaxed.is_partial:
+        return without_faults(choosers, request) or relaxed
+    return relaxed
+
+
+def without_faults(choosers: Sequence[Chooser], request: Request) -> Relaxed | None:
+    """Move pins until the stack has no known partial failure."""
+    request = replace(request, faultless=True)
+    result = solve_on_each(choosers, request)
+    if isinstance(result, Conflict):
+        return _relax(choosers, request, result)
+    return Relaxed(request, [], result.stack)
+
+
+def _relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:
+    try:
+        return Relaxer(choosers, request).relax(conflict)
+    except NoSolutionError:  # the search did not settle
+        return None

@@ -1,0 +1,130 @@
+"""Holding a request to the hashes that the user gave, before any package's code can run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from gpuenv.base.errors import NetworkError, NoSolutionError
+from gpuenv.base.text import listing
+from gpuenv.base.urls import file_name, is_local
+from gpuenv.index.client import IndexClient
+from gpuenv.index.torch_index import torch_index_of
+from gpuenv.model.links import DistFile
+from gpuenv.model.request import Wish
+from gpuenv.model.restrictions import Restrictions
+from gpuenv.model.variants import public_version
+from gpuenv.model.wheels import location_of
+from gpuenv.resolver.context import Context, Host
+from gpuenv.resolver.transitive import files_by_version
+
+
+def promised_hashes(name: str | None, wishes: Iterable[Wish]) -> set[str]:
+    """Return the hashes that the requirements and constraints give for a package."""
+    own = [wish for wish in wishes if wish.name == name]
+    in_urls = {f"sha256:{wish.location.sha256}" for wish in own if wish.location and wish.location.sha256}
+    return in_urls.union(*(wish.hashes for wish in own))
+
+
+def has_hash(client: IndexClient, file: DistFile, hashes: Iterable[str]) -> bool | None:
+    """Return whether a file has one of `hashes`; None where only the installer can tell."""
+    hashes = set(hashes)
+    if not (file.sha256 or is_local(file.url)):
+        return None
+    if f"sha256:{client.sha256(file)}" in hashes:
+        return True
+    return False if all(value.startswith("sha256:") for value in hashes) else None
+
+
+def hash_hints(restrictions: Restrictions) -> list[str]:
+    if restrictions.require_hashes:
+        off = f"turn off {restrictions.require_hashes} for one run of `gpuenv lock`"
+    else:
+        off = "run `gpuenv lock` once with PIP_NO_REQUIRE_HASHES=1"
+    return [f"pin every package with its `--hash`; to have that done from the index, {off}"]
+
+
+def unhashed(requirements: Sequence[Wish], constraints: Sequence[Wish]) -> list[Wish]:
+    """Return the requirements that have no hash. A folder or a repository cannot have one."""
+    wishes = [*requirements, *constraints]
+    return [
+        wish
+        for wish in requirements
+        if (wish.location and wish.location.kind in ("git", "directory"))
+        or not promised_hashes(wish.name, wishes if wish.name else [wish])
+    ]
+
+
+def require_hashes(context: Context, requirements: Sequence[Wish], constraints: Sequence[Wish]) -> None:
+    """Stop if a required hash is missing, or if a release has none of the hashes given for it."""
+    restrictions = context.client.sources.restrictions
+    if (setting := restrictions.hashes_required_by) and (missing := unhashed(requirements, constraints)):
+        raise NoSolutionError(
+            f"{setting} requires a hash for every package, and there is none for {listing(missing)}",
+            hints=hash_hints(restrictions),
+        )
+    if wrong := wrongly_hashed(context, requirements, constraints):
+        raise NetworkError(
+            f"no file of {listing(wrong)} has the hash that the requirements give for it",
+            details=[f"{wish.origin} gives {listing(wish.hashes[:3], 'or')}" for wish in wrong],
+            hints=["find out why the files differ, and whether this is the index that the hashes are from"],
+        )
+
+
+def wrongly_hashed(context: Context, requirements: Sequence[Wish], constraints: Sequence[Wish]) -> list[Wish]:
+    """Return the requirements whose hashes match no file of their release, on any platform."""
+    names = {wish.name for wish in requirements}
+    hashed = [wish for wish in (*requirements, *constraints) if wish.hashes and wish.name in names]
+    pending = [(wish, context.client.submit(_matches_no_file, context, wish)) for wish in hashed]
+    return [wish for wish, is_wrong in pending if is_wrong.result()]
+
+
+def _matches_no_file(context: Context, wish: Wish) -> bool:
+    client, location = context.client, wish.location
+    if location and location.kind in ("wheel", "sdist"):
+        file = DistFile(file_name(location.url), location.url, "", location.sha256)
+        if location.kind == "sdist":  # uv runs it for its metadata without checking `--hash`
+            file = file._replace(sha256=client.sha256(file))
+        return has_hash(client, file, wish.hashes) is False
+    version = public_version(wish.specifier.lstrip("="))
+    if location or wish.name is None or version is None:
+        return False
+    companion = context.companions.find(wish.name)
+    on_torch_index = companion.on_torch_index if companion else context.stack_name(wish.name)
+    index = torch_index_of(client) if on_torch_index or "triton" in wish.name else None
+    try:
+        files = client.project(wish.name) + (index.files(wish.name) if index else [])
+    except NetworkError:  # the chosen file is still held to the hashes
+        return False
+    files = [file for file in files if public_version(file.version) == version]
+    tag = wish.specifier.partition("+")[2].lower()
+    # A tagged build may lie on an index that was not asked.
+    is_listed = any(not tag or file.version.lower().endswith(f"+{tag}") for file in files)
+    return is_listed and all(has_hash(client, file, wish.hashes) is False for file in files)
+
+
+def trusted_sources(context: Context, host: Host, wishes: Sequence[Wish]) -> tuple[str, ...]:
+    """Return the packages that uv may build although it must build nothing else.
+
+    Those are the user's editable folders, as in pip and uv; or, where hashes are required, the sources that
+    have the promised hash.
+    """
+    restrictions, client = context.client.sources.restrictions, context.client
+    if not restrictions.hashes_required_by:
+        editable = (wish.name for wish in wishes if wish.location and wish.location.editable)
+        return tuple(name for name in editable if name and restrictions.against_source(name))
+    trusted = []
+    for wish in wishes:
+        if not wish.name or restrictions.against_source(wish.name):
+            continue
+        if wish.location:
+            if wish.location.kind == "sdist" and promised_hashes(wish.name, [wish]):
+                trusted.append(wish.name)
+        elif wish.hashes and (version := public_version(wish.specifier.lstrip("="))):
+            files = files_by_version(context, host, wish.name).get(version, [])
+            hashes = promised_hashes(wish.name, wishes)
+            if files and all(
+                not file.is_wheel and f"sha256:{client.sha256(file)}" in hashes for file in files
+            ):
+                context.source_info(location_of(files[0]))  # fetches it, and checks that it has that hash
+                trusted.append(wish.name)
+    return tuple(trusted)

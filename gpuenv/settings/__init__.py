@@ -1,0 +1,1 @@
+"""Settings from options, variables, gpuenv.toml, and the user's pip and uv configuration."""

@@ -1,0 +1,73 @@
+"""Passwords, kept apart from URLs and given only to their own host, and the authorities to trust."""
+
+import os
+from functools import cached_property
+from itertools import takewhile
+
+from gpuenv.base.folders import home
+from gpuenv.base.urls import Login, is_local, origin, split_login
+from gpuenv.settings.model import Sources
+
+_WHOLE_BUNDLE_BYTES = 2**16
+
+
+def authority_files(cert: str) -> list[str]:
+    """As in pip, a private authority adds to the public ones. A whole bundle stands alone."""
+    if not os.path.isfile(cert) or os.path.getsize(cert) >= _WHOLE_BUNDLE_BYTES:
+        return [cert]
+    import certifi
+
+    return [cert, certifi.where()]
+
+
+def _shared_folders(first: str, second: str) -> int:
+    pairs = zip(first.split("/")[1:], second.split("/")[1:], strict=False)
+    return sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+
+
+class Credentials:
+    def __init__(self, sources: Sources) -> None:
+        self._logins: dict[tuple[str, str, int], dict[str, Login]] = {}
+        named = (sources.index_url, *sources.extra_index_urls, *sources.find_links, *sources.mirrors.values())
+        named += tuple(route.page for route in sources.package_indexes)
+        self._index_hosts = {origin(self.adopt(url))[1] for url in named if url and not is_local(url)}
+        if sources.torch_index:
+            self.adopt(sources.torch_index)
+
+    def adopt(self, url: str) -> str:
+        """`url` without its credentials, which are remembered for its host."""
+        bare, login = split_login(url)
+        if login:
+            key = origin(bare)
+            self._logins[key] = self._logins.get(key, {}) | {bare: login}
+        return bare
+
+    def login(self, url: str) -> Login | None:
+        """The login of the most similar address on the same scheme, host and port; else the netrc file's."""
+        scheme, host, port = origin(url)
+        known = self._logins.get((scheme, host, port))
+        if not known and (scheme, port) == ("https", 443):
+            known = self._logins.get(("http", host, 80))
+        if known:
+            login = known[max(known, key=lambda address: _shared_folders(address, url))]
+            stored = None if login.password else self._netrc.get(host)
+            return stored if stored and stored.user == login.user else login
+        # netrc's catch-all entry must not follow a link or a redirect to just any host.
+        return self._netrc.get(host) or (self._netrc.get("default") if host in self._index_hosts else None)
+
+    @cached_property
+    def _netrc(self) -> dict[str, Login]:
+        named = os.environ.get("NETRC")
+        for path in [os.path.expanduser(named)] if named else [home() / ".netrc", home() / "_netrc"]:
+            if os.path.isfile(path):
+                import netrc
+
+                try:
+                    hosts = netrc.netrc(os.fspath(path)).hosts
+                except (netrc.NetrcParseError, OSError, UnicodeError):
+                    return {}
+                return {
+                    host.lower(): Login(user or account or "", password or "")
+                    for host, (user, account, password) in hosts.items()
+                }
+        return {}

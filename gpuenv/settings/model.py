@@ -1,0 +1,52 @@
+"""The settings that say which indexes to ask, and how."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from gpuenv.model.restrictions import Restrictions
+from gpuenv.settings.defaults import pypi_url
+
+TORCH_INDEX = "https://download.pytorch.org/whl"
+
+
+class PackageIndex(NamedTuple):
+    """The index that a project sends one package to, and that alone may supply it."""
+
+    name: str
+    page: str
+    """The URL of the page, or folder, that lists the package's files."""
+    marker: str | None = None
+
+
+@dataclass(frozen=True)
+class Sources:
+    """Where packages come from. URLs here may hold credentials: pass them through `redact` to show them."""
+
+    index_url: str | None = field(default_factory=pypi_url)
+    """None under `--no-index`."""
+    extra_index_urls: tuple[str, ...] = ()
+    find_links: tuple[str, ...] = ()
+    package_indexes: tuple[PackageIndex, ...] = ()
+    torch_index: str | None = TORCH_INDEX
+    """The root that holds `cu126/`, `cpu/` and so on; None for PyPI's builds only."""
+    channel: str = "stable"
+    companion_indexes: bool = True
+    third_party_indexes: tuple[str, ...] = ()
+    """The names of the third-party wheel indexes that the user opted in to."""
+    mirrors: Mapping[str, str] = field(default_factory=dict)
+    """A replacement root for each companion's, or third party's, index by name."""
+    offline: bool = False
+    cert: str | None = None
+    client_cert: str | None = None
+    proxy: str | None = None
+    trusted_hosts: tuple[str, ...] = ()
+    first_index: bool = False
+    """uv's rule: the first index that has a project supplies it. Otherwise pip's: the best of all."""
+    timeout: float = 30
+    retries: int = 3
+    restrictions: Restrictions = field(default_factory=Restrictions)
+    notes: tuple[str, ...] = ()
+    """Settings that were set aside; the client warns of them."""

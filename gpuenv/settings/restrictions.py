@@ -1,0 +1,223 @@
+"""Reads the restrictions in pip's and uv's settings. docs/configuration.md lists them."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from datetime import datetime, timedelta, timezone
+from pathlib import Path
+from typing import Any
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import read_text
+from gpuenv.index.pages import normalize
+from gpuenv.model.request import Wish
+from gpuenv.model.restrictions import ALL, Cutoff, Restrictions
+from gpuenv.settings.installers import is_true, pip_layers, uv_config_tables
+
+ReadFile = Callable[[str, str], Restrictions]
+"""Reads a constraints file, given its path or URL and the setting that names it."""
+
+_PIP_OPPOSITES = {
+    "only-binary": "no-binary",
+    "no-binary": "only-binary",
+    "only-final": "all-releases",
+    "all-releases": "only-final",
+}
+_PIP_FLAGS = {
+    "require-hashes": "require_hashes",
+    "no-require-hashes": "no_require_hashes",
+    "no-deps": "no_deps",
+    "no-dependencies": "no_deps",
+}
+_UV_FLAGS = ("no-build", "no-binary", "require-hashes", "require-build-hashes", "no-deps")
+_UV_VARIABLES = (
+    *("no-build", "no-build-package", "no-binary", "no-binary-package"),
+    *("require-hashes", "require-build-hashes", "exclude-newer", "prerelease"),
+)
+_UV_REQUIREMENTS = ("constraint", "build-constraint", "override", "exclude")
+_SECONDS = {"w": 7 * 86400, "d": 86400, "h": 3600, "m": 60, "s": 1}
+_DURATION_PART = (
+    r"(\d{1,6}) *(w(?:eeks?|ks?)?|d(?:ays?)?|h(?:ours?|rs?)?|m(?:inutes?|ins?)?|s(?:econds?|ecs?)?)"
+)
+
+
+def load_restrictions(read_file: ReadFile) -> Restrictions:
+    return _from_pip(read_file) | _from_uv(read_file)
+
+
+def with_pip_option(found: Restrictions, key: str, value: str, setting: str) -> Restrictions | None:
+    """Return `found` after one more of pip's options; None if that option restricts nothing."""
+    changes: dict[str, Any]
+    if key in _PIP_FLAGS:
+        changes = {_PIP_FLAGS[key]: setting if is_true(value) else None}
+    elif key == "uploaded-prior-to":
+        changes = {"cutoffs": (Cutoff(ALL, _moment(value, setting, whole_day=False), setting),)}
+    elif key in _PIP_OPPOSITES:
+        own, opposite = key.replace("-", "_"), _PIP_OPPOSITES[key].replace("-", "_")
+        names, others = dict(getattr(found, own)), dict(getattr(found, opposite))
+        for name in map(normalize, re.findall(r"[^\s,]+", value)):
+            if name == ALL:
+                names, others = {ALL: setting}, {}
+            elif name == ":none:":
+                names = {}
+            else:
+                names[name] = setting
+                others.pop(name, None)
+        changes = {own: names, opposite: others}
+    else:
+        return None
+    return replace(found, **changes)
+
+
+def _from_pip(read_file: ReadFile) -> Restrictions:
+    found, files = Restrictions(), {}
+    for place, texts in pip_layers():
+        for key, value in texts.items():
+            setting = f"`{key}` in {place}" if place else f"PIP_{key.upper().replace('-', '_')}"
+            if key in ("constraint", "build-constraint"):
+                files[key] = value, setting
+            found = with_pip_option(found, key, value, setting) or found
+    for key, (value, setting) in files.items():
+        found |= _from_files(key, value, setting, read_file)
+    return found
+
+
+def _from_files(kind: str, names: str, setting: str, read_file: ReadFile) -> Restrictions:
+    found = Restrictions()
+    for name in [names] if os.path.isfile(names) else names.split():
+        file = read_file(name, setting)
+        found |= file if kind == "constraint" else _from_requirements(kind, file.constraints, setting)
+    return found
+
+
+def _from_requirements(kind: str, wishes: tuple[Wish, ...], setting: str) -> Restrictions:
+    if kind == "build-constraint":
+        return Restrictions(build_constraints=wishes)
+    if kind == "exclude":
+        names = {str(wish.name): setting for wish in wishes}
+        return Restrictions(excluded=names, only_binary=names)  # nor may uv run its source for the metadata
+    # Of an override, only the part that restricts is kept: it cannot lift a package's own limit.
+    return Restrictions(constraints=wishes)
+
+
+def _from_uv(read_file: ReadFile) -> Restrictions:
+    """As in uv, lists add up, and any other value comes from the most important place that has one."""
+    found = Restrictions()
+    settled: set[str] = set()
+    for key in (*_UV_VARIABLES, *_UV_REQUIREMENTS):
+        name = f"UV_{key.upper().replace('-', '_')}"
+        if not (text := os.environ.get(name, "").strip()):
+            continue
+        if key in _UV_REQUIREMENTS:
+            found |= _from_files(key, text, name, read_file)
+        else:
+            value = is_true(text) if key in _UV_FLAGS else text.split() if key.endswith("-package") else text
+            found |= _from_uv_setting(key, value, name)
+            settled.add(key)
+    for path, table in uv_config_tables():
+        unsettled = {k: v for k, v in table.items() if k not in settled or isinstance(v, list | dict)}
+        found |= from_uv_table(unsettled, path, _edits(table, path))
+        settled |= table.keys()
+    return found
+
+
+def from_uv_table(table: Mapping[str, Any], path: Path, edits: Mapping[str, Sequence[str]]) -> Restrictions:
+    """Return what a uv.toml or a `[tool.uv]` restricts, without the `edits` that `gpuenv lock` made."""
+    found = Restrictions()
+    for key, value in table.items():
+        setting, kind = f"`{key}` in {path}", key.removesuffix("-dependencies")
+        try:
+            if kind != key and kind in _UV_REQUIREMENTS:
+                found |= _from_requirements(kind, _users_wishes(value, edits.get(key, ()), path), setting)
+            else:
+                found |= _from_uv_setting(key, value, setting)
+        except (AttributeError, KeyError, TypeError) as error:
+            raise InputError(f"{setting} is not as uv expects it", hints=["correct it"]) from error
+    return found
+
+
+def _edits(table: Mapping[str, Any], path: Path) -> Mapping[str, Sequence[str]]:
+    if not any(f"{kind}-dependencies" in table for kind in _UV_REQUIREMENTS):
+        return {}
+    from gpuenv.formats.header import read_header
+
+    header = read_header(read_text(path), path)
+    return header.edits if header else {}
+
+
+def _users_wishes(entries: Iterable[Any], ours: Sequence[str], path: Path) -> tuple[Wish, ...]:
+    from gpuenv.model.requirements import parse_wish
+
+    if not isinstance(entries, list):
+        raise TypeError(entries)
+    wishes = []
+    for entry in entries:
+        table = entry if isinstance(entry, dict) else {"requirement": entry}
+        if table["requirement"] not in ours:
+            wish = parse_wish(table["requirement"], origin=str(path), folders=[path.parent])
+            wishes.append(wish._replace(hashes=tuple(table.get("hashes", ()))))
+    return tuple(wishes)
+
+
+def _from_uv_setting(key: str, value: Any, setting: str) -> Restrictions:
+    def names() -> dict[str, str]:
+        if isinstance(value, bool):
+            return {ALL: setting} if value else {}
+        if not isinstance(value, list):
+            raise TypeError(value)
+        listed = [normalize(name) for name in value]
+        while ":none:" in listed:
+            del listed[0]
+        return dict.fromkeys(listed, setting)
+
+    def cutoff(name: str, when: object) -> Cutoff:
+        text = str(when).lower()
+        return Cutoff(name, None if text == "false" else _moment(str(when), setting, whole_day=True), setting)
+
+    if key in ("no-build", "no-build-package", "only-binary"):
+        return Restrictions(only_binary=names())
+    if key in ("no-binary", "no-binary-package"):
+        return Restrictions(no_binary=names())
+    if key in _UV_FLAGS:
+        flag: dict[str, Any] = {key.replace("-", "_"): setting if value else None}
+        return Restrictions(**flag)
+    if key == "prerelease" and value == "disallow":
+        return Restrictions(only_final={ALL: setting})
+    if key == "prerelease-package":
+        return Restrictions(
+            only_final={normalize(name): setting for name, mode in value.items() if mode == "disallow"},
+            all_releases={normalize(name): setting for name, mode in value.items() if mode != "disallow"},
+        )
+    if key == "exclude-newer":
+        return Restrictions(cutoffs=(cutoff(ALL, value),))
+    if key == "exclude-newer-package":
+        return Restrictions(cutoffs=tuple(cutoff(normalize(name), when) for name, when in value.items()))
+    if key == "index":  # one index's cut-off is applied to all of them
+        dates = (index.get("exclude-newer") for index in value)
+        return Restrictions(cutoffs=tuple(cutoff(ALL, when) for when in dates if when))
+    return Restrictions()
+
+
+def _moment(text: str, setting: str, *, whole_day: bool) -> str:
+    """Return a date, a time or an age as a time in UTC. uv counts a date's `whole_day`; pip does not."""
+    text = text.strip()
+    age = text.lower().removesuffix(" ago")
+    if re.fullmatch(r"p(\d+[wd])*(t(\d+[hms])+)?", age):
+        age = age[1:].replace("t", "")
+    try:
+        if re.fullmatch(rf"(?:{_DURATION_PART},? *)+", age):
+            seconds = sum(int(count) * _SECONDS[unit[0]] for count, unit in re.findall(_DURATION_PART, age))
+            moment = (datetime.now(timezone.utc) - timedelta(seconds=seconds)).replace(second=0)
+        else:
+            moment = datetime.fromisoformat(re.sub(r"[Zz]$", "+00:00", text))
+            if whole_day and len(text) == len("2023-06-30"):
+                moment += timedelta(days=1)
+        return moment.astimezone(timezone.utc).isoformat(timespec="seconds")
+    except (ValueError, OverflowError) as error:
+        raise InputError(
+            f"{setting} is `{text}`, which is neither a date nor an age",
+            hints=["write it like 2023-06-30, 2023-06-30T12:00:00Z or P7D"],
+        ) from error

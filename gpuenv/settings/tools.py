@@ -1,0 +1,303 @@
+"""Running uv and pip with exactly gpuenv's sources, whatever the user's own settings would make them do."""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from gpuenv.base.cache import cache_dir
+from gpuenv.base.errors import ToolError
+from gpuenv.base.folders import cache_home, is_writable
+from gpuenv.base.text import redact
+from gpuenv.base.urls import absolute_path, is_local, split_login
+from gpuenv.model.restrictions import ALL, Restrictions, constraint_lines
+from gpuenv.model.tags import DEFAULT_GLIBC
+from gpuenv.model.target import Platform
+from gpuenv.settings.credentials import authority_files
+from gpuenv.settings.defaults import pypi_url
+from gpuenv.settings.installers import uv_config_tables
+from gpuenv.settings.model import Sources
+
+# These say how to work. Every other setting could change what is installed, or where.
+_KEPT_UV_SETTINGS = (
+    *("cache-dir", "no-cache", "link-mode", "compile-bytecode", "keyring-provider", "no-proxy"),
+    *("concurrent-builds", "concurrent-downloads", "concurrent-installs", "native-tls", "system-certs"),
+    *("python-downloads", "python-preference", "python-install-mirror", "python-downloads-json-url"),
+)
+_KEPT_UV_VARIABLES = (
+    *(f"UV_{name.upper().replace('-', '_')}" for name in _KEPT_UV_SETTINGS),
+    *("UV_PYTHON_INSTALL_DIR", "UV_PYTHON_CACHE_DIR", "UV_MANAGED_PYTHON", "UV_NO_MANAGED_PYTHON"),
+    *("UV_NO_PROGRESS", "UV_HTTP_CONNECT_TIMEOUT", "UV_LOCK_TIMEOUT", "UV_CREDENTIALS_DIR", "UV_GIT_LFS"),
+)
+_KEPT_PIP_VARIABLES = ("PIP_CACHE_DIR", "PIP_NO_CACHE_DIR", "PIP_KEYRING_PROVIDER", "PIP_PROGRESS_BAR")
+# PyPI's files never change. Behind a proxy that drops that header, each run would read them again.
+_PYPI_CACHING = {"cache-control": {"files": "max-age=365000000, immutable"}}
+_MANYLINUX_KNOWN_TO_UV = (17, 28, *range(31, 41))
+_SYSTEM_BUNDLES = ("/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt")
+
+
+@cache
+def uv_executable() -> str:
+    try:
+        from uv import find_uv_bin
+
+        return find_uv_bin()
+    except (ImportError, FileNotFoundError) as error:
+        raise ToolError(
+            "the uv program that comes with gpuenv is missing", hints=["install gpuenv again"]
+        ) from error
+
+
+def uv_platform(platform: Platform, glibc: tuple[int, int] | None) -> str:
+    """The value of uv's `--python-platform`."""
+    if not platform.is_linux:
+        return "x86_64-pc-windows-msvc" if platform is Platform.WINDOWS_X86_64 else "aarch64-apple-darwin"
+    usable = (minor for minor in _MANYLINUX_KNOWN_TO_UV if (2, minor) <= (glibc or DEFAULT_GLIBC))
+    return f"{platform.value.removeprefix('linux-')}-manylinux_2_{max(usable, default=17)}"
+
+
+def run_uv(
+    arguments: Iterable[object],
+    sources: Sources | None,
+    *,
+    stdin: str | None = None,
+    cwd: Path | str | None = None,
+    show_output: bool = False,
+    environment: Mapping[str, str] | None = None,
+    watch: Callable[[str], None] | None = None,
+) -> "subprocess.CompletedProcess[str]":
+    """Run uv, and return its redacted output whatever its exit code.
+
+    With `show_output`, uv draws on our standard error, and `stderr` is empty. `environment` adds variables.
+    `watch` gets the standard error so far each time the network time-out passes, and may raise to stop uv.
+    """
+    import tomlkit
+
+    settings = _user_settings()
+    variables = _without("UV_", _KEPT_UV_VARIABLES) | _cache_variable(settings)
+    if sources:
+        settings |= _source_settings(sources, settings) | _restricting_settings(sources.restrictions)
+        indexes, logins = _named_indexes(sources)
+        if indexes:
+            settings["index"] = indexes
+        variables |= logins | _network_variables(sources)
+    if not show_output:
+        variables["NO_COLOR"] = "1"
+    command = [uv_executable(), *map(str, arguments)]
+    with tempfile.TemporaryDirectory(prefix="gpuenv-uv-") as folder:
+        config = Path(folder, "uv.toml")
+        config.write_text(tomlkit.dumps(settings), encoding="utf-8")
+        if sources:
+            variables |= _build_variables(sources.restrictions, Path(folder))
+        if sources and sources.cert:
+            variables |= _authority_variable(sources.cert, Path(folder))
+        variables |= {"UV_CONFIG_FILE": str(config), **(environment or {})}
+        try:
+            process = subprocess.Popen(
+                command,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=None if show_output else subprocess.PIPE,
+                cwd=cwd,
+                env=variables,
+                encoding="utf-8",
+                errors="replace",
+            )
+        except OSError as error:
+            raise ToolError(f"cannot run uv: {error}", hints=["install gpuenv again"]) from error
+        with process:
+            try:
+                output, log = _watched(process, stdin, watch, sources.timeout if sources and watch else None)
+            finally:
+                process.kill()
+    return subprocess.CompletedProcess(command, process.returncode, redact(output), redact(log or ""))
+
+
+def _watched(
+    process: "subprocess.Popen[str]",
+    stdin: str | None,
+    watch: Callable[[str], None] | None,
+    seconds: float | None,
+) -> tuple[str, str]:
+    while True:
+        try:
+            return process.communicate(stdin, seconds)
+        except subprocess.TimeoutExpired as running:
+            stdin = None
+            if watch:
+                watch((running.stderr or b"").decode(errors="replace"))
+
+
+def may_download_python(variables: Mapping[str, str]) -> bool:
+    """`uv python list` shows the downloads whatever the user's settings say about them."""
+    settings = _user_settings()
+    downloads = variables.get("UV_PYTHON_DOWNLOADS") or settings.get("python-downloads")
+    preference = variables.get("UV_PYTHON_PREFERENCE") or settings.get("python-preference")
+    return (
+        str(downloads).lower() not in ("never", "manual", "false", "0")
+        and preference != "only-system"
+        and variables.get("UV_NO_MANAGED_PYTHON", "").lower() not in ("1", "true", "yes", "on")
+    )
+
+
+def pip_environment(sources: Sources) -> dict[str, str]:
+    """The whole environment for a run of pip."""
+    indexed = sources.index_url is not None and not sources.offline
+    extras = [url for url in sources.extra_index_urls if is_local(url) or not sources.offline]
+    # pip takes the password for a direct URL from any index on the same host; this one has no projects.
+    extras += [
+        f"{url.rstrip('/')}/login-only/" for url in _wheel_hosts(sources) if indexed and split_login(url)[1]
+    ]
+    if sources.offline and sources.index_url and is_local(sources.index_url):
+        extras.insert(0, sources.index_url)
+    index_url = sources.index_url if indexed else extras.pop(0) if extras else None
+    settings = {
+        "CONFIG_FILE": os.devnull,
+        "DISABLE_PIP_VERSION_CHECK": "1",
+        "NO_INPUT": "1",
+        "NO_INDEX": None if index_url else "1",
+        "INDEX_URL": index_url,
+        "EXTRA_INDEX_URL": " ".join(extras),
+        "FIND_LINKS": " ".join(_reachable_links(sources)),
+        "CERT": sources.cert,
+        "CLIENT_CERT": sources.client_cert,
+        "TRUSTED_HOST": " ".join(host.rpartition("://")[2] for host in sources.trusted_hosts),
+        "TIMEOUT": str(sources.timeout),
+        "RETRIES": str(sources.retries),
+        **_pip_formats(sources.restrictions),
+    }
+    variables = _without("PIP_", _KEPT_PIP_VARIABLES) | _proxy_variables(sources)
+    if sources.cert:  # inside pip, requests lets this variable override `--cert`
+        variables["REQUESTS_CA_BUNDLE"] = sources.cert
+    return variables | {f"PIP_{name}": value for name, value in settings.items() if value}
+
+
+def _without(prefix: str, kept: tuple[str, ...]) -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if not name.startswith(prefix) or name in kept}
+
+
+def _user_settings() -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for path, table in reversed(uv_config_tables()):
+        settings |= {key: table[key] for key in _KEPT_UV_SETTINGS if key in table}
+        if isinstance(table.get("cache-dir"), str):
+            settings["cache-dir"] = absolute_path(table["cache-dir"], path.parent)
+    return settings
+
+
+def _cache_variable(settings: dict[str, Any]) -> dict[str, str]:
+    """uv stops where it cannot write its cache, as under a read-only home."""
+    folder = os.environ.get("UV_CACHE_DIR") or settings.get("cache-dir") or cache_home() / "uv"
+    return {} if is_writable(Path(absolute_path(str(folder)))) else {"UV_CACHE_DIR": str(cache_dir() / "uv")}
+
+
+def _source_settings(sources: Sources, user_settings: dict[str, Any]) -> dict[str, Any]:
+    merged = bool(sources.extra_index_urls) and not sources.first_index
+    settings: dict[str, Any] = {
+        "no-index": sources.index_url is None,
+        "index-strategy": "unsafe-best-match" if merged else "first-index",
+        "find-links": [split_login(url)[0] for url in sources.find_links],
+        "offline": sources.offline,
+        "allow-insecure-host": list(sources.trusted_hosts),
+    }
+    # pip and our own client trust the system's certificates; uv does so only when told.
+    has_store = sys.platform != "linux" or any(map(os.path.exists, _SYSTEM_BUNDLES))
+    if has_store and not sources.cert and not user_settings.keys() & {"native-tls", "system-certs"}:
+        settings["system-certs"] = True
+    return settings
+
+
+def _restricting_settings(restrictions: Restrictions) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    for key, names in (("no-build", restrictions.only_binary), ("no-binary", restrictions.no_binary)):
+        if ALL in names:
+            settings[key] = True
+        if named := sorted(names.keys() - {ALL}):
+            settings[f"{key}-package"] = named
+    for name in {cutoff.name for cutoff in restrictions.cutoffs}:
+        cutoff = restrictions.cutoff(name)
+        _set_for(name, settings, "exclude-newer", cutoff.moment if cutoff else False)
+    for name in restrictions.only_final.keys() | restrictions.all_releases.keys() - {ALL}:
+        _set_for(
+            name, settings, "prerelease", "disallow" if restrictions.against_prerelease(name) else "allow"
+        )
+    return settings
+
+
+def _build_variables(restrictions: Restrictions, folder: Path) -> dict[str, str]:
+    variables = {"UV_REQUIRE_BUILD_HASHES": "1"} if restrictions.require_build_hashes else {}
+    if restrictions.build_constraints:
+        path = folder / "build-constraints.txt"
+        path.write_text("\n".join(constraint_lines(restrictions.build_constraints)), encoding="utf-8")
+        variables["UV_BUILD_CONSTRAINT"] = path.as_uri()  # uv would split a path at its spaces
+    return variables
+
+
+def _pip_formats(restrictions: Restrictions) -> dict[str, str]:
+    """pip reads its variables in order, and `:all:` empties both lists, so that one comes first."""
+    lists = [("ONLY_BINARY", restrictions.only_binary), ("NO_BINARY", restrictions.no_binary)]
+    lists.sort(key=lambda entry: ALL not in entry[1])
+    return {key: ALL if ALL in names else ",".join(names) for key, names in lists}
+
+
+def _wheel_hosts(sources: Sources) -> list[str]:
+    pages = (route.page for route in sources.package_indexes)
+    return [url for url in (sources.torch_index, *sources.mirrors.values(), *pages) if url]
+
+
+def _reachable_links(sources: Sources) -> list[str]:
+    return [url for url in sources.find_links if is_local(url) or not sources.offline]
+
+
+def _named_indexes(sources: Sources) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """uv's `[[index]]` tables, and the variables that carry their credentials."""
+    roles: list[tuple[str, dict[str, object]]] = [(url, {}) for url in sources.extra_index_urls]
+    if sources.index_url:
+        is_pypi = sources.index_url.rstrip("/") == pypi_url()
+        roles.append((sources.index_url, {"default": True, **(_PYPI_CACHING if is_pypi else {})}))
+    # An explicit index supplies no package, but uv uses its credentials for other URLs on its host.
+    others = (*_wheel_hosts(sources), *sources.find_links)
+    roles += [(url, {"explicit": True}) for url in others if split_login(url)[1]]
+    tables, variables = [], {}
+    for number, (url, role) in enumerate(roles):
+        bare, login = split_login(url)
+        tables.append({"name": f"gpuenv{number}", "url": bare, **role})
+        if login:
+            variables[f"UV_INDEX_GPUENV{number}_USERNAME"] = login.user
+        if login and login.password:  # an empty one would keep uv from looking in ~/.netrc
+            variables[f"UV_INDEX_GPUENV{number}_PASSWORD"] = login.password
+    return tables, variables
+
+
+def _proxy_variables(sources: Sources) -> dict[str, str]:
+    names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
+    return dict.fromkeys(names, sources.proxy) if sources.proxy else {}
+
+
+def _network_variables(sources: Sources) -> dict[str, str]:
+    variables = _proxy_variables(sources)
+    variables["UV_HTTP_TIMEOUT"] = str(max(1, round(sources.timeout)))
+    variables["UV_HTTP_RETRIES"] = str(sources.retries)
+    if sources.client_cert:
+        variables["SSL_CLIENT_CERT"] = sources.client_cert
+    return variables
+
+
+def _authority_variable(cert: str, folder: Path) -> dict[str, str]:
+    if len(files := authority_files(cert)) == 1:
+        return {"SSL_CERT_DIR" if os.path.isdir(cert) else "SSL_CERT_FILE": cert}
+    bundle = folder / "authorities.pem"
+    bundle.write_bytes(b"\n".join(Path(file).read_bytes() for file in files))
+    return {"SSL_CERT_FILE": str(bundle)}
+
+
+def _set_for(name: str, settings: dict[str, Any], key: str, value: object) -> None:
+    """Set one of uv's settings for a package, or for `ALL`."""
+    if name == ALL:
+        settings[key] = value
+    else:
+        settings.setdefault(f"{key}-package", {})[name] = value

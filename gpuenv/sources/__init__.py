@@ -1,0 +1,1 @@
+"""Source packages: fetches sdists, git repositories and folders, and reads their metadata."""

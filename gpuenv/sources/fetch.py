@@ -1,0 +1,152 @@
+"""Sdists, git repositories and folders: pinning them, fetching them once, and reading them."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Collection
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from gpuenv.base import cache, store
+from gpuenv.base.errors import InputError, NetworkError
+from gpuenv.base.text import redact
+from gpuenv.model.request import Location
+from gpuenv.sources.git import Git, is_commit
+from gpuenv.sources.project import Project, SourceInfo
+
+if TYPE_CHECKING:
+    from gpuenv.index.client import IndexClient
+
+__all__ = ["SourceInfo", "describe_source", "pin_location"]
+
+REF_MAX_AGE_SECONDS = 600
+
+
+def label_of(location: Location) -> str:
+    return redact(location.url).rstrip("/").rpartition("/")[2].removesuffix(".git") or "source"
+
+
+def pin_location(location: Location, client: IndexClient) -> Location:
+    """`location` with a commit in place of its ref, or with its archive's hash."""
+    if location.kind == "git":
+        return location if is_commit(location.ref) else location._replace(ref=_commit(location, client))
+    if location.kind == "directory" or location.sha256:
+        return location
+    key = redact(location.url)
+    is_local = location.url.startswith("file:")
+    known = cache.load("source-hashes", key, None if client.sources.offline else REF_MAX_AGE_SECONDS)
+    if isinstance(known, str) and not is_local:
+        return location._replace(sha256=known)
+    with store.work_folder() as work:
+        pinned = location._replace(sha256=client.download(location.url, work / "archive"))
+        if location.kind == "sdist":
+            _unpacked(pinned, client, work / "archive")
+    cache.store("source-hashes", key, pinned.sha256)
+    return pinned
+
+
+def _commit(location: Location, client: IndexClient) -> str:
+    key = f"{redact(location.url)}@{location.ref or ''}"
+    offline, is_local = client.sources.offline, location.url.startswith(("file:", "/"))
+    known = cache.load("git-refs", key, None if offline else REF_MAX_AGE_SECONDS)
+    if isinstance(known, str) and is_commit(known) and not is_local:
+        return known
+    try:
+        with store.work_folder() as work:
+            commit = Git(location.url, client.sources).commit_of(location.ref, work)
+    except NetworkError as error:
+        stale = cache.load("git-refs", key)
+        if not (isinstance(stale, str) and is_commit(stale)):
+            raise
+        client.reporter.warn(f"{error.message}; using commit {stale[:12]}, where it was last seen")
+        return stale
+    cache.store("git-refs", key, commit)
+    return commit
+
+
+def _has_files(entry: Path) -> bool:
+    return any((entry / "tree").glob("[!.]*"))
+
+
+def _unpacked(location: Location, client: IndexClient, downloaded: Path | None = None) -> Path:
+    from gpuenv.base import archives
+
+    def fill(folder: Path) -> None:
+        archive = downloaded or folder / "archive"
+        if not downloaded:
+            client.download(location.url, archive, location.sha256)
+        archives.unpack(archive, folder / "unpacked", redact(location.url))
+        archives.project_root(folder / "unpacked").rename(folder / "tree")
+        (folder / "archive").unlink(missing_ok=True)
+
+    entry = store.entry_path("sources", label_of(location), location.sha256)
+    return store.ensure(entry, fill, client.reporter, _has_files) / "tree"
+
+
+def _checked_out(location: Location, client: IndexClient) -> Path:
+    def fill(folder: Path) -> None:
+        client.reporter.status(f"Fetching {redact(location.url)}")
+        Git(location.url, client.sources).check_out(str(location.ref), folder / "tree")
+
+    entry = store.entry_path("sources", label_of(location), location.ref)
+    return store.ensure(entry, fill, client.reporter, _has_files) / "tree"
+
+
+def source_tree(location: Location, client: IndexClient) -> Path:
+    """The files of a pinned location, not to be changed. A repository comes without its submodules."""
+    if location.kind == "wheel":
+        raise InputError(
+            f"{label_of(location)} is a wheel, not a source", hints=["install it with `gpuenv install`"]
+        )
+    if location.kind != "directory":
+        return _checked_out(location, client) if location.kind == "git" else _unpacked(location, client)
+    if not Path(location.url).is_dir():
+        raise InputError(f"there is no folder {location.url}", hints=["check the path"])
+    return Path(location.url)
+
+
+def complete_tree(location: Location, client: IndexClient, replaceable: Collection[str] = ()) -> Path:
+    """Like `source_tree`, with submodules. Those named in `replaceable` may stay empty."""
+    tree = source_tree(location, client)
+    project = project_in(tree, location)
+    needs_tags = any("scm" in name or "vcs" in name for name in project.build_requires)
+    if location.kind != "git" or not (needs_tags or (tree / ".gitmodules").is_file()):
+        return tree
+
+    def fill(folder: Path) -> None:
+        git = Git(location.url, client.sources)
+        shutil.copytree(tree, folder / "tree", symlinks=True)
+        if needs_tags:
+            git.fetch_tags(folder / "tree")
+        for path in git.submodules(folder / "tree"):
+            client.reporter.status(f"Fetching the submodule {path}")
+            try:
+                git.fetch_submodule(folder / "tree", path)
+            except NetworkError as error:
+                if Path(path).name.lower() not in replaceable:
+                    raise
+                with (folder / "warnings").open("a", encoding="utf-8") as file:
+                    print(f"{error.message}; another copy of that library is used", file=file)
+
+    entry = store.entry_path("sources", label_of(location), [location.ref, "complete"])
+    store.ensure(entry, fill, client.reporter, _has_files)
+    if (entry / "warnings").is_file():
+        for line in (entry / "warnings").read_text(encoding="utf-8").splitlines():
+            client.reporter.warn(line)
+    return entry / "tree"
+
+
+def project_in(tree: Path, location: Location) -> Project:
+    folder = tree / (location.subdirectory or "")
+    if not folder.resolve().is_relative_to(tree.resolve()) or not folder.is_dir():
+        raise InputError(
+            f"{redact(location.url)} has no folder `{location.subdirectory}`",
+            hints=["correct `subdirectory=`"],
+        )
+    return Project(folder, redact(location.url))
+
+
+def describe_source(location: Location, client: IndexClient) -> SourceInfo:
+    """The name, version and dependencies that a source states. Its setup.py is read, never run."""
+    pinned = pin_location(location, client)
+    return project_in(source_tree(pinned, client), pinned).describe()

@@ -1,0 +1,194 @@
+"""Git, through the user's own `git`, so that its settings, keys and `insteadOf` rules apply."""
+
+import itertools
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from gpuenv.base.errors import InputError, NetworkError, ToolError
+from gpuenv.base.masking import mask
+from gpuenv.base.text import redact, redact_argument
+from gpuenv.settings.model import Sources
+
+LIST_SECONDS = 60
+STALL_SECONDS = 60
+
+_NEEDS_A_KEY_OR_DAEMON = re.compile(r"git@([\w.-]+):/?(.+)|(?:ssh://git@|git://)([\w.-]+)/(.+)")
+_OTHER_REPOSITORY = ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE")
+
+
+def is_commit(ref: str | None) -> bool:
+    return bool(re.fullmatch(r"[0-9a-f]{40}|[0-9a-f]{64}", ref or ""))
+
+
+def _public(url: str) -> str:
+    return mask(redact_argument(url))
+
+
+def _environment(url: str, sources: Sources) -> dict[str, str]:
+    settings = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL_SECONDS)}
+    # Credentials travel as a rule, which keeps them out of the repository's files.
+    real, public = url, _public(url)
+    if public != redact_argument(url):  # a relative submodule's URL needs the token in the path too
+        last = public[public.rindex("}") :].partition("/")[2]
+        real, public = real.removesuffix(last), public.removesuffix(last)
+    if public != real:
+        settings[f"url.{real.replace('=', '%3D')}.insteadOf"] = public
+    if sources.proxy:
+        settings["http.proxy"] = sources.proxy
+    variables = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
+    # This is how `git -c` passes settings on. GIT_CONFIG_COUNT means nothing before git 2.31.
+    words = ["'" + f"{key}={value}".replace("'", "'\\''") + "'" for key, value in settings.items()]
+    variables["GIT_CONFIG_PARAMETERS"] = " ".join(
+        [variables.get("GIT_CONFIG_PARAMETERS", ""), *words]
+    ).strip()
+    variables["GIT_TERMINAL_PROMPT"] = "0"
+    if sources.offline:
+        variables["GIT_ALLOW_PROTOCOL"] = "file"
+    return variables
+
+
+class Git:
+    """Commands about one repository."""
+
+    def __init__(self, url: str, sources: Sources) -> None:
+        if shutil.which("git") is None:
+            raise ToolError(
+                f"{redact(url)} is a git repository, and there is no `git` on PATH",
+                hints=["install git, or run `module load git`"],
+            )
+        if url.startswith("-") or (urlsplit(url).hostname or "").startswith("-"):
+            raise InputError(f"`{redact(url)}` is not a git URL", hints=["write it as git+https://HOST/PATH"])
+        self.url = _public(url)
+        self._offline = sources.offline
+        self._variables = _environment(url, sources)
+
+    def _run(
+        self, *arguments: str, cwd: Path | None = None, timeout: float | None = None
+    ) -> subprocess.CompletedProcess[str]:
+        try:
+            return subprocess.run(
+                ["git", *arguments],
+                cwd=cwd,
+                env=self._variables,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                encoding="utf-8",
+                errors="replace",
+                timeout=timeout,
+            )
+        except subprocess.TimeoutExpired as error:
+            raise self._unreachable(f"no answer in {timeout} s") from error
+
+    def _change(self, *arguments: str, cwd: Path) -> None:
+        finished = self._run(*arguments, cwd=cwd)
+        if finished.returncode:
+            raise ToolError(
+                f"cannot check out {self.url}",
+                details=redact(finished.stderr).splitlines()[:4],
+                hints=["check the free space in the cache"],
+            )
+
+    def _unreachable(self, output: str, what: str | None = None) -> NetworkError:
+        if self._offline:
+            return NetworkError(
+                f"{what or self.url} is not in the cache", hints=["run once without `--offline`"]
+            )
+        return NetworkError(
+            f"cannot fetch {what or self.url}",
+            details=[redact(line) for line in output.splitlines() if line.strip()][:4],
+            hints=["check the address and your access, or give a local clone's folder in its place"],
+        )
+
+    def _no_such(self, ref: str) -> InputError:
+        return InputError(
+            f"{self.url} has no tag, branch or commit `{ref}`",
+            hints=[f"`git ls-remote {self.url}` lists its tags and branches"],
+        )
+
+    def commit_of(self, ref: str | None, scratch: Path) -> str:
+        """The commit that a tag, a branch or a shortened commit stands for."""
+        listed = self._run("ls-remote", "--", self.url, timeout=LIST_SECONDS)
+        if listed.returncode:
+            raise self._unreachable(listed.stderr)
+        refs = {
+            name: commit for commit, _, name in (line.partition("\t") for line in listed.stdout.splitlines())
+        }
+        ref = ref or "HEAD"
+        for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}", f"refs/{ref}"):
+            if commit := refs.get(f"{name}^{{}}", refs.get(name)):
+                return commit
+        if re.fullmatch(r"[0-9a-fA-F]{4,40}", ref):
+            cloned = self._run(
+                "clone", "-q", "--bare", "--filter=tree:0", "--", self.url, str(scratch / "bare")
+            )
+            if cloned.returncode:
+                raise self._unreachable(cloned.stderr)
+            found = self._run("rev-parse", "--verify", "-q", f"{ref}^{{commit}}", cwd=scratch / "bare")
+            if not found.returncode:
+                return found.stdout.strip()
+        raise self._no_such(ref)
+
+    def check_out(self, commit: str, folder: Path) -> None:
+        """The files of one commit, without submodules."""
+        folder.mkdir(exist_ok=True)
+        # Without a repository of its own here, git would work on one further up.
+        self._change("init", "-q", cwd=folder)
+        self._change("remote", "add", "origin", self.url, cwd=folder)
+        if self._run("fetch", "-q", "--depth=1", "origin", commit, cwd=folder).returncode:
+            # Older servers hand out only the tips of branches and tags.
+            fetched = self._run("fetch", "-q", "--tags", "origin", cwd=folder)
+            if fetched.returncode:
+                raise self._unreachable(fetched.stderr)
+        (folder / ".git" / "FETCH_HEAD").unlink(missing_ok=True)  # it has the URL's real path
+        if self._run("cat-file", "-e", f"{commit}^{{commit}}", cwd=folder).returncode:
+            raise self._no_such(commit)
+        self._change("checkout", "-q", "--detach", commit, cwd=folder)
+
+    def fetch_tags(self, folder: Path) -> None:
+        """History and tags, for a project that takes its version from them."""
+        if (folder / ".git" / "shallow").exists():
+            fetched = self._run("fetch", "-q", "--unshallow", "--tags", "origin", cwd=folder)
+            if fetched.returncode:  # the wheel would get a wrong version, and keep it
+                raise self._unreachable(fetched.stderr, f"the tags of {self.url}")
+            (folder / ".git" / "FETCH_HEAD").unlink(missing_ok=True)
+
+    def _declared(self, folder: Path) -> dict[str, tuple[str, str]]:
+        """The name and URL of the submodule at each path."""
+        listed = self._run("config", "-f", ".gitmodules", "-z", "--get-regexp", r"^submodule\.", cwd=folder)
+        values = dict(
+            entry.removeprefix("submodule.").partition("\n")[::2] for entry in listed.stdout.split("\0")
+        )
+        names = (key.removesuffix(".path") for key in values if key.endswith(".path"))
+        return {values[f"{name}.path"]: (name, values.get(f"{name}.url", "")) for name in names}
+
+    def submodules(self, folder: Path) -> list[str]:
+        staged = self._run("ls-files", "--stage", "-z", cwd=folder).stdout.split("\0")
+        declared = self._declared(folder)
+        paths = (line.partition("\t")[2] for line in staged if line.startswith("160000"))
+        return [path for path in paths if path in declared]
+
+    def fetch_submodule(self, folder: Path, path: str) -> None:
+        name, url = self._declared(folder)[path]
+        urls: list[str | None] = [None]
+        if parts := _NEEDS_A_KEY_OR_DAEMON.fullmatch(url):
+            # Authors write the address that their own key opens. The commit is the same over either.
+            urls.append("https://{}/{}".format(*filter(None, parts.groups())))
+        complaints = []
+        for other_url, depth in itertools.product(urls, (["--depth=1"], [])):
+            if other_url:
+                self._change("config", f"submodule.{name}.url", other_url, cwd=folder)
+            updated = self._run(
+                "submodule", "update", "-q", "--init", "--recursive", *depth, "--", path, cwd=folder
+            )
+            if not updated.returncode:
+                return
+            complaints.append(updated.stderr)
+            self._run("submodule", "deinit", "-q", "--force", "--", path, cwd=folder)
+            modules = folder / ".git" / "modules"
+            if (modules / name).resolve().is_relative_to(modules.resolve()):
+                shutil.rmtree(modules / name, ignore_errors=True)
+        raise self._unreachable(complaints[1], f"the submodule `{path}` of {self.url}")

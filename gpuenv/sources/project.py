@@ -1,0 +1,276 @@
+"""What a source tree says about itself, read without running any of it."""
+
+import ast
+import configparser
+import contextlib
+import email.parser
+import os
+import re
+import warnings
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import InvalidName, canonicalize_name
+from packaging.version import InvalidVersion, Version
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.files import parse_toml, read_text
+
+_USES_TORCH = re.compile(r"cpp_extension|CUDAExtension|CppExtension|(?i:find_package\s*\(\s*Torch\b)")
+_VERSION_LINE = re.compile(
+    r"""^\s*(?:__version__|VERSION)\s*(?::\s*str\s*)?=\s*['"]([^'"]+)['"]""", re.MULTILINE
+)
+_NOT_THE_PROJECT = frozenset({"build", "dist", "node_modules", "__pycache__"})
+_MAX_NESTING = 20
+
+
+class SourceInfo(NamedTuple):
+    name: str | None
+    version: str | None
+    requires: tuple[str, ...]
+    """Only those that are written out; setup.py may compute more."""
+    compiles_against_torch: bool
+
+
+def _valid_requirements(lines: object) -> tuple[str, ...]:
+    valid = []
+    for line in lines.splitlines() if isinstance(lines, str) else lines if isinstance(lines, list) else ():
+        with contextlib.suppress(InvalidRequirement):
+            valid.append(str(Requirement(str(line).partition(" #")[0].strip())))
+    return tuple(valid)
+
+
+def _valid_name(text: object) -> str | None:
+    try:
+        return canonicalize_name(text.strip(), validate=True) if isinstance(text, str) else None
+    except InvalidName:
+        return None
+
+
+def _valid_version(text: object) -> str | None:
+    try:
+        return str(Version(text)) if isinstance(text, str) else None
+    except InvalidVersion:
+        return None
+
+
+def _setup_keywords(node: ast.AST) -> list[ast.keyword]:
+    if isinstance(node, ast.Call) and getattr(node.func, "id", getattr(node.func, "attr", "")) == "setup":
+        return node.keywords
+    return []
+
+
+class Project:
+    def __init__(self, folder: Path, label: str) -> None:
+        self.folder = folder
+        if not any((folder / name).is_file() for name in ("setup.py", "pyproject.toml")):
+            inside = [
+                str(path.parent.relative_to(folder))
+                for pattern in ("*/setup.py", "*/*/setup.py")
+                for path in sorted(folder.glob(pattern))
+            ]
+            example = f"#subdirectory={inside[0]}" if inside and "://" in label else "".join(inside[:1])
+            hint = f"name the folder that holds one, such as `{example}`" if inside else "check the path"
+            raise InputError(f"{label} has no pyproject.toml or setup.py", hints=[hint])
+        self.setup_py = self._text("setup.py")
+        self.pyproject = parse_toml(self._text("pyproject.toml"), f"pyproject.toml in {label}")
+
+    def _text(self, name: str) -> str:
+        path = self.folder / name
+        return read_text(path) if path.is_file() else ""
+
+    def _table(self, name: str) -> dict[str, Any]:
+        table = self.pyproject.get(name)
+        return table if isinstance(table, dict) else {}
+
+    @cached_property
+    def _tree(self) -> ast.Module:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                return ast.parse(self.setup_py)
+        except (SyntaxError, ValueError, RecursionError):
+            return ast.Module([], [])
+
+    def _literal(self, node: ast.expr | None, depth: int = 0) -> Any:
+        """The value of constants, lists, dicts, sums of lists and names set at the top level; else None."""
+        if depth > _MAX_NESTING:
+            return None
+        if isinstance(node, ast.Constant):
+            return node.value
+        if isinstance(node, ast.List | ast.Tuple):
+            return [
+                item
+                for item in (self._literal(item, depth + 1) for item in node.elts)
+                if isinstance(item, str)
+            ]
+        if isinstance(node, ast.Dict):
+            pairs = zip(node.keys, node.values, strict=True)
+            return {k.value: self._literal(v, depth + 4) for k, v in pairs if isinstance(k, ast.Constant)}
+        if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
+            parts = [self._literal(side, depth + 4) for side in (node.left, node.right)]
+            return [item for part in parts if isinstance(part, list) for item in part] or None
+        if isinstance(node, ast.Name):
+            for statement in reversed(self._tree.body):
+                if isinstance(statement, ast.Assign) and node.id in (
+                    getattr(name, "id", None) for name in statement.targets
+                ):
+                    return self._literal(statement.value, depth + 4)
+        if isinstance(node, ast.Call):  # such as `parse_requirements("requirements.txt")`
+            for inner in ast.walk(node):
+                name = inner.value if isinstance(inner, ast.Constant) else None
+                if isinstance(name, str) and re.fullmatch(r"[\w/-]*requirements[\w/-]*\.txt", name):
+                    return self._text(name.lstrip("/")).splitlines()
+        return None
+
+    def _setup_argument(self, name: str) -> Any:
+        for node in ast.walk(self._tree):
+            for keyword in _setup_keywords(node):
+                if keyword.arg == name:
+                    return self._literal(keyword.value)
+        return None
+
+    def other_packages(self, name: str) -> list[str]:
+        """Those for which setup.py always calls `setup()` as well, as DROID-SLAM's does for lietorch."""
+        calls = (statement.value for statement in self._tree.body if isinstance(statement, ast.Expr))
+        names = [
+            self._literal(word.value)
+            for call in calls
+            for word in _setup_keywords(call)
+            if word.arg == "name"
+        ]
+        valid = [each for each in names if _valid_name(each)]
+        others = [each for each in valid if _valid_name(each) != _valid_name(name)]
+        return others if len(others) < len(valid) and self.backend is None else []
+
+    def _setup_cfg(self, section: str, key: str) -> str | None:
+        parser = configparser.ConfigParser(interpolation=None, strict=False)
+        with contextlib.suppress(configparser.Error):
+            parser.read_string(self._text("setup.cfg"))
+        return parser.get(section, key, fallback=None)
+
+    def _stated_version(self, name: str) -> str | None:
+        module = name.replace("-", "_")
+        homes = [
+            path
+            for path in (*self.folder.glob("*"), *self.folder.glob("src/*"))
+            if path.name.lower() == module
+        ]
+        for home in homes:
+            for file in ("__init__.py", "version.py", "_version.py"):
+                if found := _VERSION_LINE.search(self._text(str((home / file).relative_to(self.folder)))):
+                    return found[1]
+        return (self._text("version.txt") or self._text("VERSION")).strip()
+
+    def _egg_requires(self) -> tuple[str, ...]:
+        for path in sorted(self.folder.glob("*.egg-info/requires.txt")):
+            return _valid_requirements(re.split(r"^\[", read_text(path), flags=re.MULTILINE)[0])
+        return ()
+
+    def _optional_requires(self) -> Iterator[str]:
+        """Yield the requirements of the extras, as `Requires-Dist` would have them."""
+        tables = (self._table("project").get("optional-dependencies"), self._setup_argument("extras_require"))
+        for key, lines in next((table for table in tables if isinstance(table, dict)), {}).items():
+            extra, _, condition = str(key).partition(":")
+            for requirement in map(Requirement, _valid_requirements(lines)):
+                marker, requirement.marker = requirement.marker, None
+                parts = filter(None, [marker, condition, extra and f'extra == "{extra}"'])
+                yield f"{requirement} ; {' and '.join(f'({part})' for part in parts)}"
+
+    def describe(self) -> SourceInfo:
+        project, released = (
+            self._table("project"),
+            email.parser.HeaderParser().parsestr(self._text("PKG-INFO")),
+        )
+        names = (
+            project.get("name"),
+            released["Name"],
+            self._setup_argument("name"),
+            self._setup_cfg("metadata", "name"),
+        )
+        name = next(filter(None, map(_valid_name, names)), None)
+        versions = (
+            project.get("version"),
+            released["Version"],
+            self._setup_argument("version"),
+            self._setup_cfg("metadata", "version"),
+            name and self._stated_version(name),
+        )
+        requires = (
+            _valid_requirements(project.get("dependencies"))
+            or _valid_requirements(released.get_all("Requires-Dist"))
+            or _valid_requirements(self._setup_argument("install_requires"))
+            or _valid_requirements(self._setup_cfg("options", "install_requires"))
+            or (self._egg_requires() if released["Name"] else ())
+        )
+        version = next(filter(None, map(_valid_version, versions)), None)
+        requires += tuple(self._optional_requires())
+        return SourceInfo(name, version, requires, bool(_USES_TORCH.search(self.build_scripts)))
+
+    @cached_property
+    def build_scripts(self) -> str:
+        """setup.py, the project's own modules that it imports, and the top CMakeLists.txt."""
+        helpers = [self._text(f"{name.replace('.', '/')}.py") for name in sorted(self.imports)]
+        return "\n".join([self.setup_py, *helpers, self._text("CMakeLists.txt")])
+
+    @cached_property
+    def imports(self) -> set[str]:
+        """The modules that setup.py imports."""
+        names = set()
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.Import):
+                names |= {alias.name for alias in node.names}
+            elif isinstance(node, ast.ImportFrom) and node.module:
+                names |= {node.module, *(f"{node.module}.{alias.name}" for alias in node.names)}
+        return names
+
+    @property
+    def backend(self) -> str | None:
+        """The PEP 517 backend; None where setup.py is run, which is the only way to give it arguments."""
+        backend = str(self._table("build-system").get("build-backend", "setuptools.build_meta"))
+        return None if self.setup_py and backend.startswith("setuptools.") else backend
+
+    @property
+    def backend_path(self) -> list[str]:
+        paths = self._table("build-system").get("backend-path")
+        return [str(self.folder / str(path)) for path in paths] if isinstance(paths, list) else []
+
+    @property
+    def build_requires(self) -> tuple[str, ...]:
+        declared = _valid_requirements(self._table("build-system").get("requires"))
+        return declared + _valid_requirements(self._setup_argument("setup_requires"))
+
+    @property
+    def empty_submodules(self) -> list[str]:
+        """What a clone without `--recursive` lacks, also inside the submodules that it has."""
+        empty, repositories, seen = [], [""], {os.path.realpath(self.folder)}
+        for above in repositories:
+            for name in re.findall(r"^\s*path\s*=\s*(.*\S)", self._text(f"{above}.gitmodules"), re.MULTILINE):
+                folder = self.folder / above / name
+                if not any(folder.glob("[!.]*")):
+                    empty.append(above + name)
+                elif (real := os.path.realpath(folder)) not in seen and Path(real).is_relative_to(
+                    self.folder.resolve()
+                ):
+                    seen.add(real)
+                    repositories.append(f"{above}{name}/")
+        return empty
+
+    def files(self) -> Iterator[str]:
+        """The path of each file, outside hidden folders, environments and earlier builds."""
+        for folder, folders, files in os.walk(self.folder):
+            hidden = "pyvenv.cfg" in files or "conda-meta" in folders
+            folders[:] = [] if hidden else [n for n in folders if n[0] != "." and n not in _NOT_THE_PROJECT]
+            yield from (os.path.join(folder, name) for name in files)
+
+    @cached_property
+    def has_gpu_code(self) -> bool:
+        """Whether its build scripts can compile CUDA, and there is some to compile."""
+        if not re.search(r"CUDAExtension|\.cu\b|nvcc|\bCUDA\b", self.build_scripts):
+            return False
+        return bool(re.search(r"""\.cu['"]""", self.setup_py) and ".." in self.setup_py) or any(
+            path.endswith(".cu") for path in self.files()
+        )

@@ -13,10 +13,11 @@ def install(session: nox.Session) -> None:
 
 @nox.session
 def check(session: nox.Session) -> None:
-    """ruff on all code, strict mypy on the source, and the quick tests."""
+    """ruff on all code, the import layers and strict mypy on the source, and the quick tests."""
     install(session)
     session.run("ruff", "check", ".")
     session.run("ruff", "format", "--check", ".")
+    session.run("lint-imports", "--no-cache")
     session.run("mypy")
     session.run("pytest", "-n", "auto", "-q", *session.posargs)
 

@@ -11,10 +11,10 @@ import requests
 
 from benchmarks._harness import UV
 from gpuenv.index.client import IndexClient
-from gpuenv.settings.model import TORCH_INDEX, Sources
+from gpuenv.settings.model import TORCH_INDEX, IndexSettings
 
-PYPI = Sources().index_url
-PYPI_HOSTS = {urlsplit(url).netloc for url in (PYPI, IndexClient(Sources()).project("pip")[0].url)}
+PYPI = IndexSettings().index_url
+PYPI_HOSTS = {urlsplit(url).netloc for url in (PYPI, IndexClient(IndexSettings()).project("pip")[0].url)}
 _ASKED = ("Accept", "Range", "If-None-Match", "If-Modified-Since")
 _ANSWERED = ("Content-Type", "Content-Range", "Accept-Ranges", "Cache-Control", "ETag", "Last-Modified")
 _LARGE = 8 * 2**20

@@ -14,7 +14,7 @@ from gpuenv.formats.write.requirements import requirements_text
 from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 SIZES = (300, 3000)
 HASHES = tuple(f"sha256:{number:064x}" for number in range(20))
@@ -24,7 +24,7 @@ def jobs(folder, count):
     names = [f"package-{number}" for number in range(count)]
     target = Target((Machine("node", Platform.LINUX_X86_64),), PythonVersion(3, 12))
     plan = Plan(target, "cpu", tuple(Package(name, "1.0", hashes=HASHES) for name in names))
-    write_lock = partial(requirements_text, Draft(plan, IndexClient(Sources()), "gpuenv lock"))
+    write_lock = partial(requirements_text, Draft(plan, IndexClient(IndexSettings()), "gpuenv lock"))
     files = {
         "requirements.txt": "".join(f"{name}==1.0\n" for name in names),
         "pyproject.toml": f"[project]\ndependencies = {[f'{name}>=1' for name in names]}",

@@ -11,7 +11,7 @@ from benchmarks._harness import GPUENV, environment, print_table, print_targets,
 from gpuenv.binaries.records import MeasuredWheels
 from gpuenv.index.client import IndexClient
 from gpuenv.index.remote_wheels import WheelReader
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 
 TORCH = "2.14.1"
 TARGET = ["--gpu", "8.6", "--driver", "580"]
@@ -34,7 +34,7 @@ def main():
         folder = Path(name)
         env = environment(folder)
         os.environ["GPUENV_CACHE_DIR"] = env["GPUENV_CACHE_DIR"]
-        client = IndexClient(load_sources(torch_index="none"))
+        client = IndexClient(load_index_settings(torch_index="none"))
         torch = find(client, "torch", TORCH)
         library = fetch(client, torch, "/libtorch_cuda.so", folder)
         cuobjdump = fetch(client, find(client, "nvidia-cuda-cuobjdump"), "/cuobjdump", folder)

@@ -15,7 +15,7 @@ from unittest import mock
 
 from gpuenv.index.client import IndexClient
 from gpuenv.index.pages import parse_page
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.servers import serve
 
 USUAL_LINKS = 3000
@@ -54,7 +54,7 @@ def peak_bytes(action: Callable[[], object]) -> int:
 
 
 def read_page(url: str) -> None:
-    IndexClient(Sources()).page(url, "torch")
+    IndexClient(IndexSettings()).page(url, "torch")
 
 
 def main() -> None:
@@ -74,7 +74,7 @@ def main() -> None:
                 f"| {peak_bytes(parse) / 1e6:.0f} MB | {best_seconds(read) * 1000:.1f} ms |"
             )
         url = server.add("/big.whl", bytes(DOWNLOAD_BYTES))
-        seconds = best_seconds(partial(IndexClient(Sources()).download, url, Path(folder, "big.whl")))
+        seconds = best_seconds(partial(IndexClient(IndexSettings()).download, url, Path(folder, "big.whl")))
         print(f"\nA hashed download over loopback: {DOWNLOAD_BYTES / seconds / 1e6:.0f} MB/s")
 
 

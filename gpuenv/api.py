@@ -14,12 +14,12 @@ from gpuenv.base.masking import mask, mask_json
 from gpuenv.base.reporting import Reporter
 from gpuenv.environment.discovery import find_environment
 from gpuenv.formats.read.inputs import parse_variant, read_inputs
-from gpuenv.hardware.selection import Selection, find_machines, parse_python
+from gpuenv.hardware.selection import MachineQuery, find_machines, parse_python
 from gpuenv.index.client import IndexClient
 from gpuenv.model import plan as internal
 from gpuenv.model import target
 from gpuenv.resolver.core import resolve_request
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 
 StrPath = str | os.PathLike[str]
 
@@ -98,7 +98,7 @@ def _own_errors() -> Iterator[None]:
 @_own_errors()
 def detect(*, machine_files: StrPath | Iterable[StrPath] = ()) -> list[Machine]:
     """This machine, or those that the files describe."""
-    fleet = find_machines(Selection(files=_paths(machine_files)))
+    fleet = find_machines(MachineQuery(files=_paths(machine_files)))
     return [
         Machine(
             machine.name,
@@ -133,19 +133,19 @@ def resolve(
     """Choose the stack, as `gpuenv resolve` does with the options of the same names."""
     reporter = _Collector()
     _require_text(driver, cuda, python_version, glibc)
-    sources = load_sources(index_url=index_url, torch_index=torch_index, offline=offline)
+    settings = load_index_settings(index_url=index_url, torch_index=torch_index, offline=offline)
     inputs = read_inputs(
-        _texts(requirements), _paths(requirement_files), _paths(constraint_files), sources=sources
+        _texts(requirements), _paths(requirement_files), _paths(constraint_files), settings=settings
     )
     if not inputs.request.requirements:
         raise InputError("no package was named", hints=["pass requirements, or requirement_files"])
     request = replace(inputs.request, variant=variant and parse_variant(variant), strict=strict)
-    selection = Selection(_texts(gpus), driver, cuda, platform, glibc, _paths(machine_files))
+    selection = MachineQuery(_texts(gpus), driver, cuda, platform, glibc, _paths(machine_files))
     python = (
         parse_python(python_version) if python_version else inputs.python or find_environment(None).python
     )
     machines = find_machines(selection, reporter).target(python)
-    plan = resolve_request(request, machines, IndexClient(inputs.sources, reporter))
+    plan = resolve_request(request, machines, IndexClient(inputs.settings, reporter))
     return _plan(replace(plan, warnings=tuple(dict.fromkeys([*plan.warnings, *reporter.warnings]))))
 
 

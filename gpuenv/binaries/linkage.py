@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
-from gpuenv.data.roles import Need, cuda_tags, listed_role
+from gpuenv.data.roles import Necessity, cuda_tags, listed_role
 from gpuenv.model.binaries import Library, Linkage, TorchAbi
 
 
@@ -13,7 +13,7 @@ def essential_paths(paths: Collection[str]) -> list[str]:
     """The libraries that a package cannot do without, whatever the GPU and CUDA."""
     alternatives = cuda_tags(list(paths))
     roles = {path: listed_role(path) for path in paths if path not in alternatives}
-    return [path for path, role in roles.items() if not role or role.need is Need.REQUIRED]
+    return [path for path, role in roles.items() if not role or role.need is Necessity.REQUIRED]
 
 
 def linkage_of(libraries: Iterable[Library], paths: Collection[str]) -> Linkage:

@@ -9,7 +9,7 @@ from packaging.version import InvalidVersion, Version
 from gpuenv.base.text import listing
 from gpuenv.binaries.units import best, covers, is_specialised, judge_units, widest, worst
 from gpuenv.compat import Capability, CudaVersion, Driver, Runs
-from gpuenv.data.roles import CudaTag, Need, arch_family, cuda_tags, listed_role, short_paths
+from gpuenv.data.roles import CudaTag, Necessity, arch_family, cuda_tags, listed_role, short_paths
 from gpuenv.model.binaries import Library, Verdict
 
 __all__ = ["Verdict", "judge_package"]
@@ -34,7 +34,7 @@ def judge_package(
     if not compiled:
         return Verdict(Runs.NATIVE, f"{name} has no GPU code")
     roles = (listed_role(library.path) for library in compiled)
-    if alone and all(role and role.need is not Need.REQUIRED for role in roles):
+    if alone and all(role and role.need is not Necessity.REQUIRED for role in roles):
         return best(_judge(library, capability, driver) for library in compiled)
     tags = cuda_tags([library.path for library in compiled])
     families: dict[str, dict[Library, CudaTag]] = {}
@@ -53,11 +53,11 @@ def _judge(library: Library, gpu: Capability, driver: Driver | None) -> Verdict:
     return judge_units(library, role.units if role else None, gpu, driver)
 
 
-def _as_needed(verdict: Verdict, need: Need) -> Iterator[Verdict]:
+def _as_needed(verdict: Verdict, need: Necessity) -> Iterator[Verdict]:
     """What a library's verdict means for its package, if anything."""
-    if need is Need.REQUIRED:
+    if need is Necessity.REQUIRED:
         yield verdict
-    elif verdict.runs is Runs.NO and (need is Need.SIDE or verdict.driver_at_fault):
+    elif verdict.runs is Runs.NO and (need is Necessity.SIDE or verdict.driver_at_fault):
         # A package checks the GPU before it uses optional code, but not the driver.
         yield verdict._replace(runs=Runs.PARTIAL)
 
@@ -68,7 +68,7 @@ def _judge_libraries(libraries: list[Library], gpu: Capability, driver: Driver |
     by_architecture: dict[str, list[Library]] = {}
     for library, short_path in zip(libraries, short_paths([one.path for one in libraries]), strict=True):
         role = listed_role(library.path)
-        if role and role.need is not Need.REQUIRED:
+        if role and role.need is not Necessity.REQUIRED:
             if not role.is_harmless:
                 yield from _as_needed(_judge(library, gpu, driver), role.need_on(gpu))
         elif not role and (family := arch_family(short_path, library)):
@@ -83,12 +83,14 @@ def _judge_libraries(libraries: list[Library], gpu: Capability, driver: Driver |
     for library in specialised:
         code = widest(library.kernels).code
         has_fallback = any(covers(widest(other.kernels).code, code) for other in general)
-        yield from _as_needed(_judge(library, gpu, driver), Need.OPTIONAL if has_fallback else Need.REQUIRED)
+        yield from _as_needed(
+            _judge(library, gpu, driver), Necessity.OPTIONAL if has_fallback else Necessity.REQUIRED
+        )
     choices = [[_judge(library, gpu, driver) for library in family] for family in by_architecture.values()]
     if choices and not general:
         yield best(verdict for verdicts in choices for verdict in verdicts)
     for verdicts in choices:
-        yield from _as_needed(best(verdicts), Need.SIDE if len(verdicts) > 1 else Need.OPTIONAL)
+        yield from _as_needed(best(verdicts), Necessity.SIDE if len(verdicts) > 1 else Necessity.OPTIONAL)
 
 
 def _judge_for_cuda(

@@ -16,7 +16,7 @@ from gpuenv.builder.jobs import job_count
 from gpuenv.builder.relocation import RESERVED_RUN_PATH, relocate
 from gpuenv.builder.runner import run_logged
 from gpuenv.builder.sandbox import Sandbox, build_requirements
-from gpuenv.builder.spec import Order
+from gpuenv.builder.spec import BuildSpec
 from gpuenv.builder.toolchain.cuda_home import Toolchain, write_stand_in
 from gpuenv.builder.toolchain.providers import SCRIPTS
 from gpuenv.builder.verify import prove
@@ -44,14 +44,14 @@ def _copy(source: Source, work: Path, name: str) -> Project:
     return Project(copy / source.subdirectory, name)
 
 
-def _failed(order: Order, log: Path, status: int, project: Project) -> ToolError:
+def _failed(spec: BuildSpec, log: Path, status: int, project: Project) -> ToolError:
     lines = log.read_text(encoding="utf-8").replace(f"{project.folder}{os.sep}", "").splitlines()
     error = ["Killed"] if status == -9 else first_error(lines)
-    hints = [likely_cause(error), order.recipe.advice, f"the whole log is in {log}"]
+    hints = [likely_cause(error), spec.recipe.advice, f"the whole log is in {log}"]
     if "No such file" in "".join(error) and (empty := project.empty_submodules):
         hints.insert(0, f"its submodule {empty[0]} is empty: run `git submodule update --init --recursive`")
     return ToolError(
-        f"{order.name} does not compile against torch {order.torch.version}",
+        f"{spec.name} does not compile against torch {spec.torch.version}",
         details=error,
         hints=filter(None, hints),
     )
@@ -62,80 +62,80 @@ def _project_of(wheel: Path) -> str:
 
 
 def _make_wheels(
-    order: Order, tools: Toolchain, project: Project, work: Path, log: Path, client: IndexClient
+    spec: BuildSpec, tools: Toolchain, project: Project, work: Path, log: Path, client: IndexClient
 ) -> list[Path]:
     """The package's own comes first."""
-    sandbox = Sandbox(work / "venv", order.env, client)
-    sandbox.require([*build_requirements(project, order.torch, order.env), *order.recipe.requires])
+    sandbox = Sandbox(work / "venv", spec.env, client)
+    sandbox.require([*build_requirements(project, spec.torch, spec.env), *spec.recipe.requires])
     home, output = work / "cuda", work / "dist"
     if tools.gcc:
-        write_stand_in(home, tools, order.corrections([RESERVED_RUN_PATH]), order.env.executable)
+        write_stand_in(home, tools, spec.corrections([RESERVED_RUN_PATH]), spec.env.executable)
     for folder in (output, work / "tmp"):
         folder.mkdir()
-    ours = order.variables(tools, home)
+    ours = spec.variables(tools, home)
     variables = sandbox.variables() | ours | {"TMPDIR": str(work / "tmp")}
     variables["PATH"] = os.pathsep.join([str(home / "bin"), variables["PATH"]])
     with log.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        print(f"{order.name}, against torch {order.torch.version}, with {tools}", file=file)
+        print(f"{spec.name}, against torch {spec.torch.version}, with {tools}", file=file)
         file.writelines(
-            f"{name}={value}\n" for name, value in ours.items() if name not in order.recipe.variables
+            f"{name}={value}\n" for name, value in ours.items() if name not in spec.recipe.variables
         )
-    asks_torch = tools.architectures and not order.recipe.first_use and "torch" in project.build_scripts
-    at_once = job_count(order.recipe.memory_per_job) if order.recipe.independent_extensions else 1
+    asks_torch = tools.architectures and not spec.recipe.first_use and "torch" in project.build_scripts
+    at_once = job_count(spec.recipe.memory_per_job) if spec.recipe.independent_extensions else 1
     request = {
         "backend": project.backend,
         "backend_path": project.backend_path,
-        "arguments": order.arguments(tools),
+        "arguments": spec.arguments(tools),
         "gpus": tools.architectures.capabilities if tools.architectures and asks_torch else [],
         "extensions_at_once": at_once,
-        "left_out": project.other_packages(order.name),
+        "left_out": project.other_packages(spec.name),
         "output": str(output),
     }
     for step in ("requires", "wheel") if project.backend else ("wheel",):
         (work / "request.json").write_text(json.dumps(request | {"step": step}), encoding="utf-8")
         command = [sandbox.python, SCRIPTS / "make_wheel.py", work / "request.json"]
         if status := run_logged(command, project.folder, variables, log, client.reporter):
-            raise _failed(order, log, status, project)
+            raise _failed(spec, log, status, project)
         if step == "requires":
             sandbox.require(json.loads((output / "requires.json").read_text(encoding="utf-8")))
     if wheels := sorted(output.glob("*.whl"), key=lambda wheel: wheel.stat().st_mtime_ns):
-        return sorted(wheels, key=lambda wheel: _project_of(wheel) != canonicalize_name(order.name))
-    raise _failed(order, log, 0, project)
+        return sorted(wheels, key=lambda wheel: _project_of(wheel) != canonicalize_name(spec.name))
+    raise _failed(spec, log, 0, project)
 
 
 def compile_wheel(
-    order: Order, tools: Toolchain, source: Source, destination: Path, log: Path, client: IndexClient
+    spec: BuildSpec, tools: Toolchain, source: Source, destination: Path, log: Path, client: IndexClient
 ) -> tuple[Path, list[str]]:
     """The wheel, written into the folder `destination`, and what the user must be told about it."""
     with store.work_folder() as work:
-        project = _copy(source, work, order.name)
-        order.add_libraries(tools, project, client)
+        project = _copy(source, work, spec.name)
+        spec.add_libraries(tools, project, client)
         gpus = f" for {tools.architectures}" if tools.architectures else ""
-        client.reporter.status(f"Compiling {order.name}{gpus} against torch {order.torch.version}")
+        client.reporter.status(f"Compiling {spec.name}{gpus} against torch {spec.torch.version}")
         client.reporter.status(f"  with {tools}")
         client.reporter.detail(f"the log is {log}")
-        made, *others = _make_wheels(order, tools, project, work, log, client)
+        made, *others = _make_wheels(spec, tools, project, work, log, client)
         warnings = [
-            f"the source of {order.name} also builds {name}, which is left out: install that by itself"
-            for name in (*project.other_packages(order.name), *map(_project_of, others))
+            f"the source of {spec.name} also builds {name}, which is left out: install that by itself"
+            for name in (*project.other_packages(spec.name), *map(_project_of, others))
         ]
         wheel = destination / made.name
         if tools.gcc is None:
             shutil.copyfile(made, wheel)
             return wheel, [
                 *warnings,
-                f"{order.name} was compiled, but gpuenv checks what it builds only on Linux",
+                f"{spec.name} was compiled, but gpuenv checks what it builds only on Linux",
             ]
         unpacked = work / "wheel"
         archives.unpack(made, unpacked, made.name)
         # The environment may itself be a preview of the one that the wheel will be installed in.
-        temporary = [work, cache.cache_dir() / "toolchains", order.torch.folder.parent]
+        temporary = [work, cache.cache_dir() / "toolchains", spec.torch.folder.parent]
         bundle = relocate(
-            unpacked, tools, order.torch, temporary, order.lasting_site_dirs if source.editable else ()
+            unpacked, tools, spec.torch, temporary, spec.lasting_site_dirs if source.editable else ()
         )
         try:
             warnings += prove(
-                order, unpacked, bundle, tools.architectures.jit_only if tools.architectures else ()
+                spec, unpacked, bundle, tools.architectures.jit_only if tools.architectures else ()
             )
         except ProblemError as error:
             error.hints.append(f"the whole log is in {log}")

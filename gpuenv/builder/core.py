@@ -16,7 +16,7 @@ from gpuenv.builder.compilation import Source, compile_wheel
 from gpuenv.builder.editable import make_editable
 from gpuenv.builder.jobs import job_count
 from gpuenv.builder.sandbox import Sandbox, build_requirements
-from gpuenv.builder.spec import Order, compiler_prefixes, cuda_to_use, target_here
+from gpuenv.builder.spec import BuildSpec, compiler_prefixes, cuda_to_use, target_here
 from gpuenv.builder.toolchain import libraries, planning
 from gpuenv.builder.toolchain.compilers import this_platform
 from gpuenv.compat import CudaVersion
@@ -73,7 +73,7 @@ def _location(package: Package, client: IndexClient) -> Location:
     return location
 
 
-def _users_settings(project: Project, order: Order) -> dict[str, str]:
+def _users_settings(project: Project, spec: BuildSpec) -> dict[str, str]:
     """The variables that the compilers or the build scripts read."""
     quoted = set(re.findall(r"""["']([A-Z][A-Z0-9_]+)["']""", project.build_scripts))
     # Some names are put together from a prefix, such as DS_BUILD_<OP>.
@@ -82,7 +82,7 @@ def _users_settings(project: Project, order: Order) -> dict[str, str]:
         name: value
         for name, value in os.environ.items()
         if (name in quoted or name in _FLAG_VARIABLES or name.startswith(prefixes))
-        and not (_NO_EFFECT.fullmatch(name) or name in order.recipe.variables)
+        and not (_NO_EFFECT.fullmatch(name) or name in spec.recipe.variables)
     }
 
 
@@ -96,28 +96,28 @@ def _record(entry: Path) -> dict[str, Any] | None:
         return None
 
 
-def _entries(order: Order, identity: object, choices: list[planning.Choice]) -> list[Path]:
-    recipe = asdict(order.recipe) | {"advice": None, "memory_per_job": None}
+def _entries(spec: BuildSpec, identity: object, choices: list[planning.Choice]) -> list[Path]:
+    recipe = asdict(spec.recipe) | {"advice": None, "memory_per_job": None}
     del recipe["independent_extensions"]  # like those two, it leaves the wheel as it is
-    if order.recipe.raise_nvcc_standard:  # wheels cached without this key stay valid
+    if spec.recipe.raise_nvcc_standard:  # wheels cached without this key stay valid
         del recipe["raise_nvcc_standard"]
     common = [
         RECORD_VERSION,
         identity,
         recipe,
-        order.torch.identity,
+        spec.torch.identity,
         [
-            str(order.env.python),
+            str(spec.env.python),
             this_platform(),
             planning.local_glibc(),
-            planning.stated_glibc(order.target),
+            planning.stated_glibc(spec.target),
         ],
     ]
-    drivers = sorted(str(device.driver) for device in order.target.devices)
+    drivers = sorted(str(device.driver) for device in spec.target.devices)
     return [
         store.entry_path(
             "builds",
-            f"{order.name}-torch-{order.torch.version}",
+            f"{spec.name}-torch-{spec.torch.version}",
             # Only PTX depends on the driver.
             [
                 common,
@@ -135,39 +135,39 @@ def build(package: Package, env: Environment, target: Target, client: IndexClien
     tree = fetch.source_tree(location, client)
     project = fetch.project_in(tree, location)
     name = package.name or project.describe().name or fetch.label_of(location)
-    order = Order.place(name, package.companion, project, env, target)
-    choices = order.choices(client)
+    spec = BuildSpec.place(name, package.companion, project, env, target)
+    choices = spec.choices(client)
     is_users = location.kind == "directory"
     editable = is_users and location.editable
     if is_users:
         tree = tree if location.subdirectory else folders.tree_of(project)
     subdirectory = project.folder.relative_to(tree)
     content = folders.fingerprint(tree) if is_users else location.sha256 or location.ref
-    sites = order.lasting_site_dirs if editable else None
-    entries = _entries(order, [content, subdirectory, sites, _users_settings(project, order)], choices)
+    sites = spec.lasting_site_dirs if editable else None
+    entries = _entries(spec, [content, subdirectory, sites, _users_settings(project, spec)], choices)
 
     compiled = False
     found = ((entry, _record(entry)) for entry in entries if store.is_complete(entry))
     entry, record = next(((entry, record) for entry, record in found if record), (entries[0], None))
     if record is None:
-        job_count(order.recipe.memory_per_job)
+        job_count(spec.recipe.memory_per_job)
         choice, tools = planning.prepare(choices, client)
         entry = entries[choices.index(choice)]
 
         def fill(folder: Path) -> None:
             nonlocal compiled
-            complete = tree if is_users else fetch.complete_tree(location, client, order.recipe.libraries)
+            complete = tree if is_users else fetch.complete_tree(location, client, spec.recipe.libraries)
             # Where the file system cannot lock, another job may be writing a log of the same build.
             log = cache.cache_dir() / "builds" / "logs" / f"{entry.name}-{os.urandom(2).hex()}.log"
             log.parent.mkdir(exist_ok=True)
             started = time.monotonic()
             source = Source(complete, subdirectory, is_users, editable)
-            wheel, warnings = compile_wheel(order, tools, source, folder, log, client)
+            wheel, warnings = compile_wheel(spec, tools, source, folder, log, client)
             facts = {
                 "version": RECORD_VERSION,
                 "wheel": wheel.name,
                 "sha256": sha256_of(wheel),
-                "torch": order.torch.version,
+                "torch": spec.torch.version,
                 "toolchain": str(tools),
                 "architectures": list(
                     map(str, tools.architectures.capabilities if tools.architectures else ())
@@ -207,7 +207,7 @@ def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = N
         location = _location(package, client)
         project = fetch.project_in(fetch.complete_tree(location, client, recipe.libraries), location)
         cuda = cuda_to_use(package.name, recipe, project, torch_cuda, target)
-        choices = planning.choose(package.name, cuda, version, target, recipe, client.sources, prefixes)
+        choices = planning.choose(package.name, cuda, version, target, recipe, client.settings, prefixes)
         _, tools = planning.prepare(choices, client)
         libraries.add_others(tools, recipe.libraries, project, client)
         if env:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.base import cache, store
-from gpuenv.builder.spec import Order
+from gpuenv.builder.spec import BuildSpec
 from gpuenv.builder.toolchain import planning
 from gpuenv.builder.toolchain.cuda_home import DISPATCH_HEADER, WRAPPER, write_stand_in
 from gpuenv.environment.discovery import Environment
@@ -14,7 +14,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.model.target import Target
 
 
-class Settings(NamedTuple):
+class BuildVariables(NamedTuple):
     variables: dict[str, str]
     path_prefix: str | None
     """The folder that must lead PATH."""
@@ -22,16 +22,16 @@ class Settings(NamedTuple):
     """For setup.py."""
 
 
-def settings_for(name: str | None, env: Environment, target: Target, client: IndexClient) -> Settings:
+def settings_for(name: str | None, env: Environment, target: Target, client: IndexClient) -> BuildVariables:
     """`name` adds that package's recipe. The stand-in CUDA_HOME stays in the cache."""
-    order = Order.place(name or "an extension", None, None, env, target)
-    _, tools = planning.prepare(order.choices(client), client)
-    order.add_libraries(tools, None, client)
+    spec = BuildSpec.place(name or "an extension", None, None, env, target)
+    _, tools = planning.prepare(spec.choices(client), client)
+    spec.add_libraries(tools, None, client)
     # Nobody will mend the search path afterwards, so it names the real folders.
     folders = [*tools.runtime_dirs, *tools.cuda_library_dirs]
     run_path = [str(folder) for folder in folders if not folder.is_relative_to("/usr/lib")]
     # What compiles on first use runs where it is compiled, and deepspeed's CPU code needs `-march=native`.
-    corrections = replace(order.corrections(run_path), any_processor=False)
+    corrections = replace(spec.corrections(run_path), any_processor=False)
     python = Path(os.path.realpath(env.executable))
     key = [
         tools.gcc,
@@ -42,7 +42,7 @@ def settings_for(name: str | None, env: Environment, target: Target, client: Ind
         cache.cache_dir(),
         [path.read_bytes() for path in (WRAPPER, DISPATCH_HEADER)],
     ]
-    home = store.entry_path("toolchains", f"home-torch-{order.torch.version}", key)
+    home = store.entry_path("toolchains", f"home-torch-{spec.torch.version}", key)
     if tools.gcc:
         store.ensure(
             home, lambda folder: write_stand_in(folder, tools, corrections, python, home), client.reporter
@@ -50,6 +50,6 @@ def settings_for(name: str | None, env: Environment, target: Target, client: Ind
     if tools.gcc and any(character.isspace() for character in str(home)):
         client.reporter.warn("setuptools splits CC at spaces: set GPUENV_CACHE_DIR to a path without any")
     path_prefix = home / "bin" if tools.gcc else tools.cuda and tools.cuda.tools_dir
-    return Settings(
-        order.variables(tools, home), str(path_prefix) if path_prefix else None, order.arguments(tools)
+    return BuildVariables(
+        spec.variables(tools, home), str(path_prefix) if path_prefix else None, spec.arguments(tools)
     )

@@ -120,7 +120,7 @@ class Sandbox:
             if name in _ALWAYS_THE_USERS or _THE_USERS_IF_PRESENT.get(name) in installed:
                 continue
             if requirement.marker is None or requirement.marker.evaluate(markers):
-                for limit in self._client.sources.restrictions.build_constraints:
+                for limit in self._client.settings.restrictions.build_constraints:
                     if limit.name == name and (not limit.marker or Marker(limit.marker).evaluate(markers)):
                         requirement.specifier &= limit.specifier
                 wanted.append(requirement)
@@ -140,14 +140,14 @@ class Sandbox:
         (self._folder / "wanted.txt").write_text("\n".join(map(str, missing)), encoding="utf-8")
         never = "".join(f"{name}; sys_platform == 'never'\n" for name in _ALWAYS_THE_USERS)
         (self._folder / "never.txt").write_text(never, encoding="utf-8")
-        restrictions = self._client.sources.restrictions
+        restrictions = self._client.settings.restrictions
         limits = "\n".join(constraint_lines(restrictions.build_constraints))
         (self._folder / "limits.txt").write_text(limits, encoding="utf-8")
         arguments = ["pip", "install", "-q", "--python", str(self.python), "-r", "wanted.txt"]
         arguments += ["--overrides", "never.txt", "--constraints", "limits.txt"]
         if restrictions.require_build_hashes:
             arguments.append("--require-hashes")
-        finished = run_uv(arguments, self._client.sources, cwd=self._folder)
+        finished = run_uv(arguments, self._client.settings, cwd=self._folder)
         if finished.returncode:
             raise ToolError(
                 f"cannot install {listing(missing)}, which the build needs",
@@ -157,7 +157,7 @@ class Sandbox:
 
     def variables(self) -> dict[str, str]:
         """The user's, less those that would lead a build back to the user's environment."""
-        variables = pip_environment(self._client.sources)
+        variables = pip_environment(self._client.settings)
         variables = {name: value for name, value in variables.items() if not _LEADS_OUTSIDE.fullmatch(name)}
         path = [str(self.python.parent), *os.get_exec_path(), str(self._env.scripts_dir)]
         return variables | {

@@ -72,7 +72,7 @@ def cuda_to_use(
 
 
 @dataclass(frozen=True)
-class Order:
+class BuildSpec:
     name: str
     recipe: Recipe
     env: Environment
@@ -85,7 +85,7 @@ class Order:
     @classmethod
     def place(
         cls, name: str, companion: str | None, project: Project | None, env: Environment, target: Target
-    ) -> "Order":
+    ) -> "BuildSpec":
         torch, target = find_torch(env), target_here(name, target)
         recipe = load_recipe(companion or name, torch.cuda, torch.version)
         cuda = cuda_to_use(name, recipe, project, torch.cuda, target)
@@ -100,7 +100,7 @@ class Order:
     def choices(self, client: IndexClient) -> list[planning.Choice]:
         prefixes = compiler_prefixes(self.env)
         return planning.choose(
-            self.name, self.cuda, self.torch.version, self.target, self.recipe, client.sources, prefixes
+            self.name, self.cuda, self.torch.version, self.target, self.recipe, client.settings, prefixes
         )
 
     def add_libraries(self, tools: Toolchain, project: Project | None, client: IndexClient) -> None:

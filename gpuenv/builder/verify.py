@@ -11,7 +11,7 @@ from gpuenv.binaries.reader import exported_among, read_library, undefined_symbo
 from gpuenv.binaries.repack import libraries_in
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.builder.relocation import FROM_THE_SYSTEM, first_with, torch_library_dirs
-from gpuenv.builder.spec import Order, compiler_prefixes
+from gpuenv.builder.spec import BuildSpec, compiler_prefixes
 from gpuenv.builder.toolchain.planning import stated_glibc
 from gpuenv.compat import Capability, Runs
 from gpuenv.model.binaries import Library
@@ -27,42 +27,42 @@ _OWN_CXX_SYMBOL = re.compile(
 )
 
 
-def _failure(order: Order, what: str, details: Sequence[str], hint: str) -> ProblemError:
-    return ProblemError(f"{order.name} was compiled, but {what}", details=details, hints=[hint])
+def _failure(spec: BuildSpec, what: str, details: Sequence[str], hint: str) -> ProblemError:
+    return ProblemError(f"{spec.name} was compiled, but {what}", details=details, hints=[hint])
 
 
 def _check_gpu_code(
-    order: Order, folder: Path, libraries: Sequence[Library], jit_only: Sequence[Capability]
+    spec: BuildSpec, folder: Path, libraries: Sequence[Library], jit_only: Sequence[Capability]
 ) -> Iterator[str]:
     with_code = [library for library in libraries if library.units]
     if not with_code:
-        ships_sources = not libraries and not order.recipe.gpu_code and any(folder.rglob("*.cu"))
-        if order.recipe.first_use or ships_sources:
-            yield f"{order.name} compiles its GPU code on first use; `gpuenv build --print-env` sets that up"
+        ships_sources = not libraries and not spec.recipe.gpu_code and any(folder.rglob("*.cu"))
+        if spec.recipe.first_use or ships_sources:
+            yield f"{spec.name} compiles its GPU code on first use; `gpuenv build --print-env` sets that up"
             return
         raise _failure(
-            order,
+            spec,
             "it holds no GPU code",
             ["its setup.py chose a build for the CPU, although FORCE_CUDA=1 was set"],
             "put the switch that it wants under `variables` or `arguments` in "
-            f"[companions.{order.name}.build], or `gpu_code = false` if this is right",
+            f"[companions.{spec.name}.build], or `gpu_code = false` if this is right",
         )
-    for gpu, capability, driver in order.target.devices:
+    for gpu, capability, driver in spec.target.devices:
         # Native code needs no more of the driver than torch does.
         compiled_by = driver if capability in jit_only else None
-        verdict = judge_package(order.name, with_code, capability, compiled_by, order.cuda)
+        verdict = judge_package(spec.name, with_code, capability, compiled_by, spec.cuda)
         runs, reason = verdict.runs, verdict.reason
         if runs is Runs.JIT and capability in jit_only:
-            yield f"{order.name} runs on {gpu} by PTX JIT only: this nvcc does not know that GPU"
+            yield f"{spec.name} runs on {gpu} by PTX JIT only: this nvcc does not know that GPU"
         elif runs is Runs.PARTIAL:
-            yield f"part of {order.name} does not run on {gpu}: {reason}"
+            yield f"part of {spec.name} does not run on {gpu}: {reason}"
         elif runs is not Runs.NATIVE:
             raise _failure(
-                order,
+                spec,
                 f"it has no usable code for {gpu}",
                 [reason],
                 "the package chooses its architectures, or its nvcc, in a way that gpuenv cannot correct: "
-                f"set its own variable under `variables` in [companions.{order.name}.build]",
+                f"set its own variable under `variables` in [companions.{spec.name}.build]",
             )
 
 
@@ -77,10 +77,10 @@ def _unsupplied(users: Mapping[str, str], suppliers: Sequence[Path]) -> list[str
 
 
 def _check_symbols(
-    order: Order, paths: Sequence[Path], libraries: Sequence[Library], carried: Sequence[Path]
+    spec: BuildSpec, paths: Sequence[Path], libraries: Sequence[Library], carried: Sequence[Path]
 ) -> None:
-    folders = [*dict.fromkeys(path.parent for path in carried), *torch_library_dirs(order.torch)]
-    folders += [prefix / "lib" for prefix in compiler_prefixes(order.env) if (prefix / "conda-meta").is_dir()]
+    folders = [*dict.fromkeys(path.parent for path in carried), *torch_library_dirs(spec.torch)]
+    folders += [prefix / "lib" for prefix in compiler_prefixes(spec.env) if (prefix / "conda-meta").is_dir()]
     names = dict.fromkeys(name for library in libraries for name in library.needed)
     runtimes = [home / name for name in names if "cudart" in name and (home := first_with(folders, name))]
     missing = {
@@ -92,28 +92,28 @@ def _check_symbols(
         or (runtimes and _CUDA_RUNTIME_SYMBOL.match(symbol))
     }
     torch_libraries = [
-        path for path in order.torch.folder.glob("lib/*") if _TORCH_LIBRARY.fullmatch(path.name)
+        path for path in spec.torch.folder.glob("lib/*") if _TORCH_LIBRARY.fullmatch(path.name)
     ]
     if details := _unsupplied(missing, [*torch_libraries, *runtimes, *paths]):
         raise _failure(
-            order,
-            f"it needs symbols that torch {order.torch.version} and its CUDA runtime lack",
+            spec,
+            f"it needs symbols that torch {spec.torch.version} and its CUDA runtime lack",
             details,
             "check that it does not set _GLIBCXX_USE_CXX11_ABI or use another torch's headers, "
             "and that it supports this torch",
         )
     if absent := [name for name in names if is_cuda_library(name) and not first_with(folders, name)]:
         raise _failure(
-            order,
+            spec,
             f"it needs {listing(absent)}, which neither it nor torch carries",
             [],
             "check that it does not link against another CUDA toolkit than CUDA_HOME's",
         )
 
 
-def _check_own_symbols(order: Order, folder: Path, libraries: Mapping[Path, Library]) -> list[str]:
+def _check_own_symbols(spec: BuildSpec, folder: Path, libraries: Mapping[Path, Library]) -> list[str]:
     """The linker lets a shared library call a function that no source file defines; `import` does not."""
-    in_torch = [path for path in order.torch.folder.glob("lib/*.so*") if path.is_file()]
+    in_torch = [path for path in spec.torch.folder.glob("lib/*.so*") if path.is_file()]
     suppliers = [*libraries_in(folder), *in_torch]
     known = {path.name for path in suppliers}
 
@@ -138,9 +138,9 @@ def _check_own_symbols(order: Order, folder: Path, libraries: Mapping[Path, Libr
     if not all(map(is_known, loaded)) or any(
         b"RTLD_GLOBAL" in path.read_bytes() for path in folder.rglob("*.py")
     ):
-        return [f"{order.name} can be imported only if another library defines this: {details[0]}"]
+        return [f"{spec.name} can be imported only if another library defines this: {details[0]}"]
     raise _failure(
-        order,
+        spec,
         "it cannot be imported: it uses C++ functions that nothing defines",
         details,
         "`c++filt SYMBOL` shows the name: look for a source file or library that its setup.py leaves out, "
@@ -148,19 +148,19 @@ def _check_own_symbols(order: Order, folder: Path, libraries: Mapping[Path, Libr
     )
 
 
-def prove(order: Order, folder: Path, bundle: Path, jit_only: Sequence[Capability]) -> list[str]:
+def prove(spec: BuildSpec, folder: Path, bundle: Path, jit_only: Sequence[Capability]) -> list[str]:
     """Raises `ProblemError` unless the unpacked wheel in `folder` is good; returns warnings."""
     carried = libraries_in(folder)
     paths = [path for path in carried if path.parent != bundle]
     libraries = [read_library(path) for path in paths]
-    warnings = list(_check_gpu_code(order, folder, libraries, jit_only)) if order.expects_gpu_code else []
-    _check_symbols(order, paths, libraries, carried)
-    warnings += _check_own_symbols(order, folder, dict(zip(paths, libraries, strict=True)))
-    if glibc := stated_glibc(order.target):
+    warnings = list(_check_gpu_code(spec, folder, libraries, jit_only)) if spec.expects_gpu_code else []
+    _check_symbols(spec, paths, libraries, carried)
+    warnings += _check_own_symbols(spec, folder, dict(zip(paths, libraries, strict=True)))
+    if glibc := stated_glibc(spec.target):
         for library in map(read_library, carried):
             if library.glibc and library.glibc > glibc:
                 raise _failure(
-                    order,
+                    spec,
                     "{} needs glibc {}.{}, and the target has {}.{}".format(
                         library.filename, *library.glibc, *glibc
                     ),

@@ -59,18 +59,18 @@ def command(
     syntax = shells.shell_named(
         shell or shells.login_shell(os.environ.get("SHELL", ""), windows=os.name == "nt")
     )
-    wish = build.read_wish(source) if source else None
+    req = build.read_requirement(source) if source else None
     env = find_environment(python)
     target = target_options.target(output.reporter, env.python)
-    client = IndexClient(source_options.sources(), output.reporter)
-    if wish and not print_env:
-        built = build.build_into(wheel_dir, wish, env, target, client)
+    client = IndexClient(source_options.settings(), output.reporter)
+    if req and not print_env:
+        built = build.build_into(wheel_dir, req, env, target, client)
         if output.json:
             print_json(built._asdict() | {"wheel": str(built.wheel)})
         else:
             print(printable(str(built.wheel)))
         return
-    settings = settings_for(wish and build.name_of(wish, client), env, target, client)
+    settings = settings_for(req and build.name_of(req, client), env, target, client)
     if output.json:
         print_json(settings._asdict())
         return

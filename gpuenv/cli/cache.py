@@ -15,7 +15,7 @@ _ACTIONS = ["show", "dir", "refresh", "clear"]
 
 
 def command(
-    sources: SourceOptions,
+    settings: SourceOptions,
     output: OutputOptions,
     action: Annotated[
         str,
@@ -50,7 +50,7 @@ def command(
     if action == "show":
         _show(folder, output)
     elif action == "refresh":
-        _refresh(folder, sources, output)
+        _refresh(folder, settings, output)
     elif action == "clear":
         _report_cleared(folder, upkeep.clear(parts or ()), output)
     elif output.json:
@@ -79,11 +79,11 @@ def _show(folder: str, output: OutputOptions) -> None:
         say(str(wheel.relative_to(folder)), label="built")
 
 
-def _refresh(folder: str, sources: SourceOptions, output: OutputOptions) -> None:
+def _refresh(folder: str, settings: SourceOptions, output: OutputOptions) -> None:
     from gpuenv.index.client import IndexClient
     from gpuenv.operations import cache as upkeep
 
-    pages, errors = upkeep.refresh(IndexClient(sources.sources(), output.reporter))
+    pages, errors = upkeep.refresh(IndexClient(settings.settings(), output.reporter))
     if errors:
         raise NetworkError(
             f"{len(errors)} of {pages + len(errors)} cached pages could not be refreshed",

@@ -27,9 +27,9 @@ def command(
     from gpuenv.index.client import IndexClient
     from gpuenv.operations.check.run import check_file, read_pinned_file
 
-    pinned = read_pinned_file(file, source_options.sources())
+    pinned = read_pinned_file(file, source_options.settings())
     target = target_options.target(output.reporter, pinned.python)
-    result = check_file(pinned, target, IndexClient(pinned.sources, output.reporter), strict=strict)
+    result = check_file(pinned, target, IndexClient(pinned.settings, output.reporter), strict=strict)
     stack = listing(result.stack)
     gpus = listing(f"{verdict.runs} on {verdict.gpu}" for verdict in result.gpus)
     return show_problems(

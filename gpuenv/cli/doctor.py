@@ -135,7 +135,7 @@ def _fix(
             reporter.warn("nothing was mended; `--yes` mends without asking")
     if all(finding.remedy.mend for finding in report.findings):
         return _Fixed(report)
-    client = IndexClient(source.sources(), reporter)
+    client = IndexClient(source.settings(), reporter)
     try:
         repair = plan_repair(report, client)
     except BaseException:
@@ -169,7 +169,7 @@ def _make(
     from gpuenv.operations.install.outcome import new_faults
 
     reporter = client.reporter
-    undo = undo_commands(repair.changes, repair.env, client.sources)
+    undo = undo_commands(repair.changes, repair.env, client.settings)
     way_back = [Unwrapped(f"to undo: {line}") for line in undo]
 
     def show_way_back() -> None:  # ahead of the change, as a killed process cannot tell it afterwards

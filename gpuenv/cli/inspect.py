@@ -37,9 +37,9 @@ def command(
 
     def connect() -> "IndexClient":
         from gpuenv.index.client import IndexClient
-        from gpuenv.settings.indexes import load_sources
+        from gpuenv.settings.indexes import load_index_settings
 
-        return IndexClient(load_sources(), reporter)
+        return IndexClient(load_index_settings(), reporter)
 
     reporter = output.reporter
     torch_cuda = CudaVersion.of_variant(variant.strip().lower()) if variant else None

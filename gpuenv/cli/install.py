@@ -65,7 +65,7 @@ def command(
     """Install a stack that runs on the target, then import it and launch a kernel."""
     from gpuenv.cli.plan_view import show_plan, show_warnings
     from gpuenv.environment.transaction import StalePlanError
-    from gpuenv.operations.install.run import Settings, prepare_lock, prepare_request
+    from gpuenv.operations.install.run import InstallOptions, prepare_lock, prepare_request
 
     reporter = output.reporter
 
@@ -79,7 +79,7 @@ def command(
     ]
     for flag, value in (("--python", python), ("--venv", venv), ("--installer", installer)):
         options += [flag, str(value)] if value else []
-    settings = Settings(
+    install_options = InstallOptions(
         python=python,
         venv=venv,
         python_version=target.requested_python(),
@@ -95,18 +95,18 @@ def command(
         agree=None if yes else ask,
         options=(*options, *["--system"] * system),
     )
-    origin = _lone_lock(request) or request.load(source.sources())
+    origin = _lone_lock(request) or request.load(source.settings())
     while True:
         if isinstance(origin, Path):
             job = prepare_lock(
                 origin,
-                source.sources(),
+                source.settings(),
                 lambda v: target.target(reporter, v, use_config=False),
-                settings,
+                install_options,
                 reporter,
             )
         else:
-            job = prepare_request(origin, lambda v: target.target(reporter, v), settings, reporter)
+            job = prepare_request(origin, lambda v: target.target(reporter, v), install_options, reporter)
         (show_warnings if output.json else show_plan)(job.plan, reporter)
         sys.stdout.flush()
         try:

@@ -67,16 +67,16 @@ def command(
     from gpuenv.formats.write.destination import choose_destination
     from gpuenv.index.client import IndexClient
     from gpuenv.index.head_start import ask_ahead
-    from gpuenv.model.requirements import parse_wish
+    from gpuenv.model.requirements import parse_requirement
     from gpuenv.operations.lock.target import lock_target
 
     path, kind = choose_destination(options.path, options.format)
     files = request_options.requirement_files or []
     # The stack has to fit the project that it is written into.
     project = [str(path or "pyproject.toml")] if kind == "uv" else []
-    inputs = replace(request_options, requirement_files=[*files, *project]).load(source_options.sources())
+    inputs = replace(request_options, requirement_files=[*files, *project]).load(source_options.settings())
     target, target_words = lock_target(target_options, path, inputs.python, output.reporter)
-    client = IndexClient(inputs.sources, output.reporter)
+    client = IndexClient(inputs.settings, output.reporter)
     ask_ahead(client, inputs.request)
     from gpuenv.base.locks import updating
     from gpuenv.operations.lock.run import LockJob, make_locks
@@ -95,7 +95,7 @@ def command(
         hint_options=[*rest, *(["-o", str(path)] if path else [])],
         split=options.split,
         upgrade=options.upgrade,
-        upgrades=[parse_wish(text) for text in options.upgrade_package or ()],
+        upgrades=[parse_requirement(text) for text in options.upgrade_package or ()],
         wheelhouse=options.wheelhouse,
         force=options.force,
     )

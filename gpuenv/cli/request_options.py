@@ -10,7 +10,7 @@ from gpuenv.base.text import redact_argument
 
 if TYPE_CHECKING:
     from gpuenv.formats.read.inputs import Inputs
-    from gpuenv.settings.model import Sources
+    from gpuenv.settings.model import IndexSettings
 
 
 @dataclass
@@ -61,7 +61,7 @@ class RequestOptions:
         typer.Option("--exclude-newer", metavar="DATE", help="Resolve as of this date, such as 2023-06-30."),
     ] = None
 
-    def load(self, sources: "Sources") -> "Inputs":
+    def load(self, settings: "IndexSettings") -> "Inputs":
         from gpuenv.formats.read.inputs import parse_cutoff, parse_variant, read_inputs
 
         variant = None if self.variant is None else parse_variant(self.variant)
@@ -73,7 +73,7 @@ class RequestOptions:
             editables=self.editables or (),
             extras=self.extras or (),
             groups=self.groups or (),
-            sources=sources,
+            settings=settings,
         )
         if not inputs.request.requirements:
             raise InputError(

@@ -26,9 +26,9 @@ def command(
     from gpuenv.index.head_start import ask_ahead
 
     reporter = output.reporter
-    inputs = request.load(source.sources())
+    inputs = request.load(source.settings())
     machines = target.target(reporter, inputs.python)
-    client = IndexClient(inputs.sources, reporter)
+    client = IndexClient(inputs.settings, reporter)
     ask_ahead(client, inputs.request)
     from gpuenv.resolver.core import resolve_request, resolve_split
 

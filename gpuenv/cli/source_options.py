@@ -8,7 +8,7 @@ import typer
 from gpuenv.base.text import redact_argument
 
 if TYPE_CHECKING:
-    from gpuenv.settings.model import Sources
+    from gpuenv.settings.model import IndexSettings
 
 
 @dataclass
@@ -59,10 +59,10 @@ class SourceOptions:
         bool, typer.Option("--offline", help="Use only the cache, local files and the shipped data.")
     ] = False
 
-    def sources(self) -> "Sources":
-        from gpuenv.settings.indexes import load_sources
+    def settings(self) -> "IndexSettings":
+        from gpuenv.settings.indexes import load_index_settings
 
-        return load_sources(
+        return load_index_settings(
             index_url=self.index_url,
             extra_index_urls=self.extra_index_url or (),
             find_links=self.find_links or (),

@@ -10,7 +10,7 @@ import typer
 from gpuenv.base.reporting import Reporter
 
 if TYPE_CHECKING:
-    from gpuenv.hardware.selection import Fleet, Selection
+    from gpuenv.hardware.selection import Fleet, MachineQuery
     from gpuenv.model.target import PythonVersion, Target
 
 
@@ -99,10 +99,10 @@ class TargetOptions:
                     words += [f"{flag}={item}"] if joined else [flag, item]
         return words
 
-    def _selection(self, *, use_config: bool) -> "Selection":
-        from gpuenv.hardware.selection import Selection
+    def _selection(self, *, use_config: bool) -> "MachineQuery":
+        from gpuenv.hardware.selection import MachineQuery
 
-        selection = Selection(
+        selection = MachineQuery(
             gpus=self.gpu or (),
             driver=self.driver,
             cuda=self.cuda,

@@ -31,7 +31,7 @@ class Units(Enum):
     """There are separate units for each architecture."""
 
 
-class Need(Enum):
+class Necessity(Enum):
     REQUIRED = "required"
     SIDE = "side"
     """The package works without it, but loses something."""
@@ -41,19 +41,19 @@ class Need(Enum):
 
 class Role(NamedTuple):
     units: Units
-    need: Need
+    need: Necessity
     needed_on: frozenset[int] = frozenset()
     """The major capabilities on which it is required after all."""
     exact_cuda_before: str = ""
     """Of libraries for each CUDA: the first release of the package that falls back to a near one."""
 
-    def need_on(self, capability: Capability) -> Need:
-        return Need.REQUIRED if capability.major in self.needed_on else self.need
+    def need_on(self, capability: Capability) -> Necessity:
+        return Necessity.REQUIRED if capability.major in self.needed_on else self.need
 
     @property
     def is_harmless(self) -> bool:
         """Whether nothing in the library can change its package's verdict."""
-        return self.need is Need.OPTIONAL and self.units is Units.ANY and not self.needed_on
+        return self.need is Necessity.OPTIONAL and self.units is Units.ANY and not self.needed_on
 
 
 @cache
@@ -63,7 +63,7 @@ def _table() -> tuple[re.Pattern[str], list[Role]]:
     roles = [
         Role(
             Units(row["units"]),
-            Need(row["need"]),
+            Necessity(row["need"]),
             frozenset(map(int, row["needed_on"].split())),
             row["exact_cuda_before"],
         )

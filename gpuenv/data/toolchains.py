@@ -10,13 +10,13 @@ from gpuenv.base.files import parse_toml
 from gpuenv.base.masking import hide_setting
 from gpuenv.compat import CudaVersion
 from gpuenv.data.tables import DATA_DIR, toolkits
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 CUDA_ARCHIVES = "https://developer.download.nvidia.com/compute/cuda/redist"
 CONDA_CHANNEL = "conda-forge"  # rattler knows its address
 
 
-class Offer(NamedTuple):
+class ToolkitSource(NamedTuple):
     """A CUDA compiler that gpuenv can fetch."""
 
     provider: str
@@ -33,34 +33,34 @@ def table() -> dict[str, Any]:
     return parse_toml((DATA_DIR / "toolchains.toml").read_text(encoding="utf-8"), "toolchains.toml")
 
 
-def _setting(variable: str, mirror: str, sources: Sources | None) -> str:
-    url = (os.environ.get(variable) or (sources.mirrors.get(mirror) if sources else None) or "").strip()
+def _setting(variable: str, mirror: str, settings: IndexSettings | None) -> str:
+    url = (os.environ.get(variable) or (settings.mirrors.get(mirror) if settings else None) or "").strip()
     hide_setting(url)
     return url
 
 
-def archives_url(sources: Sources | None) -> str | None:
+def archives_url(settings: IndexSettings | None) -> str | None:
     """The root of NVIDIA's redistributable archives; None where it must not be asked."""
-    chosen = _setting("GPUENV_CUDA_ARCHIVES", "cuda-archives", sources)
-    if sources is None:
+    chosen = _setting("GPUENV_CUDA_ARCHIVES", "cuda-archives", settings)
+    if settings is None:
         other_hosts = "none" not in map(os.environ.get, ("GPUENV_COMPANION_INDEXES", "GPUENV_TORCH_INDEX"))
-    elif sources.offline:
+    elif settings.offline:
         return None
     else:
-        other_hosts = sources.companion_indexes
+        other_hosts = settings.companion_indexes
     if chosen.lower() == "none" or not (chosen or other_hosts):
         return None
     return (chosen or CUDA_ARCHIVES).rstrip("/")
 
 
-def conda_channel(sources: Sources | None) -> str | None:
-    chosen = _setting("GPUENV_CONDA_CHANNEL", "conda-forge", sources)
-    if chosen.lower() == "none" or (sources and sources.offline):
+def conda_channel(settings: IndexSettings | None) -> str | None:
+    chosen = _setting("GPUENV_CONDA_CHANNEL", "conda-forge", settings)
+    if chosen.lower() == "none" or (settings and settings.offline):
         return None
     return (chosen or CONDA_CHANNEL).rstrip("/")
 
 
-def offers(cuda: CudaVersion) -> list[Offer]:
+def offers(cuda: CudaVersion) -> list[ToolkitSource]:
     """Every compiler of this major version that some provider has."""
     found = []
     for provider, row in table()["providers"].items():
@@ -68,7 +68,7 @@ def offers(cuda: CudaVersion) -> list[Offer]:
         if row.get("newer") and cuda.major == max(releases).major:
             releases.setdefault(cuda, str(cuda))
         found += [
-            Offer(provider, version, name)
+            ToolkitSource(provider, version, name)
             for version, name in releases.items()
             if version.major == cuda.major
         ]

@@ -17,7 +17,7 @@ Results = Iterator[Finding | str]
 
 
 @dataclass
-class Case:
+class CheckContext:
     inventory: Inventory
     target: Target
     strict: bool = False

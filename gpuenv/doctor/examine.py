@@ -10,7 +10,7 @@ from gpuenv.base.errors import BrokenDriverError
 from gpuenv.base.text import listing
 from gpuenv.doctor.checks import extensions, gpu_code, system, torch_libraries, versions
 from gpuenv.doctor.commands import problem_of
-from gpuenv.doctor.context import Case
+from gpuenv.doctor.context import CheckContext
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.discovery import Environment
@@ -49,14 +49,14 @@ class Report:
     warnings: list[str]
     findings: list[Finding]
     """The problems again, each with the change that removes it."""
-    case: Case
+    context: CheckContext
     options: list[str]
     verification: Verification | None = None
 
     @property
     def summary(self) -> str:
         """What was checked, and how."""
-        inventory, gpus = self.case.inventory, self.case.target.gpus
+        inventory, gpus = self.context.inventory, self.context.target.gpus
         names = [inventory.torch_name] * bool(inventory.torch) + [p.name for p in inventory.extensions]
         subject = listing(names) or f"{inventory.env.prefix}, which has no torch"
         read = f"{subject}{f' for {listing(gpus)}' if gpus else ''}"
@@ -84,13 +84,13 @@ def _narrowed(env: Environment, target: Target) -> Target:
     return replace(target, notes=(*target.notes, note))
 
 
-def _run(case: Case, known: Sequence[Finding]) -> tuple[Verification, list[Finding]]:
+def _run(context: CheckContext, known: Sequence[Finding]) -> tuple[Verification, list[Finding]]:
     """Import and launch. A failure that the files already explained is not told twice."""
     from gpuenv.doctor.verify import gpus_here, verify
 
-    inventory = case.inventory
+    inventory = context.inventory
     names = ["torch"] * bool(inventory.torch) + [package.name for package in inventory.extensions]
-    verification = verify(inventory.env, names, gpus_here(case.target, inventory.variant))
+    verification = verify(inventory.env, names, gpus_here(context.target, inventory.variant))
     explained = {finding.package for finding in known}
     findings = []
     for code, package, message, fix, gpus, outside in verification.problems:
@@ -117,13 +117,13 @@ def examine(
     `strict` makes problems of `partial`, `jit` and `unknown` verdicts. `known` are findings made elsewhere.
     `options` go into the commands that fix things, so that those are for the same environment and target.
     """
-    case = Case(Inventory(env), _narrowed(env, target), strict)
-    results = list(dict.fromkeys([*known, *(result for check in _CHECKS for result in check(case))]))
+    context = CheckContext(Inventory(env), _narrowed(env, target), strict)
+    results = list(dict.fromkeys([*known, *(result for check in _CHECKS for result in check(context))]))
     findings = [result for result in results if isinstance(result, Finding)]
-    warnings = [*case.target.notes, *(result for result in results if isinstance(result, str))]
+    warnings = [*context.target.notes, *(result for result in results if isinstance(result, str))]
     verification = None
     if run:
-        verification, failures = _run(case, findings)
+        verification, failures = _run(context, findings)
         findings += failures
         warnings += verification.warnings
     if any(finding.remedy.other_python for finding in findings):
@@ -131,5 +131,5 @@ def examine(
             f._replace(remedy=Remedy(other_python=True)) if f.remedy.moves_stack else f for f in findings
         ]
     words = ["--python", str(env.executable)] if options is None else list(options)
-    problems = [problem_of(finding, case.inventory, words) for finding in findings]
-    return Report(problems, warnings, findings, case, words, verification)
+    problems = [problem_of(finding, context.inventory, words) for finding in findings]
+    return Report(problems, warnings, findings, context, words, verification)

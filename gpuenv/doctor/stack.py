@@ -12,7 +12,7 @@ from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.distributions import Installed
-from gpuenv.index.catalog import FAMILY
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.request import Location
 
 _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")

@@ -18,7 +18,7 @@ from gpuenv.model.target import Platform, PythonVersion
 Needs = Sequence[tuple[Capability | None, Driver | None]]
 
 
-class TorchBuild(NamedTuple):
+class PublishedTorch(NamedTuple):
     version: Version
     cuda: CudaVersion
 
@@ -65,7 +65,7 @@ def table_code(version: Version, cuda: CudaVersion, platform: Platform) -> GpuCo
     return row.code if row else None
 
 
-def _suits(build: TorchBuild, platform: Platform, needs: Needs) -> bool:
+def _suits(build: PublishedTorch, platform: Platform, needs: Needs) -> bool:
     code = table_code(build.version, build.cuda, platform)
     setting = Setting(platform, build.cuda, tuple(gpu for gpu, _ in needs if gpu))
     issues = known_issues.judge("torch", build.version, setting, beside={})
@@ -80,11 +80,11 @@ def _suits(build: TorchBuild, platform: Platform, needs: Needs) -> bool:
 
 def nearest_build(
     installed: Version | None, needs: Needs, platform: Platform, python: PythonVersion | None
-) -> TorchBuild | None:
+) -> PublishedTorch | None:
     """The same release in another variant, else the smallest upgrade, else the last release that runs."""
     tag = python and f"cp{python.major}{python.minor}"
     releases = {(release, variant) for release, variant, each in _wheels(platform) if tag in (None, each)}
-    published = [TorchBuild(Version(r), cuda) for r, v in releases if (cuda := CudaVersion.of_variant(v))]
+    published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := CudaVersion.of_variant(v))]
     suitable = [build for build in published if _suits(build, platform, needs)]
     if not suitable:
         return None
@@ -92,7 +92,7 @@ def nearest_build(
     later = [version for version in versions if installed and version >= Version(installed.base_version)]
     chosen = min(later) if later else max(versions)
 
-    def rank(build: TorchBuild) -> tuple[bool, CudaVersion]:
+    def rank(build: PublishedTorch) -> tuple[bool, CudaVersion]:
         """A toolkit that knows the GPUs, and of those the oldest, which asks the least of the driver."""
         known = toolkits().at_or_before(build.cuda).capabilities
         return any(gpu and gpu not in known for gpu, _ in needs), build.cuda
@@ -100,7 +100,7 @@ def nearest_build(
     return min((build for build in suitable if build.version == chosen), key=rank)
 
 
-def advice_on(build: TorchBuild | None, installed: Version | None) -> str:
+def advice_on(build: PublishedTorch | None, installed: Version | None) -> str:
     """A sentence about the result of `nearest_build`."""
     if build is None:
         return "gpuenv knows no published build of torch that runs there"

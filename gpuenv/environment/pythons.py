@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from gpuenv.base.errors import InputError
 from gpuenv.environment.discovery import Environment, describe, find_environment
 from gpuenv.model.target import PythonVersion
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import may_download_python, run_uv
 
 
@@ -37,8 +37,8 @@ def same_python(one: PythonVersion, other: PythonVersion) -> bool:
 class Pythons:
     """Looks in the cheap places first: asking uv means starting every Python on PATH."""
 
-    def __init__(self, sources: Sources) -> None:
-        self._sources = sources
+    def __init__(self, settings: IndexSettings) -> None:
+        self._settings = settings
 
     @cached_property
     def default(self) -> Environment | None:
@@ -90,7 +90,7 @@ class Pythons:
 
     @cached_property
     def _downloads(self) -> list[tuple[PythonVersion, dict[str, Any]]]:
-        if self._sources.offline or not may_download_python(os.environ):
+        if self._settings.offline or not may_download_python(os.environ):
             return []
         rows = self._ask_uv("--only-downloads")
         return [(version, row) for version, row in rows if re.fullmatch(r"[\d.]+", row["version"])]

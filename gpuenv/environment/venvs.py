@@ -16,7 +16,7 @@ from gpuenv.environment.discovery import Environment, describe, python_in
 from gpuenv.environment.pythons import BasePython
 from gpuenv.environment.transaction import StalePlanError
 from gpuenv.index.client import IndexClient
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import run_uv
 
 _UNFINISHED = ".gpuenv-unfinished"
@@ -61,12 +61,14 @@ def new_venv(folder: Path, base: BasePython, client: IndexClient, *, with_pip: b
     with _making(folder, client.reporter):
         if _finished_venv(folder):  # by the process that we waited for
             raise StalePlanError(folder)
-        with _created(folder, base, client.sources, with_pip=with_pip) as env:
+        with _created(folder, base, client.settings, with_pip=with_pip) as env:
             yield env
 
 
 @contextlib.contextmanager
-def _created(folder: Path, base: BasePython, sources: Sources, *, with_pip: bool) -> Iterator[Environment]:
+def _created(
+    folder: Path, base: BasePython, settings: IndexSettings, *, with_pip: bool
+) -> Iterator[Environment]:
     was_there = folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     marker = folder / _UNFINISHED
@@ -74,7 +76,7 @@ def _created(folder: Path, base: BasePython, sources: Sources, *, with_pip: bool
         marker.touch()
         _empty(folder)
         if not (with_pip and base.executable and _run_venv_module(base.executable, folder)):
-            _run_uv_venv(base, folder, sources)
+            _run_uv_venv(base, folder, settings)
         marker.unlink()
         yield _described(folder)
     except BaseException:
@@ -116,9 +118,9 @@ def _run_venv_module(executable: Path, folder: Path, *options: str) -> bool:
     return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
 
 
-def _run_uv_venv(base: BasePython, folder: Path, sources: Sources | None) -> None:
+def _run_uv_venv(base: BasePython, folder: Path, settings: IndexSettings | None) -> None:
     python = f"--python={base.executable or base.version}"
-    made = run_uv(["venv", "--no-project", "--allow-existing", python, str(folder.absolute())], sources)
+    made = run_uv(["venv", "--no-project", "--allow-existing", python, str(folder.absolute())], settings)
     if made.returncode:
         hint = "check the free space and the permissions there"
         raise ToolError(

@@ -10,7 +10,7 @@ from urllib.parse import unquote
 from gpuenv.data.companions import load_companions
 from gpuenv.model.variants import is_variant
 from gpuenv.settings.indexes import is_torch_index
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 # Addresses that companions' wheels have moved from, and that old files still name.
 _FORMER_COMPANION_ROOTS = (
@@ -36,25 +36,25 @@ def _address(url: str) -> str:
     return f"{unquote(address).lower().rstrip('/')}/"
 
 
-def torch_url(url: str, sources: Sources) -> TorchUrl | None:
+def torch_url(url: str, settings: IndexSettings) -> TorchUrl | None:
     page = url.rpartition("/")[0] if url.endswith(".whl") else url
-    if not any(is_torch_index(spelling, sources.torch_index) for spelling in (url, page, page.lower())):
+    if not any(is_torch_index(spelling, settings.torch_index) for spelling in (url, page, page.lower())):
         return None
     address = _address(page)
     folders = address.split("/")[1:]
     variant = next(filter(is_variant, (re.split("[-_]", folder)[0] for folder in reversed(folders))), None)
     channel = next((folder for folder in folders[-4:] if folder in ("nightly", "test")), "stable")
     known = re.match(r"download(-r2)?\.pytorch\.org/", address) or (
-        sources.torch_index and is_below(page, [sources.torch_index])
+        settings.torch_index and is_below(page, [settings.torch_index])
     )
     root = re.split(rf"/(?:nightly|test|{re.escape(variant or 'torch_stable')})\b", page)[0]
     return TorchUrl(variant, channel, None if known else root)
 
 
-def companion_roots(sources: Sources) -> list[str]:
+def companion_roots(settings: IndexSettings) -> list[str]:
     """Where the pages are that gpuenv looks up itself, for the torch that it chooses."""
     indexes = [c.index for c in load_companions() if c.index and c.index.pages]
-    mirrors = [sources.mirrors[index.name] for index in indexes if index.name in sources.mirrors]
+    mirrors = [settings.mirrors[index.name] for index in indexes if index.name in settings.mirrors]
     return [*_FORMER_COMPANION_ROOTS, *mirrors, *(index.root for index in indexes)]
 
 

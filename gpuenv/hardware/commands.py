@@ -16,7 +16,7 @@ MAX_OUTPUT_BYTES = 512 * 2**20
 _COMPLAINT_LINES = 4
 
 
-class Outcome(NamedTuple):
+class CommandResult(NamedTuple):
     code: int | None
     """None when the program did not start or did not finish."""
     output: str
@@ -33,7 +33,7 @@ def require_program(name: str, option: str, hint: str) -> str:
 
 def run_command(
     arguments: Sequence[str], *, timeout: float, stdin: str = "", unset: Sequence[str] = ()
-) -> Outcome:
+) -> CommandResult:
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     # Files, not pipes: ssh's shared connections outlive it and would hold a pipe open.
     with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
@@ -42,14 +42,14 @@ def run_command(
                 arguments, stdin=subprocess.PIPE, stdout=output, stderr=errors, env=environment
             )
         except OSError as error:
-            return Outcome(None, "", f"{arguments[0]}: {error.strerror}")
+            return CommandResult(None, "", f"{arguments[0]}: {error.strerror}")
         if not _finishes(process, stdin, timeout):
-            return Outcome(None, "", f"no answer within {timeout:g} s")
+            return CommandResult(None, "", f"no answer within {timeout:g} s")
         output.seek(0)
         errors.seek(0)
         lines = [line.strip() for line in _text(errors.read(2**16)).splitlines() if line.strip()]
         complaint = "; ".join(lines[-_COMPLAINT_LINES:])
-        return Outcome(process.returncode, _text(output.read(MAX_OUTPUT_BYTES)), complaint)
+        return CommandResult(process.returncode, _text(output.read(MAX_OUTPUT_BYTES)), complaint)
 
 
 def _text(data: bytes) -> str:

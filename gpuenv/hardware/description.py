@@ -59,7 +59,7 @@ Host = tuple[str, Description]
 """A machine's name and its description."""
 
 
-class Inventory(NamedTuple):
+class MachineList(NamedTuple):
     """The machines from one source."""
 
     hosts: list[Host]

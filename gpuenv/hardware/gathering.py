@@ -9,21 +9,21 @@ from gpuenv.hardware.assumptions import by_driver, complete
 from gpuenv.hardware.description import (
     Description,
     Host,
-    Inventory,
+    MachineList,
     check_machine_count,
 )
 from gpuenv.hardware.local.driver import driver_advice
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import means_no_gpu, parse_gpu
 from gpuenv.hardware.parse.hostlist import expand_hosts
-from gpuenv.hardware.selection import Fleet, Selection
+from gpuenv.hardware.selection import Fleet, MachineQuery
 from gpuenv.model.fleet import describe_names, other_vendor_notes
 from gpuenv.model.target import Gpu
 
 _FAILURES_SHOWN = 10
 
 
-def _inventories(selection: Selection, skipped: set[str], reporter: Reporter) -> Iterator[Inventory]:
+def _inventories(selection: MachineQuery, skipped: set[str], reporter: Reporter) -> Iterator[MachineList]:
     if selection.files:
         from gpuenv.hardware.parse.recognition import read_machines
 
@@ -93,12 +93,12 @@ def _unused_options(stated: Description, kinds: set[Description]) -> Iterator[st
             yield f"`--{option}` is not used: it only fills in what a machine's description leaves out"
 
 
-def _named_machines(gpus: list[Gpu], stated: Description) -> Inventory:
+def _named_machines(gpus: list[Gpu], stated: Description) -> MachineList:
     """The machine of `--gpu`; several, if no one driver supports all its cards."""
     parts = [tuple(gpus)] if stated.driver or stated.cuda or not gpus else by_driver(gpus)
     if len(parts) == 1:
-        return Inventory([("target", Description(gpus=parts[0]))])
-    return Inventory(
+        return MachineList([("target", Description(gpus=parts[0]))])
+    return MachineList(
         [(f"target{number}", Description(gpus=part)) for number, part in enumerate(parts, 1)],
         (f"no one driver supports {listing(dict.fromkeys(gpus))}, so they count as {len(parts)} machines",),
     )
@@ -115,7 +115,7 @@ def _with_unique_names(hosts: list[Host]) -> list[Host]:
     return unique
 
 
-def _described_hosts(selection: Selection, reporter: Reporter) -> Inventory:
+def _described_hosts(selection: MachineQuery, reporter: Reporter) -> MachineList:
     skipped = {name for text in selection.skip for name in (text, *expand_hosts(text))}
     inventories = list(_inventories(selection, skipped, reporter))
     hosts = _with_unique_names([host for inventory in inventories for host in inventory.hosts])
@@ -127,10 +127,10 @@ def _described_hosts(selection: Selection, reporter: Reporter) -> Inventory:
     elif skipped:
         notes.append("`--skip` names none of the machines")
     _require_answers(hosts)
-    return Inventory(hosts, tuple(notes))
+    return MachineList(hosts, tuple(notes))
 
 
-def gather(selection: Selection, stated: Description, reporter: Reporter) -> Fleet:
+def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> Fleet:
     """`stated` is what the options say, which fills the gaps in each description."""
     named = [parse_gpu(text) for text in selection.gpus if not (text.strip() and means_no_gpu(text))]
     hosts, told = _described_hosts(selection, reporter)

@@ -23,7 +23,7 @@ from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 
 
 @dataclass(frozen=True)
-class Selection:
+class MachineQuery:
     """The target options, as text. `driver`, `cuda`, `platform` and `glibc` fill what sources leave out."""
 
     gpus: Sequence[str] = ()
@@ -68,7 +68,7 @@ def parse_python(text: str) -> PythonVersion:
     return PythonVersion(3, int(match[1]), int(match[2]) if match[2] else None, bool(match[3]))
 
 
-def _stated(selection: Selection) -> Description:
+def _stated(selection: MachineQuery) -> Description:
     if (selection.partitions or selection.probe) and not selection.slurm:
         option = "--probe" if selection.probe else "--partition"
         raise InputError(f"`{option}` is only for Slurm", hints=["add `--slurm`"])
@@ -108,7 +108,7 @@ def _this_machine_changed(stated: Description, reporter: Reporter) -> Fleet:
     return Fleet((replace(changed, local=not moved, login_node=machine.login_node),), (*notes, *assumed))
 
 
-def find_machines(selection: Selection, reporter: Reporter = SILENT) -> Fleet:
+def find_machines(selection: MachineQuery, reporter: Reporter = SILENT) -> Fleet:
     stated = _stated(selection)
     if selection.names_machines:
         from gpuenv.hardware.gathering import gather

@@ -6,36 +6,17 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property, partial
-from typing import NamedTuple
 
 from packaging.version import Version
 
 from gpuenv.base.urls import project_page
 from gpuenv.data.torch_tables import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.releases import Batch
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
-
-FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "functorch")
-
-
-class Build(NamedTuple):
-    """One wheel."""
-
-    name: str
-    version: Version
-    """Without its local part."""
-    label: str
-    """The file's own version."""
-    variant: str | None
-    """None: it fits any torch or, outside `FAMILY`, does not say. Empty: ask `Catalog.variant_of`."""
-    file: DistFile
-    on_pypi: bool
-    """From the user's own indexes or find-links, as opposed to PyTorch's index."""
-    listed: bool
-    """False where its index was not reached, and only the shipped data speaks for it."""
 
 
 @cache
@@ -50,7 +31,7 @@ def _describe(name: str, label: str, variant: str | None, macos: bool) -> tuple[
     return version, variant or ("cpu" if macos else "")
 
 
-class Project:
+class BuildLister:
     """One project on one platform."""
 
     def __init__(self, name: str, platform: Platform, tables: Tables) -> None:
@@ -69,12 +50,12 @@ class Project:
 
     def from_user_sources(self, files: list[DistFile]) -> list[Build]:
         entries = [(file, self._variant_by_name(file)) for file in self._for_platform(files)]
-        return self._builds(entries, on_pypi=True, listed=True)
+        return self._builds(entries, from_user_index=True, listed=True)
 
     def from_torch_index(self, files: list[DistFile]) -> list[Build]:
         listed = with_variants(self._for_platform(files))
         entries = [(file, variant or self._variant_in_root(file)) for file, variant in listed]
-        return self._builds(entries, on_pypi=False, listed=True)
+        return self._builds(entries, from_user_index=False, listed=True)
 
     def shipped_for_pypi(self, index_url: str) -> list[Build]:
         """A file's real address is only on the page that was not reached, so each gets that page's."""
@@ -90,7 +71,7 @@ class Project:
                 yanked=wheel.yanked,
             )
             entries.append((file, wheel.variant))
-        return self._builds(entries, on_pypi=True, listed=False)
+        return self._builds(entries, from_user_index=True, listed=False)
 
     def shipped_for_torch_index(self, root: str) -> list[Build]:
         """Leaves out a torch that nobody has seen. A follower is built for each torch that does exist."""
@@ -100,7 +81,7 @@ class Project:
                 folder, variant = ("", "cpu") if wheel.folder == ROOT else (f"/{wheel.folder}", wheel.folder)
                 url = f"{root}{folder}/{wheel.filename.replace('+', '%2B')}"
                 entries.append((DistFile(wheel.filename, url, wheel.label), variant))
-        return self._builds(entries, on_pypi=False, listed=False)
+        return self._builds(entries, from_user_index=False, listed=False)
 
     def _for_platform(self, files: list[DistFile]) -> list[DistFile]:
         endings = {file.filename.rpartition("-")[2] for file in files}
@@ -108,10 +89,10 @@ class Project:
         suited = tuple(f"-{end}" for end in wheels if self._platform in platforms_of(platform_tag_of(end)))
         return [file for file in files if file.filename.endswith(suited)]
 
-    def _builds(self, entries: Iterable[Listed], *, on_pypi: bool, listed: bool) -> list[Build]:
+    def _builds(self, entries: Iterable[Listed], *, from_user_index: bool, listed: bool) -> list[Build]:
         name, macos = self._name, self._platform is Platform.MACOS_ARM64
         builds = [
-            Build(name, described[0], file.version, described[1], file, on_pypi, listed)
+            Build(name, described[0], file.version, described[1], file, from_user_index, listed)
             for file, variant in entries
             if (described := _describe(name, file.version, variant, macos))
         ]

@@ -16,9 +16,10 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import redact
 from gpuenv.compat import GpuCode
 from gpuenv.data.torch_tables import PypiWheel, TableCode, shipped_tables
-from gpuenv.index.builds import FAMILY, Build, Project, as_batches, in_batches
+from gpuenv.index.builds import BuildLister, as_batches, in_batches
 from gpuenv.index.client import IncompleteListingError, IndexClient
 from gpuenv.index.torch_index import torch_index_of
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.declared import for_variant, torch_requirement
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.releases import Batch, Releases
@@ -27,8 +28,6 @@ from gpuenv.model.variants import folder_of, is_variant, public_version, read_va
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
-
-__all__ = ["FAMILY", "Build", "Catalog", "TableCode"]
 
 
 class Catalog:
@@ -44,7 +43,7 @@ class Catalog:
         self._index = torch_index_of(client)
         self._tables = shipped_tables()
         self._lock = threading.Lock()
-        self._projects: dict[str, Project] = {}
+        self._projects: dict[str, BuildLister] = {}
         self._user_pages: dict[str, Future[list[DistFile]]] = {}
         self._index_pages: dict[str, Future[list[DistFile]]] = {}
         self._releases: dict[str, Releases] = {}
@@ -76,14 +75,16 @@ class Catalog:
             return False
         if "+" in build.label:
             return is_variant(build.label.partition("+")[2])
-        return not build.on_pypi or self._project(build.name).namesake(build.file) is not None
+        return not build.from_user_index or self._project(build.name).namesake(build.file) is not None
 
     def variant_of(self, build: Build) -> str | None:
         """The variant for certain: a file that may not be the one that the data describes is read.
 
         None for a follower that does not say.
         """
-        by_name_alone = build.variant and build.on_pypi and "+" not in build.label and not self._row(build)
+        by_name_alone = (
+            build.variant and build.from_user_index and "+" not in build.label and not self._row(build)
+        )
         if build.variant != "" and not (by_name_alone and self.platform is not Platform.MACOS_ARM64):
             return build.variant
         if build.file.url not in self._read_variants:
@@ -95,7 +96,7 @@ class Catalog:
         if build.name != "torch":
             return None
         variant = self._read_variants.get(build.file.url) or build.variant or self.variant_of(build)
-        namesake = self._project("torch").namesake(build.file) if build.on_pypi else None
+        namesake = self._project("torch").namesake(build.file) if build.from_user_index else None
         if variant == "cpu":
             return TableCode(GpuCode(), "read", {})
         if variant is None or (namesake and namesake.variant != variant) or not self.describes(build):
@@ -113,7 +114,7 @@ class Catalog:
             try:
                 return self.client.metadata(build.file)
             except NetworkError:
-                if not (self.client.sources.offline and self.describes(build)):
+                if not (self.client.settings.offline and self.describes(build)):
                     raise
         nearest = self._nearest_row(build)
         if nearest is None:
@@ -124,7 +125,7 @@ class Catalog:
         """By PyPI's dates: PyTorch's index shows when a file was last touched, often years later."""
         if known := self._tables.release_dates.get((name, str(version))):
             return known
-        files = (build.file for build in self.releases(name).get(version, ()) if build.on_pypi)
+        files = (build.file for build in self.releases(name).get(version, ()) if build.from_user_index)
         times = (f.upload_time for f in files if f.upload_time and not is_variant(folder_of(f.url)))
         day = re.match(r"(\d{4})-?(\d\d)-?(\d\d)", min(times, default=str(version.dev)))
         try:
@@ -134,7 +135,7 @@ class Catalog:
 
     def against_upload(self, name: str, file: DistFile) -> str | None:
         """Return why the user's cut-off forbids a file. One that is not on PyPI has its release's date."""
-        restrictions, version = self.client.sources.restrictions, public_version(file.version)
+        restrictions, version = self.client.settings.restrictions, public_version(file.version)
         if restrictions.cutoff(name) is None:
             return None
         uploaded = None if is_variant(folder_of(file.url)) else file.upload_time
@@ -161,24 +162,24 @@ class Catalog:
         only = self._tables.paired_variants.get((build.name, str(build.version)))
         return build.variant in (None, variant) and (only is None or variant in only)
 
-    def _project(self, name: str) -> Project:
+    def _project(self, name: str) -> BuildLister:
         if name not in self._projects:
-            self._projects[name] = Project(name, self.platform, self._tables)
+            self._projects[name] = BuildLister(name, self.platform, self._tables)
         return self._projects[name]
 
     def _user_batches(self, name: str) -> list[Batch]:
-        project, sources = self._project(name), self.client.sources
+        project, settings = self._project(name), self.client.settings
         try:
             return in_batches(self._user_pages[name].result(), project.from_user_sources)
         except IncompleteListingError as error:
-            if name not in FAMILY or sources.index_url is None:
+            if name not in FAMILY or settings.index_url is None:
                 raise
             self.pypi_error = self.pypi_error or error
             reached = project.from_user_sources(error.files)
         if any(self._row(build) and not build.file.url.startswith("file:") for build in reached):
             return as_batches(reached)  # PyPI itself answered, and another of the user's indexes did not
         names = {build.file.filename for build in reached}
-        shipped = project.shipped_for_pypi(redact(sources.index_url))
+        shipped = project.shipped_for_pypi(redact(settings.index_url))
         return as_batches(reached + [build for build in shipped if build.file.filename not in names])
 
     def _index_batches(self, name: str) -> list[Batch]:
@@ -189,7 +190,7 @@ class Catalog:
             files = self._index_pages[name].result()
         except NetworkError as error:
             self.torch_index_error = self.torch_index_error or error
-            is_stable = self.client.sources.channel == "stable"
+            is_stable = self.client.settings.channel == "stable"
             return as_batches(project.shipped_for_torch_index(root)) if is_stable else []
         if not files and name in ("torchvision", "torchaudio"):
             self.client.reporter.warn(
@@ -200,7 +201,7 @@ class Catalog:
     def _row(self, build: Build) -> PypiWheel | None:
         """The shipped row of a file that is provably PyPI's."""
         project = self._project(build.name)
-        if build.on_pypi and not build.listed:
+        if build.from_user_index and not build.listed:
             return project.namesake(build.file)
         return project.proven(build.file)
 

@@ -22,7 +22,7 @@ from gpuenv.net import faults
 from gpuenv.net.faults import FetchError
 from gpuenv.net.ranges import HttpFile, LocalFile, RemoteFile, remote_size
 from gpuenv.net.transport import Transport
-from gpuenv.settings.model import PackageIndex, Sources
+from gpuenv.settings.model import IndexSettings, PackageIndex
 
 if TYPE_CHECKING:
     from gpuenv.net.downloads import Advance
@@ -45,19 +45,19 @@ class IncompleteListingError(NetworkError):
 
 
 class IndexClient:
-    def __init__(self, sources: Sources, reporter: Reporter = SILENT, *, fresh: bool = False) -> None:
+    def __init__(self, settings: IndexSettings, reporter: Reporter = SILENT, *, fresh: bool = False) -> None:
         """With `fresh`, no page is taken from the cache without asking its server."""
-        self.sources = sources
+        self.settings = settings
         self.reporter = reporter
-        self._transport = Transport(sources, reporter)
+        self._transport = Transport(settings, reporter)
         self.traffic = self._transport.traffic
-        self.doubt = self._transport.doubt
-        self.doubts = self._transport.doubts
+        self.report_degraded = self._transport.report_degraded
+        self.degraded_fetches = self._transport.degraded_fetches
         """The faults that were worked around. An answer found despite one must say so, and is not kept."""
         self._fresh = fresh
         self.once = tasks.Once()
         """For all that is worked out once in a run."""
-        for note in filter(None, (*sources.notes, cache.cache_warning())):
+        for note in filter(None, (*settings.notes, cache.cache_warning())):
             reporter.warn(note)
 
     def submit(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
@@ -171,7 +171,7 @@ class IndexClient:
         return self.once(("page", url, quick), lambda: load_page(self._transport, url, quick=quick))
 
     def _project(self, name: str) -> list[DistFile]:
-        routes = [route for route in self.sources.package_indexes if route.name == name]
+        routes = [route for route in self.settings.package_indexes if route.name == name]
         if everywhere := [route for route in routes if not route.marker]:
             return self.routed_files(everywhere[-1])
         # Which marker holds is for the resolver to say.
@@ -182,11 +182,11 @@ class IndexClient:
 
     def search(self, name: str) -> list[DistFile]:
         """A project's files on the general indexes and find-links, wherever the project itself is sent."""
-        sources = self.sources
-        indexes = [*sources.extra_index_urls, sources.index_url] if sources.index_url else []
+        settings = self.settings
+        indexes = [*settings.extra_index_urls, settings.index_url] if settings.index_url else []
         pages = list(dict.fromkeys(project_page(index, name) for index in indexes))
-        searches: list[tuple[Any, ...]] = [(self._linked_files, url, name) for url in sources.find_links]
-        if sources.first_index:
+        searches: list[tuple[Any, ...]] = [(self._linked_files, url, name) for url in settings.find_links]
+        if settings.first_index:
             searches.append((self._first_index_files, pages, name))
         else:
             searches += [(self._index_files, url, name) for url in pages]
@@ -208,7 +208,7 @@ class IndexClient:
     def _linked_files(self, url: str, name: str) -> list[DistFile]:
         page = self._page(url)
         if page.status != 200:
-            self.doubt(f"the find-links page {redact(url)} is missing or refused ({page.status})")
+            self.report_degraded(f"the find-links page {redact(url)} is missing or refused ({page.status})")
         return page.files(name)
 
     def _index_files(self, url: str, name: str) -> list[DistFile]:
@@ -250,7 +250,7 @@ class IndexClient:
         return metadata
 
     def _size(self, url: str) -> int | None:
-        offline = self.sources.offline
+        offline = self.settings.offline
         kept = cache.load(SIZES, url, None if offline else FRESH_SECONDS)
         if kept is None:
             kept = [remote_size(self._transport, url)]
@@ -272,7 +272,7 @@ class IndexClient:
             key = f"{url} {file.size} {file.upload_time}"
         if kept := cache.load(HASHES, key):
             return str(kept)
-        if is_local(url) or self.sources.offline:
+        if is_local(url) or self.settings.offline:
             digest = hash_url(self._transport, url)
         else:
             self.reporter.warn(

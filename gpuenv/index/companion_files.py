@@ -16,7 +16,8 @@ from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import CudaVersion
 from gpuenv.data.companions import Companion, WheelIndex, third_party_indexes
-from gpuenv.index.catalog import Build, Catalog
+from gpuenv.index.catalog import Catalog
+from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
 from gpuenv.model.target import Platform, PythonVersion
@@ -77,7 +78,7 @@ class CompanionFiles:
         self._lookups: dict[tuple[str, str], Future[list[DistFile]]] = {}
         self._projects: dict[str, dict[Version, list[DistFile]]] = {}
         known = third_party_indexes()
-        for name in self.client.sources.third_party_indexes:
+        for name in self.client.settings.third_party_indexes:
             if name not in known:
                 raise InputError(
                     f"no third-party index is called `{name}`", hints=[f"use {listing(known, 'or')}"]
@@ -112,12 +113,12 @@ class CompanionFiles:
             found.update(filter(None, map(public_version, labels)))
         return sorted(found, reverse=True)
 
-    def on_pypi(self, companion: Companion, version: Version) -> list[DistFile]:
+    def user_files(self, companion: Companion, version: Version) -> list[DistFile]:
         names = companion.distributions or [companion.name]
         return [file for name in names for file in self._project(companion, name).get(version, [])]
 
     def released(self, companion: Companion, version: Version) -> date | None:
-        return min(filter(None, map(upload_date, self.on_pypi(companion, version))), default=None)
+        return min(filter(None, map(upload_date, self.user_files(companion, version))), default=None)
 
     def offers(
         self,
@@ -125,11 +126,11 @@ class CompanionFiles:
         version: Version,
         torch: Build,
         distribution: str | None = None,
-        liked: str | None = None,
+        preferred_name: str | None = None,
     ) -> Iterator[list[Offer]]:
         """Place by place, in order of trust, the wheels for every Python. A place is asked when reached."""
         cuda = CudaVersion.of_variant(torch.variant or "")
-        names = sorted(nearest_distribution(companion, cuda), key=lambda name: name != liked)
+        names = sorted(nearest_distribution(companion, cuda), key=lambda name: name != preferred_name)
         if distribution:
             names = [
                 name for name in {*names, *nearest_distribution(companion, None)} if name == distribution
@@ -146,7 +147,7 @@ class CompanionFiles:
             yield [
                 Offer(build.file, "PyTorch's index")
                 for build in builds
-                if build.variant == torch.variant and not build.on_pypi
+                if build.variant == torch.variant and not build.from_user_index
             ]
         for index in self._indexes(companion) if distribution in (None, companion.name) else ():
             endings = tuple(
@@ -167,13 +168,13 @@ class CompanionFiles:
         """Whether it has an index of its own for this platform, which is not being used."""
         index = companion.index
         serves = index is not None and bool(index.pages or self.catalog.platform.is_linux)
-        return serves and not self.client.sources.companion_indexes
+        return serves and not self.client.settings.companion_indexes
 
     def source(self, companion: Companion, version: Version) -> tuple[Location, DistFile | None] | None:
         """The tag that the data names, else the sdist, with its link."""
         if companion.git and (ref := companion.rules(version).ref):
             return Location("git", companion.git, ref, companion.subdirectory), None
-        for file in self.on_pypi(companion, version):
+        for file in self.user_files(companion, version):
             if file.filename.endswith((".tar.gz", ".zip")):
                 return Location("sdist", file.url, sha256=file.sha256), file
         return None
@@ -199,28 +200,28 @@ class CompanionFiles:
         try:
             files = self.client.project(name)
         except NetworkError:
-            if self.client.sources.offline and companion.tagged_versions:
+            if self.client.settings.offline and companion.tagged_versions:
                 return []
             raise
         # Whoever registers the free name on PyPI must not get to run a setup.py here.
         return [file for file in files if file.is_wheel] if companion.absent_from_pypi else files
 
     def _indexes(self, companion: Companion) -> list[WheelIndex]:
-        sources = self.client.sources
-        if not sources.companion_indexes:
+        settings = self.client.settings
+        if not settings.companion_indexes:
             return []
-        others = [third_party_indexes()[name].wheels for name in sources.third_party_indexes]
+        others = [third_party_indexes()[name].wheels for name in settings.third_party_indexes]
         indexes = [companion.index, *others] if companion.index else others
         return [index for index in indexes if self._root(index).lower() != "none"]
 
     def _root(self, index: WheelIndex) -> str:
-        return self.client.sources.mirrors.get(index.name, index.root).rstrip("/")
+        return self.client.settings.mirrors.get(index.name, index.root).rstrip("/")
 
     def _start(
         self, index: WheelIndex, companion: Companion, version: Version | None, torch: Build
     ) -> list[Future[list[DistFile]]]:
-        sources = self.client.sources
-        root = sources.mirrors.get(companion.name, "").rstrip("/") if index is companion.index else ""
+        settings = self.client.settings
+        root = settings.mirrors.get(companion.name, "").rstrip("/") if index is companion.index else ""
         templates = index.pages + (index.files if self.catalog.platform.is_linux else ())
         lookups = []
         for template in templates:
@@ -233,7 +234,7 @@ class CompanionFiles:
     def _fill(self, template: str, companion: Companion, version: Version | None, torch: Build) -> str:
         cuda = CudaVersion.of_variant(torch.variant or "")
         cpu = "aarch64" if self.catalog.platform is Platform.LINUX_AARCH64 else "x86_64"
-        namesakes = self.on_pypi(companion, version) if version and "{pypi_tags}" in template else []
+        namesakes = self.user_files(companion, version) if version and "{pypi_tags}" in template else []
         tags = (
             "-".join(f.filename[:-4].split("-")[-3:]) for f in namesakes if f.is_wheel and cpu in f.filename
         )

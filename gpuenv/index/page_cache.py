@@ -86,7 +86,7 @@ def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: b
     if (
         kept
         and not refresh
-        and (transport.sources.offline or 0 <= time.time() - kept.checked < kept.lifetime)
+        and (transport.settings.offline or 0 <= time.time() - kept.checked < kept.lifetime)
     ):
         return kept
     try:
@@ -102,11 +102,13 @@ def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: b
         if not kept or kept.status != 200 or refresh or error.status == 401:
             raise
         day = time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.checked))
-        transport.doubt(f"{error.message}; using the copy from {day}, which may be out of date")
+        transport.report_degraded(f"{error.message}; using the copy from {day}, which may be out of date")
         return kept
     if blocked:
         host = urlsplit(url).netloc
-        transport.doubt(f"{host} answered 403 Forbidden; the pages it refused are taken to be missing")
+        transport.report_degraded(
+            f"{host} answered 403 Forbidden; the pages it refused are taken to be missing"
+        )
         return page
     if not _holds_secrets(page):
         cache.store(PAGES, key, page)

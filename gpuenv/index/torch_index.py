@@ -127,14 +127,16 @@ class TorchIndex:
         if is_local(url := as_url(self.root)):
             return sorted(folder.name for folder in local_path(url).glob("*/") if is_variant(folder.name))
         key = redact(self.root)
-        offline = self._client.sources.offline
+        offline = self._client.settings.offline
         variants: list[str] | None = cache.load("variant-folders", key, None if offline else 600)
         if variants is None and not offline:
             try:
                 variants = self._linked_variants()
                 cache.store("variant-folders", key, variants)
             except TransientError as error:
-                self._client.doubt(f"{error.message}; only the variants in gpuenv's data are looked for")
+                self._client.report_degraded(
+                    f"{error.message}; only the variants in gpuenv's data are looked for"
+                )
         known = (name for row in shipped_tables().rows(INDEX_WHEELS) for name in row["folders"].split())
         return variants or sorted(set(filter(is_variant, known)))
 
@@ -150,6 +152,6 @@ class TorchIndex:
 
 def torch_index_of(client: IndexClient) -> TorchIndex | None:
     """The one that the client's sources name, shared so that it is listed once."""
-    if not (root := client.sources.torch_index):
+    if not (root := client.settings.torch_index):
         return None
-    return client.once(TorchIndex, TorchIndex, client, channel_root(root, client.sources.channel))
+    return client.once(TorchIndex, TorchIndex, client, channel_root(root, client.settings.channel))

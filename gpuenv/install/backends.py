@@ -25,7 +25,7 @@ from gpuenv.model.dependencies import allows, parse_version
 from gpuenv.model.plan import Package
 from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import Platform, PythonVersion
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import pip_environment, run_uv
 
 INSTALLERS = ("uv", "pip")
@@ -107,25 +107,30 @@ def stage_all(backend: Backend, packages: Sequence[Package]) -> None:
             backend.stage(group, hashed=hashed)
 
 
-def _sources_for(packages: Sequence[Package], sources: Sources) -> Sources:
+def _sources_for(packages: Sequence[Package], settings: IndexSettings) -> IndexSettings:
     """Return sources that let a named wheel in: it was judged before, or gpuenv has just built it."""
     wheels = (package.name for package in packages if package.location and package.location.kind == "wheel")
-    return replace(sources, restrictions=sources.restrictions.with_formats(wheels=wheels))
+    return replace(settings, restrictions=settings.restrictions.with_formats(wheels=wheels))
 
 
-def _has_only_folders(sources: Sources) -> bool:
+def _has_only_folders(settings: IndexSettings) -> bool:
     """As with a wheelhouse, where neither a network nor an index can be at fault."""
-    indexes = (sources.index_url, sources.torch_index, sources.companion_indexes, *sources.extra_index_urls)
-    return not any(indexes) and all(map(is_local, sources.find_links))
+    indexes = (
+        settings.index_url,
+        settings.torch_index,
+        settings.companion_indexes,
+        *settings.extra_index_urls,
+    )
+    return not any(indexes) and all(map(is_local, settings.find_links))
 
 
-def _failure(tool: str, output: str, sources: Sources) -> GpuenvError:
+def _failure(tool: str, output: str, settings: IndexSettings) -> GpuenvError:
     lines = [line.rstrip() for line in redact(output).splitlines() if line.strip()]
     first = next((n for n, line in enumerate(lines) if re.match(r"(?i)\W*error|\s*\xd7", line)), 0)
     details = _without_frames(lines[first:])[-_MAX_OUTPUT_LINES:]
     for pattern, kind, cause, hint in _CAUSES:
         if re.search(pattern, " ".join(" ".join(lines[first:]).split())):
-            if kind is NetworkError and _has_only_folders(sources):
+            if kind is NetworkError and _has_only_folders(settings):
                 cause = cause.replace("a download failed", "a file cannot be read")
                 hint = "copy that file into the folder again, or fill the folder anew"
             return kind(f"nothing was installed: {cause}", details=details, hints=[hint])
@@ -163,15 +168,15 @@ class _Uv:
         arguments = ["pip", "install", f"--python={self._env.executable}", f"--prefix={self._stage}"]
         pins = _write_pins(requirement_lines(packages), self._stage)
         arguments += ["--no-deps", f"--requirements={pins}", *["--require-hashes"] * hashed]
-        sources = _sources_for(packages, self._client.sources)
+        settings = _sources_for(packages, self._client.settings)
         # A hash settles which file is meant, so what uv has cached needs no word from the index.
-        if hashed and not sources.offline and not any(self._stage.iterdir()):
-            if run_uv(arguments, replace(sources, offline=True)).returncode == 0:
+        if hashed and not settings.offline and not any(self._stage.iterdir()):
+            if run_uv(arguments, replace(settings, offline=True)).returncode == 0:
                 return
             shutil.rmtree(self._stage)  # uv would take a half-copied package for an installed one
-        finished = run_uv(arguments, sources, show_output=self._client.reporter.interactive)
+        finished = run_uv(arguments, settings, show_output=self._client.reporter.interactive)
         if finished.returncode:
-            raise _failure("uv", finished.stderr or "", sources)
+            raise _failure("uv", finished.stderr or "", settings)
 
     def trees(self) -> list[tuple[Path, Path]]:
         """`--prefix` has a venv's layout, from which a system Python's can differ."""
@@ -209,7 +214,7 @@ class _Pip:
 
     def _refuse_unlimited_builds(self, packages: Sequence[Package]) -> None:
         """Stop if pip would build a package, since most of its releases cannot limit the build's tools."""
-        settings = self._client.sources.restrictions.limits_on_builds
+        settings = self._client.settings.restrictions.limits_on_builds
         if settings and (built := [package.name for package in packages if not self._is_wheel(package)]):
             raise InputError(
                 f"pip must build {listing(built)}, and its builds would ignore {listing(settings)}",
@@ -224,7 +229,7 @@ class _Pip:
             parse_version(file.version) == parse_version(package.version)
             and file.rank(ranks) is not None
             and (not (file.sha256 and package.hashes) or f"sha256:{file.sha256}" in package.hashes)
-            and not self._client.sources.restrictions.against_wheel(package.name)
+            and not self._client.settings.restrictions.against_wheel(package.name)
             for file in self._client.project(package.name)
         )
 
@@ -236,7 +241,7 @@ class _Pip:
         lines = (re.sub(r"^\S+ @ (?=\S+\.whl\b)", "", line) for line in requirement_lines(packages))
         command.append(f"--requirement={_write_pins(lines, self._stage)}")
         # Whether a system Python may be changed was settled before.
-        variables = pip_environment(_sources_for(packages, self._client.sources)) | {
+        variables = pip_environment(_sources_for(packages, self._client.settings)) | {
             "PIP_BREAK_SYSTEM_PACKAGES": "1"
         }
         variables.pop("PYTHONPATH", None)
@@ -260,7 +265,7 @@ class _Pip:
                 process.kill()
                 raise
         if process.returncode:
-            raise _failure("pip", "".join(output), self._client.sources)
+            raise _failure("pip", "".join(output), self._client.settings)
 
     def trees(self) -> list[tuple[Path, Path]]:
         root = self._env.scripts_dir.parent
@@ -291,8 +296,8 @@ class _Pip:
         releases = {
             version: file
             for file in listed
-            if not self._client.sources.restrictions.against_upload("pip", file.url, file.upload_time)
-            if file.is_wheel and not file.yanked and (is_local(file.url) or not self._client.sources.offline)
+            if not self._client.settings.restrictions.against_upload("pip", file.url, file.upload_time)
+            if file.is_wheel and not file.yanked and (is_local(file.url) or not self._client.settings.offline)
             if (version := parse_version(file.version)) and not version.is_prerelease
         }
         for version in sorted(releases, reverse=True):

@@ -9,10 +9,10 @@ from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.model.locations import location_text
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 
-def pip_command(plan: Plan, sources: Sources) -> str | None:
+def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
     """Leaves out what must be compiled, and what the named packages pull in by themselves."""
     named = [
         package
@@ -22,10 +22,10 @@ def pip_command(plan: Plan, sources: Sources) -> str | None:
         and (package.requested or package.in_stack or package.reason or package.location)
     ]
     words: list[str] = []
-    indexes = list(sources.extra_index_urls)
+    indexes = list(settings.extra_index_urls)
     for package in sorted(named, key=lambda package: (package.name != "torch", not package.in_stack)):
         name = package.name + f"[{','.join(package.extras)}]" * bool(package.extras)
-        if index := _variant_index(package, sources):
+        if index := _variant_index(package, settings):
             indexes.append(index)
         if index or package.location is None:
             words.append(f"{name}=={package.version}")
@@ -33,18 +33,18 @@ def pip_command(plan: Plan, sources: Sources) -> str | None:
             words += _direct(name, package.location)
     if not words:
         return None
-    if sources.index_url is None:
+    if settings.index_url is None:
         words.append("--no-index")
-    elif sources.index_url.rstrip("/") != Sources().index_url:
-        words += ["--index-url", sources.index_url]
+    elif settings.index_url.rstrip("/") != IndexSettings().index_url:
+        words += ["--index-url", settings.index_url]
     words += [word for index in dict.fromkeys(indexes) for word in ("--extra-index-url", index)]
-    words += [word for link in sources.find_links for word in ("--find-links", link)]
+    words += [word for link in settings.find_links for word in ("--find-links", link)]
     return command_line(["pip", "install", *map(redact, words)])
 
 
-def _variant_index(package: Package, sources: Sources) -> str | None:
+def _variant_index(package: Package, settings: IndexSettings) -> str | None:
     """The folder of PyTorch's index that it is in, if its version's label makes pip take it from there."""
-    root = f"{redact(sources.torch_index).rstrip('/')}/" if sources.torch_index else None
+    root = f"{redact(settings.torch_index).rstrip('/')}/" if settings.torch_index else None
     if not (root and package.location and package.location.url.startswith(root)):
         return None
     folder = package.location.url.removeprefix(root).rpartition("/")[0]

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from packaging.version import Version
 
 if TYPE_CHECKING:
-    from gpuenv.index.builds import Build
+    from gpuenv.model.builds import Build
 
 Batch = tuple[Version, Callable[[], "list[Build]"]]
 """A version, and what makes one index's builds of it."""

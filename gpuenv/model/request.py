@@ -21,7 +21,7 @@ class Location(NamedTuple):
     editable: bool = False
 
 
-class Wish(NamedTuple):
+class InstallRequirement(NamedTuple):
     """One requirement or constraint."""
 
     name: str | None
@@ -44,8 +44,8 @@ class Wish(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    requirements: tuple[Wish, ...]
-    constraints: tuple[Wish, ...] = ()
+    requirements: tuple[InstallRequirement, ...]
+    constraints: tuple[InstallRequirement, ...] = ()
     variant: str | None = None
     """Forced by the user, and still checked."""
     file_variant: str | None = None

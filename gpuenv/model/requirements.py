@@ -14,7 +14,7 @@ from packaging.version import InvalidVersion, Version
 from gpuenv.base.errors import InputError
 from gpuenv.base.urls import file_name
 from gpuenv.model.locations import ARCHIVE_SUFFIXES, MissingPathError, fragment_of, is_url, parse_location
-from gpuenv.model.request import Wish
+from gpuenv.model.request import InstallRequirement
 
 MAX_REQUIREMENT_LENGTH = 4096
 
@@ -28,9 +28,9 @@ _SCP_REPOSITORY = re.compile(r"git@[\w.-]+:\S+")
 _REQUIREMENTS_SUFFIXES = (".txt", ".in", ".toml", ".yml", ".yaml", ".lock")
 
 
-def parse_wish(
+def parse_requirement(
     text: str, *, origin: str | None = None, folders: Sequence[Path] = (), editable: bool = False
-) -> Wish:
+) -> InstallRequirement:
     """A name with versions, a `name @ URL`, a URL or a path. Relative paths start at one of `folders`."""
     text = text.strip()
     if len(text) > MAX_REQUIREMENT_LENGTH:
@@ -39,14 +39,14 @@ def parse_wish(
             hints=["put one requirement on each line"],
         )
     if editable or _names_files(text):
-        return _located_wish(text, folders or [Path.cwd()], editable)._replace(origin=origin)
+        return _located_requirement(text, folders or [Path.cwd()], editable)._replace(origin=origin)
     if text.lower().endswith(_REQUIREMENTS_SUFFIXES) and Path(text).is_file():
         raise InputError(f"{text} is a file, not a package", hints=[f"to read it, pass `-r {text}`"])
     try:
         requirement = Requirement(text.translate(_TYPOGRAPHY).translate(_OPERATOR_SIGNS))
     except (InvalidRequirement, RecursionError) as error:
         raise _not_a_requirement(text, error) from error
-    return Wish(
+    return InstallRequirement(
         name=canonicalize_name(requirement.name),
         specifier=str(requirement.specifier).lower(),
         extras=_extra_names(",".join(requirement.extras)),
@@ -109,7 +109,7 @@ def _extra_names(text: str | None) -> tuple[str, ...]:
     return tuple(sorted({canonicalize_name(word) for word in re.findall(r"[\w.-]+", text or "")}))
 
 
-def _located_wish(text: str, folders: Sequence[Path], editable: bool) -> Wish:
+def _located_requirement(text: str, folders: Sequence[Path], editable: bool) -> InstallRequirement:
     text, *marker = _MARKER_START.split(text, maxsplit=1)
     text, name, extras = text.strip(), None, None
     if (named := _NAMED_LOCATION.fullmatch(text)) and (is_url(named[3]) or re.match(r"[./~]", named[3])):
@@ -131,7 +131,9 @@ def _located_wish(text: str, folders: Sequence[Path], editable: bool) -> Wish:
         if name not in (None, held):
             raise InputError(f"{text} holds {held}, not {name}", hints=["correct the name or the URL"])
         name = held
-    return Wish(name, "", _extra_names(extras), parse_marker(marker[0]) if marker else None, location)
+    return InstallRequirement(
+        name, "", _extra_names(extras), parse_marker(marker[0]) if marker else None, location
+    )
 
 
 def _not_a_requirement(text: str, error: Exception | None) -> InputError:
@@ -150,9 +152,9 @@ def _not_a_requirement(text: str, error: Exception | None) -> InputError:
     return InputError(f"`{text[:200]}` is not a requirement", details=cause, hints=[hint])
 
 
-def exact_version(wish: Wish) -> str | None:
+def exact_version(req: InstallRequirement) -> str | None:
     """The one version that a wish allows, with its local tag."""
-    if wish.location and wish.location.kind == "wheel":
-        return wheel_identity(file_name(wish.location.url))[1]
-    pins = (re.fullmatch(r"===?([^*]+)", clause) for clause in wish.specifier.split(","))
+    if req.location and req.location.kind == "wheel":
+        return wheel_identity(file_name(req.location.url))[1]
+    pins = (re.fullmatch(r"===?([^*]+)", clause) for clause in req.specifier.split(","))
     return next((pin[1] for pin in pins if pin), None)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, fields, replace
 from datetime import datetime, timezone
 from typing import Any, NamedTuple
 
-from gpuenv.model.request import Wish
+from gpuenv.model.request import InstallRequirement
 
 ALL = ":all:"
 
@@ -36,8 +36,8 @@ class Restrictions:
     all_releases: Names = field(default_factory=dict)
     excluded: Names = field(default_factory=dict)
     cutoffs: tuple[Cutoff, ...] = ()
-    constraints: tuple[Wish, ...] = ()
-    build_constraints: tuple[Wish, ...] = ()
+    constraints: tuple[InstallRequirement, ...] = ()
+    build_constraints: tuple[InstallRequirement, ...] = ()
     require_hashes: str | None = None
     first_hash: str | None = None
     """Where a requirements file has a `--hash`, which makes pip require one for every package."""
@@ -67,7 +67,7 @@ class Restrictions:
     @property
     def limits_on_builds(self) -> list[str]:
         """The settings that limit the tools which are fetched to build a source package."""
-        settings = [wish.origin for wish in self.build_constraints]
+        settings = [req.origin for req in self.build_constraints]
         settings += [cutoff.setting for cutoff in self.cutoffs if cutoff.moment]
         return list(dict.fromkeys(filter(None, [*settings, self.require_build_hashes])))
 
@@ -109,9 +109,9 @@ class Restrictions:
             return f"{rule}, and the index gives no date"
         return None if moment < datetime.fromisoformat(cutoff.moment) else f"{rule}, not of {moment.date()}"
 
-    def with_formats(self, *, wheels: Iterable[str] = (), sources: Iterable[str] = ()) -> Restrictions:
+    def with_formats(self, *, wheels: Iterable[str] = (), settings: Iterable[str] = ()) -> Restrictions:
         """Return these restrictions with the format of some packages settled, whatever the settings say."""
-        only, no = dict.fromkeys(wheels, "gpuenv"), dict.fromkeys(sources, "gpuenv")
+        only, no = dict.fromkeys(wheels, "gpuenv"), dict.fromkeys(settings, "gpuenv")
         return replace(
             self,
             only_binary={name: by for name, by in self.only_binary.items() if name not in no} | only,
@@ -123,12 +123,12 @@ def _listing_setting(name: str, names: Names, exceptions: Names) -> str | None:
     return names.get(name) or (None if name in exceptions else names.get(ALL))
 
 
-def constraint_lines(wishes: Iterable[Wish]) -> list[str]:
+def constraint_lines(reqs: Iterable[InstallRequirement]) -> list[str]:
     """Return the lines of a constraints file."""
     lines = []
-    for wish in wishes:
-        line = f"{wish.name} @ {wish.location.url}" if wish.location else f"{wish.name}{wish.specifier}"
-        if wish.marker:
-            line += f" ; {wish.marker}"
-        lines.append(" ".join([line, *(f"--hash={value}" for value in wish.hashes)]))
+    for req in reqs:
+        line = f"{req.name} @ {req.location.url}" if req.location else f"{req.name}{req.specifier}"
+        if req.marker:
+            line += f" ; {req.marker}"
+        lines.append(" ".join([line, *(f"--hash={value}" for value in req.hashes)]))
     return lines

@@ -14,8 +14,8 @@ from requests.utils import get_environ_proxies, should_bypass_proxies
 from gpuenv._version import __version__
 from gpuenv.base.urls import Login, origin
 from gpuenv.net.faults import TRUST_AUTHORITY, FetchError, TimedOutError, TransientError, UnreachableError
-from gpuenv.net.tls import Contexts
-from gpuenv.settings.model import Sources
+from gpuenv.net.tls import TlsContexts
+from gpuenv.settings.model import IndexSettings
 
 POOL_SIZE = 32
 FAULTS = (OSError, ValueError, urllib3.exceptions.HTTPError)
@@ -40,9 +40,9 @@ class _WatchedTimeout(urllib3.Timeout):
 class Connections(HTTPAdapter):
     """A bare adapter, not a session: it is thread-safe, and follows no redirect behind our back."""
 
-    def __init__(self, sources: Sources, contexts: Contexts) -> None:
+    def __init__(self, settings: IndexSettings, contexts: TlsContexts) -> None:
         super().__init__(pool_connections=POOL_SIZE, pool_maxsize=POOL_SIZE)
-        self._sources = sources
+        self._settings = settings
         self._contexts = contexts
         self._proxies: dict[tuple[str, str, int], dict[str, str]] = {}
 
@@ -78,7 +78,7 @@ class Connections(HTTPAdapter):
 
     def _proxies_for(self, url: str) -> dict[str, str]:
         if (key := origin(url)) not in self._proxies:
-            if proxy := self._sources.proxy:
+            if proxy := self._settings.proxy:
                 self._proxies[key] = {} if should_bypass_proxies(url, None) else {"all": proxy}
             else:
                 self._proxies[key] = get_environ_proxies(url)

@@ -13,51 +13,51 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.tasks import Once
 from gpuenv.base.urls import origin
 from gpuenv.settings.credentials import authority_files
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 # At exit OpenSSL frees its locks, and a thread that is still reading certificates would crash the program.
 _LOADING = threading.Lock()
 atexit.register(_LOADING.acquire, timeout=10)
 
 
-class Contexts:
-    def __init__(self, sources: Sources) -> None:
-        self._sources = sources
+class TlsContexts:
+    def __init__(self, settings: IndexSettings) -> None:
+        self._settings = settings
         self._once = Once()
 
     def for_url(self, url: str) -> ssl.SSLContext:
-        checked = not is_trusted(url, self._sources)
+        checked = not is_trusted(url, self._settings)
         return self._once(checked, self._load, checked)
 
     def _load(self, checked: bool) -> ssl.SSLContext:
         with _LOADING:
-            return _tls_context(self._sources, checked)
+            return _tls_context(self._settings, checked)
 
 
-def is_trusted(url: str, sources: Sources) -> bool:
+def is_trusted(url: str, settings: IndexSettings) -> bool:
     _, host, port = origin(url)
-    names = {name.lower().rpartition("://")[2].rstrip("/") for name in sources.trusted_hosts}
+    names = {name.lower().rpartition("://")[2].rstrip("/") for name in settings.trusted_hosts}
     return bool(names & {"*", host, f"{host}:{port}", f"[{host}]", f"[{host}]:{port}"})
 
 
-def _tls_context(sources: Sources, checked: bool) -> ssl.SSLContext:
+def _tls_context(settings: IndexSettings, checked: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    loading = sources.cert
+    loading = settings.cert
     try:
         if not checked:
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE
-        elif sources.cert and os.path.isdir(sources.cert):
-            _load_folder(context, sources.cert)
-        elif sources.cert:
-            for path in authority_files(sources.cert):
+        elif settings.cert and os.path.isdir(settings.cert):
+            _load_folder(context, settings.cert)
+        elif settings.cert:
+            for path in authority_files(settings.cert):
                 context.load_verify_locations(path)
         else:
             context.load_default_certs()
             context.load_verify_locations(certifi.where())
             for folder in filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep)):
                 _load_folder(context, folder)
-        if loading := sources.client_cert:
+        if loading := settings.client_cert:
             context.load_cert_chain(loading, password="")
     except OSError as error:
         raise InputError(

@@ -21,7 +21,7 @@ from gpuenv.base.urls import origin
 from gpuenv.net import faults
 from gpuenv.net.faults import FetchError, TimedOutError, TransientError, UnreachableError, size_text
 from gpuenv.settings.credentials import Credentials
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 if TYPE_CHECKING:
     from urllib3 import BaseHTTPResponse
@@ -123,12 +123,12 @@ class Response:
 
 
 class Transport:
-    def __init__(self, sources: Sources, reporter: Reporter) -> None:
-        self.sources = sources
+    def __init__(self, settings: IndexSettings, reporter: Reporter) -> None:
+        self.settings = settings
         self.reporter = reporter
-        self.credentials = Credentials(sources)
+        self.credentials = Credentials(settings)
         self.traffic = Traffic()
-        self.doubts: list[str] = []
+        self.degraded_fetches: list[str] = []
         self.without_suffix_ranges: set[tuple[str, str, int]] = set()
         self.is_ready: Future[None] = Future()
         """Done once the HTTP library is loaded."""
@@ -138,10 +138,10 @@ class Transport:
         self._slots = threading.Semaphore(MAX_PARALLEL_REQUESTS)
         self._given_up: dict[tuple[str, str, int], FetchError] = {}
 
-    def doubt(self, message: str) -> None:
+    def report_degraded(self, message: str) -> None:
         """Warn of a fault that was worked around, and may have changed the answer."""
-        if message not in self.doubts:
-            self.doubts.append(message)
+        if message not in self.degraded_fetches:
+            self.degraded_fetches.append(message)
             self.reporter.warn(message)
 
     def fetch(
@@ -192,7 +192,7 @@ class Transport:
         self._wait(error, delay)
 
     def _delay(self, error: TransientError, failures: int, quick: bool) -> float | None:
-        allowed = self.sources.retries
+        allowed = self.settings.retries
         if isinstance(error, TimedOutError):
             allowed = min(allowed, 0 if quick else 1)
         elif quick:
@@ -209,7 +209,7 @@ class Transport:
     @contextmanager
     def request(self, url: str, headers: Mapping[str, str], *, quick: bool = False) -> Iterator[Response]:
         """One try, redirects followed. Raises TransientError for a status that is worth another."""
-        if self.sources.offline:
+        if self.settings.offline:
             raise faults.offline_error(url)
         address = url
         for _ in range(MAX_REDIRECTS + 1):
@@ -234,7 +234,7 @@ class Transport:
             scheme = origin(target)[0]
         except ValueError:
             target, scheme = "an invalid address", ""
-        plain_allowed = response.url.startswith("http:") or (scheme and is_trusted(target, self.sources))
+        plain_allowed = response.url.startswith("http:") or (scheme and is_trusted(target, self.settings))
         if scheme == "https" or (scheme == "http" and plain_allowed):
             return target
         hints = ["to allow plain HTTP, name that host in `trusted-host`"] if scheme == "http" else []
@@ -243,7 +243,7 @@ class Transport:
     @contextmanager
     def _exchange(self, url: str, headers: Mapping[str, str], quick: bool) -> Iterator[Response]:
         connections = self._once("connections", self._connect, url)
-        timeout = self._quick_seconds * QUICK_ANSWER_FACTOR if quick else self.sources.timeout
+        timeout = self._quick_seconds * QUICK_ANSWER_FACTOR if quick else self.settings.timeout
         arguments = url, headers, self.credentials.login(url), timeout
         started = time.monotonic()
         with self._counting:
@@ -265,17 +265,17 @@ class Transport:
             self._record(response, headers.get("Range"), time.monotonic() - started)
 
     def _connect(self, first_url: str) -> Connections:
-        from gpuenv.net.tls import Contexts
+        from gpuenv.net.tls import TlsContexts
 
         # OpenSSL reads the authorities on another core, in about the time that requests takes to import.
-        contexts = Contexts(self.sources)
-        secure = [url for url in (first_url, self.sources.index_url or "") if url.startswith("https:")]
+        contexts = TlsContexts(self.settings)
+        secure = [url for url in (first_url, self.settings.index_url or "") if url.startswith("https:")]
         loading = [submit(contexts.for_url, url) for url in secure[:1]]
         from gpuenv.net.connections import Connections
 
         wait(loading)
         self.is_ready.set_result(None)
-        return Connections(self.sources, contexts)
+        return Connections(self.settings, contexts)
 
     def _record(self, response: Response, span: str | None, seconds: float) -> None:
         address = " ".join(filter(None, (redact(response.url.partition("?")[0]), span)))

@@ -12,10 +12,10 @@ from gpuenv.builder.core import Built, build
 from gpuenv.builder.torch_build import find_torch
 from gpuenv.compat import Support, runtime_support
 from gpuenv.environment.discovery import Environment
-from gpuenv.formats.read.inputs import parse_wish
 from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
+from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
 from gpuenv.sources.fetch import describe_source
 
@@ -24,17 +24,17 @@ _PLAIN_REPOSITORY = re.compile(
 )
 
 
-def read_wish(text: str) -> Wish:
+def read_requirement(text: str) -> InstallRequirement:
     """Like a requirement, but a folder needs no `./`, and a repository no `git+`."""
     if any(os.path.isfile(os.path.join(text, name)) for name in ("setup.py", "pyproject.toml")):
         text = os.path.abspath(text)
     elif _PLAIN_REPOSITORY.fullmatch(text):
         text = f"git+{text}"
-    return parse_wish(text)
+    return parse_requirement(text)
 
 
-def name_of(wish: Wish, client: IndexClient) -> str | None:
-    return wish.name or (describe_source(wish.location, client).name if wish.location else None)
+def name_of(req: InstallRequirement, client: IndexClient) -> str | None:
+    return req.name or (describe_source(req.location, client).name if req.location else None)
 
 
 def _deliver(wheel: Path, folder: Path) -> None:
@@ -51,7 +51,9 @@ def _deliver(wheel: Path, folder: Path) -> None:
         ) from error
 
 
-def build_into(folder: Path, wish: Wish, env: Environment, target: Target, client: IndexClient) -> Built:
+def build_into(
+    folder: Path, req: InstallRequirement, env: Environment, target: Target, client: IndexClient
+) -> Built:
     """Build, and copy the wheel into `folder`."""
     if target.python[:2] != env.python[:2]:
         raise InputError(
@@ -63,18 +65,16 @@ def build_into(folder: Path, wish: Wish, env: Environment, target: Target, clien
         raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
     from gpuenv.resolver.restrictions import allowed
 
-    torch, constraints = find_torch(env), client.sources.restrictions.constraints
-    if wish.location:
-        package = Package(
-            name_of(wish, client) or "", "", "build", location=wish.location, hashes=wish.hashes
-        )
+    torch, constraints = find_torch(env), client.settings.restrictions.constraints
+    if req.location:
+        package = Package(name_of(req, client) or "", "", "build", location=req.location, hashes=req.hashes)
     else:
         from gpuenv.resolver.sources import source_package
 
-        limits = (limit.specifier for limit in constraints if limit.name == wish.name and not limit.marker)
-        specifier = ",".join(filter(None, [wish.specifier, *limits]))
-        package = source_package(wish._replace(specifier=specifier), torch.version, client)
-    request = Request((wish,), constraints)
+        limits = (limit.specifier for limit in constraints if limit.name == req.name and not limit.marker)
+        specifier = ",".join(filter(None, [req.specifier, *limits]))
+        package = source_package(req._replace(specifier=specifier), torch.version, client)
+    request = Request((req,), constraints)
     (package,) = allowed([replace(package, requested=True)], target.on(target.platforms[0]), client, request)
     stated = (machine.driver for machine in target.machines if "driver" not in machine.assumed)
     for driver in stated:

@@ -104,7 +104,7 @@ def refresh(client: IndexClient) -> Refreshed:
     """Ask for every cached page again. Where all answer, forget the other facts that can change."""
     from gpuenv.index.page_cache import PAGES, cached_page
 
-    if client.sources.offline:
+    if client.settings.offline:
         raise InputError("the cache cannot be refreshed offline", hints=["turn `offline` off"])
     entries = _matching(cache.cache_dir() / PAGES, _INDEX_FILE)
     urls = sorted({page.url for path in entries if (page := cached_page(cache.read_entry(path)))})

@@ -14,16 +14,16 @@ from gpuenv.base.text import listing
 from gpuenv.cli.output import ConsoleReporter, print_error, say
 from gpuenv.data.tables import DATA_DIR
 from gpuenv.data.torch_tables import PAIRS
-from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
 from gpuenv.index.torch_index import TorchIndex
+from gpuenv.model.builds import FAMILY
 from gpuenv.refresh.companions import refresh_companions
-from gpuenv.refresh.job import Job
+from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.kernels import refresh_kernels
 from gpuenv.refresh.pypi import refresh_pypi
 from gpuenv.refresh.tables import COLUMNS
 from gpuenv.refresh.torch_index import refresh_torch_index
-from gpuenv.settings.model import TORCH_INDEX, Sources
+from gpuenv.settings.model import TORCH_INDEX, IndexSettings
 
 
 def _requirement(text: str) -> Requirement:
@@ -47,7 +47,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("releases", nargs="*", type=_release, metavar="RELEASE", help="such as 'torch>=2.15'; default: all")
-    add("--index-url", default=Sources().index_url, metavar="URL", help="PyPI, or a faithful mirror of it")
+    add(
+        "--index-url",
+        default=IndexSettings().index_url,
+        metavar="URL",
+        help="PyPI, or a faithful mirror of it",
+    )
     torch_index = os.environ.get("GPUENV_TORCH_INDEX") or TORCH_INDEX
     add("--torch-index", default=torch_index, metavar="URL|none", help="the root that holds cu126/ and so on")
     add("--folder", type=Path, default=DATA_DIR, metavar="DIR", help="the tables; default: gpuenv's own")
@@ -58,17 +63,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _refresh(options: argparse.Namespace) -> Job:
+def _refresh(options: argparse.Namespace) -> RefreshJob:
     if missing := [table for table in (*COLUMNS, PAIRS) if not (options.folder / table).is_file()]:
         raise InputError(
             f"{options.folder} has no {missing[0]}", hints=["`--folder` takes a copy of index_cache"]
         )
     root = None if options.torch_index.lower() == "none" else options.torch_index.rstrip("/")
     reporter = ConsoleReporter(quiet=False, verbose=False)
-    client = IndexClient(Sources(index_url=options.index_url, torch_index=root), reporter, fresh=True)
+    client = IndexClient(IndexSettings(index_url=options.index_url, torch_index=root), reporter, fresh=True)
     index = TorchIndex(client, root, quick=False) if root else None
     releases = options.releases or list(map(Requirement, FAMILY))
-    job = Job(client, options.folder, releases, options.reread, options.prune)
+    job = RefreshJob(client, options.folder, releases, options.reread, options.prune)
     refresh_pypi(job)
     if index:
         refresh_torch_index(job, index)
@@ -76,7 +81,7 @@ def _refresh(options: argparse.Namespace) -> Job:
         refresh_kernels(job, index, everything=options.measure)
     if options.companions is not None:
         refresh_companions(job, options.companions)
-    job.unchecked += client.doubts
+    job.unchecked += client.degraded_fetches
     return job
 
 

@@ -16,7 +16,7 @@ from gpuenv.data.torch_tables import platform_tag_of, platforms_of
 from gpuenv.index.remote_wheels import open_wheel
 from gpuenv.model.links import DistFile
 from gpuenv.model.target import Platform
-from gpuenv.refresh.job import Job
+from gpuenv.refresh.job import RefreshJob
 
 
 def _releases(files: Sequence[DistFile], platform: Platform) -> dict[DistFile, Version]:
@@ -34,7 +34,7 @@ def _wanted(listed: list[DistFile], measured: list[DistFile], versions: Specifie
             yield from (file for file, version in releases.items() if version in admitted)
 
 
-def _refresh_project(job: Job, shipped: MeasuredWheels, name: str, versions: SpecifierSet) -> None:
+def _refresh_project(job: RefreshJob, shipped: MeasuredWheels, name: str, versions: SpecifierSet) -> None:
     client = job.client
     listed = client.project(name)
     if not any(file.is_wheel for file in listed):
@@ -59,7 +59,7 @@ def _refresh_project(job: Job, shipped: MeasuredWheels, name: str, versions: Spe
     job.count(added, f"{name} wheels measured")
 
 
-def refresh_companions(job: Job, projects: Sequence[Requirement]) -> None:
+def refresh_companions(job: RefreshJob, projects: Sequence[Requirement]) -> None:
     """Without `projects`, those that have been measured before."""
     folder = job.folder / MEASURED_DIR.name
     shipped = MeasuredWheels(folder)

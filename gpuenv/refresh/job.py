@@ -18,7 +18,7 @@ _IGNORED = ("-cp27-", "-cp35-", "torch-1.7.0-cp36-cp36m-win", "torch-1.7.0-cp37-
 
 
 @dataclass
-class Job:
+class RefreshJob:
     client: IndexClient
     folder: Path
     releases: Sequence[Requirement]
@@ -34,7 +34,7 @@ class Job:
     @property
     def prunes(self) -> bool:
         """A page that was refused does not show that its files are gone."""
-        return self.prune and not self.client.doubts
+        return self.prune and not self.client.degraded_fetches
 
     def tables(self) -> Tables:
         return Tables(self.folder)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries.units import BULK_UNITS, widest
 from gpuenv.compat import Arch, CudaVersion, GpuCode, Runs, judge
-from gpuenv.data.roles import Need, listed_role
+from gpuenv.data.roles import Necessity, listed_role
 from gpuenv.data.torch_tables import KERNELS, Tables, platform_tag_of, platforms_of
 from gpuenv.index.remote_wheels import WheelReader
 from gpuenv.index.torch_index import TorchIndex, with_variants
@@ -16,7 +16,7 @@ from gpuenv.model.binaries import Library
 from gpuenv.model.links import DistFile
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import public_version
-from gpuenv.refresh.job import Job
+from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import write_table
 from gpuenv.refresh.torch_index import OLDEST
 
@@ -46,12 +46,14 @@ def _cuda_build(label: str, variant: str | None, filename: str) -> CudaBuild | N
 
 
 def _known_builds(tables: Tables) -> set[CudaBuild]:
-    on_pypi = (_cuda_build(w.version, w.variant, w.filename) for w in tables.pypi_wheels("torch"))
+    from_user_index = (_cuda_build(w.version, w.variant, w.filename) for w in tables.pypi_wheels("torch"))
     on_index = (_cuda_build(w.label, w.folder, w.filename) for w in tables.index_wheels("torch"))
-    return set(filter(None, (*on_pypi, *on_index)))
+    return set(filter(None, (*from_user_index, *on_index)))
 
 
-def _reachable(job: Job, tables: Tables, index: TorchIndex | None) -> dict[CudaBuild, tuple[DistFile, str]]:
+def _reachable(
+    job: RefreshJob, tables: Tables, index: TorchIndex | None
+) -> dict[CudaBuild, tuple[DistFile, str]]:
     """One file of each build, and where it is. PyPI's is taken where there is one."""
     variants = {wheel.filename: wheel.variant for wheel in tables.pypi_wheels("torch")}
     listed: list[tuple[DistFile, str | None, str]] = []
@@ -91,7 +93,7 @@ def _cells(libraries: list[Library]) -> dict[str, str] | None:
     for library in libraries:
         if library.kernels:
             role = listed_role(library.path)
-            if role and role.need is Need.SIDE:
+            if role and role.need is Necessity.SIDE:
                 side[library.filename] = _bulk(library)
             else:
                 required.append(_bulk(library))
@@ -108,7 +110,7 @@ def _cells(libraries: list[Library]) -> dict[str, str] | None:
     return {"sass": _spelled(sass), "ptx": _spelled(ptx), "partial": "; ".join(partial)}
 
 
-def refresh_kernels(job: Job, index: TorchIndex | None, *, everything: bool) -> None:
+def refresh_kernels(job: RefreshJob, index: TorchIndex | None, *, everything: bool) -> None:
     """Measure the builds that no row describes; with `everything`, all that are not measured yet."""
     tables, reader = job.tables(), WheelReader(job.client)
     rows = {(row["torch"], row["variant"], row["platform"]): row for row in tables.rows(KERNELS)}

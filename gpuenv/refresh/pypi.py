@@ -10,19 +10,19 @@ from packaging.version import Version
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.base.tasks import Once
 from gpuenv.data.torch_tables import ANY, DIGEST_LENGTH, PypiWheel, platform_tag_of, platforms_of
-from gpuenv.index.builds import FAMILY
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.declared import torch_requirement
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import fits_any_variant, read_variant
-from gpuenv.refresh.job import Job
+from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import WheelName, write_pypi
 
 READERS = 8
 
 
 class _Refresh:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: RefreshJob) -> None:
         tables = job.tables()
         self.job = job
         self._once = Once()
@@ -116,7 +116,7 @@ class _Refresh:
         return str(number)
 
 
-def refresh_pypi(job: Job) -> None:
+def refresh_pypi(job: RefreshJob) -> None:
     refresh = _Refresh(job)
     for name in filter(job.covers, FAMILY):
         job.client.reporter.status(f"Reading {name} on PyPI")

@@ -11,14 +11,14 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.data.torch_tables import ROOT, IndexWheel
 from gpuenv.index.torch_index import TorchIndex, with_variants
 from gpuenv.model.variants import public_version
-from gpuenv.refresh.job import Job
+from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import write_index
 from gpuenv.settings.model import TORCH_INDEX
 
 OLDEST = {"torch": Version("1.7"), "torchvision": Version("0.8"), "torchaudio": Version("0.7")}
 
 
-def _listed(job: Job, index: TorchIndex, name: str) -> dict[tuple[str, str], IndexWheel]:
+def _listed(job: RefreshJob, index: TorchIndex, name: str) -> dict[tuple[str, str], IndexWheel]:
     entries = with_variants(index.files(name))
     if not entries:
         raise NetworkError("the index lists no files")
@@ -34,7 +34,7 @@ def _listed(job: Job, index: TorchIndex, name: str) -> dict[tuple[str, str], Ind
     }
 
 
-def refresh_torch_index(job: Job, index: TorchIndex) -> None:
+def refresh_torch_index(job: RefreshJob, index: TorchIndex) -> None:
     tables = job.tables()
     wheels = {(wheel.folder, wheel.filename): wheel for name in OLDEST for wheel in tables.index_wheels(name)}
     for name in filter(job.covers, OLDEST):

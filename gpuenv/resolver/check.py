@@ -10,10 +10,10 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Runs
 from gpuenv.data.known_issues import Effect, Issue, has_issues, judge
-from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
 from gpuenv.model.binaries import Verdict
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import GpuVerdict, Package, Problem
@@ -22,14 +22,14 @@ from gpuenv.model.target import Device, Machine, Target
 from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.framework import cuda_of
-from gpuenv.resolver.candidates.verdicts import doubt, measured_verdicts
+from gpuenv.resolver.candidates.verdicts import measured_verdicts, verdict_warning
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.completeness import lock_problems
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
-from gpuenv.resolver.model import Aspect, Misfit, Need, Query, Release, describe
+from gpuenv.resolver.model import Aspect, Constraint, Query, Rejection, Release, describe
 from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import issues_of
 from gpuenv.settings.model import TORCH_INDEX
 
@@ -64,17 +64,17 @@ def check_packages(
 
     `whole` says that they are a lock's, and so must include all that they require.
     """
-    return _Check(Chooser(Context(client), target), packages, mends).run(whole)
+    return _Check(Policy(Context(client), target), packages, mends).run(whole)
 
 
 class _Check:
-    def __init__(self, chooser: Chooser, packages: Sequence[Package], mends: bool) -> None:
+    def __init__(self, policy: Policy, packages: Sequence[Package], mends: bool) -> None:
         self.mends = mends
-        self.chooser = chooser
-        self.context = chooser.context
-        self.family = chooser.family
-        self.host = chooser.family.host
-        self.target = chooser.target
+        self.policy = policy
+        self.context = policy.context
+        self.family = policy.family
+        self.target_python = policy.family.target_python
+        self.target = policy.target
         self.packages = {package.name: package for package in packages if package.source != "bundled"}
         self.versions = {name: package.version for name, package in self.packages.items()}
         self.problems: list[Problem] = []
@@ -99,7 +99,7 @@ class _Check:
                 elif has_issues(package.name, package.version):
                     self._on_import(package)
             except NetworkError as error:
-                if not self.context.client.sources.offline:
+                if not self.context.client.settings.offline:
                     raise
                 self._unknown(package, error.message)
         if whole and not self.problems:
@@ -116,7 +116,9 @@ class _Check:
 
     def _requirements(self) -> None:
         packages = list(self.packages.values())
-        problems, unread = lock_problems(packages, self.host, self.context.client, self._requires_dist)
+        problems, unread = lock_problems(
+            packages, self.target_python, self.context.client, self._requires_dist
+        )
         self.problems += problems
         if unread:
             others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
@@ -127,15 +129,15 @@ class _Check:
         client, location = self.context.client, package.location
         if package.source == "build" or (location and location.kind != "wheel"):
             return ()
-        is_off = bool(location and location.url.startswith(TORCH_INDEX)) and not client.sources.torch_index
+        is_off = bool(location and location.url.startswith(TORCH_INDEX)) and not client.settings.torch_index
         if build := self.builds.get(package.name):
             return self.family.catalog.metadata(
                 build._replace(listed=False) if is_off else build
             ).requires_dist
-        if is_off and not client.sources.offline:
+        if is_off and not client.settings.offline:
             raise NetworkError(f"{package.name} is on PyTorch's index, which is turned off")
         files = self._nearby(package, [file_at(location, package.name)]) if location else self._files(package)
-        ranked = [(rank, file) for file in files if (rank := self.host.rank(file)) is not None]
+        ranked = [(rank, file) for file in files if (rank := self.target_python.rank(file)) is not None]
         if not files:
             raise NetworkError(f"no index in use has {package.name} {package.version}")
         return client.metadata(min(ranked, key=lambda pair: pair[0])[1]).requires_dist if ranked else ()
@@ -150,10 +152,10 @@ class _Check:
     def _on_import(self, package: Package) -> None:
         try:
             for file in [file for file in self._files(package) if file.is_wheel][:1]:
-                for issue in issues_of(self.context, self.host, package.name, file, self.versions):
+                for issue in issues_of(self.context, self.target_python, package.name, file, self.versions):
                     self._issue(issue, None)
         except NetworkError as error:
-            if not self.context.client.sources.offline:
+            if not self.context.client.settings.offline:
                 raise
             self.warnings.append(f"the known issues of {package.name} were not checked: {error.message}")
 
@@ -181,7 +183,7 @@ class _Check:
             return
         if self.family.follows(build, torch):
             return
-        right = self.family.follower(build.name, [Need(build.name)], torch, Query(()))
+        right = self.family.follower(build.name, [Constraint(build.name)], torch, Query(()))
         fix = f"pin `{right.name}=={right.label}`" if right else _LOCK_AGAIN
         wanted = self.family.catalog.torch_specifier(build)
         if wanted.contains(torch.version, prereleases=True):
@@ -192,28 +194,30 @@ class _Check:
             self.problems.append(Problem("torch-mismatch", build.name, message, fix))
 
     def _companion(self, package: Package, torch: Build | None) -> None:
-        companion, fitter = self.context.companions.find(package.name), self.chooser.fitter
+        companion, companions = self.context.companions.find(package.name), self.policy.companions
         assert companion
         location = package.location
         given = location if location and location.kind != "wheel" and location.url != companion.git else None
         release = Release(companion, public_version(package.version), given)
-        misfit = fitter.rule_against(release) or (torch and fitter.rule_against_pair(release, torch))
-        if misfit:
-            return self._misfit(package, misfit)
+        rejection = companions.rule_against(release) or (
+            torch and companions.rule_against_pair(release, torch)
+        )
+        if rejection:
+            return self._reject(package, rejection)
         if package.source == "build" or (location and location.kind != "wheel"):
             if not package.in_stack:
                 self._unknown(package, "pip would compile it for whatever GPU the installing machine has")
             return None
         files = [file_at(location, package.name)] if location else self._files(package)
         wheel = next(
-            (file for file in self._nearby(package, files) if self.host.rank(file) is not None), None
+            (file for file in self._nearby(package, files) if self.target_python.rank(file) is not None), None
         )
         if wheel is None:
             if any(not file.is_wheel for file in files):
                 return self._unknown(package, "it has no wheel here, so it is compiled where it is installed")
             if not files and "+" in package.version:
                 return self._unknown(package, "its wheel is on an index that was not read")
-            return self._misfit(package, self._not_installable(package, files))
+            return self._reject(package, self._not_installable(package, files))
         if companion.unrelated_on_pypi and not location and release.version not in companion.tagged_versions:
             self.warnings.append(
                 f"`{package.name}` on PyPI is {companion.unrelated_on_pypi}, not the CUDA extension"
@@ -226,9 +230,9 @@ class _Check:
         companion, location = release.companion, package.location
         if torch:
             offer = Offer(wheel, location and "the lock", made_for_torch=bool(location and package.in_stack))
-            result = self.chooser.fitter.tie_wheel(release, offer, torch)
-            if isinstance(result, Misfit):
-                return self._misfit(package, result)
+            result = self.policy.companions.tie_wheel(release, offer, torch)
+            if isinstance(result, Rejection):
+                return self._reject(package, result)
             self.warnings += [*result.warnings, *filter(None, result.compromises.values())]
         if self.target.devices:
             verdicts, _ = measured_verdicts(
@@ -242,11 +246,11 @@ class _Check:
     def _nearby(self, package: Package, files: list[DistFile]) -> list[DistFile]:
         """Offline, a wheelhouse's copy stands for the file at the lock's URL."""
         client = self.context.client
-        if not (package.location and client.sources.offline):
+        if not (package.location and client.settings.offline):
             return files
         links = (
             client.page(link, package.name) or []
-            for link in client.sources.find_links
+            for link in client.settings.find_links
             if link.startswith(("file:", "/"))
         )
         return [copy for page in links for copy in page if copy.filename == files[0].filename] or files
@@ -265,10 +269,10 @@ class _Check:
         location = package.location
         builds = [self._build_at(package, location)] if location else self._listed_builds(package)
         for build in builds:
-            if self.host.rank(build.file) is not None:
+            if self.target_python.rank(build.file) is not None:
                 self.builds[package.name] = build._replace(variant=self.family.catalog.variant_of(build))
                 return self.builds[package.name]
-        self._misfit(package, self._not_installable(package, [build.file for build in builds]))
+        self._reject(package, self._not_installable(package, [build.file for build in builds]))
         return None
 
     def _build_at(self, package: Package, location: Location) -> Build:
@@ -278,34 +282,41 @@ class _Check:
         named = variant_in_label(file.version) or (folder if is_variant(folder) else "")
         variant = None if fits_any_variant(package.name, version) else named
         readable = self._nearby(package, [file])[0]
-        return Build(package.name, version, file.version, variant, readable, on_pypi=False, listed=True)
+        return Build(
+            package.name, version, file.version, variant, readable, from_user_index=False, listed=True
+        )
 
     def _listed_builds(self, package: Package) -> list[Build]:
         name, label = package.name, package.version
         version, variant = public_version(label), variant_in_label(label)
         same = self.family.catalog.releases(name).get(version, []) if version else []
-        pinned = [b for b in same if ("+" in label or b.on_pypi) and _is_the_pinned_file(package, b.file)]
+        pinned = [
+            b for b in same if ("+" in label or b.from_user_index) and _is_the_pinned_file(package, b.file)
+        ]
         if pinned or not variant:
             return pinned
-        of_variant = [build for build in same if build.variant == variant and not build.on_pypi]
-        if of_variant or self.context.client.sources.torch_index is not None or not version:
+        of_variant = [build for build in same if build.variant == variant and not build.from_user_index]
+        if of_variant or self.context.client.settings.torch_index is not None or not version:
             return of_variant
         # The index is turned off, but the tag says which build is meant.
         file = DistFile(f"{name}-{label}-py3-none-any.whl", label, label)
-        return [Build(name, version, label, variant, file, on_pypi=False, listed=False)]
+        return [Build(name, version, label, variant, file, from_user_index=False, listed=False)]
 
-    def _not_installable(self, package: Package, files: list[DistFile]) -> Misfit:
-        label, host = f"{package.name} {package.version}", self.host
-        if needed := next(filter(None, map(host.glibc_needed, files)), None):
-            owners = [machine for machine in self.target.machines if machine.glibc == host.glibc]
-            have = f"{host.glibc_text} as in {describe_group(owners)}"
-            return Misfit("glibc", f"{label} needs glibc {needed}, not {have}")
+    def _not_installable(self, package: Package, files: list[DistFile]) -> Rejection:
+        label, target_python = f"{package.name} {package.version}", self.target_python
+        if needed := next(filter(None, map(target_python.glibc_needed, files)), None):
+            owners = [machine for machine in self.target.machines if machine.glibc == target_python.glibc]
+            have = f"{target_python.glibc_text} as in {describe_group(owners)}"
+            return Rejection("glibc", f"{label} needs glibc {needed}, not {have}")
         if files:
-            return Misfit("python", f"{label} has no wheel for Python {host.python} on {host.platform}")
-        return Misfit("source", f"{label} has no wheel for {host.platform} on the indexes in use")
+            return Rejection(
+                "python",
+                f"{label} has no wheel for {target_python}",
+            )
+        return Rejection("source", f"{label} has no wheel for {target_python.platform} on the indexes in use")
 
-    def _misfit(self, package: Package, misfit: Misfit) -> None:
-        self.problems.append(Problem(_CODES[misfit.aspect], package.name, misfit.reason, _LOCK_AGAIN))
+    def _reject(self, package: Package, rejection: Rejection) -> None:
+        self.problems.append(Problem(_CODES[rejection.aspect], package.name, rejection.reason, _LOCK_AGAIN))
         self.runs.append(dict.fromkeys(self.target.devices, Runs.NO))
 
     def _unknown(self, package: Package, reason: str) -> None:
@@ -321,7 +332,7 @@ class _Check:
                 kind = code or ("driver-too-old" if verdict.driver_at_fault else "no-kernel")
                 message = f"{label} does not run on {device.gpu} in {describe_group(self._owners(device))}"
                 self.problems.append(Problem(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN))
-            elif warning := doubt(label, device, verdict):
+            elif warning := verdict_warning(label, device, verdict):
                 self.warnings.append(warning)
 
     def _owners(self, device: Device) -> list[Machine]:

@@ -13,85 +13,88 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import redact
 from gpuenv.data.companions import Companion
-from gpuenv.index.catalog import FAMILY
-from gpuenv.model.request import Location, Request, Wish
+from gpuenv.model.builds import FAMILY
+from gpuenv.model.request import InstallRequirement, Location, Request
+from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import is_variant, public_version, variant_in_label
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.runtime import is_runtime_package
-from gpuenv.resolver.context import Context, Host, split_local
-from gpuenv.resolver.model import Need, Query
+from gpuenv.resolver.context import Context, split_local
+from gpuenv.resolver.model import Constraint, Query
 
 
 @dataclass(frozen=True)
-class Demand:
+class Classified:
     """A request as it applies to one platform and Python."""
 
     query: Query
-    ordinary: tuple[Wish, ...]
-    constraints: tuple[Wish, ...]
-    runtime: Mapping[Wish, bool]
+    ordinary: tuple[InstallRequirement, ...]
+    ordinary_constraints: tuple[InstallRequirement, ...]
+    runtime: Mapping[InstallRequirement, bool]
     """A file's pins of CUDA libraries and triton, which describe its author's torch; true if required."""
-    dropped_tags: tuple[Wish, ...]
+    dropped_tags: tuple[InstallRequirement, ...]
     """Wishes whose local tag describes the author's machine, and so binds nothing."""
-    hashed: Mapping[str, Wish]
+    hashed: Mapping[str, InstallRequirement]
     """By stack name: the wishes that list the files' hashes."""
 
 
-def read_demand(context: Context, host: Host, request: Request) -> Demand:
-    needs: list[Need] = []
-    ordinary: list[Wish] = []
-    constraints: list[Wish] = []
-    runtime: dict[Wish, bool] = {}
-    dropped_tags: list[Wish] = []
-    hashed: dict[str, Wish] = {}
+def classify(context: Context, target_python: TargetPython, request: Request) -> Classified:
+    constraints: list[Constraint] = []
+    ordinary: list[InstallRequirement] = []
+    ordinary_constraints: list[InstallRequirement] = []
+    runtime: dict[InstallRequirement, bool] = {}
+    dropped_tags: list[InstallRequirement] = []
+    hashed: dict[str, InstallRequirement] = {}
     specifiers: dict[str, SpecifierSet] = {}
-    context.companions.wake({wish.name for wish in request.requirements if wish.name})
-    wishes = [(wish, True) for wish in request.requirements] + [(wish, False) for wish in request.constraints]
-    for written, required in wishes:
-        if not applies(written, host):
+    context.companions.wake({req.name for req in request.requirements if req.name})
+    reqs = [(req, True) for req in request.requirements] + [(req, False) for req in request.constraints]
+    for written, required in reqs:
+        if not applies(written, target_python):
             continue
-        wish = identified(context, written)
-        name = wish.name and context.stack_name(wish.name)
+        req = identified(context, written)
+        name = req.name and context.stack_name(req.name)
         if name:
-            need = _need(context, name, wish, required)
-            if need.local and (wish.origin or name not in FAMILY):
-                dropped_tags.append(wish)
-                need = need._replace(local=None)
-            needs.append(need)
-            if wish.hashes:
-                hashed[name] = wish
-        elif wish.name and wish.origin and not wish.location and is_runtime_package(wish.name):
-            runtime[wish] = runtime.get(wish, False) or required
+            constraint = _constraint(context, name, req, required)
+            if constraint.local and (req.origin or name not in FAMILY):
+                dropped_tags.append(req)
+                constraint = constraint._replace(local=None)
+            constraints.append(constraint)
+            if req.hashes:
+                hashed[name] = req
+        elif req.name and req.origin and not req.location and is_runtime_package(req.name):
+            runtime[req] = runtime.get(req, False) or required
         else:
-            (ordinary if required else constraints).append(wish)
-            if wish.name and wish.specifier:
-                specifiers[wish.name] = specifiers.get(wish.name, SpecifierSet()) & wish.specifier
-    tagged = (need.local for need in needs if need.local and is_variant(need.local))
-    hinted = (
-        variant_in_tag(wish.specifier) for wish in sorted(dropped_tags, key=lambda w: w.name != "torch")
+            (ordinary if required else ordinary_constraints).append(req)
+            if req.name and req.specifier:
+                specifiers[req.name] = specifiers.get(req.name, SpecifierSet()) & req.specifier
+    tagged = (
+        constraint.local for constraint in constraints if constraint.local and is_variant(constraint.local)
     )
+    hinted = (variant_in_tag(req.specifier) for req in sorted(dropped_tags, key=lambda w: w.name != "torch"))
     query = Query(
-        needs=tuple(needs),
+        constraints=tuple(constraints),
         ordinary=specifiers,
         variant=request.variant or next(tagged, None),
         file_variant=next(filter(None, hinted), request.file_variant),
         preferred=request.preferred,
         preferred_variant=request.preferred_variant,
         until=request.exclude_newer and request.exclude_newer.date(),
-        pre=request.pre or context.client.sources.channel != "stable",
+        pre=request.pre or context.client.settings.channel != "stable",
         strict=request.strict,
         faultless=request.faultless,
         mends=request.mends,
     )
-    return Demand(query, tuple(ordinary), tuple(constraints), runtime, tuple(dropped_tags), hashed)
+    return Classified(
+        query, tuple(ordinary), tuple(ordinary_constraints), runtime, tuple(dropped_tags), hashed
+    )
 
 
-def applies(wish: Wish, host: Host) -> bool:
+def applies(req: InstallRequirement, target_python: TargetPython) -> bool:
     try:
-        return not wish.marker or Marker(wish.marker).evaluate({**host.markers, "extra": ""})
+        return not req.marker or Marker(req.marker).evaluate({**target_python.markers, "extra": ""})
     except UndefinedComparison as error:
         raise InputError(
-            f"{wish.origin or wish}: the marker `{wish.marker}` compares what cannot be compared",
+            f"{req.origin or req}: the marker `{req.marker}` compares what cannot be compared",
             hints=['write it like `python_version >= "3.9"`'],
         ) from error
 
@@ -102,15 +105,23 @@ def variant_in_tag(specifier: str) -> str | None:
     return variant_in_label(specifier) or (found[1] if found else None)
 
 
-def _need(context: Context, name: str, wish: Wish, required: bool) -> Need:
-    specifier, local = split_local(SpecifierSet(wish.specifier))
+def _constraint(context: Context, name: str, req: InstallRequirement, required: bool) -> Constraint:
+    specifier, local = split_local(SpecifierSet(req.specifier))
     companion = context.companions.find(name)
-    liked = wish.name if companion and companion.distributions and wish.name != name else None
-    if wish.location and name not in FAMILY:
-        version = _version_at(context, companion, wish.location)
+    preferred_name = req.name if companion and companion.distributions and req.name != name else None
+    if req.location and name not in FAMILY:
+        version = _version_at(context, companion, req.location)
         specifier, local = SpecifierSet(f"=={version}" if version else ""), None
-    extras = frozenset(wish.extras)
-    return Need(name, specifier, local, location=wish.location, extras=extras, required=required, liked=liked)
+    extras = frozenset(req.extras)
+    return Constraint(
+        name,
+        specifier,
+        local,
+        location=req.location,
+        extras=extras,
+        required=required,
+        preferred_name=preferred_name,
+    )
 
 
 def _version_at(context: Context, companion: Companion | None, location: Location) -> object | None:
@@ -128,22 +139,22 @@ def _version_at(context: Context, companion: Companion | None, location: Locatio
     return public_version(context.source_info(location).version or "")
 
 
-def identified(context: Context, wish: Wish) -> Wish:
+def identified(context: Context, req: InstallRequirement) -> InstallRequirement:
     """A direct wish with its project's name. One that is compiled against torch joins the companions."""
-    location = wish.location
-    if location is None or (wish.name and context.stack_name(wish.name)):
-        return wish
+    location = req.location
+    if location is None or (req.name and context.stack_name(req.name)):
+        return req
     if location.kind == "wheel":
         file = file_at(location, "it")
         name = canonicalize_name(file.filename.partition("-")[0])
         native = not context.stack_name(name) and not file.filename.endswith("-none-any.whl")
         if native and context.reader.linkage(file).torch_abi:
             adopt(context, name)
-        return wish._replace(name=name)
+        return req._replace(name=name)
     if location.kind == "git" and (companion := context.companions.find_by_repository(location.url)):
-        return wish._replace(name=companion.name)
+        return req._replace(name=companion.name)
     info = context.source_info(location)
-    stated = wish.name or (info.name and canonicalize_name(info.name))
+    stated = req.name or (info.name and canonicalize_name(info.name))
     if info.compiles_against_torch:
         if not stated:
             raise InputError(
@@ -151,7 +162,7 @@ def identified(context: Context, wish: Wish) -> Wish:
                 hints=[f"write it as `NAME @ {redact(location.url)}`"],
             )
         adopt(context, stated)
-    return wish._replace(name=stated or None)
+    return req._replace(name=stated or None)
 
 
 def adopt(context: Context, name: str, *, sdist: bool = False, needs_torch: bool = True) -> None:

@@ -12,7 +12,7 @@ from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.index.client import IndexClient
 from gpuenv.model.dependencies import Unmet, reachable, unmet
 from gpuenv.model.plan import Package, Problem
-from gpuenv.resolver.context import Host
+from gpuenv.model.target_python import TargetPython
 
 _LOCK_AGAIN = "run the command in the lock's header again"
 
@@ -33,13 +33,18 @@ def insist_on_complete(packages: Iterable[Package], requires: Mapping[str, Itera
 
 
 def lock_problems(
-    packages: Sequence[Package], host: Host, client: IndexClient, read: Callable[[Package], Sequence[str]]
+    packages: Sequence[Package],
+    target_python: TargetPython,
+    client: IndexClient,
+    read: Callable[[Package], Sequence[str]],
 ) -> tuple[list[Problem], list[str]]:
     """Return a lock's unmet requirements, and the packages whose `Requires-Dist` could not be `read`.
 
     A lock that passes is remembered, since its files cannot change.
     """
-    key = json.dumps([host.markers, [(p.name, p.version, p.extras, p.hashes, p.location) for p in packages]])
+    key = json.dumps(
+        [target_python.markers, [(p.name, p.version, p.extras, p.hashes, p.location) for p in packages]]
+    )
     if cache.load("complete-locks", key):
         return [], []
     lines: dict[str, Sequence[str]] = {}
@@ -53,7 +58,7 @@ def lock_problems(
     versions = {package.name: package.version for package in packages}
     edges = reachable(
         {package.name: package.extras for package in packages},
-        lambda name, extras: host.applicable(name, lines.get(name, ()), extras),
+        lambda name, extras: target_python.applicable(name, lines.get(name, ()), extras),
     )
     problems = [
         Problem(

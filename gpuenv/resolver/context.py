@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 from collections.abc import Iterable
-from functools import cache, cached_property
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
@@ -15,23 +14,21 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import GpuenvError
 from gpuenv.data.companions import load_companions
-from gpuenv.index.catalog import FAMILY, Catalog
+from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import CompanionFiles
-from gpuenv.model.dependencies import expand
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.links import DistFile
 from gpuenv.model.releases import Releases
 from gpuenv.model.request import Location
-from gpuenv.model.tags import marker_environment, wheel_tag_ranks
 from gpuenv.model.target import Platform, PythonVersion, Target
-from gpuenv.resolver.model import Need
+from gpuenv.resolver.model import Constraint
 
 if TYPE_CHECKING:
     from gpuenv.binaries.records import MeasuredWheels
     from gpuenv.index.remote_wheels import WheelReader
     from gpuenv.sources.fetch import SourceInfo
 
-NEWEST_GLIBC = (2, 60)
 LARGE_WHEEL_BYTES = 150 * 2**20
 MOST_LARGE_READS = 3
 
@@ -49,7 +46,7 @@ class Context:
         self._large_reads: dict[str, set[str]] = {}
         self._catalogs: dict[Platform, Catalog] = {}
         self._files: dict[tuple[Platform, PythonVersion], CompanionFiles] = {}
-        self._sources: dict[Location, SourceInfo] = {}
+        self._settings: dict[Location, SourceInfo] = {}
 
     @cached_property
     def reader(self) -> WheelReader:
@@ -100,9 +97,9 @@ class Context:
     def source_info(self, location: Location) -> SourceInfo:
         from gpuenv.sources.fetch import describe_source
 
-        if location not in self._sources:
-            self._sources[location] = describe_source(location, self.client)
-        return self._sources[location]
+        if location not in self._settings:
+            self._settings[location] = describe_source(location, self.client)
+        return self._settings[location]
 
     def stack_name(self, distribution: str) -> str | None:
         """The name under which a distribution belongs to the GPU stack; None for an ordinary one."""
@@ -112,73 +109,24 @@ class Context:
         companion = self.companions.find(name)
         return companion.name if companion else None
 
-    def needs_in(self, requirements: Iterable[Requirement], by: str) -> list[Need]:
+    def constraints_in(self, requirements: Iterable[Requirement], by: str) -> list[Constraint]:
         """The needs on the GPU stack among a package's dependencies."""
-        needs = []
+        constraints = []
         for requirement in requirements:
             if name := self.stack_name(requirement.name):
                 specifier, local = split_local(requirement.specifier)
                 location = None
                 if requirement.url:
-                    from gpuenv.formats.read.inputs import parse_wish
+                    from gpuenv.model.requirements import parse_requirement
 
-                    location = parse_wish(f"{requirement.name} @ {requirement.url}").location
+                    location = parse_requirement(f"{requirement.name} @ {requirement.url}").location
                 distribution = canonicalize_name(requirement.name)
-                needs.append(
-                    Need(name, specifier, local, distribution, location, frozenset(requirement.extras), by)
+                constraints.append(
+                    Constraint(
+                        name, specifier, local, distribution, location, frozenset(requirement.extras), by
+                    )
                 )
-        return needs
-
-
-class Host:
-    """Which files and dependencies apply to a target's Python, platform and glibc."""
-
-    def __init__(self, target: Target) -> None:
-        self.python = target.python
-        self.platform = target.platform
-        self.glibc = target.glibc
-        self.glibc_text = ".".join(map(str, self.glibc or ()))
-        self._ranks = wheel_tag_ranks(self.python, self.platform, self.glibc)
-        self.markers = marker_environment(self.python, self.platform)
-        self._known: dict[str, int | None] = {}
-        self._applicable: dict[tuple[str, tuple[str, ...], frozenset[str]], tuple[Requirement, ...]] = {}
-
-    def rank(self, file: DistFile) -> int | None:
-        """Lower is better; None where the wheel cannot be installed."""
-        tags = "-".join(file.filename.rsplit("-", 3)[1:])
-        if tags not in self._known:
-            self._known[tags] = file.rank(self._ranks)
-        return self._known[tags] if self.has_python(file.requires_python) else None
-
-    def glibc_needed(self, file: DistFile) -> str | None:
-        """The wheel's glibc, if only that keeps it from being installed."""
-        if not self.platform.is_linux or self.rank(file) is not None:
-            return None
-        newest = wheel_tag_ranks(self.python, self.platform, NEWEST_GLIBC)
-        if file.rank(newest) is None or not self.has_python(file.requires_python):
-            return None
-        minors = [int(minor) for minor in re.findall(r"manylinux_2_(\d+)", file.filename)]
-        return f"2.{min(minors, default=17)}"
-
-    def has_python(self, requires_python: str | None) -> bool:
-        return not requires_python or _python_fits(requires_python, self.python.full)
-
-    def applicable(
-        self, name: str, lines: Iterable[str], extras: Iterable[str] = ()
-    ) -> tuple[Requirement, ...]:
-        """Return what the package `name`, whose `Requires-Dist` are `lines`, requires here."""
-        key = name, tuple(lines), frozenset(extras)
-        if key not in self._applicable:
-            self._applicable[key] = expand(*key, self.markers)
-        return self._applicable[key]
-
-
-@cache
-def _python_fits(requires_python: str, python: str) -> bool:
-    try:
-        return SpecifierSet(requires_python).contains(python, prereleases=True)
-    except InvalidSpecifier:
-        return True
+        return constraints
 
 
 def split_local(specifier: SpecifierSet) -> tuple[SpecifierSet, str | None]:

@@ -20,7 +20,7 @@ from gpuenv.resolver.context import Context
 from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
 from gpuenv.resolver.model import Relaxed
 from gpuenv.resolver.plan import make_plan
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.restrictions import check_request, restricted
 
 
@@ -35,27 +35,27 @@ class Resolution:
 
     def plan(self, target: Target, torch: Version | None = None) -> Plan:
         """`torch` is the version to keep to, if it fits."""
-        choosers = [Chooser(self.context, target.on(platform)) for platform in target.platforms]
-        for chooser in choosers:
-            check_request(self.context, chooser.family.host, self.request)
+        policies = [Policy(self.context, target.on(platform)) for platform in target.platforms]
+        for policy in policies:
+            check_request(self.context, policy.family.target_python, self.request)
         relaxed = Relaxed(self.request, [])
         try:
-            solutions, torch = self._solve(choosers, self.request, torch)
+            solutions, torch = self._solve(policies, self.request, torch)
         except Conflict as conflict:
-            relaxed = self._relaxed(choosers, _keeping_to(torch, self.request), conflict)
+            relaxed = self._relaxed(policies, _keeping_to(torch, self.request), conflict)
             try:
-                solutions, torch = self._solve(choosers, relaxed.request, torch)
+                solutions, torch = self._solve(policies, relaxed.request, torch)
             except Conflict as conflict:
-                raise self._refusal(choosers, relaxed.request, conflict) from None
+                raise self._refusal(policies, relaxed.request, conflict) from None
         else:
             if self.request.relax and any(solution.is_partial for solution in solutions):
                 from gpuenv.resolver.relax import without_faults
 
-                if better := without_faults(choosers, _keeping_to(torch, self.request)):
+                if better := without_faults(policies, _keeping_to(torch, self.request)):
                     with suppress(Conflict):
-                        solutions, torch = self._solve(choosers, better.request, torch)
+                        solutions, torch = self._solve(policies, better.request, torch)
                         relaxed = better
-        plans = [self._finish(*solved, relaxed, torch) for solved in zip(choosers, solutions, strict=True)]
+        plans = [self._finish(*solved, relaxed, torch) for solved in zip(policies, solutions, strict=True)]
         if len(plans) == 1:
             return plans[0]
         from gpuenv.resolver.fleet import merged
@@ -89,17 +89,20 @@ class Resolution:
         from gpuenv.model.fleet import group_machines
         from gpuenv.resolver.fleet import fewest_parts
 
-        chooser = Chooser(self.context, target)
-        check_request(self.context, chooser.family.host, self.request)
+        policy = Policy(self.context, target)
+        check_request(self.context, policy.family.target_python, self.request)
         try:
-            Solver(chooser, self.request).solve(stack_is_enough=True)
+            Solver(policy, self.request).solve(stack_is_enough=True)
         except Conflict as conflict:
             # Each machine's own limits may differ, so only what the user asked for binds them all.
-            needs = conflict.query.needs
+            constraints = conflict.query.constraints
             asked = tuple(
-                need if need.by is None else need._replace(specifier=type(need.specifier)()) for need in needs
+                constraint
+                if constraint.by is None
+                else constraint._replace(specifier=type(constraint.specifier)())
+                for constraint in constraints
             )
-            for query in (conflict.query, replace(conflict.query, needs=asked)):
+            for query in (conflict.query, replace(conflict.query, constraints=asked)):
                 if parts := fewest_parts(self.context, target, query):
                     return parts
             return [
@@ -108,43 +111,47 @@ class Resolution:
         return [(target, None)]
 
     def _solve(
-        self, choosers: Sequence[Chooser], request: Request, torch: Version | None
+        self, policies: Sequence[Policy], request: Request, torch: Version | None
     ) -> tuple[list[Solution], Version | None]:
         """A solution for each platform, on one torch where the oldest allows it; and the torch kept to."""
 
         def solve(version: Version | None) -> list[Solution]:
             kept = _keeping_to(version, request)
-            return [Solver(chooser, kept, hashes=self.for_download).solve() for chooser in choosers]
+            return [Solver(policy, kept, hashes=self.for_download).solve() for policy in policies]
 
         solutions = solve(torch)
         versions = {solution.stack.torch.version for solution in solutions if solution.stack}
         return (solve(min(versions)), min(versions)) if len(versions) > 1 else (solutions, torch)
 
-    def _relaxed(self, choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed:
+    def _relaxed(self, policies: Sequence[Policy], request: Request, conflict: Conflict) -> Relaxed:
         from gpuenv.resolver.relax import relax
 
-        if request.relax and (relaxed := relax(choosers, request, conflict)):
+        if request.relax and (relaxed := relax(policies, request, conflict)):
             return relaxed
-        raise self._refusal(choosers, request, conflict) from None
+        raise self._refusal(policies, request, conflict) from None
 
-    def _refusal(self, choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> NoSolutionError:
+    def _refusal(self, policies: Sequence[Policy], request: Request, conflict: Conflict) -> NoSolutionError:
         from gpuenv.resolver.explain.hints import Invocation, refuse
 
-        error = refuse(choosers, request, conflict, Invocation(self.command, self.options))
-        if settings := self.context.client.sources.restrictions.limits_on_files:
+        error = refuse(policies, request, conflict, Invocation(self.command, self.options))
+        if settings := self.context.client.settings.restrictions.limits_on_files:
             error.details.append(f"only the files allowed by {listing(settings)} were considered")
         return error
 
-    def _finish(self, chooser: Chooser, solution: Solution, relaxed: Relaxed, shared: Version | None) -> Plan:
-        target, stack = chooser.target, solution.stack
-        if self.for_download and stack and not all(pick.listed for pick in stack.picks.values()):
-            raise self._unreachable(chooser, solution)
+    def _finish(self, policy: Policy, solution: Solution, relaxed: Relaxed, shared: Version | None) -> Plan:
+        target, stack = policy.target, solution.stack
+        if (
+            self.for_download
+            and stack
+            and not all(selection.listed for selection in stack.selections.values())
+        ):
+            raise self._unreachable(policy, solution)
         torch_reason = None
         if any(new.name == "torch" and new.specifier for _, new in relaxed.moves):
             torch_reason = "the nearest to the pin that works"
         elif stack and stack.torch.version == shared:
             torch_reason = "the newest that keeps the machines on one version, or on few"
-        plan = make_plan(chooser, solution, torch_reason)
+        plan = make_plan(policy, solution, torch_reason)
         plan = replace(plan, packages=restricted(plan.packages, target, self.context, self.request))
         if self.request.strict:
             _insist_on_native(plan)
@@ -164,19 +171,21 @@ class Resolution:
 
         return Pinner(self.context, plan, with_files=self.with_files).pinned()
 
-    def _unreachable(self, chooser: Chooser, solution: Solution) -> NetworkError:
+    def _unreachable(self, policy: Policy, solution: Solution) -> NetworkError:
         from gpuenv.resolver.explain.hints import attempt
 
-        catalog, client = chooser.family.catalog, self.context.client
+        catalog, client = policy.family.catalog, self.context.client
         assert solution.stack
-        on_index = any(pick.location and not pick.listed for pick in solution.stack.picks.values())
+        on_index = any(
+            selection.location and not selection.listed for selection in solution.stack.selections.values()
+        )
         error = (catalog.torch_index_error if on_index else catalog.pypi_error) or GpuenvError("no answer")
         hints = list(error.hints)
         if on_index:
             pypi_only = Context(
-                IndexClient(replace(client.sources, torch_index=None, companion_indexes=False))
+                IndexClient(replace(client.settings, torch_index=None, companion_indexes=False))
             )
-            other = attempt(pypi_only, self.request, chooser.target)
+            other = attempt(pypi_only, self.request, policy.target)
             hints = [
                 f"`--torch-index none` gives {other.stack}, from PyPI"
                 if other and other.stack
@@ -243,34 +252,34 @@ def resolve_split(
 
 def usable_pythons(request: Request, target: Target, client: IndexClient) -> list[PythonVersion]:
     """The Pythons that get the best stack, newest first."""
-    from gpuenv.resolver.classify import read_demand
+    from gpuenv.resolver.classify import classify
     from gpuenv.resolver.explain.hints import PYTHONS
 
     context, ranks = Context(client), {}
     for python in reversed(PYTHONS):
-        chooser = Chooser(context, replace(target, python=python))
+        policy = Policy(context, replace(target, python=python))
         try:
-            query = read_demand(context, chooser.family.host, request).query
-            if not any(need.required for need in query.needs):
-                solution = Solver(chooser, request).solve(stack_is_enough=True)
+            query = classify(context, policy.family.target_python, request).query
+            if not any(constraint.required for constraint in query.constraints):
+                solution = Solver(policy, request).solve(stack_is_enough=True)
                 query = solution.query
         except (Conflict, NoSolutionError):
             continue
-        stack = chooser.choose(query) if any(need.required for need in query.needs) else None
+        stack = policy.choose(query) if any(constraint.required for constraint in query.constraints) else None
         if stack:
             asked = (
-                stack.picks[n.name]
-                for n in query.needs
-                if n.required and not n.in_family and n.name in stack.picks
+                stack.selections[n.name]
+                for n in query.constraints
+                if n.required and not n.in_family and n.name in stack.selections
             )
             worst = min((made.cost for made in stack.compromises), default=99)
-            compiled = sum(pick.source == "build" for pick in stack.picks.values())
+            compiled = sum(selection.source == "build" for selection in stack.selections.values())
             ranks[python] = (
                 worst,
                 [p.version or Version("0") for p in asked],
                 -compiled,
                 stack.torch.version,
             )
-        elif not any(need.required for need in query.needs):
+        elif not any(constraint.required for constraint in query.constraints):
             ranks[python] = (99, [], 0, Version("0"))
     return [python for python, rank in ranks.items() if rank == max(ranks.values())]

@@ -17,16 +17,16 @@ from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.data.known_issues import Effect, Issue, judge
-from gpuenv.index.catalog import FAMILY
-from gpuenv.index.uv.compile import Job, Stub, Tree, Uv, UvFailure, requirement_line
+from gpuenv.index.uv.compile import CompileInput, Stub, Tree, Uv, UvFailure, requirement_line
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.request import Request
 from gpuenv.model.restrictions import ALL
 from gpuenv.resolver.candidates import runtime
-from gpuenv.resolver.candidates.followers import FamilyPicker, clash, limits_of
+from gpuenv.resolver.candidates.followers import FollowerFinder, clash, limits_of
 from gpuenv.resolver.candidates.framework import cuda_of
-from gpuenv.resolver.classify import Demand, adopt, read_demand
-from gpuenv.resolver.model import Need, Pick, Query, Stack, is_pin, unsettled
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.classify import Classified, adopt, classify
+from gpuenv.resolver.model import Constraint, Query, Selection, Stack, is_pin, unsettled
+from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.required_hashes import trusted_sources
 from gpuenv.resolver.transitive import Dependents
 
@@ -37,7 +37,7 @@ class Conflict(Exception):
     """No solution. Either the stack's `query` cannot be met, or uv's `failure` says why."""
 
     def __init__(self, solver: Solver, query: Query, failure: UvFailure | None = None) -> None:
-        self.chooser = solver.chooser
+        self.policy = solver.policy
         self.tree = solver.tree
         self.query = query
         self.failure = failure
@@ -45,13 +45,13 @@ class Conflict(Exception):
 
 @dataclass(frozen=True)
 class Solution:
-    demand: Demand
+    classified: Classified
     query: Query
     """The demand's, with the limits that the tree added."""
     stack: Stack | None
     tree: Tree | None
     """None where uv could not be asked."""
-    held_back: Mapping[str, list[Need]] = field(default_factory=dict)
+    held_back: Mapping[str, list[Constraint]] = field(default_factory=dict)
     """By ordinary package: what a newer release of it needed, and could not have."""
     warnings: tuple[str, ...] = ()
     issues: tuple[Issue, ...] = ()
@@ -66,26 +66,26 @@ class Solution:
 
 class Solver:
     def __init__(
-        self, chooser: Chooser, request: Request, *, hashes: bool = False, lowest: bool = False
+        self, policy: Policy, request: Request, *, hashes: bool = False, lowest: bool = False
     ) -> None:
         """With `lowest`, each ordinary package that is asked for gets its oldest admitted release."""
         self.lowest = lowest
-        self.chooser = chooser
-        self.context = chooser.context
-        self.host = chooser.family.host
+        self.policy = policy
+        self.context = policy.context
+        self.target_python = policy.family.target_python
         self.request = request
-        self.uv = Uv(self.context.client, self.host, hashes=hashes)
-        self.dependents = Dependents(self.context, self.host, self.uv)
-        self.limits: dict[str, list[Need]] = {}
+        self.uv = Uv(self.context.client, self.target_python, hashes=hashes)
+        self.dependents = Dependents(self.context, self.target_python, self.uv)
+        self.limits: dict[str, list[Constraint]] = {}
         self.rejected: dict[tuple[str, Version | None], str] = {}
         self.excluded: dict[str, list[str]] = {}
-        self.held_back: dict[str, list[Need]] = {}
-        self.waived: set[Need] = set()
+        self.held_back: dict[str, list[Constraint]] = {}
+        self.waived: set[Constraint] = set()
         """Limits that a package only checks on import, and that nothing could meet."""
         self.averted: list[Issue] = []
         """Known issues between ordinary packages, whose limits uv is given."""
         self.departed: set[str] = set()
-        self.swinging: set[str] = set()
+        self.oscillating: set[str] = set()
         self.tree: Tree = {}
         self.first_failure: UvFailure | None = None
 
@@ -93,74 +93,93 @@ class Solver:
         """With `stack_is_enough`, uv is not asked about a request for nothing but torch's family."""
         for _ in range(MAX_ROUNDS):
             self.context.check_deadline()
-            demand = read_demand(self.context, self.host, self.request)
-            query = self._query(demand, self.limits)
+            classified = classify(self.context, self.target_python, self.request)
+            query = self._query(classified, self.limits)
             stack = self._choose(query)
-            only_family = not demand.ordinary and all(need.in_family for need in query.needs if need.required)
+            only_family = not classified.ordinary and all(
+                constraint.in_family for constraint in query.constraints if constraint.required
+            )
             if stack_is_enough and only_family:
-                return Solution(demand, query, stack, None, issues=self._torch_issues(query, stack))
+                return Solution(classified, query, stack, None, issues=self._torch_issues(query, stack))
             if stack:
-                stack = self.chooser.complete(stack)
-                if self.chooser.misnamed(stack):
+                stack = self.policy.complete(stack)
+                if self.policy.misnamed(stack):
                     continue
-                extras = runtime.from_torch_index(self.chooser.family, stack)
-                stack = replace(stack, picks={**stack.picks, **{pick.name: pick for pick in extras}})
+                extras = runtime.from_torch_index(self.policy.family, stack)
+                stack = replace(
+                    stack,
+                    selections={**stack.selections, **{selection.name: selection for selection in extras}},
+                )
                 if self.uv.hashes:
                     runtime.prefetch_triton(self.context.client, stack)
-            job = self._job(demand, query, stack)
+            job = self._job(classified, query, stack)
             try:
                 self.tree = self._compile(job, only_family)
             except UvFailure as failure:
-                self._learn_from_failure(failure, job, demand, query, stack)
+                self._learn_from_failure(failure, job, classified, query, stack)
                 continue
             except NetworkError as error:
                 if not only_family or self.uv.hashes:
                     raise
                 warning = f"the ordinary dependencies are not listed: {error.message}"
                 issues = self._torch_issues(query, stack)
-                return Solution(demand, query, stack, None, warnings=(warning,), issues=issues)
-            if not self._learn_from_tree(job, demand, stack):
+                return Solution(classified, query, stack, None, warnings=(warning,), issues=issues)
+            if not self._learn_from_tree(job, classified, stack):
                 issues = self._issues(job, stack)
                 if self._learn_from_issues(issues, query):
                     continue
                 warnings = (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
                 requires = self.dependents.requires
-                return Solution(demand, query, stack, self.tree, self.held_back, warnings, issues, requires)
+                return Solution(
+                    classified, query, stack, self.tree, self.held_back, warnings, issues, requires
+                )
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
-    def _compile(self, job: Job, only_family: bool) -> Tree:
-        error = self.chooser.family.catalog.pypi_error
-        if only_family and error and not self.context.client.sources.offline:
+    def _compile(self, job: CompileInput, only_family: bool) -> Tree:
+        error = self.policy.family.catalog.pypi_error
+        if only_family and error and not self.context.client.settings.offline:
             raise error  # uv would only wait for the same index
         return self.uv.compile(job) if job.requirements else {}
 
-    def _query(self, demand: Demand, limits: Mapping[str, list[Need]]) -> Query:
-        learnt = (need for needs in limits.values() for need in needs)
-        return replace(demand.query, needs=(*demand.query.needs, *learnt), rejected=dict(self.rejected))
+    def _query(self, classified: Classified, limits: Mapping[str, list[Constraint]]) -> Query:
+        learnt = (constraint for constraints in limits.values() for constraint in constraints)
+        return replace(
+            classified.query,
+            constraints=(*classified.query.constraints, *learnt),
+            rejected=dict(self.rejected),
+        )
 
     def _choose(self, query: Query) -> Stack | None:
-        if not any(need.required for need in query.needs):
+        if not any(constraint.required for constraint in query.constraints):
             return None
-        if stack := self.chooser.choose(query):
+        if stack := self.policy.choose(query):
             return stack
         raise Conflict(self, replace(query, rejected={}), self.first_failure if self.rejected else None)
 
-    def _job(self, demand: Demand, query: Query, stack: Stack | None) -> Job:
+    def _job(self, classified: Classified, query: Query, stack: Stack | None) -> CompileInput:
         names = [*FAMILY, *(name for companion in self.context.companions for name in companion.names)]
         stubs = dict.fromkeys(names, Stub())
-        picks = [pick for pick in stack.picks.values() if pick.source != "bundled"] if stack else []
-        for pick in picks:
-            stubs[pick.distribution] = Stub(pick.label or "0", tuple(map(str, pick.requires)))
-        asked = [need for need in demand.query.needs if need.required]
-        wanted = {need.name for need in asked}
+        selections = (
+            [selection for selection in stack.selections.values() if selection.source != "bundled"]
+            if stack
+            else []
+        )
+        for selection in selections:
+            stubs[selection.distribution] = Stub(selection.label or "0", tuple(map(str, selection.requires)))
+        asked = [constraint for constraint in classified.query.constraints if constraint.required]
+        wanted = {constraint.name for constraint in asked}
         # Followers need torch even where, as with torchaudio 2.11, their metadata forgets it.
-        wanted |= {"torch"} if any(need.in_family and need.required for need in query.needs) else set()
+        wanted |= (
+            {"torch"}
+            if any(constraint.in_family and constraint.required for constraint in query.constraints)
+            else set()
+        )
         requirements = [
-            *map(requirement_line, demand.ordinary),
-            *(pick.distribution for pick in picks if pick.name in wanted),
-            *runtime.still_wanted([wish for wish, required in demand.runtime.items() if required], stack),
+            *map(requirement_line, classified.ordinary),
+            *(selection.distribution for selection in selections if selection.name in wanted),
+            *runtime.still_wanted([req for req, required in classified.runtime.items() if required], stack),
         ]
-        constraints = [requirement_line(wish._replace(extras=())) for wish in demand.constraints]
+        constraints = [requirement_line(req._replace(extras=())) for req in classified.ordinary_constraints]
         constraints += [str(issue.needs) for issue in self.averted]
         constraints += [
             name + ",".join(f"!={v}" for v in versions) for name, versions in self.excluded.items()
@@ -169,31 +188,33 @@ class Solver:
         overruled = self._torch_issues(query, stack)
         constraints += [
             str(issue.needs)
-            for issue in (self.chooser.family.issues(stack.torch) if stack else ())
+            for issue in (self.policy.family.issues(stack.torch) if stack else ())
             if issue.needs and issue not in overruled
         ]
         pinned = {
-            str(wish.name): part.version
-            for wish in demand.runtime
-            for part in SpecifierSet(wish.specifier)
+            str(req.name): part.version
+            for req in classified.runtime
+            for part in SpecifierSet(req.specifier)
             if is_pin([part])
         }
         preferred = {name: v for name, v in {**query.preferred, **pinned}.items() if name not in stubs and v}
-        return Job(
+        return CompileInput(
             tuple(requirements),
             stubs,
             # Nothing else compares ROCm's or a nightly's triton with what other packages ask of it.
             frozenset(name for name in stubs if not self.context.stack_name(name)),
             tuple(constraints),
             preferred,
-            self._options(demand, picks),
-            buildable=trusted_sources(self.context, self.host, (*demand.ordinary, *demand.constraints)),
+            self._options(classified, selections),
+            buildable=trusted_sources(
+                self.context, self.target_python, (*classified.ordinary, *classified.ordinary_constraints)
+            ),
         )
 
-    def _options(self, demand: Demand, picks: Iterable[Pick]) -> tuple[str, ...]:
+    def _options(self, classified: Classified, selections: Iterable[Selection]) -> tuple[str, ...]:
         options = ["--prerelease=allow"] * self.request.pre + ["--resolution=lowest-direct"] * self.lowest
         if cutoff := self.request.exclude_newer:
-            restrictions = self.context.client.sources.restrictions
+            restrictions = self.context.client.settings.restrictions
 
             def users(name: str) -> str | None:
                 found = restrictions.cutoff(name)
@@ -203,34 +224,41 @@ class Solver:
             if own := users(ALL):
                 cutoff = min(cutoff, datetime.fromisoformat(own))
             options.append(f"--exclude-newer={cutoff.isoformat()}")
-            pins = {name for name, specifier in demand.query.ordinary.items() if is_pin(specifier)}
+            pins = {name for name, specifier in classified.query.ordinary.items() if is_pin(specifier)}
             pins |= {
-                canonicalize_name(r.name) for pick in picks for r in pick.requires if is_pin(r.specifier)
+                canonicalize_name(r.name)
+                for selection in selections
+                for r in selection.requires
+                if is_pin(r.specifier)
             }
             options += [f"--exclude-newer-package={name}={users(name) or 'false'}" for name in sorted(pins)]
         return tuple(options)
 
     def _learn_from_failure(
-        self, failure: UvFailure, job: Job, demand: Demand, query: Query, stack: Stack | None
+        self, failure: UvFailure, job: CompileInput, classified: Classified, query: Query, stack: Stack | None
     ) -> None:
         if (name := failure.unbuildable) and not self.context.stack_name(name):
             adopt(self.context, name, sdist=True)
             return
         self.first_failure = self.first_failure or failure
-        picks = list(stack.picks.values()) if stack else []
-        blamed = [pick for pick in reversed(picks) if pick.version and failure.mentions(pick.distribution)]
+        selections = list(stack.selections.values()) if stack else []
+        blamed = [
+            selection
+            for selection in reversed(selections)
+            if selection.version and failure.mentions(selection.distribution)
+        ]
         if stack and not blamed:
-            issues = self.chooser.family.issues(stack.torch)
+            issues = self.policy.family.issues(stack.torch)
             if any(issue.needs and failure.mentions(issue.needs.name) for issue in issues):
-                blamed = [stack.picks["torch"]]
-        if blamed and self._resolves_without_stack(job, demand):
-            for version in (blamed[0].version, *self._clashing_alike(blamed[0], picks, query)):
+                blamed = [stack.selections["torch"]]
+        if blamed and self._resolves_without_stack(job, classified):
+            for version in (blamed[0].version, *self._clashing_alike(blamed[0], selections, query)):
                 self.rejected[blamed[0].name, version] = " ".join(failure.details[:1])
             self.limits.pop(blamed[0].name, None)
             return
-        for name, needs in self.held_back.items():
+        for name, constraints in self.held_back.items():
             if failure.mentions(name):
-                raise Conflict(self, self._query(demand, {**self.limits, name: needs}))
+                raise Conflict(self, self._query(classified, {**self.limits, name: constraints}))
         causes = [
             str(i._replace(found=None)) for i in self.averted if i.needs and failure.mentions(i.needs.name)
         ]
@@ -238,76 +266,101 @@ class Solver:
             failure = UvFailure(failure.message, details=[*causes, *failure.details])
         raise Conflict(self, query, failure)
 
-    def _clashing_alike(self, pick: Pick, picks: list[Pick], query: Query) -> Iterator[Version | None]:
+    def _clashing_alike(
+        self, selection: Selection, selections: list[Selection], query: Query
+    ) -> Iterator[Version | None]:
         """The next releases that clash with the other companions too. Each would cost a wheel's reading."""
-        limits = limits_of(other for other in picks if other is not pick and other.name not in FAMILY)
-        if pick.name in FAMILY or not clash(pick, pick.requires, limits):
+        limits = limits_of(
+            other for other in selections if other is not selection and other.name not in FAMILY
+        )
+        if selection.name in FAMILY or not clash(selection, selection.requires, limits):
             return
-        needs = [need for need in query.needs if need.name == pick.name]
-        for release in self.chooser.search(query).releases(pick.name, needs):
-            if release.version and pick.version and release.version < pick.version:
-                if not clash(release, self.chooser.fitter.declared(release), limits):
+        constraints = [constraint for constraint in query.constraints if constraint.name == selection.name]
+        for release in self.policy.search(query).releases(selection.name, constraints):
+            if release.version and selection.version and release.version < selection.version:
+                if not clash(release, self.policy.companions.declared(release), limits):
                     return
                 yield release.version
 
-    def _resolves_without_stack(self, job: Job, demand: Demand) -> bool:
+    def _resolves_without_stack(self, job: CompileInput, classified: Classified) -> bool:
         """If not, trying other stacks is futile."""
-        alone = self._job(demand, demand.query, None)
+        alone = self._job(classified, classified.query, None)
         try:
-            self.uv.compile(replace(alone, requirements=tuple(map(requirement_line, demand.ordinary))))
+            self.uv.compile(replace(alone, requirements=tuple(map(requirement_line, classified.ordinary))))
         except UvFailure:
             return False
         return True
 
-    def _learn_from_tree(self, job: Job, demand: Demand, stack: Stack | None) -> bool:
+    def _learn_from_tree(self, job: CompileInput, classified: Classified, stack: Stack | None) -> bool:
         """Whether anything new turned up."""
         found = {
-            name: [need for need in needs if need not in self.waived]
-            for name, needs in self.dependents.needs(self.tree, job).items()
+            name: [constraint for constraint in constraints if constraint not in self.waived]
+            for name, constraints in self.dependents.constraints(self.tree, job).items()
         }
         if adopted := {name for name in found if self.context.stack_name(name)}:
-            self.limits = {name: needs for name, needs in self.limits.items() if name not in adopted}
+            self.limits = {
+                name: constraints for name, constraints in self.limits.items() if name not in adopted
+            }
             return True
-        for pick in stack.picks.values() if stack else ():
-            needs = self.context.needs_in(pick.requires, str(pick)) if pick.name not in FAMILY else []
+        for selection in stack.selections.values() if stack else ():
+            constraints = (
+                self.context.constraints_in(selection.requires, str(selection))
+                if selection.name not in FAMILY
+                else []
+            )
             if unmet := [
-                need for need in needs if need in self.limits.get(pick.name, ()) or not _meets(stack, need)
+                constraint
+                for constraint in constraints
+                if constraint in self.limits.get(selection.name, ()) or not _meets(stack, constraint)
             ]:
-                found[pick.name] = unmet
+                found[selection.name] = unmet
         # A package that has left the tree keeps its limits, or the stack could swing back to it. What it
         # brought in goes with it, unless that has brought the package back before.
-        self.swinging |= self.departed & set(found)
+        self.oscillating |= self.departed & set(found)
         self.departed |= set(self.limits) - set(found)
         limits = {
-            name: [need._replace(required=need.required and name in self.swinging) for need in needs]
-            for name, needs in self.limits.items()
+            name: [
+                constraint._replace(required=constraint.required and name in self.oscillating)
+                for constraint in constraints
+            ]
+            for name, constraints in self.limits.items()
             if name not in found
         }
-        if all(_meets(stack, need) for needs in found.values() for need in needs):
+        if all(_meets(stack, constraint) for constraints in found.values() for constraint in constraints):
             # A limit that has changed or lapsed may no longer hold the stack where it is.
-            loosened = any((limits | found)[name] != needs for name, needs in self.limits.items())
+            loosened = any((limits | found)[name] != constraints for name, constraints in self.limits.items())
             self.limits = limits | found
             return loosened
-        for name in sorted(found, key=lambda name: self._priority(name, found[name], demand)):
-            if self.chooser.can_meet(self._query(demand, {**limits, name: found[name]})):
+        for name in sorted(found, key=lambda name: self._priority(name, found[name], classified)):
+            if self.policy.can_meet(self._query(classified, {**limits, name: found[name]})):
                 limits[name] = found[name]
-            elif not self._waive(name, found[name], demand, limits):
-                self._hold_back(name, found[name], demand, limits, stack)
+            elif not self._waive(name, found[name], classified, limits):
+                self._hold_back(name, found[name], classified, limits, stack)
         self.limits = limits
         return True
 
-    def _waive(self, name: str, needs: list[Need], demand: Demand, limits: Mapping[str, list[Need]]) -> bool:
+    def _waive(
+        self,
+        name: str,
+        constraints: list[Constraint],
+        classified: Classified,
+        limits: Mapping[str, list[Constraint]],
+    ) -> bool:
         """Set aside the known issues' limits that can be done without, unless an older release helps."""
-        checked = {need for need in needs if need.effect}
-        floors = [need.floor() if need in checked else need for need in needs]
+        checked = {constraint for constraint in constraints if constraint.effect}
+        floors = [constraint.floor() if constraint in checked else constraint for constraint in constraints]
         if not checked or not (
-            self._is_fixed(name, demand)
-            or self.chooser.can_meet(self._query(demand, {**limits, name: floors}))
+            self._is_fixed(name, classified)
+            or self.policy.can_meet(self._query(classified, {**limits, name: floors}))
         ):
             return False
-        bearable = {need for need in checked if need.effect and not demand.query.refuses(need.effect)}
+        bearable = {
+            constraint
+            for constraint in checked
+            if constraint.effect and not classified.query.refuses(constraint.effect)
+        }
         if not bearable:
-            raise Conflict(self, self._query(demand, {**limits, name: needs}))
+            raise Conflict(self, self._query(classified, {**limits, name: constraints}))
         self.waived |= bearable
         return True
 
@@ -324,58 +377,66 @@ class Solver:
 
     def _torch_issues(self, query: Query, stack: Stack | None) -> tuple[Issue, ...]:
         """Return those that are certain before uv has chosen the ordinary packages."""
-        return tuple(FamilyPicker(self.chooser.family, query).issues(stack.torch)) if stack else ()
+        return tuple(FollowerFinder(self.policy.family, query).issues(stack.torch)) if stack else ()
 
-    def _issues(self, job: Job, stack: Stack | None) -> tuple[Issue, ...]:
+    def _issues(self, job: CompileInput, stack: Stack | None) -> tuple[Issue, ...]:
         versions = {name: job.stubs.get(name, node).version for name, node in self.tree.items()}
         issues = list(self.dependents.issues(self.tree, job, versions))
         if stack and "torch" in self.tree:
-            setting = self.chooser.family.setting._replace(cuda=cuda_of(stack.torch))
+            setting = self.policy.family.setting._replace(cuda=cuda_of(stack.torch))
             issues += judge("torch", stack.torch.version, setting, beside=versions)
         return tuple(issues)
 
-    def _priority(self, name: str, needs: list[Need], demand: Demand) -> tuple[bool, bool, bool]:
+    def _priority(
+        self, name: str, constraints: list[Constraint], classified: Classified
+    ) -> tuple[bool, bool, bool]:
         """Pins cannot move, and older releases lower a floor but seldom lift a cap."""
-        capped = any(part.operator in ("<", "<=", "==", "~=") for need in needs for part in need.specifier)
-        only_checked = not any(need.required for need in needs)  # these give way to any dependency
-        return only_checked, not self._is_fixed(name, demand), not capped
+        capped = any(
+            part.operator in ("<", "<=", "==", "~=")
+            for constraint in constraints
+            for part in constraint.specifier
+        )
+        only_checked = not any(
+            constraint.required for constraint in constraints
+        )  # these give way to any dependency
+        return only_checked, not self._is_fixed(name, classified), not capped
 
-    def _is_fixed(self, name: str, demand: Demand) -> bool:
+    def _is_fixed(self, name: str, classified: Classified) -> bool:
         node = self.tree.get(name)
-        return bool(node and node.location) or is_pin(demand.query.ordinary.get(name, SpecifierSet()))
+        return bool(node and node.location) or is_pin(classified.query.ordinary.get(name, SpecifierSet()))
 
     def _hold_back(
         self,
         name: str,
-        needs: list[Need],
-        demand: Demand,
-        limits: Mapping[str, list[Need]],
+        constraints: list[Constraint],
+        classified: Classified,
+        limits: Mapping[str, list[Constraint]],
         stack: Stack | None,
     ) -> None:
-        if stack and name in stack.picks:
-            self.rejected[name, stack.picks[name].version] = f"it needs {needs[0]}"
+        if stack and name in stack.selections:
+            self.rejected[name, stack.selections[name].version] = f"it needs {constraints[0]}"
             return
-        if self._is_fixed(name, demand):
-            raise Conflict(self, self._query(demand, {**limits, name: needs}))
+        if self._is_fixed(name, classified):
+            raise Conflict(self, self._query(classified, {**limits, name: constraints}))
 
-        def fits(older: list[Need]) -> bool:
-            return self.chooser.can_meet(self._query(demand, {**limits, name: older}))
+        def fits(older: list[Constraint]) -> bool:
+            return self.policy.can_meet(self._query(classified, {**limits, name: older}))
 
-        allowed = demand.query.ordinary.get(name, SpecifierSet())
+        allowed = classified.query.ordinary.get(name, SpecifierSet())
         self.excluded.setdefault(name, []).extend(
             self.dependents.unfit_versions(name, self.tree[name], allowed, fits)
         )
-        self.held_back.setdefault(name, needs)
+        self.held_back.setdefault(name, constraints)
 
 
-def _meets(stack: Stack | None, need: Need) -> bool:
-    pick = stack.picks.get(need.name) if stack else None
+def _meets(stack: Stack | None, constraint: Constraint) -> bool:
+    selection = stack.selections.get(constraint.name) if stack else None
     return (
-        pick is not None
-        and pick.source != "bundled"
-        and need.admits(pick.version)
-        and need.extras <= pick.extras
-        and (need.distribution in (None, pick.distribution))
-        and (need.local is None or pick.label.lower().endswith(f"+{need.local}"))
-        and (need.location is None or pick.location is not None)
+        selection is not None
+        and selection.source != "bundled"
+        and constraint.admits(selection.version)
+        and constraint.extras <= selection.extras
+        and (constraint.distribution in (None, selection.distribution))
+        and (constraint.local is None or selection.label.lower().endswith(f"+{constraint.local}"))
+        and (constraint.location is None or selection.location is not None)
     )

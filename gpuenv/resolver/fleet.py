@@ -16,10 +16,10 @@ from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.tags import platform_marker
 from gpuenv.model.target import Device, Machine, Target
-from gpuenv.resolver.candidates.framework import Family, cuda_of
+from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Cost, Need, Query, Stack
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.model import Constraint, Cost, Query, Stack
+from gpuenv.resolver.policy import Policy
 
 _MOST_LOCKS_SEARCHED_EXACTLY = 4
 _NOTES_SHOWN = 3
@@ -35,9 +35,11 @@ class _Trait(NamedTuple):
 def held_back(context: Context, target: Target, query: Query, stack: Stack) -> list[str]:
     """The drivers and GPUs without which the other machines would get a newer torch."""
     groups = group_machines(target.machines)
-    if len(groups) < 2 or any(need.name == "torch" and need.pinned for need in query.needs):
+    if len(groups) < 2 or any(
+        constraint.name == "torch" and constraint.pinned for constraint in query.constraints
+    ):
         return []
-    family = Chooser(context, target).family
+    family = Policy(context, target).family
     obstacles = _obstacles(family, query, stack)
     notes: dict[Kinds, tuple[Version, str]] = {}
     for trait, kinds in _traits(groups).items():
@@ -46,7 +48,7 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
         # Only machines that alone stand in the way of some newer build are worth a search.
         if not rest.devices or not any(blocking.isdisjoint(rest.devices) for blocking in obstacles):
             continue
-        better = Chooser(context, rest).choose(replace(query, preferred={}))
+        better = Policy(context, rest).choose(replace(query, preferred={}))
         if better is None or better.torch.version <= stack.torch.version:
             continue
         owners = tuple(machine for number in sorted(kinds) for machine in groups[number])
@@ -62,7 +64,7 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
     return [note for _, note in sorted(telling, reverse=True)[:_NOTES_SHOWN]]
 
 
-def _obstacles(family: Family, query: Query, stack: Stack) -> list[set[Device]]:
+def _obstacles(family: FrameworkFinder, query: Query, stack: Stack) -> list[set[Device]]:
     """For each newer CUDA build that some devices cannot run, those devices."""
     newer = (t for t in family.torches([], query) if t.version > stack.torch.version and cuda_of(t))
     failing = ({d for d, v in family.verdicts(torch)[0].items() if v.runs is Runs.NO} for torch in newer)
@@ -91,8 +93,8 @@ def fewest_parts(context: Context, target: Target, query: Query) -> list[tuple[T
     groups = group_machines(target.machines)
     serves: dict[tuple[Version, str], set[int]] = {}
     for number, group in enumerate(groups):
-        chooser = Chooser(context, replace(target, machines=(group[0],)))
-        for torch in _workable(chooser, query):
+        policy = Policy(context, replace(target, machines=(group[0],)))
+        for torch in _workable(policy, query):
             serves.setdefault(torch, set()).add(number)
     everyone = frozenset(range(len(groups)))
     # Machines without a GPU can join any part.
@@ -113,18 +115,18 @@ def fewest_parts(context: Context, target: Target, query: Query) -> list[tuple[T
     return parts
 
 
-def _workable(chooser: Chooser, query: Query) -> Iterator[tuple[Version, str]]:
+def _workable(policy: Policy, query: Query) -> Iterator[tuple[Version, str]]:
     """Each torch that a whole stack can be made with, at no worse a compromise than the best one's."""
-    best = chooser.choose(query)
-    if best is None or not chooser.target.devices:
+    best = policy.choose(query)
+    if best is None or not policy.target.devices:
         return
     allowed = best.compromises
-    search = chooser.search(query, lambda made: made.cost <= Cost.KNOWN_BAD and made not in allowed)
-    only_family = all(need.in_family for need in query.needs)
-    for torch in search.torches(need for need in query.needs if need.in_family):
-        exactly = Need("torch", SpecifierSet(f"=={torch.version}"), required=False)
-        fixed = replace(query, needs=(*query.needs, exactly), variant=torch.variant)
-        if only_family or chooser.search(fixed, search.forbidden).run():
+    search = policy.search(query, lambda made: made.cost <= Cost.KNOWN_BAD and made not in allowed)
+    only_family = all(constraint.in_family for constraint in query.constraints)
+    for torch in search.torches(constraint for constraint in query.constraints if constraint.in_family):
+        exactly = Constraint("torch", SpecifierSet(f"=={torch.version}"), required=False)
+        fixed = replace(query, constraints=(*query.constraints, exactly), variant=torch.variant)
+        if only_family or policy.search(fixed, search.forbidden).run():
             yield torch.version, torch.variant or ""
 
 

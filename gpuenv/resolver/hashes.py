@@ -11,9 +11,10 @@ from gpuenv.base.text import listing
 from gpuenv.index.uv.routing import routes_for
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
+from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at, location_of
-from gpuenv.resolver.context import Context, Host
+from gpuenv.resolver.context import Context
 from gpuenv.resolver.transitive import files_by_version
 
 
@@ -21,8 +22,8 @@ class Pinner:
     def __init__(self, context: Context, plan: Plan, *, with_files: bool) -> None:
         self.context = context
         self.client = context.client
-        self.host = Host(plan.target)
-        self.routes = routes_for(self.client.sources, self.host)
+        self.target_python = TargetPython(plan.target)
+        self.routes = routes_for(self.client.settings, self.target_python)
         self.plan = plan
         self.with_files = with_files
         self.warnings: list[str] = []
@@ -49,7 +50,9 @@ class Pinner:
         redirected = package.name == "triton" and torch is not None and torch.location is not None
         if package.hashes and not (self.with_files or redirected):
             return package
-        files = files_by_version(self.context, self.host, package.name).get(Version(package.version), [])
+        files = files_by_version(self.context, self.target_python, package.name).get(
+            Version(package.version), []
+        )
         files = [
             f for f in files if not (package.hashes and f.sha256) or f"sha256:{f.sha256}" in package.hashes
         ]
@@ -62,7 +65,9 @@ class Pinner:
     def _pin_routed(self, package: Package) -> Package:
         """Only a URL makes pip and uv take a package from an index that must supply nothing else."""
         own = self.client.routed_files(self.routes[package.name])
-        fitting = files_by_version(self.context, self.host, package.name).get(Version(package.version), [])
+        fitting = files_by_version(self.context, self.target_python, package.name).get(
+            Version(package.version), []
+        )
         files = [file for file in package.files or fitting if file in own]
         if not files:
             raise NoSolutionError(
@@ -87,7 +92,7 @@ class Pinner:
         return "+" not in file.version and any(
             "+" in other.version
             and public_version(other.version) == version
-            and self.host.rank(other) is not None
+            and self.target_python.rank(other) is not None
             for other in self.client.project(package.name)
         )
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from gpuenv.base.text import listing
 from gpuenv.compat import Runs
 from gpuenv.data.known_issues import Effect, Issue
-from gpuenv.index.catalog import Build
+from gpuenv.model.builds import Build
 from gpuenv.model.target import Device
 from gpuenv.resolver.model import describe
 

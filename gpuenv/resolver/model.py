@@ -18,11 +18,11 @@ from gpuenv.base.errors import NoSolutionError
 from gpuenv.compat import Runs
 from gpuenv.data.companions import Companion
 from gpuenv.data.known_issues import Effect
-from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.model.binaries import Verdict
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
-from gpuenv.model.request import Location, Request, Wish
+from gpuenv.model.request import InstallRequirement, Location, Request
 from gpuenv.model.target import Device
 from gpuenv.model.variants import public_version
 
@@ -65,13 +65,13 @@ class Release(NamedTuple):
     location: Location | None = None
     distribution: str | None = None
     extras: frozenset[str] = frozenset()
-    liked: str | None = None
+    preferred_name: str | None = None
 
     def __str__(self) -> str:
         return f"{self.distribution or self.companion.name} {self.version or ''}".rstrip()
 
 
-class Need(NamedTuple):
+class Constraint(NamedTuple):
     """A limit on one package of the GPU stack."""
 
     name: str
@@ -89,7 +89,7 @@ class Need(NamedTuple):
     """False for a constraint, which does not itself bring the package in."""
     release: Release | None = None
     """On torch: this release must have a file for it."""
-    liked: str | None = None
+    preferred_name: str | None = None
     """The CUDA-suffixed name that the user wrote, which is kept if it fits."""
     effect: Effect | None = None
     """For a limit that only a known issue states: what follows if it is not met."""
@@ -110,7 +110,7 @@ class Need(NamedTuple):
     def admits(self, version: Version | None) -> bool:
         return version is None or self.specifier.contains(version, prereleases=True)
 
-    def floor(self) -> Need:
+    def floor(self) -> Constraint:
         lower = (str(part) for part in self.specifier if part.operator in (">", ">="))
         return self._replace(specifier=SpecifierSet(",".join(lower)))
 
@@ -126,7 +126,7 @@ def is_pin(specifier: Iterable[Specifier]) -> bool:
 class Query:
     """Everything that decides the GPU stack, apart from the target."""
 
-    needs: tuple[Need, ...]
+    constraints: tuple[Constraint, ...]
     ordinary: Mapping[str, SpecifierSet] = field(default_factory=dict)
     """The user's limits on ordinary packages, which the stack's own dependencies must allow."""
     variant: str | None = None
@@ -152,7 +152,7 @@ class Query:
 
 
 @dataclass(frozen=True)
-class Pick:
+class Selection:
     """One package of a stack."""
 
     name: str
@@ -195,7 +195,7 @@ Aspect = Literal["torch", "source", "python", "glibc", "cuda", "dependency", "dr
 """In the order in which they are checked."""
 
 
-class Misfit(NamedTuple):
+class Rejection(NamedTuple):
     """Why a release cannot go with a torch build on the target."""
 
     aspect: Aspect
@@ -211,11 +211,11 @@ class Misfit(NamedTuple):
 class Stack:
     torch: Build
     """Its variant is settled. It sets the CUDA even where nothing needs torch itself, as with cupy."""
-    picks: Mapping[str, Pick]
+    selections: Mapping[str, Selection]
 
     @property
     def compromises(self) -> set[Compromise]:
-        return {made for pick in self.picks.values() for made in pick.made}
+        return {made for selection in self.selections.values() for made in selection.made}
 
     def __str__(self) -> str:
         return describe(self.torch)
@@ -224,15 +224,15 @@ class Stack:
 class UvWarning(str):
     """A warning in uv's own words, which are the only form in which it tells these facts."""
 
-    def is_missing_extra(self, wish: Wish) -> bool:
+    def is_missing_extra(self, req: InstallRequirement) -> bool:
         found = re.search(r"`([\w.-]+)==.* does not have an extra named `([\w.-]+)`", self)
-        extras = {canonicalize_name(extra) for extra in wish.extras}
-        return bool(found and found[1] == wish.name and found[2] in extras)
+        extras = {canonicalize_name(extra) for extra in req.extras}
+        return bool(found and found[1] == req.name and found[2] in extras)
 
 
 class Relaxed(NamedTuple):
     request: Request
-    moves: list[tuple[Wish, Wish]]
+    moves: list[tuple[InstallRequirement, InstallRequirement]]
     """Each wish before and after."""
     stack: Stack | None = None
     is_partial: bool = False
@@ -242,11 +242,11 @@ class Relaxed(NamedTuple):
         lines = (f"{old} -> {new}{_downgrade_remark(old, new)}" for old, new in self.moves)
         return list(dict.fromkeys(lines))
 
-    def downgraded(self) -> list[Wish]:
+    def downgraded(self) -> list[InstallRequirement]:
         return [new for old, new in self.moves if _downgrade_remark(old, new)]
 
 
-def _downgrade_remark(old: Wish, new: Wish) -> str:
+def _downgrade_remark(old: InstallRequirement, new: InstallRequirement) -> str:
     """A move back is easily missed among many, and can land on a release with little in common."""
     asked, got = _oldest_admitted(old), _oldest_admitted(new)
     if asked is None or got is None or got >= asked:
@@ -254,8 +254,8 @@ def _downgrade_remark(old: Wish, new: Wish) -> str:
     return " (a downgrade to an earlier major version)" if got.major < asked.major else " (a downgrade)"
 
 
-def _oldest_admitted(wish: Wish) -> Version | None:
-    floors = (part for part in SpecifierSet(wish.specifier) if part.operator not in ("<", "<=", "!="))
+def _oldest_admitted(req: InstallRequirement) -> Version | None:
+    floors = (part for part in SpecifierSet(req.specifier) if part.operator not in ("<", "<=", "!="))
     return highest_named(floors)
 
 

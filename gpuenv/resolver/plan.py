@@ -10,60 +10,62 @@ from gpuenv.compat import CudaVersion, DriverVersion, Runs
 from gpuenv.data.companions import admits
 from gpuenv.data.known_issues import Effect
 from gpuenv.data.tables import toolkits
-from gpuenv.index.catalog import FAMILY
 from gpuenv.index.uv.compile import Node
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.plan import GpuVerdict, Package, Plan
-from gpuenv.model.request import Location, Wish
+from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Device, Gpu, Platform, Target
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.candidates.verdicts import oldest_driver
 from gpuenv.resolver.completeness import insist_on_complete
-from gpuenv.resolver.explain.warnings import Remarks
+from gpuenv.resolver.explain.warnings import Explainer
 from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.issues import issue_verdicts
-from gpuenv.resolver.model import Pick
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.model import Selection
+from gpuenv.resolver.policy import Policy
 
 
-def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = None) -> Plan:
-    stack, tree, target = solution.stack, solution.tree, chooser.target
-    picks = [
-        pick
-        for pick in (stack.picks.values() if stack else ())
-        if tree is None or pick.distribution in tree or pick.source == "bundled"
+def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = None) -> Plan:
+    stack, tree, target = solution.stack, solution.tree, policy.target
+    selections = [
+        selection
+        for selection in (stack.selections.values() if stack else ())
+        if tree is None or selection.distribution in tree or selection.source == "bundled"
     ]
-    remarks = Remarks(chooser, solution, picks, torch_reason)
-    warnings = list(remarks.warnings())
-    asked = {need.name for need in solution.demand.query.needs if need.required}
+    explainer = Explainer(policy, solution, selections, torch_reason)
+    warnings = list(explainer.warnings())
+    asked = {constraint.name for constraint in solution.classified.query.constraints if constraint.required}
     packages = []
-    for pick in picks:
+    for selection in selections:
         assert stack
-        node = (tree or {}).get(pick.distribution)
-        package = _stack_package(pick, node, chooser.context.companions.find(pick.name) is not None)
-        if (wish := solution.demand.hashed.get(pick.name)) and pick.source != "bundled":
-            if _hashes_apply(chooser, solution, wish, pick):
-                package = replace(package, hashes=wish.hashes)
+        node = (tree or {}).get(selection.distribution)
+        package = _stack_package(selection, node, policy.context.companions.find(selection.name) is not None)
+        if (req := solution.classified.hashed.get(selection.name)) and selection.source != "bundled":
+            if _hashes_apply(policy, solution, req, selection):
+                package = replace(package, hashes=req.hashes)
             else:
-                warnings.append(f"the hashes given for {wish} are of other files than the one chosen here")
-        reason = remarks.torch_reason(stack) if pick.name == "torch" else pick.reason
-        packages.append(replace(package, requested=pick.name in asked, reason=reason))
+                warnings.append(f"the hashes given for {req} are of other files than the one chosen here")
+        reason = explainer.torch_reason(stack) if selection.name == "torch" else selection.reason
+        packages.append(replace(package, requested=selection.name in asked, reason=reason))
     taken = {package.name for package in packages}
     packages += [
-        _ordinary_package(chooser, name, node, solution.demand.ordinary)
+        _ordinary_package(policy, name, node, solution.classified.ordinary)
         for name, node in (tree or {}).items()
         # A stack name that was not picked is there only because an override ignores markers.
-        if name not in taken and not chooser.context.stack_name(name)
+        if name not in taken and not policy.context.stack_name(name)
     ]
     if tree is not None:
-        insist_on_complete(packages, {**solution.requires, **{p.distribution: p.requires for p in picks}})
+        insist_on_complete(
+            packages, {**solution.requires, **{p.distribution: p.requires for p in selections}}
+        )
     cuda = stack and cuda_of(stack.torch)
     unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
     runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)
     gpus = gpu_verdicts(target, runs) if stack else ()
     if stack and gpus and not any(package.runs for package in packages):
-        warnings.append(f"no GPU code was found in {listing(picks)}, so whether it runs is unknown")
+        warnings.append(f"no GPU code was found in {listing(selections)}, so whether it runs is unknown")
     return Plan(
         target=target,
         variant=stack.torch.variant if stack else None,
@@ -73,57 +75,59 @@ def make_plan(chooser: Chooser, solution: Solution, torch_reason: str | None = N
         if cuda
         else None,
         warnings=tuple(dict.fromkeys(warnings)),
-        notes=tuple(remarks.notes()),
-        torch_reminder=remarks.torch_reminder(),
+        notes=tuple(explainer.notes()),
+        torch_reminder=explainer.torch_reminder(),
     )
 
 
-def _stack_package(pick: Pick, node: Node | None, is_companion: bool) -> Package:
+def _stack_package(selection: Selection, node: Node | None, is_companion: bool) -> Package:
     return Package(
-        name=pick.distribution,
-        version=pick.label,
-        source=pick.source,
-        evidence=pick.evidence,
+        name=selection.distribution,
+        version=selection.label,
+        source=selection.source,
+        evidence=selection.evidence,
         in_stack=True,
-        location=pick.location,
-        files=(pick.file,) if pick.file else (),
+        location=selection.location,
+        files=(selection.file,) if selection.file else (),
         required_by=node.parents if node else (),
-        companion=pick.name if is_companion else None,
-        extras=tuple(sorted({*pick.extras, *(node.extras if node else ())})),
-        runs={device: verdict.runs for device, verdict in pick.verdicts.items()},
+        companion=selection.name if is_companion else None,
+        extras=tuple(sorted({*selection.extras, *(node.extras if node else ())})),
+        runs={device: verdict.runs for device, verdict in selection.verdicts.items()},
     )
 
 
-def _hashes_apply(chooser: Chooser, solution: Solution, wish: Wish, pick: Pick) -> bool:
+def _hashes_apply(policy: Policy, solution: Solution, req: InstallRequirement, selection: Selection) -> bool:
     """Not where they describe the author's machine: another variant, Python or platform."""
     assert solution.stack
-    file = pick.file or pick.location
-    if wish.location or (file and f"sha256:{file.sha256}" in wish.hashes):
+    file = selection.file or selection.location
+    if req.location or (file and f"sha256:{file.sha256}" in req.hashes):
         return True
-    if pick.name in FAMILY:
-        listed = [build.file for build in chooser.family.catalog.builds(pick.name)]
+    if selection.name in FAMILY:
+        listed = [build.file for build in policy.family.catalog.builds(selection.name)]
     else:
-        listed = chooser.context.client.project(pick.distribution)
-    others = {f"sha256:{other.sha256}" for other in listed if public_version(other.version) == pick.version}
-    tag = wish.specifier.partition("+")[2].lower()
-    same_build = wish.name == pick.distribution and tag == pick.label.partition("+")[2].lower()
+        listed = policy.context.client.project(selection.distribution)
+    others = {
+        f"sha256:{other.sha256}" for other in listed if public_version(other.version) == selection.version
+    }
+    tag = req.specifier.partition("+")[2].lower()
+    same_build = req.name == selection.distribution and tag == selection.label.partition("+")[2].lower()
     same_variant = solution.query.file_variant in (None, solution.stack.torch.variant)
-    is_git = bool(pick.location and pick.location.kind == "git")
-    return same_build and same_variant and not is_git and others.isdisjoint(wish.hashes)
+    is_git = bool(selection.location and selection.location.kind == "git")
+    return same_build and same_variant and not is_git and others.isdisjoint(req.hashes)
 
 
-def _ordinary_package(chooser: Chooser, name: str, node: Node, wishes: Iterable[Wish]) -> Package:
+def _ordinary_package(policy: Policy, name: str, node: Node, reqs: Iterable[InstallRequirement]) -> Package:
     version, location = node.version, node.location
-    own = [w for w in wishes if w.name == name or (w.name is None and _same_place(w.location, location))]
+    own = [w for w in reqs if w.name == name or (w.name is None and _same_place(w.location, location))]
     if location:
-        given = next((wish.location for wish in own if wish.location), location)
+        given = next((req.location for req in own if req.location), location)
         location = given._replace(ref=location.ref, sha256=given.sha256 or location.sha256)
         if location.kind == "wheel":
             version = file_at(location, name).version
         elif own:
-            version = chooser.context.source_info(given).version or ""
+            version = policy.context.source_info(given).version or ""
     # The user's own hashes are a promise about the files, so they outrank the index's.
-    promised = [h for wish in own if location or admits(wish.specifier, version) for h in wish.hashes]
+    promised = [h for req in own if location or admits(req.specifier, version) for h in req.hashes]
     return Package(
         name,
         version,

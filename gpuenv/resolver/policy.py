@@ -6,45 +6,48 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
-from gpuenv.index.catalog import FAMILY
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.target import Target
-from gpuenv.resolver.candidates.companions import Fitter
+from gpuenv.resolver.candidates.companions import CompanionFinder
 from gpuenv.resolver.candidates.followers import with_requirements
-from gpuenv.resolver.candidates.framework import Family
+from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Compromise, Query, Stack
-from gpuenv.resolver.provider import Search, exactly
+from gpuenv.resolver.provider import Provider, exactly
 
 WORTH_NOT_COMPILING = timedelta(days=365)
 
 
-class Chooser:
+class Policy:
     """Chooses stacks for one target on one platform, remembering what it has judged."""
 
     def __init__(self, context: Context, target: Target) -> None:
         self.context = context
         self.target = target
-        self.family = Family(context, target)
-        self.fitter = Fitter(context, target, self.family)
+        self.family = FrameworkFinder(context, target)
+        self.companions = CompanionFinder(context, target, self.family)
 
-    def search(self, query: Query, forbidden: Callable[[Compromise], bool] = lambda made: False) -> Search:
-        return Search(self.fitter, query, forbidden)
+    def search(self, query: Query, forbidden: Callable[[Compromise], bool] = lambda made: False) -> Provider:
+        return Provider(self.companions, query, forbidden)
 
     def prefetch(self, query: Query) -> None:
-        names = [need.name for need in query.needs if need.required]
+        names = [constraint.name for constraint in query.constraints if constraint.required]
         self.family.catalog.prefetch(["torch", *(name for name in names if name in FAMILY)] if names else [])
         for name in names:
             if companion := self.context.companions.find(name):
-                self.fitter.files.prefetch(companion)
+                self.companions.files.prefetch(companion)
 
     def can_meet(self, query: Query) -> bool:
-        return not any(need.required for need in query.needs) or self.search(query).run() is not None
+        return (
+            not any(constraint.required for constraint in query.constraints)
+            or self.search(query).run() is not None
+        )
 
     def choose(self, query: Query) -> Stack | None:
         """The best stack, without the dependencies of torch's family; `complete` adds those."""
         self.prefetch(query)
         catalog = self.family.catalog
-        if self.context.client.sources.channel != "stable":
+        if self.context.client.settings.channel != "stable":
             catalog.releases("torch")
             if catalog.torch_index_error:  # the shipped data knows only the stable channel
                 raise catalog.torch_index_error
@@ -71,38 +74,45 @@ class Chooser:
 
     def _with_less_compiling(self, stack: Stack, query: Query) -> Stack:
         """A prebuilt wheel of the same release is worth a torch that is up to a year older."""
-        compiled = [pick for pick in stack.picks.values() if pick.source == "build"]
+        compiled = [selection for selection in stack.selections.values() if selection.source == "build"]
         released = compiled and self.family.catalog.released("torch", stack.torch.version)
         if not released:
             return stack
         same = [
-            exactly(p.name, p.version) for p in stack.picks.values() if p.version and p.name not in FAMILY
+            exactly(p.name, p.version)
+            for p in stack.selections.values()
+            if p.version and p.name not in FAMILY
         ]
-        query = replace(query, needs=(*query.needs, *same), torch_since=released - WORTH_NOT_COMPILING)
+        query = replace(
+            query, constraints=(*query.constraints, *same), torch_since=released - WORTH_NOT_COMPILING
+        )
         allowed = stack.compromises
-        family_needs = [need for need in query.needs if need.in_family]
-        torches = list(self.search(query, lambda made: made not in allowed).torches(family_needs))
-        given = {need.name for need in query.needs if need.location}
-        for pick in compiled:
-            if (companion := self.context.companions.find(pick.name)) and pick.name not in given:
-                self.fitter.files.prefetch_offers(companion, pick.version, torches)
-        for pick in compiled:
-            attempt = replace(query, prebuilt=query.prebuilt | {pick.name})
+        family_constraints = [constraint for constraint in query.constraints if constraint.in_family]
+        torches = list(self.search(query, lambda made: made not in allowed).torches(family_constraints))
+        given = {constraint.name for constraint in query.constraints if constraint.location}
+        for selection in compiled:
+            if (companion := self.context.companions.find(selection.name)) and selection.name not in given:
+                self.companions.files.prefetch_offers(companion, selection.version, torches)
+        for selection in compiled:
+            attempt = replace(query, prebuilt=query.prebuilt | {selection.name})
             if better := self.search(attempt, lambda made: made not in allowed).run():
                 stack, query = better, attempt
         return stack
 
     def complete(self, stack: Stack) -> Stack:
         submit = self.context.client.submit
-        pending = {name: submit(with_requirements, pick, self.family) for name, pick in stack.picks.items()}
-        return replace(stack, picks={name: future.result() for name, future in pending.items()})
+        pending = {
+            name: submit(with_requirements, selection, self.family)
+            for name, selection in stack.selections.items()
+        }
+        return replace(stack, selections={name: future.result() for name, future in pending.items()})
 
     def misnamed(self, stack: Stack) -> bool:
         """Whether a file that is only named like PyPI's proves to be another variant. It is remembered."""
         catalog, submit = self.family.catalog, self.context.client.submit
         builds = [
             p.build
-            for p in stack.picks.values()
+            for p in stack.selections.values()
             if p.build and p.build.variant and p.listed and not p.location
         ]
         found = [(build, submit(catalog.variant_of, build)) for build in builds]

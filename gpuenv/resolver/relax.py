@@ -9,15 +9,24 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
-from gpuenv.index.catalog import FAMILY
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.builds import FAMILY
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.candidates.runtime import is_runtime_package
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.explain.conflicts import minimal_core
 from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
-from gpuenv.resolver.model import Compromise, Cost, Need, Query, Relaxed, Stack, UvWarning, highest_named
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.model import (
+    Compromise,
+    Constraint,
+    Cost,
+    Query,
+    Relaxed,
+    Stack,
+    UvWarning,
+    highest_named,
+)
+from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
 
 Changes = dict[str, str]
@@ -27,31 +36,31 @@ _UNSUPPORTED = (Cost.NEVER_COMPILED, Cost.UNTESTED)
 
 
 def solve_on_each(
-    choosers: Sequence[Chooser], request: Request, *, lowest: bool = False
+    policies: Sequence[Policy], request: Request, *, lowest: bool = False
 ) -> Solution | Conflict:
     """The first conflict on any of the platforms, or else the first platform's solution."""
     try:
-        solutions = [Solver(each, request, lowest=lowest).solve(stack_is_enough=True) for each in choosers]
+        solutions = [Solver(each, request, lowest=lowest).solve(stack_is_enough=True) for each in policies]
     except Conflict as conflict:
         return conflict
     return solutions[0]
 
 
 class Relaxer:
-    def __init__(self, choosers: Sequence[Chooser], request: Request) -> None:
+    def __init__(self, policies: Sequence[Policy], request: Request) -> None:
         """The pins must hold with each chooser, one for each platform."""
-        self.choosers = choosers
-        self.chooser = choosers[0]
-        self.context = self.chooser.context
+        self.policies = policies
+        self.policy = policies[0]
+        self.context = self.policy.context
         self.request = request
-        self.settings = self.context.client.sources.restrictions.constraints
+        self.settings = self.context.client.settings.restrictions.constraints
         """The constraints in the user's settings, which never move."""
-        wishes = (wish for wish in (*request.requirements, *request.constraints) if wish not in self.settings)
-        self.pins = [wish for wish in wishes if wish.name and wish.specifier and not wish.location]
+        reqs = (req for req in (*request.requirements, *request.constraints) if req not in self.settings)
+        self.pins = [req for req in reqs if req.name and req.specifier and not req.location]
         self.frozen = {
             name: version
-            for wish in self.pins
-            if (name := wish.name) and (version := _exact(wish))
+            for req in self.pins
+            if (name := req.name) and (version := _exact(req))
             if not (self.context.stack_name(name) or is_runtime_package(name))
         }
         """The ordinary packages that are pinned to one version."""
@@ -63,7 +72,7 @@ class Relaxer:
         changes, solution = found
         if self._loses_an_extra(changes, solution):
             return None
-        moves = [(wish, self._changed(wish, changes)) for wish in self.pins if self._key(wish) in changes]
+        moves = [(req, self._changed(req, changes)) for req in self.pins if self._key(req) in changes]
         moves = [(old, new) for old, new in moves if old != new]
         return Relaxed(self._with(changes), moves, solution.stack, solution.is_partial)
 
@@ -94,8 +103,8 @@ class Relaxer:
     def _thawed(self) -> tuple[Changes, Solution] | None:
         """For a frozen environment: its ordinary pins become preferences, and uv moves them all at once."""
         request = self._with(dict.fromkeys(self.frozen, ""))
-        liked = {name: str(version) for name, version in self.frozen.items()}
-        thawed = Relaxer(self.choosers, replace(request, preferred={**request.preferred, **liked}))
+        preferred_name = {name: str(version) for name, version in self.frozen.items()}
+        thawed = Relaxer(self.policies, replace(request, preferred={**request.preferred, **preferred_name}))
         found = thawed._search(thawed._attempt({}))
         if found is None:
             return None
@@ -125,15 +134,15 @@ class Relaxer:
 
     def _loses_an_extra(self, changes: Mapping[str, str], solution: Solution) -> bool:
         """A release from before an extra existed drops the conflict only by dropping what was asked for."""
-        moved = [wish for wish in self.pins if self._key(wish) in changes]
+        moved = [req for req in self.pins if self._key(req) in changes]
         from_uv = (warning for warning in solution.warnings if isinstance(warning, UvWarning))
-        return any(warning.is_missing_extra(wish) for warning in from_uv for wish in moved)
+        return any(warning.is_missing_extra(req) for warning in from_uv for req in moved)
 
     def _pinned_names(self) -> set[str]:
-        return {self._key(wish) for wish in self.pins}
+        return {self._key(req) for req in self.pins}
 
-    def _key(self, wish: Wish) -> str:
-        return self.context.stack_name(wish.name or "") or wish.name or ""
+    def _key(self, req: InstallRequirement) -> str:
+        return self.context.stack_name(req.name or "") or req.name or ""
 
     def _importance(self, name: str) -> tuple[bool, bool, bool, str]:
         """torch's pin is the one most worth keeping; its followers go where it goes."""
@@ -142,9 +151,9 @@ class Relaxer:
     def _blamed(self, conflict: Conflict) -> set[str]:
         pinned = self._pinned_names()
         if conflict.failure:
-            return {self._key(wish) for wish in self.pins if conflict.failure.mentions(wish.name or "")}
-        core = minimal_core(conflict.chooser, conflict.query)
-        names = {*core.ordinary, *(need.source for need in core.needs)}
+            return {self._key(req) for req in self.pins if conflict.failure.mentions(req.name or "")}
+        core = minimal_core(conflict.policy, conflict.query)
+        names = {*core.ordinary, *(constraint.source for constraint in core.constraints)}
         waiting = [name for name in names if name not in pinned]
         while waiting:  # a package that nobody pinned may be held by its parents
             node = conflict.tree.get(waiting.pop())
@@ -153,18 +162,18 @@ class Relaxer:
             waiting += parents - pinned
         return names & pinned
 
-    def _changed(self, wish: Wish, changes: Mapping[str, str]) -> Wish:
-        if wish.location or not wish.specifier or self._key(wish) not in changes:
-            return wish
-        return wish._replace(specifier=changes[self._key(wish)], hashes=())
+    def _changed(self, req: InstallRequirement, changes: Mapping[str, str]) -> InstallRequirement:
+        if req.location or not req.specifier or self._key(req) not in changes:
+            return req
+        return req._replace(specifier=changes[self._key(req)], hashes=())
 
     def _with(self, changes: Mapping[str, str]) -> Request:
         return replace(
             self.request,
-            requirements=tuple(self._changed(wish, changes) for wish in self.request.requirements),
+            requirements=tuple(self._changed(req, changes) for req in self.request.requirements),
             constraints=tuple(
-                wish if wish in self.settings else self._changed(wish, changes)
-                for wish in self.request.constraints
+                req if req in self.settings else self._changed(req, changes)
+                for req in self.request.constraints
             ),
         )
 
@@ -175,15 +184,18 @@ class Relaxer:
             kept = {n: str(v) for n, v in _versions_in(lowest).items() if n not in changes}
             kept = {name: v for name, v in kept.items() if not self.context.stack_name(name)}
             request = replace(request, preferred={**request.preferred, **kept})
-        return solve_on_each(self.choosers, request, lowest=bool(lowest))
+        return solve_on_each(self.policies, request, lowest=bool(lowest))
 
     def _nearest(self, name: str, changes: Mapping[str, str], loose: Solution) -> tuple[str, Solution]:
-        wishes = [wish for wish in self.pins if self._key(wish) == name]
-        wanted, local = split_local(SpecifierSet(wishes[0].specifier))
+        reqs = [req for req in self.pins if self._key(req) == name]
+        wanted, local = split_local(SpecifierSet(reqs[0].specifier))
         if self.context.stack_name(name) is None:
             return self._nearest_ordinary(name, wanted, changes, loose)
         if name in FAMILY[1:] and loose.stack and "torch" in self._pinned_names():
-            return f"=={loose.stack.picks[name].version}" if name in loose.stack.picks else "", loose
+            return (
+                f"=={loose.stack.selections[name].version}" if name in loose.stack.selections else "",
+                loose,
+            )
         flawed = None
         for version in _by_distance(self._versions(name), wanted):
             result = self._attempt({**changes, name: f"=={version}"})
@@ -196,17 +208,17 @@ class Relaxer:
 
     def _tag(self, name: str, stack: Stack) -> str:
         """What a pin that had a `+variant` gets in its place. No one tag suits several platforms."""
-        pick, tag = stack.picks.get(name), f"+{stack.torch.variant}"
-        if not (pick and pick.file and name in FAMILY[:3]) or len(self.choosers) > 1:
+        selection, tag = stack.selections.get(name), f"+{stack.torch.variant}"
+        if not (selection and selection.file and name in FAMILY[:3]) or len(self.policies) > 1:
             return ""
-        return tag if name == "torch" or pick.label.endswith(tag) else ""
+        return tag if name == "torch" or selection.label.endswith(tag) else ""
 
     def _versions(self, name: str) -> Iterable[Version]:
         if name in FAMILY:
-            builds = self.chooser.family.installable(name)
+            builds = self.policy.family.installable(name)
             return (v for v in builds if not v.is_prerelease and not all(b.file.yanked for b in builds[v]))
-        search = self.chooser.search(Query((), variant=self.request.variant))
-        return filter(None, (release.version for release in search.releases(name, [Need(name)])))
+        search = self.policy.search(Query((), variant=self.request.variant))
+        return filter(None, (release.version for release in search.releases(name, [Constraint(name)])))
 
     def _nearest_ordinary(
         self, name: str, wanted: SpecifierSet, changes: Mapping[str, str], loose: Solution
@@ -216,7 +228,7 @@ class Relaxer:
         working = node and public_version(node.version)
         if not working:
             return "", loose
-        files = files_by_version(self.context, self.chooser.family.host, name)
+        files = files_by_version(self.context, self.policy.family.target_python, name)
         usable = (v for v in files if not v.is_prerelease and not files[v][0].yanked and files[v][0].is_wheel)
         edge = highest_named(wanted) or working
         between = sorted(
@@ -242,8 +254,8 @@ def _by_distance(versions: Iterable[Version], wanted: SpecifierSet) -> list[Vers
     return list(dict.fromkeys([*inside, *above, *reversed(ascending)]))
 
 
-def _exact(wish: Wish) -> Version | None:
-    return public_version(wish.specifier[2:]) if wish.specifier.startswith("==") else None
+def _exact(req: InstallRequirement) -> Version | None:
+    return public_version(req.specifier[2:]) if req.specifier.startswith("==") else None
 
 
 def _versions_in(result: Solution | Conflict) -> dict[str, Version]:
@@ -256,25 +268,25 @@ def _doubts(solution: Solution) -> set[Compromise]:
     return {one for one in made if one.cost <= Cost.KNOWN_BAD or one.cost in _UNSUPPORTED}
 
 
-def relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:
+def relax(policies: Sequence[Policy], request: Request, conflict: Conflict) -> Relaxed | None:
     """Move pins out of the conflict, and off any known partial failure if that can be done."""
-    relaxed = _relax(choosers, request, conflict)
+    relaxed = _relax(policies, request, conflict)
     if relaxed and relaxed.is_partial:
-        return without_faults(choosers, request) or relaxed
+        return without_faults(policies, request) or relaxed
     return relaxed
 
 
-def without_faults(choosers: Sequence[Chooser], request: Request) -> Relaxed | None:
+def without_faults(policies: Sequence[Policy], request: Request) -> Relaxed | None:
     """Move pins until the stack has no known partial failure."""
     request = replace(request, faultless=True)
-    result = solve_on_each(choosers, request)
+    result = solve_on_each(policies, request)
     if isinstance(result, Conflict):
-        return _relax(choosers, request, result)
+        return _relax(policies, request, result)
     return Relaxed(request, [], result.stack)
 
 
-def _relax(choosers: Sequence[Chooser], request: Request, conflict: Conflict) -> Relaxed | None:
+def _relax(policies: Sequence[Policy], request: Request, conflict: Conflict) -> Relaxed | None:
     try:
-        return Relaxer(choosers, request).relax(conflict)
+        return Relaxer(policies, request).relax(conflict)
     except NoSolutionError:  # the search did not settle
         return None

@@ -10,19 +10,20 @@ from gpuenv.base.urls import file_name, is_local
 from gpuenv.index.client import IndexClient
 from gpuenv.index.torch_index import torch_index_of
 from gpuenv.model.links import DistFile
-from gpuenv.model.request import Wish
+from gpuenv.model.request import InstallRequirement
 from gpuenv.model.restrictions import Restrictions
+from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import location_of
-from gpuenv.resolver.context import Context, Host
+from gpuenv.resolver.context import Context
 from gpuenv.resolver.transitive import files_by_version
 
 
-def promised_hashes(name: str | None, wishes: Iterable[Wish]) -> set[str]:
+def promised_hashes(name: str | None, reqs: Iterable[InstallRequirement]) -> set[str]:
     """Return the hashes that the requirements and constraints give for a package."""
-    own = [wish for wish in wishes if wish.name == name]
-    in_urls = {f"sha256:{wish.location.sha256}" for wish in own if wish.location and wish.location.sha256}
-    return in_urls.union(*(wish.hashes for wish in own))
+    own = [req for req in reqs if req.name == name]
+    in_urls = {f"sha256:{req.location.sha256}" for req in own if req.location and req.location.sha256}
+    return in_urls.union(*(req.hashes for req in own))
 
 
 def has_hash(client: IndexClient, file: DistFile, hashes: Iterable[str]) -> bool | None:
@@ -43,20 +44,24 @@ def hash_hints(restrictions: Restrictions) -> list[str]:
     return [f"pin every package with its `--hash`; to have that done from the index, {off}"]
 
 
-def unhashed(requirements: Sequence[Wish], constraints: Sequence[Wish]) -> list[Wish]:
+def unhashed(
+    requirements: Sequence[InstallRequirement], constraints: Sequence[InstallRequirement]
+) -> list[InstallRequirement]:
     """Return the requirements that have no hash. A folder or a repository cannot have one."""
-    wishes = [*requirements, *constraints]
+    reqs = [*requirements, *constraints]
     return [
-        wish
-        for wish in requirements
-        if (wish.location and wish.location.kind in ("git", "directory"))
-        or not promised_hashes(wish.name, wishes if wish.name else [wish])
+        req
+        for req in requirements
+        if (req.location and req.location.kind in ("git", "directory"))
+        or not promised_hashes(req.name, reqs if req.name else [req])
     ]
 
 
-def require_hashes(context: Context, requirements: Sequence[Wish], constraints: Sequence[Wish]) -> None:
+def require_hashes(
+    context: Context, requirements: Sequence[InstallRequirement], constraints: Sequence[InstallRequirement]
+) -> None:
     """Stop if a required hash is missing, or if a release has none of the hashes given for it."""
-    restrictions = context.client.sources.restrictions
+    restrictions = context.client.settings.restrictions
     if (setting := restrictions.hashes_required_by) and (missing := unhashed(requirements, constraints)):
         raise NoSolutionError(
             f"{setting} requires a hash for every package, and there is none for {listing(missing)}",
@@ -65,66 +70,70 @@ def require_hashes(context: Context, requirements: Sequence[Wish], constraints: 
     if wrong := wrongly_hashed(context, requirements, constraints):
         raise NetworkError(
             f"no file of {listing(wrong)} has the hash that the requirements give for it",
-            details=[f"{wish.origin} gives {listing(wish.hashes[:3], 'or')}" for wish in wrong],
+            details=[f"{req.origin} gives {listing(req.hashes[:3], 'or')}" for req in wrong],
             hints=["find out why the files differ, and whether this is the index that the hashes are from"],
         )
 
 
-def wrongly_hashed(context: Context, requirements: Sequence[Wish], constraints: Sequence[Wish]) -> list[Wish]:
+def wrongly_hashed(
+    context: Context, requirements: Sequence[InstallRequirement], constraints: Sequence[InstallRequirement]
+) -> list[InstallRequirement]:
     """Return the requirements whose hashes match no file of their release, on any platform."""
-    names = {wish.name for wish in requirements}
-    hashed = [wish for wish in (*requirements, *constraints) if wish.hashes and wish.name in names]
-    pending = [(wish, context.client.submit(_matches_no_file, context, wish)) for wish in hashed]
-    return [wish for wish, is_wrong in pending if is_wrong.result()]
+    names = {req.name for req in requirements}
+    hashed = [req for req in (*requirements, *constraints) if req.hashes and req.name in names]
+    pending = [(req, context.client.submit(_matches_no_file, context, req)) for req in hashed]
+    return [req for req, is_wrong in pending if is_wrong.result()]
 
 
-def _matches_no_file(context: Context, wish: Wish) -> bool:
-    client, location = context.client, wish.location
+def _matches_no_file(context: Context, req: InstallRequirement) -> bool:
+    client, location = context.client, req.location
     if location and location.kind in ("wheel", "sdist"):
         file = DistFile(file_name(location.url), location.url, "", location.sha256)
         if location.kind == "sdist":  # uv runs it for its metadata without checking `--hash`
             file = file._replace(sha256=client.sha256(file))
-        return has_hash(client, file, wish.hashes) is False
-    version = public_version(wish.specifier.lstrip("="))
-    if location or wish.name is None or version is None:
+        return has_hash(client, file, req.hashes) is False
+    version = public_version(req.specifier.lstrip("="))
+    if location or req.name is None or version is None:
         return False
-    companion = context.companions.find(wish.name)
-    on_torch_index = companion.on_torch_index if companion else context.stack_name(wish.name)
-    index = torch_index_of(client) if on_torch_index or "triton" in wish.name else None
+    companion = context.companions.find(req.name)
+    on_torch_index = companion.on_torch_index if companion else context.stack_name(req.name)
+    index = torch_index_of(client) if on_torch_index or "triton" in req.name else None
     try:
-        files = client.project(wish.name) + (index.files(wish.name) if index else [])
+        files = client.project(req.name) + (index.files(req.name) if index else [])
     except NetworkError:  # the chosen file is still held to the hashes
         return False
     files = [file for file in files if public_version(file.version) == version]
-    tag = wish.specifier.partition("+")[2].lower()
+    tag = req.specifier.partition("+")[2].lower()
     # A tagged build may lie on an index that was not asked.
     is_listed = any(not tag or file.version.lower().endswith(f"+{tag}") for file in files)
-    return is_listed and all(has_hash(client, file, wish.hashes) is False for file in files)
+    return is_listed and all(has_hash(client, file, req.hashes) is False for file in files)
 
 
-def trusted_sources(context: Context, host: Host, wishes: Sequence[Wish]) -> tuple[str, ...]:
+def trusted_sources(
+    context: Context, target_python: TargetPython, reqs: Sequence[InstallRequirement]
+) -> tuple[str, ...]:
     """Return the packages that uv may build although it must build nothing else.
 
     Those are the user's editable folders, as in pip and uv; or, where hashes are required, the sources that
     have the promised hash.
     """
-    restrictions, client = context.client.sources.restrictions, context.client
+    restrictions, client = context.client.settings.restrictions, context.client
     if not restrictions.hashes_required_by:
-        editable = (wish.name for wish in wishes if wish.location and wish.location.editable)
+        editable = (req.name for req in reqs if req.location and req.location.editable)
         return tuple(name for name in editable if name and restrictions.against_source(name))
     trusted = []
-    for wish in wishes:
-        if not wish.name or restrictions.against_source(wish.name):
+    for req in reqs:
+        if not req.name or restrictions.against_source(req.name):
             continue
-        if wish.location:
-            if wish.location.kind == "sdist" and promised_hashes(wish.name, [wish]):
-                trusted.append(wish.name)
-        elif wish.hashes and (version := public_version(wish.specifier.lstrip("="))):
-            files = files_by_version(context, host, wish.name).get(version, [])
-            hashes = promised_hashes(wish.name, wishes)
+        if req.location:
+            if req.location.kind == "sdist" and promised_hashes(req.name, [req]):
+                trusted.append(req.name)
+        elif req.hashes and (version := public_version(req.specifier.lstrip("="))):
+            files = files_by_version(context, target_python, req.name).get(version, [])
+            hashes = promised_hashes(req.name, reqs)
             if files and all(
                 not file.is_wheel and f"sha256:{client.sha256(file)}" in hashes for file in files
             ):
                 context.source_info(location_of(files[0]))  # fetches it, and checks that it has that hash
-                trusted.append(wish.name)
+                trusted.append(req.name)
     return tuple(trusted)

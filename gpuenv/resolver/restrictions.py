@@ -8,16 +8,17 @@ from dataclasses import replace
 from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.base.urls import file_name
 from gpuenv.data.companions import admits
-from gpuenv.index.catalog import FAMILY
 from gpuenv.index.client import IndexClient
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Problem
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.model.target import Target
+from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.classify import applies
-from gpuenv.resolver.context import Context, Host
+from gpuenv.resolver.context import Context
 from gpuenv.resolver.required_hashes import (
     has_hash,
     hash_hints,
@@ -31,13 +32,15 @@ _WAY_OUT = "use releases that the setting allows, or change the setting"
 _NO_SUCH_HASH = "{} requires a hash for every package, and none was given for {}"
 
 
-def check_request(context: Context, host: Host, request: Request) -> None:
+def check_request(context: Context, target_python: TargetPython, request: Request) -> None:
     """Stop on what is wrong with a request's hashes, before anything is resolved."""
-    require_hashes(context, _applying(request.requirements, host), _applying(request.constraints, host))
+    require_hashes(
+        context, _applying(request.requirements, target_python), _applying(request.constraints, target_python)
+    )
 
 
-def _applying(wishes: Sequence[Wish], host: Host) -> list[Wish]:
-    return [wish for wish in wishes if applies(wish, host)]
+def _applying(reqs: Sequence[InstallRequirement], target_python: TargetPython) -> list[InstallRequirement]:
+    return [req for req in reqs if applies(req, target_python)]
 
 
 def forbidden(
@@ -47,11 +50,14 @@ def forbidden(
     judge = Judge(Context(client), target, request)
     faults: dict[str | None, str] = {}
     if request:
-        wishes = _applying(request.requirements, judge.host), _applying(request.constraints, judge.host)
+        reqs = (
+            _applying(request.requirements, judge.target_python),
+            _applying(request.constraints, judge.target_python),
+        )
         if setting := judge.restrictions.hashes_required_by:
-            faults |= {wish.name: _NO_SUCH_HASH.format(setting, wish) for wish in unhashed(*wishes)}
-        for wish in wrongly_hashed(judge.context, *wishes):
-            faults[wish.name] = f"no file of {wish} has the hash that {wish.origin} gives for it"
+            faults |= {req.name: _NO_SUCH_HASH.format(setting, req) for req in unhashed(*reqs)}
+        for req in wrongly_hashed(judge.context, *reqs):
+            faults[req.name] = f"no file of {req} has the hash that {req.origin} gives for it"
     for package, fault in judge.faults(packages):
         faults.setdefault(package.name, fault)
     return [Problem("forbidden", name, message, _WAY_OUT) for name, message in faults.items()]
@@ -61,7 +67,7 @@ def allowed(
     packages: Sequence[Package], target: Target, client: IndexClient, request: Request | None = None
 ) -> tuple[Package, ...]:
     """Return `restricted(packages)` for a caller outside the resolver."""
-    if client.sources.restrictions == Restrictions():
+    if client.settings.restrictions == Restrictions():
         return tuple(packages)
     return restricted(packages, target, Context(client), request)
 
@@ -73,7 +79,7 @@ def restricted(
 
     `request` is what they were resolved from. Without one they are a lock's, and their hashes are the user's.
     """
-    if context.client.sources.restrictions == Restrictions():
+    if context.client.settings.restrictions == Restrictions():
         return tuple(packages)
     judge = Judge(context, target, request)
     if faults := [fault for _, fault in judge.faults(packages)]:
@@ -89,11 +95,11 @@ def restricted(
 class Judge:
     def __init__(self, context: Context, target: Target, request: Request | None = None) -> None:
         self.context, self.client = context, context.client
-        self.restrictions = self.client.sources.restrictions
-        self.target, self.host = target, Host(target)
+        self.restrictions = self.client.settings.restrictions
+        self.target, self.target_python = target, TargetPython(target)
         self.request = request
-        wishes = (*request.requirements, *request.constraints) if request else self.restrictions.constraints
-        self.wishes = _applying(wishes, self.host)
+        reqs = (*request.requirements, *request.constraints) if request else self.restrictions.constraints
+        self.reqs = _applying(reqs, self.target_python)
 
     def faults(self, packages: Sequence[Package]) -> list[tuple[Package, str]]:
         """Return each forbidden package, with the first reason."""
@@ -123,11 +129,11 @@ class Judge:
         if location and location.kind in ("git", "directory"):
             return set()
         if self.request is None:
-            return promised_hashes(None, [Wish(None, location=location, hashes=package.hashes)])
+            return promised_hashes(None, [InstallRequirement(None, location=location, hashes=package.hashes)])
         own = [
-            wish._replace(name=None)
-            for wish in self.wishes
-            if wish.name == package.name or (location and wish.location and wish.location.url == location.url)
+            req._replace(name=None)
+            for req in self.reqs
+            if req.name == package.name or (location and req.location and req.location.url == location.url)
         ]
         hashes = promised_hashes(None, own)
         # gpuenv pins these files itself, and computes no other kind of hash.
@@ -137,14 +143,14 @@ class Judge:
         restrictions, name, version = self.restrictions, package.name, public_version(package.version)
         if name in restrictions.excluded:
             yield f"{restrictions.excluded[name]} excludes it, and gpuenv leaves no dependency out"
-        is_named = self.request is None or any(wish.name == name for wish in self.request.requirements)
+        is_named = self.request is None or any(req.name == name for req in self.request.requirements)
         if restrictions.no_deps and not (is_named or package.requested):
             yield f"{restrictions.no_deps} allows no dependencies, and gpuenv leaves none out"
         if version and version.is_prerelease and (reason := restrictions.against_prerelease(name)):
             yield reason
-        for wish in self.wishes:
-            if wish.name == name and wish in restrictions.constraints and not _meets(package, wish):
-                yield f"{wish.origin} allows only {wish}"
+        for req in self.reqs:
+            if req.name == name and req in restrictions.constraints and not _meets(package, req):
+                yield f"{req.origin} allows only {req}"
         location = package.location
         if location and location.kind in ("git", "directory"):
             if not location.editable and (reason := restrictions.against_source(name)):
@@ -161,7 +167,7 @@ class Judge:
         restrictions, name = self.restrictions, package.name
         if reason := restrictions.against_wheel(name) if file.is_wheel else restrictions.against_source(name):
             return reason
-        is_direct = any(wish.location and wish.location.url == file.url for wish in self.wishes)
+        is_direct = any(req.location and req.location.url == file.url for req in self.reqs)
         if is_direct or (package.location and not package.in_stack):  # as in uv, a URL needs no date
             return None
         if package.in_stack or name in FAMILY:
@@ -173,7 +179,7 @@ class Judge:
             return list(package.files)
         if location := package.location:
             return [DistFile(file_name(location.url), location.url, package.version, location.sha256)]
-        files = [f for f in self._files(package) if not f.is_wheel or self.host.rank(f) is not None]
+        files = [f for f in self._files(package) if not f.is_wheel or self.target_python.rank(f) is not None]
         # An installer takes only a file with one of the package's hashes.
         pinned = [f for f in files if not f.sha256 or f"sha256:{f.sha256}" in package.hashes]
         return pinned or files
@@ -184,7 +190,7 @@ class Judge:
         try:
             files = self.client.project(package.name)
         except NetworkError:
-            if not self.client.sources.offline:
+            if not self.client.settings.offline:
                 raise
             return []  # uv has the same restrictions for what is in its cache
         version, tag = public_version(package.version), package.version.partition("+")[2]
@@ -193,10 +199,10 @@ class Judge:
         ]
 
 
-def _meets(package: Package, wish: Wish) -> bool:
+def _meets(package: Package, req: InstallRequirement) -> bool:
     """A file without a `+cu` tag is PyPI's build, whose name does not tell the variant."""
-    if wish.location:
-        return bool(package.location and package.location.url == wish.location.url)
+    if req.location:
+        return bool(package.location and package.location.url == req.location.url)
     is_untagged_build = package.in_stack and "+" not in package.version
-    specifier = wish.specifier.partition("+")[0] if is_untagged_build else wish.specifier
+    specifier = req.specifier.partition("+")[0] if is_untagged_build else req.specifier
     return not package.version or admits(specifier, package.version)

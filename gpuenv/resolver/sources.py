@@ -10,30 +10,30 @@ from gpuenv.base.text import listing
 from gpuenv.data.companions import Companion, admits
 from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package
-from gpuenv.model.request import Wish
+from gpuenv.model.request import InstallRequirement
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.classify import identified
 from gpuenv.resolver.context import Context, split_local
 
 
-def source_package(wish: Wish, torch_version: str, client: IndexClient) -> Package:
+def source_package(req: InstallRequirement, torch_version: str, client: IndexClient) -> Package:
     """The newest release that the project supports with this torch, else the newest that may work."""
     context = Context(client)
-    wish = identified(context, wish)
-    name = wish.name or "source"
+    req = identified(context, req)
+    name = req.name or "source"
     known = context.companions.find(name)
     companion = known or Companion(name, sdist=True)
-    if wish.location:
+    if req.location:
         return Package(
             name,
             "",
             "build",
             in_stack=True,
-            location=wish.location,
+            location=req.location,
             companion=companion.name if known else None,
         )
     files = context.files(Target((Machine("", Platform.LINUX_X86_64),), PythonVersion(3, 12)))
-    specifier = split_local(SpecifierSet(wish.specifier))[0]
+    specifier = split_local(SpecifierSet(req.specifier))[0]
     versions = [v for v in specifier.filter(files.versions(companion, [])) if files.source(companion, v)]
     torch = Version(torch_version).base_version
     possible = [version for version in versions if admits(companion.rules(version).torch, torch)]
@@ -43,7 +43,7 @@ def source_package(wish: Wish, torch_version: str, client: IndexClient) -> Packa
             companion.tagged_versions
         )
         raise NoSolutionError(
-            f"no source of {wish} can be compiled against torch {torch_version}",
+            f"no source of {req} can be compiled against torch {torch_version}",
             details=details,
             hints=["name a folder or a git URL to compile"],
         )

@@ -11,34 +11,37 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from gpuenv.data.known_issues import Issue, Setting, has_issues, judge
-from gpuenv.index.uv.compile import Job, Node, Tree, Uv, UvFailure, requirement_line
+from gpuenv.index.uv.compile import CompileInput, Node, Tree, Uv, UvFailure, requirement_line
 from gpuenv.model.binaries import DamagedFileError
 from gpuenv.model.links import DistFile
-from gpuenv.model.request import Wish
+from gpuenv.model.request import InstallRequirement
+from gpuenv.model.target_python import TargetPython
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.net.ranges import NoRangesError
 from gpuenv.resolver.classify import adopt
-from gpuenv.resolver.context import Context, Host
-from gpuenv.resolver.model import Need
+from gpuenv.resolver.context import Context
+from gpuenv.resolver.model import Constraint
 
 _LOOKAHEAD = 12
 # Such a package is read when it is asked for, although it does not depend on torch.
 _NAMED_FOR_CUDA = re.compile(r"(?!nvidia-|cuda-).*-(gpu|cu(da)?\d+x?)(-.*)?")
 
 
-def files_by_version(context: Context, host: Host, name: str) -> dict[Version, list[DistFile]]:
+def files_by_version(
+    context: Context, target_python: TargetPython, name: str
+) -> dict[Version, list[DistFile]]:
     """Newest version first; for each, the installable wheels best first, then the sdists."""
     found: dict[Version, list[tuple[float, DistFile]]] = {}
-    restrictions = context.client.sources.restrictions
+    restrictions = context.client.settings.restrictions
     allows_wheel, allows_source = not restrictions.against_wheel(name), not restrictions.against_source(name)
     for file in context.client.project(name):
         if not (allows_wheel if file.is_wheel else allows_source):
             continue
         rank = (
-            host.rank(file)
+            target_python.rank(file)
             if file.is_wheel
             else float("inf")
-            if host.has_python(file.requires_python)
+            if target_python.has_python(file.requires_python)
             else None
         )
         if rank is not None:
@@ -53,29 +56,35 @@ def files_by_version(context: Context, host: Host, name: str) -> dict[Version, l
 
 
 def issues_of(
-    context: Context, host: Host, name: str, file: DistFile, beside: Mapping[str, str] | None = None
+    context: Context,
+    target_python: TargetPython,
+    name: str,
+    file: DistFile,
+    beside: Mapping[str, str] | None = None,
 ) -> list[Issue]:
     """Return the known issues of an ordinary package's wheel."""
     if not (has_issues(name, file.version) and file.is_wheel):
         return []
     lines = context.client.metadata(file).requires_dist
-    return judge(name, Version(file.version), Setting(host.platform), requires=lines, beside=beside)
+    return judge(name, Version(file.version), Setting(target_python.platform), requires=lines, beside=beside)
 
 
-def checked_on_import(context: Context, host: Host, name: str, file: DistFile) -> list[Need]:
+def checked_on_import(
+    context: Context, target_python: TargetPython, name: str, file: DistFile
+) -> list[Constraint]:
     """The limits that a package enforces by itself, though it does not depend on what they limit."""
     return [
-        need._replace(required=False, effect=issue.effect)
-        for issue in issues_of(context, host, name, file)
+        constraint._replace(required=False, effect=issue.effect)
+        for issue in issues_of(context, target_python, name, file)
         if issue.needs
-        for need in context.needs_in([issue.needs], f"{name} {file.version}")
+        for constraint in context.constraints_in([issue.needs], f"{name} {file.version}")
     ]
 
 
 class Dependents:
-    def __init__(self, context: Context, host: Host, uv: Uv) -> None:
+    def __init__(self, context: Context, target_python: TargetPython, uv: Uv) -> None:
         self.context = context
-        self.host = host
+        self.target_python = target_python
         self.uv = uv
         self._unchecked: dict[tuple[str, str], str] = {}
         self.requires: dict[str, tuple[Requirement, ...]] = {}
@@ -86,7 +95,7 @@ class Dependents:
             self._unchecked[key] for name in tree if (key := (name, tree[name].version)) in self._unchecked
         ]
 
-    def needs(self, tree: Tree, job: Job) -> dict[str, list[Need]]:
+    def constraints(self, tree: Tree, job: CompileInput) -> dict[str, list[Constraint]]:
         """By ordinary package. One that proves to be compiled against torch is adopted as a companion."""
         self.requires = {}
         children: dict[str, list[str]] = {}
@@ -99,23 +108,24 @@ class Dependents:
                 children.setdefault(name, [])
         submit = self.context.client.submit
         pending = {
-            name: submit(self._needs_of, name, tree[name], children[name], job) for name in sorted(children)
+            name: submit(self._constraints_of, name, tree[name], children[name], job)
+            for name in sorted(children)
         }
         found = {name: future.result() for name, future in pending.items()}
         for name, node in tree.items():
             file = self._file_with_issues(name, node, job)
-            needs = checked_on_import(self.context, self.host, name, file) if file else []
-            if checked := [need for need in needs if need.name in tree]:
+            constraints = checked_on_import(self.context, self.target_python, name, file) if file else []
+            if checked := [constraint for constraint in constraints if constraint.name in tree]:
                 found[name] = [*found.get(name, ()), *checked]
         return found
 
-    def issues(self, tree: Tree, job: Job, versions: Mapping[str, str]) -> Iterator[Issue]:
+    def issues(self, tree: Tree, job: CompileInput, versions: Mapping[str, str]) -> Iterator[Issue]:
         """Yield the known issues of the ordinary packages, beside those `versions`."""
         for name, node in tree.items():
             if file := self._file_with_issues(name, node, job):
-                yield from issues_of(self.context, self.host, name, file, versions)
+                yield from issues_of(self.context, self.target_python, name, file, versions)
 
-    def _file_with_issues(self, name: str, node: Node, job: Job) -> DistFile | None:
+    def _file_with_issues(self, name: str, node: Node, job: CompileInput) -> DistFile | None:
         if name in job.stubs:
             return None
         file = self._file(name, node) if node.location or has_issues(name, node.version) else None
@@ -125,10 +135,13 @@ class Dependents:
         if node.location:
             return file_at(node.location, name) if node.location.kind == "wheel" else None
         return next(
-            iter(files_by_version(self.context, self.host, name).get(Version(node.version), [])), None
+            iter(files_by_version(self.context, self.target_python, name).get(Version(node.version), [])),
+            None,
         )
 
-    def _needs_of(self, name: str, node: Node, children: list[str], job: Job) -> list[Need]:
+    def _constraints_of(
+        self, name: str, node: Node, children: list[str], job: CompileInput
+    ) -> list[Constraint]:
         context, by = self.context, f"{name} {node.version}".rstrip()
         location, file = node.location, self._file(name, node)
         if file and file.is_wheel:
@@ -137,22 +150,28 @@ class Dependents:
             elif self._links_to_torch(name, node, file):
                 adopt(context, name)
             self.requires[name] = self._declared(name, file, node)
-            return context.needs_in(self.requires[name], by)
+            return context.constraints_in(self.requires[name], by)
         if source := location or (file and location_of(file)):
             info = context.source_info(source)
             if info.compiles_against_torch:
                 adopt(context, name, sdist=True)
                 return []
-            stated = context.needs_in(self.host.applicable(name, info.requires, node.extras), by)
+            stated = context.constraints_in(
+                self.target_python.applicable(name, info.requires, node.extras), by
+            )
         else:
             stated = []
         # An extra that setup.py computes may tighten a limit that is written out.
-        known = set() if node.extras else {need.distribution for need in stated}
+        known = set() if node.extras else {constraint.distribution for constraint in stated}
         unstated = [child for child in children if child not in known]
-        return stated + [need for child in unstated for need in self._probed(name, node, child, job, by)]
+        return stated + [
+            constraint for child in unstated for constraint in self._probed(name, node, child, job, by)
+        ]
 
     def _declared(self, name: str, file: DistFile, node: Node) -> tuple[Requirement, ...]:
-        return self.host.applicable(name, self.context.client.metadata(file).requires_dist, node.extras)
+        return self.target_python.applicable(
+            name, self.context.client.metadata(file).requires_dist, node.extras
+        )
 
     def _links_to_torch(self, name: str, node: Node, file: DistFile) -> bool:
         if (
@@ -169,9 +188,11 @@ class Dependents:
             return False
         return bool(linkage.torch_abi or linkage.cuda_major)
 
-    def _probed(self, name: str, node: Node, child: str, job: Job, by: str) -> list[Need]:
+    def _probed(self, name: str, node: Node, child: str, job: CompileInput, by: str) -> list[Constraint]:
         """A setup.py computes this dependency, so only uv has seen it: make uv complain about it."""
-        wish = Wish(name, "" if node.location else f"=={node.version}", node.extras, location=node.location)
+        req = InstallRequirement(
+            name, "" if node.location else f"=={node.version}", node.extras, location=node.location
+        )
         found = []
         # Two absurd versions bring out a lower and an upper limit alike.
         for version in ("0", "9999"):
@@ -180,7 +201,7 @@ class Dependents:
             try:
                 tree = self.uv.compile(
                     replace(
-                        job, requirements=(requirement_line(wish),), stubs=bare, binding=frozenset({child})
+                        job, requirements=(requirement_line(req),), stubs=bare, binding=frozenset({child})
                     )
                 )
             except UvFailure as failure:
@@ -190,16 +211,16 @@ class Dependents:
             else:
                 if child not in tree:
                     return []  # its marker does not hold, which an override ignores
-        return self.context.needs_in([Requirement(child + ",".join(dict.fromkeys(found)))], by)
+        return self.context.constraints_in([Requirement(child + ",".join(dict.fromkeys(found)))], by)
 
     def unfit_versions(
-        self, name: str, node: Node, allowed: SpecifierSet, fits: Callable[[list[Need]], bool]
+        self, name: str, node: Node, allowed: SpecifierSet, fits: Callable[[list[Constraint]], bool]
     ) -> Iterator[str]:
         """`node`'s version, and those below it down to the first whose needs can be met."""
         yield node.version
         older = [
             (version, files[0])
-            for version, files in files_by_version(self.context, self.host, name).items()
+            for version, files in files_by_version(self.context, self.target_python, name).items()
             if version < Version(node.version)
             and allowed.contains(version, prereleases=False)
             and not files[0].yanked
@@ -212,8 +233,8 @@ class Dependents:
                         client.submit(client.metadata, coming)
             if not file.is_wheel:
                 return
-            floors = map(Need.floor, checked_on_import(self.context, self.host, name, file))
-            declared = self.context.needs_in(self._declared(name, file, node), f"{name} {version}")
+            floors = map(Constraint.floor, checked_on_import(self.context, self.target_python, name, file))
+            declared = self.context.constraints_in(self._declared(name, file, node), f"{name} {version}")
             if fits([*declared, *floors]):
                 return
             yield str(version)

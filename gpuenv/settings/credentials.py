@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from gpuenv.base.folders import home
 from gpuenv.base.urls import Login, is_local, origin, split_login
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 _WHOLE_BUNDLE_BYTES = 2**16
 
@@ -26,13 +26,18 @@ def _shared_folders(first: str, second: str) -> int:
 
 
 class Credentials:
-    def __init__(self, sources: Sources) -> None:
+    def __init__(self, settings: IndexSettings) -> None:
         self._logins: dict[tuple[str, str, int], dict[str, Login]] = {}
-        named = (sources.index_url, *sources.extra_index_urls, *sources.find_links, *sources.mirrors.values())
-        named += tuple(route.page for route in sources.package_indexes)
+        named = (
+            settings.index_url,
+            *settings.extra_index_urls,
+            *settings.find_links,
+            *settings.mirrors.values(),
+        )
+        named += tuple(route.page for route in settings.package_indexes)
         self._index_hosts = {origin(self.adopt(url))[1] for url in named if url and not is_local(url)}
-        if sources.torch_index:
-            self.adopt(sources.torch_index)
+        if settings.torch_index:
+            self.adopt(settings.torch_index)
 
     def adopt(self, url: str) -> str:
         """`url` without its credentials, which are remembered for its host."""

@@ -16,12 +16,12 @@ from gpuenv.settings import installers
 from gpuenv.settings.config import load_config
 from gpuenv.settings.defaults import pypi_url
 from gpuenv.settings.installers import Settings
-from gpuenv.settings.model import TORCH_INDEX, Sources
+from gpuenv.settings.model import TORCH_INDEX, IndexSettings
 from gpuenv.settings.restrictions import load_restrictions
 
 CHANNELS = ("stable", "test", "nightly")
 _STRATEGIES = ("first-index", "unsafe-first-match", "unsafe-best-match")
-_DEFAULTS = Sources(index_url=None)
+_DEFAULTS = IndexSettings(index_url=None)
 _LARGEST_NUMBER = 10**6
 _TORCH_HOSTS = re.compile(r"https?://download(-r2)?\.pytorch\.org(/|$)")
 _TORCH_MIRROR = re.compile(
@@ -40,7 +40,7 @@ def is_torch_index(url: str, torch_index: str | None = None) -> bool:
     return root is not None and re.match(re.escape(root) + below, bare) is not None
 
 
-def load_sources(
+def load_index_settings(
     *,
     index_url: str | None = None,
     extra_index_urls: Sequence[str] = (),
@@ -51,7 +51,7 @@ def load_sources(
     companion_indexes: str | None = None,
     third_party_indexes: Sequence[str] = (),
     offline: bool = False,
-) -> Sources:
+) -> IndexSettings:
     """The arguments are the command line's options; docs/configuration.md gives the order of the rest."""
     given = {
         "index-url": index_url and _existing(index_url, "--index-url"),
@@ -87,7 +87,7 @@ def load_sources(
             layer.pop("extra-index-url", None)
     strategy = _choice(layers, "index-strategy", _STRATEGIES)
     companions = _choice(layers, "companion-indexes", ("default", "none"))
-    sources = Sources(
+    settings = IndexSettings(
         index_url=(_first(layers, "index-url") or pypi_url()) if indexed else None,
         extra_index_urls=_joined(layers, "extra-index-url") if indexed else (),
         find_links=_joined(layers, "find-links"),
@@ -108,7 +108,7 @@ def load_sources(
         retries=int(_number(layers, "retries", _DEFAULTS.retries, lowest=0)),
         notes=tuple(notes),
     )
-    return replace(sources, restrictions=load_restrictions(partial(_read_constraints, sources)))
+    return replace(settings, restrictions=load_restrictions(partial(_read_constraints, settings)))
 
 
 def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
@@ -121,13 +121,13 @@ def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
         masking.hide_setting(url)
 
 
-def _read_constraints(sources: Sources, name: str, setting: str) -> Restrictions:
+def _read_constraints(settings: IndexSettings, name: str, setting: str) -> Restrictions:
     from gpuenv.formats.read.collector import located
     from gpuenv.formats.read.inputs import collect
 
     masking.hide_setting(name)
     with located(setting):
-        reading = collect((), (), [name], sources=sources)
+        reading = collect((), (), [name], settings=settings)
     return reading.restrictions | Restrictions(constraints=tuple(reading.constraints))
 
 

@@ -22,7 +22,7 @@ class PackageIndex(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sources:
+class IndexSettings:
     """Where packages come from. URLs here may hold credentials: pass them through `redact` to show them."""
 
     index_url: str | None = field(default_factory=pypi_url)

@@ -13,7 +13,7 @@ from typing import Any
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import read_text
 from gpuenv.index.pages import normalize
-from gpuenv.model.request import Wish
+from gpuenv.model.request import InstallRequirement
 from gpuenv.model.restrictions import ALL, Cutoff, Restrictions
 from gpuenv.settings.installers import is_true, pip_layers, uv_config_tables
 
@@ -93,14 +93,14 @@ def _from_files(kind: str, names: str, setting: str, read_file: ReadFile) -> Res
     return found
 
 
-def _from_requirements(kind: str, wishes: tuple[Wish, ...], setting: str) -> Restrictions:
+def _from_requirements(kind: str, reqs: tuple[InstallRequirement, ...], setting: str) -> Restrictions:
     if kind == "build-constraint":
-        return Restrictions(build_constraints=wishes)
+        return Restrictions(build_constraints=reqs)
     if kind == "exclude":
-        names = {str(wish.name): setting for wish in wishes}
+        names = {str(req.name): setting for req in reqs}
         return Restrictions(excluded=names, only_binary=names)  # nor may uv run its source for the metadata
     # Of an override, only the part that restricts is kept: it cannot lift a package's own limit.
-    return Restrictions(constraints=wishes)
+    return Restrictions(constraints=reqs)
 
 
 def _from_uv(read_file: ReadFile) -> Restrictions:
@@ -148,18 +148,18 @@ def _edits(table: Mapping[str, Any], path: Path) -> Mapping[str, Sequence[str]]:
     return header.edits if header else {}
 
 
-def _users_wishes(entries: Iterable[Any], ours: Sequence[str], path: Path) -> tuple[Wish, ...]:
-    from gpuenv.model.requirements import parse_wish
+def _users_wishes(entries: Iterable[Any], ours: Sequence[str], path: Path) -> tuple[InstallRequirement, ...]:
+    from gpuenv.model.requirements import parse_requirement
 
     if not isinstance(entries, list):
         raise TypeError(entries)
-    wishes = []
+    reqs = []
     for entry in entries:
         table = entry if isinstance(entry, dict) else {"requirement": entry}
         if table["requirement"] not in ours:
-            wish = parse_wish(table["requirement"], origin=str(path), folders=[path.parent])
-            wishes.append(wish._replace(hashes=tuple(table.get("hashes", ()))))
-    return tuple(wishes)
+            req = parse_requirement(table["requirement"], origin=str(path), folders=[path.parent])
+            reqs.append(req._replace(hashes=tuple(table.get("hashes", ()))))
+    return tuple(reqs)
 
 
 def _from_uv_setting(key: str, value: Any, setting: str) -> Restrictions:

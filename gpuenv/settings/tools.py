@@ -20,7 +20,7 @@ from gpuenv.model.target import Platform
 from gpuenv.settings.credentials import authority_files
 from gpuenv.settings.defaults import pypi_url
 from gpuenv.settings.installers import uv_config_tables
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 # These say how to work. Every other setting could change what is installed, or where.
 _KEPT_UV_SETTINGS = (
@@ -62,7 +62,7 @@ def uv_platform(platform: Platform, glibc: tuple[int, int] | None) -> str:
 
 def run_uv(
     arguments: Iterable[object],
-    sources: Sources | None,
+    settings: IndexSettings | None,
     *,
     stdin: str | None = None,
     cwd: Path | str | None = None,
@@ -77,24 +77,24 @@ def run_uv(
     """
     import tomlkit
 
-    settings = _user_settings()
-    variables = _without("UV_", _KEPT_UV_VARIABLES) | _cache_variable(settings)
-    if sources:
-        settings |= _source_settings(sources, settings) | _restricting_settings(sources.restrictions)
-        indexes, logins = _named_indexes(sources)
+    values = _user_settings()
+    variables = _without("UV_", _KEPT_UV_VARIABLES) | _cache_variable(values)
+    if settings:
+        values |= _source_settings(settings, values) | _restricting_settings(settings.restrictions)
+        indexes, logins = _named_indexes(settings)
         if indexes:
-            settings["index"] = indexes
-        variables |= logins | _network_variables(sources)
+            values["index"] = indexes
+        variables |= logins | _network_variables(settings)
     if not show_output:
         variables["NO_COLOR"] = "1"
     command = [uv_executable(), *map(str, arguments)]
     with tempfile.TemporaryDirectory(prefix="gpuenv-uv-") as folder:
         config = Path(folder, "uv.toml")
-        config.write_text(tomlkit.dumps(settings), encoding="utf-8")
-        if sources:
-            variables |= _build_variables(sources.restrictions, Path(folder))
-        if sources and sources.cert:
-            variables |= _authority_variable(sources.cert, Path(folder))
+        config.write_text(tomlkit.dumps(values), encoding="utf-8")
+        if settings:
+            variables |= _build_variables(settings.restrictions, Path(folder))
+        if settings and settings.cert:
+            variables |= _authority_variable(settings.cert, Path(folder))
         variables |= {"UV_CONFIG_FILE": str(config), **(environment or {})}
         try:
             process = subprocess.Popen(
@@ -111,7 +111,9 @@ def run_uv(
             raise ToolError(f"cannot run uv: {error}", hints=["install gpuenv again"]) from error
         with process:
             try:
-                output, log = _watched(process, stdin, watch, sources.timeout if sources and watch else None)
+                output, log = _watched(
+                    process, stdin, watch, settings.timeout if settings and watch else None
+                )
             finally:
                 process.kill()
     return subprocess.CompletedProcess(command, process.returncode, redact(output), redact(log or ""))
@@ -134,9 +136,9 @@ def _watched(
 
 def may_download_python(variables: Mapping[str, str]) -> bool:
     """`uv python list` shows the downloads whatever the user's settings say about them."""
-    settings = _user_settings()
-    downloads = variables.get("UV_PYTHON_DOWNLOADS") or settings.get("python-downloads")
-    preference = variables.get("UV_PYTHON_PREFERENCE") or settings.get("python-preference")
+    values = _user_settings()
+    downloads = variables.get("UV_PYTHON_DOWNLOADS") or values.get("python-downloads")
+    preference = variables.get("UV_PYTHON_PREFERENCE") or values.get("python-preference")
     return (
         str(downloads).lower() not in ("never", "manual", "false", "0")
         and preference != "only-system"
@@ -144,36 +146,36 @@ def may_download_python(variables: Mapping[str, str]) -> bool:
     )
 
 
-def pip_environment(sources: Sources) -> dict[str, str]:
+def pip_environment(settings: IndexSettings) -> dict[str, str]:
     """The whole environment for a run of pip."""
-    indexed = sources.index_url is not None and not sources.offline
-    extras = [url for url in sources.extra_index_urls if is_local(url) or not sources.offline]
+    indexed = settings.index_url is not None and not settings.offline
+    extras = [url for url in settings.extra_index_urls if is_local(url) or not settings.offline]
     # pip takes the password for a direct URL from any index on the same host; this one has no projects.
     extras += [
-        f"{url.rstrip('/')}/login-only/" for url in _wheel_hosts(sources) if indexed and split_login(url)[1]
+        f"{url.rstrip('/')}/login-only/" for url in _wheel_hosts(settings) if indexed and split_login(url)[1]
     ]
-    if sources.offline and sources.index_url and is_local(sources.index_url):
-        extras.insert(0, sources.index_url)
-    index_url = sources.index_url if indexed else extras.pop(0) if extras else None
-    settings = {
+    if settings.offline and settings.index_url and is_local(settings.index_url):
+        extras.insert(0, settings.index_url)
+    index_url = settings.index_url if indexed else extras.pop(0) if extras else None
+    values = {
         "CONFIG_FILE": os.devnull,
         "DISABLE_PIP_VERSION_CHECK": "1",
         "NO_INPUT": "1",
         "NO_INDEX": None if index_url else "1",
         "INDEX_URL": index_url,
         "EXTRA_INDEX_URL": " ".join(extras),
-        "FIND_LINKS": " ".join(_reachable_links(sources)),
-        "CERT": sources.cert,
-        "CLIENT_CERT": sources.client_cert,
-        "TRUSTED_HOST": " ".join(host.rpartition("://")[2] for host in sources.trusted_hosts),
-        "TIMEOUT": str(sources.timeout),
-        "RETRIES": str(sources.retries),
-        **_pip_formats(sources.restrictions),
+        "FIND_LINKS": " ".join(_reachable_links(settings)),
+        "CERT": settings.cert,
+        "CLIENT_CERT": settings.client_cert,
+        "TRUSTED_HOST": " ".join(host.rpartition("://")[2] for host in settings.trusted_hosts),
+        "TIMEOUT": str(settings.timeout),
+        "RETRIES": str(settings.retries),
+        **_pip_formats(settings.restrictions),
     }
-    variables = _without("PIP_", _KEPT_PIP_VARIABLES) | _proxy_variables(sources)
-    if sources.cert:  # inside pip, requests lets this variable override `--cert`
-        variables["REQUESTS_CA_BUNDLE"] = sources.cert
-    return variables | {f"PIP_{name}": value for name, value in settings.items() if value}
+    variables = _without("PIP_", _KEPT_PIP_VARIABLES) | _proxy_variables(settings)
+    if settings.cert:  # inside pip, requests lets this variable override `--cert`
+        variables["REQUESTS_CA_BUNDLE"] = settings.cert
+    return variables | {f"PIP_{name}": value for name, value in values.items() if value}
 
 
 def _without(prefix: str, kept: tuple[str, ...]) -> dict[str, str]:
@@ -181,51 +183,49 @@ def _without(prefix: str, kept: tuple[str, ...]) -> dict[str, str]:
 
 
 def _user_settings() -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for path, table in reversed(uv_config_tables()):
-        settings |= {key: table[key] for key in _KEPT_UV_SETTINGS if key in table}
+        values |= {key: table[key] for key in _KEPT_UV_SETTINGS if key in table}
         if isinstance(table.get("cache-dir"), str):
-            settings["cache-dir"] = absolute_path(table["cache-dir"], path.parent)
-    return settings
+            values["cache-dir"] = absolute_path(table["cache-dir"], path.parent)
+    return values
 
 
-def _cache_variable(settings: dict[str, Any]) -> dict[str, str]:
+def _cache_variable(values: dict[str, Any]) -> dict[str, str]:
     """uv stops where it cannot write its cache, as under a read-only home."""
-    folder = os.environ.get("UV_CACHE_DIR") or settings.get("cache-dir") or cache_home() / "uv"
+    folder = os.environ.get("UV_CACHE_DIR") or values.get("cache-dir") or cache_home() / "uv"
     return {} if is_writable(Path(absolute_path(str(folder)))) else {"UV_CACHE_DIR": str(cache_dir() / "uv")}
 
 
-def _source_settings(sources: Sources, user_settings: dict[str, Any]) -> dict[str, Any]:
-    merged = bool(sources.extra_index_urls) and not sources.first_index
-    settings: dict[str, Any] = {
-        "no-index": sources.index_url is None,
+def _source_settings(settings: IndexSettings, user_settings: dict[str, Any]) -> dict[str, Any]:
+    merged = bool(settings.extra_index_urls) and not settings.first_index
+    values: dict[str, Any] = {
+        "no-index": settings.index_url is None,
         "index-strategy": "unsafe-best-match" if merged else "first-index",
-        "find-links": [split_login(url)[0] for url in sources.find_links],
-        "offline": sources.offline,
-        "allow-insecure-host": list(sources.trusted_hosts),
+        "find-links": [split_login(url)[0] for url in settings.find_links],
+        "offline": settings.offline,
+        "allow-insecure-host": list(settings.trusted_hosts),
     }
     # pip and our own client trust the system's certificates; uv does so only when told.
     has_store = sys.platform != "linux" or any(map(os.path.exists, _SYSTEM_BUNDLES))
-    if has_store and not sources.cert and not user_settings.keys() & {"native-tls", "system-certs"}:
-        settings["system-certs"] = True
-    return settings
+    if has_store and not settings.cert and not user_settings.keys() & {"native-tls", "system-certs"}:
+        values["system-certs"] = True
+    return values
 
 
 def _restricting_settings(restrictions: Restrictions) -> dict[str, Any]:
-    settings: dict[str, Any] = {}
+    values: dict[str, Any] = {}
     for key, names in (("no-build", restrictions.only_binary), ("no-binary", restrictions.no_binary)):
         if ALL in names:
-            settings[key] = True
+            values[key] = True
         if named := sorted(names.keys() - {ALL}):
-            settings[f"{key}-package"] = named
+            values[f"{key}-package"] = named
     for name in {cutoff.name for cutoff in restrictions.cutoffs}:
         cutoff = restrictions.cutoff(name)
-        _set_for(name, settings, "exclude-newer", cutoff.moment if cutoff else False)
+        _set_for(name, values, "exclude-newer", cutoff.moment if cutoff else False)
     for name in restrictions.only_final.keys() | restrictions.all_releases.keys() - {ALL}:
-        _set_for(
-            name, settings, "prerelease", "disallow" if restrictions.against_prerelease(name) else "allow"
-        )
-    return settings
+        _set_for(name, values, "prerelease", "disallow" if restrictions.against_prerelease(name) else "allow")
+    return values
 
 
 def _build_variables(restrictions: Restrictions, folder: Path) -> dict[str, str]:
@@ -244,23 +244,23 @@ def _pip_formats(restrictions: Restrictions) -> dict[str, str]:
     return {key: ALL if ALL in names else ",".join(names) for key, names in lists}
 
 
-def _wheel_hosts(sources: Sources) -> list[str]:
-    pages = (route.page for route in sources.package_indexes)
-    return [url for url in (sources.torch_index, *sources.mirrors.values(), *pages) if url]
+def _wheel_hosts(settings: IndexSettings) -> list[str]:
+    pages = (route.page for route in settings.package_indexes)
+    return [url for url in (settings.torch_index, *settings.mirrors.values(), *pages) if url]
 
 
-def _reachable_links(sources: Sources) -> list[str]:
-    return [url for url in sources.find_links if is_local(url) or not sources.offline]
+def _reachable_links(settings: IndexSettings) -> list[str]:
+    return [url for url in settings.find_links if is_local(url) or not settings.offline]
 
 
-def _named_indexes(sources: Sources) -> tuple[list[dict[str, Any]], dict[str, str]]:
+def _named_indexes(settings: IndexSettings) -> tuple[list[dict[str, Any]], dict[str, str]]:
     """uv's `[[index]]` tables, and the variables that carry their credentials."""
-    roles: list[tuple[str, dict[str, object]]] = [(url, {}) for url in sources.extra_index_urls]
-    if sources.index_url:
-        is_pypi = sources.index_url.rstrip("/") == pypi_url()
-        roles.append((sources.index_url, {"default": True, **(_PYPI_CACHING if is_pypi else {})}))
+    roles: list[tuple[str, dict[str, object]]] = [(url, {}) for url in settings.extra_index_urls]
+    if settings.index_url:
+        is_pypi = settings.index_url.rstrip("/") == pypi_url()
+        roles.append((settings.index_url, {"default": True, **(_PYPI_CACHING if is_pypi else {})}))
     # An explicit index supplies no package, but uv uses its credentials for other URLs on its host.
-    others = (*_wheel_hosts(sources), *sources.find_links)
+    others = (*_wheel_hosts(settings), *settings.find_links)
     roles += [(url, {"explicit": True}) for url in others if split_login(url)[1]]
     tables, variables = [], {}
     for number, (url, role) in enumerate(roles):
@@ -273,17 +273,17 @@ def _named_indexes(sources: Sources) -> tuple[list[dict[str, Any]], dict[str, st
     return tables, variables
 
 
-def _proxy_variables(sources: Sources) -> dict[str, str]:
+def _proxy_variables(settings: IndexSettings) -> dict[str, str]:
     names = ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY")
-    return dict.fromkeys(names, sources.proxy) if sources.proxy else {}
+    return dict.fromkeys(names, settings.proxy) if settings.proxy else {}
 
 
-def _network_variables(sources: Sources) -> dict[str, str]:
-    variables = _proxy_variables(sources)
-    variables["UV_HTTP_TIMEOUT"] = str(max(1, round(sources.timeout)))
-    variables["UV_HTTP_RETRIES"] = str(sources.retries)
-    if sources.client_cert:
-        variables["SSL_CLIENT_CERT"] = sources.client_cert
+def _network_variables(settings: IndexSettings) -> dict[str, str]:
+    variables = _proxy_variables(settings)
+    variables["UV_HTTP_TIMEOUT"] = str(max(1, round(settings.timeout)))
+    variables["UV_HTTP_RETRIES"] = str(settings.retries)
+    if settings.client_cert:
+        variables["SSL_CLIENT_CERT"] = settings.client_cert
     return variables
 
 
@@ -295,9 +295,9 @@ def _authority_variable(cert: str, folder: Path) -> dict[str, str]:
     return {"SSL_CERT_FILE": str(bundle)}
 
 
-def _set_for(name: str, settings: dict[str, Any], key: str, value: object) -> None:
+def _set_for(name: str, values: dict[str, Any], key: str, value: object) -> None:
     """Set one of uv's settings for a package, or for `ALL`."""
     if name == ALL:
-        settings[key] = value
+        values[key] = value
     else:
-        settings.setdefault(f"{key}-package", {})[name] = value
+        values.setdefault(f"{key}-package", {})[name] = value

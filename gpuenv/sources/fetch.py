@@ -34,7 +34,7 @@ def pin_location(location: Location, client: IndexClient) -> Location:
         return location
     key = redact(location.url)
     is_local = location.url.startswith("file:")
-    known = cache.load("source-hashes", key, None if client.sources.offline else REF_MAX_AGE_SECONDS)
+    known = cache.load("source-hashes", key, None if client.settings.offline else REF_MAX_AGE_SECONDS)
     if isinstance(known, str) and not is_local:
         return location._replace(sha256=known)
     with store.work_folder() as work:
@@ -47,13 +47,13 @@ def pin_location(location: Location, client: IndexClient) -> Location:
 
 def _commit(location: Location, client: IndexClient) -> str:
     key = f"{redact(location.url)}@{location.ref or ''}"
-    offline, is_local = client.sources.offline, location.url.startswith(("file:", "/"))
+    offline, is_local = client.settings.offline, location.url.startswith(("file:", "/"))
     known = cache.load("git-refs", key, None if offline else REF_MAX_AGE_SECONDS)
     if isinstance(known, str) and is_commit(known) and not is_local:
         return known
     try:
         with store.work_folder() as work:
-            commit = Git(location.url, client.sources).commit_of(location.ref, work)
+            commit = Git(location.url, client.settings).commit_of(location.ref, work)
     except NetworkError as error:
         stale = cache.load("git-refs", key)
         if not (isinstance(stale, str) and is_commit(stale)):
@@ -86,7 +86,7 @@ def _unpacked(location: Location, client: IndexClient, downloaded: Path | None =
 def _checked_out(location: Location, client: IndexClient) -> Path:
     def fill(folder: Path) -> None:
         client.reporter.status(f"Fetching {redact(location.url)}")
-        Git(location.url, client.sources).check_out(str(location.ref), folder / "tree")
+        Git(location.url, client.settings).check_out(str(location.ref), folder / "tree")
 
     entry = store.entry_path("sources", label_of(location), location.ref)
     return store.ensure(entry, fill, client.reporter, _has_files) / "tree"
@@ -114,7 +114,7 @@ def complete_tree(location: Location, client: IndexClient, replaceable: Collecti
         return tree
 
     def fill(folder: Path) -> None:
-        git = Git(location.url, client.sources)
+        git = Git(location.url, client.settings)
         shutil.copytree(tree, folder / "tree", symlinks=True)
         if needs_tags:
             git.fetch_tags(folder / "tree")

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from gpuenv.base.errors import InputError, NetworkError, ToolError
 from gpuenv.base.masking import mask
 from gpuenv.base.text import redact, redact_argument
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 LIST_SECONDS = 60
 STALL_SECONDS = 60
@@ -28,25 +28,25 @@ def _public(url: str) -> str:
     return mask(redact_argument(url))
 
 
-def _environment(url: str, sources: Sources) -> dict[str, str]:
-    settings = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL_SECONDS)}
+def _environment(url: str, settings: IndexSettings) -> dict[str, str]:
+    values = {"http.lowSpeedLimit": "1", "http.lowSpeedTime": str(STALL_SECONDS)}
     # Credentials travel as a rule, which keeps them out of the repository's files.
     real, public = url, _public(url)
     if public != redact_argument(url):  # a relative submodule's URL needs the token in the path too
         last = public[public.rindex("}") :].partition("/")[2]
         real, public = real.removesuffix(last), public.removesuffix(last)
     if public != real:
-        settings[f"url.{real.replace('=', '%3D')}.insteadOf"] = public
-    if sources.proxy:
-        settings["http.proxy"] = sources.proxy
+        values[f"url.{real.replace('=', '%3D')}.insteadOf"] = public
+    if settings.proxy:
+        values["http.proxy"] = settings.proxy
     variables = {name: value for name, value in os.environ.items() if name not in _OTHER_REPOSITORY}
     # This is how `git -c` passes settings on. GIT_CONFIG_COUNT means nothing before git 2.31.
-    words = ["'" + f"{key}={value}".replace("'", "'\\''") + "'" for key, value in settings.items()]
+    words = ["'" + f"{key}={value}".replace("'", "'\\''") + "'" for key, value in values.items()]
     variables["GIT_CONFIG_PARAMETERS"] = " ".join(
         [variables.get("GIT_CONFIG_PARAMETERS", ""), *words]
     ).strip()
     variables["GIT_TERMINAL_PROMPT"] = "0"
-    if sources.offline:
+    if settings.offline:
         variables["GIT_ALLOW_PROTOCOL"] = "file"
     return variables
 
@@ -54,7 +54,7 @@ def _environment(url: str, sources: Sources) -> dict[str, str]:
 class Git:
     """Commands about one repository."""
 
-    def __init__(self, url: str, sources: Sources) -> None:
+    def __init__(self, url: str, settings: IndexSettings) -> None:
         if shutil.which("git") is None:
             raise ToolError(
                 f"{redact(url)} is a git repository, and there is no `git` on PATH",
@@ -63,8 +63,8 @@ class Git:
         if url.startswith("-") or (urlsplit(url).hostname or "").startswith("-"):
             raise InputError(f"`{redact(url)}` is not a git URL", hints=["write it as git+https://HOST/PATH"])
         self.url = _public(url)
-        self._offline = sources.offline
-        self._variables = _environment(url, sources)
+        self._offline = settings.offline
+        self._variables = _environment(url, settings)
 
     def _run(
         self, *arguments: str, cwd: Path | None = None, timeout: float | None = None

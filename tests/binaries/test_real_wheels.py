@@ -16,7 +16,7 @@ from gpuenv.binaries.wheel import read_wheel_file
 from gpuenv.compat import Arch, Capability
 from gpuenv.index.client import IndexClient
 from gpuenv.index.remote_wheels import WheelReader
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 
 pytestmark = pytest.mark.big
 
@@ -25,7 +25,7 @@ LINUX = "linux.*x86_64"
 
 @pytest.fixture
 def client():
-    return IndexClient(load_sources(torch_index="none"))
+    return IndexClient(load_index_settings(torch_index="none"))
 
 
 def find(client, name, version, platform=LINUX):

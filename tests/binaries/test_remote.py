@@ -9,7 +9,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.index.remote_wheels import WheelReader
 from gpuenv.model.binaries import DamagedFileError, Linkage
 from gpuenv.operations import cache
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.elf import make_dll, make_fatbin, make_library
 from tests.support.servers import cut_after, sign_in_page
 from tests.support.wheels import make_wheel, write_wheel
@@ -20,7 +20,7 @@ CXX = "_ZN3c106detail14torchCheckFailEPKcS2_jRKSs"
 
 
 def connect(server, **options):
-    return IndexClient(Sources(index_url=server.index_url, torch_index=None, **options))
+    return IndexClient(IndexSettings(index_url=server.index_url, torch_index=None, **options))
 
 
 def publish(server, files, name="demo", version="1.0", tag=TAG, **options):
@@ -148,7 +148,7 @@ def test_a_wheel_is_read_once_and_remembered_by_its_hash(server):
 def test_a_local_wheel_is_read_afresh(server, tmp_path):
     for arch in ("8.0", "9.0"):
         write_wheel(tmp_path / "links", "demo", "1.0", tag=TAG, files={"a.so": make_library(arch)})
-        client = IndexClient(Sources(index_url=None, find_links=(str(tmp_path / "links"),)))
+        client = IndexClient(IndexSettings(index_url=None, find_links=(str(tmp_path / "links"),)))
         assert codes(WheelReader(client).libraries("demo", *client.project("demo"))) == {"a.so": arch}
 
 

@@ -8,7 +8,7 @@ import pytest
 from gpuenv.base.reporting import Reporter
 from gpuenv.builder.toolchain import compilers
 from gpuenv.index.client import IndexClient
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.builds import DEMO, fake_toolkit_files, fake_torch_environment, write_tree
 from tests.support.servers import server  # noqa: F401
 
@@ -23,7 +23,7 @@ class Listener(Reporter):
 
 @pytest.fixture
 def client():
-    return IndexClient(Sources(index_url=None, torch_index=None, companion_indexes=False), Listener())
+    return IndexClient(IndexSettings(index_url=None, torch_index=None, companion_indexes=False), Listener())
 
 
 @pytest.fixture

@@ -23,7 +23,7 @@ from gpuenv.cli.target_options import TargetOptions
 from gpuenv.environment.discovery import find_environment
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
-from gpuenv.operations.build import read_wish
+from gpuenv.operations.build import read_requirement
 from gpuenv.operations.lock.prebuild import fill_with_builds
 from gpuenv.sources.folders import placed_in
 from gpuenv.sources.project import Project
@@ -476,5 +476,5 @@ def test_a_build_that_is_stopped_while_it_downloads_can_be_repeated(build, fake_
 
 
 def test_a_branch_may_have_a_slash():
-    location = read_wish("https://git.invalid/lab/demo.git@fix/cuda").location
+    location = read_requirement("https://git.invalid/lab/demo.git@fix/cuda").location
     assert (location.kind, location.ref) == ("git", "fix/cuda")

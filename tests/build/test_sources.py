@@ -87,7 +87,7 @@ def test_refs_are_pinned_to_commits(repository, client):
 def test_a_repository_that_was_seen_works_without_the_network(repository, client, monkeypatch):
     described = describe_source(Location("git", URL), client)
     repository.rename(repository.with_name("gone"))
-    offline = IndexClient(replace(client.sources, offline=True))
+    offline = IndexClient(replace(client.settings, offline=True))
     assert describe_source(Location("git", URL), offline) == described
     with pytest.raises(NetworkError, match="not in the cache"):
         pin_location(Location("git", URL, "v1"), offline)

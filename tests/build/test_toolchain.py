@@ -18,7 +18,7 @@ from gpuenv.data import toolchains
 from gpuenv.data.recipes import Recipe, load_recipe, shipped_recipes
 from gpuenv.data.tables import DATA_DIR, toolkits
 from gpuenv.model.target import Platform
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.builds import fake_toolkit_files, tar_of, write_tree
 
 V = CudaVersion.parse
@@ -30,7 +30,7 @@ def gpus(text):
 
 def choose(cuda, gpu, client, recipe=None, torch="2.7.1"):
     target = TargetOptions(gpu=[gpu], python_version="3.11").target(SILENT)
-    return planning.choose("demo", V(cuda), torch, target, recipe or Recipe(), client.sources)
+    return planning.choose("demo", V(cuda), torch, target, recipe or Recipe(), client.settings)
 
 
 @pytest.mark.parametrize(
@@ -73,10 +73,10 @@ def test_what_can_be_compiled_on_a_bare_machine(bare_machine, monkeypatch, cuda,
 
 def test_nvidias_host_is_not_asked_offline_or_without_companion_indexes(monkeypatch):
     monkeypatch.delenv("GPUENV_CUDA_ARCHIVES")
-    assert toolchains.archives_url(Sources()) == toolchains.CUDA_ARCHIVES
-    for sources in (None, Sources(companion_indexes=False), Sources(offline=True)):
-        assert toolchains.archives_url(sources) is None
-    assert toolchains.archives_url(Sources(mirrors={"cuda-archives": "http://m/"})) == "http://m"
+    assert toolchains.archives_url(IndexSettings()) == toolchains.CUDA_ARCHIVES
+    for settings in (None, IndexSettings(companion_indexes=False), IndexSettings(offline=True)):
+        assert toolchains.archives_url(settings) is None
+    assert toolchains.archives_url(IndexSettings(mirrors={"cuda-archives": "http://m/"})) == "http://m"
 
 
 def test_torchs_own_version_is_preferred_then_its_major_then_a_download(bare_machine, tmp_path, monkeypatch):
@@ -87,7 +87,7 @@ def test_torchs_own_version_is_preferred_then_its_major_then_a_download(bare_mac
     monkeypatch.delenv("GPUENV_CONDA_CHANNEL")
 
     def ranked(cuda, gpu, **options):
-        choices = cuda_choices(V(cuda), gpus(gpu), Sources(), **options)
+        choices = cuda_choices(V(cuda), gpus(gpu), IndexSettings(), **options)
         return [f"{choice.cuda.version} {getattr(choice.cuda, 'provider', 'here')}" for choice in choices]
 
     assert ranked("12.6", "8.0") == ["12.6 here", "12.4 here", "12.6 conda-forge"]
@@ -150,7 +150,7 @@ def archives(bare_machine, server, monkeypatch):
 
 
 def test_cuda_11_comes_from_nvidias_archives_once(archives, server, client):
-    (choice,) = cuda_choices(V("11.3"), gpus("8.6"), client.sources)
+    (choice,) = cuda_choices(V("11.3"), gpus("8.6"), client.settings)
     cuda = providers.provide_cuda(choice.cuda, client)
     assert (cuda.version, (cuda.include_dir / "cuda_runtime.h").is_file()) == (V("11.4"), True)
     asked = len(server.paths())
@@ -165,11 +165,11 @@ def test_a_wrong_archive_or_manifest_leaves_no_toolchain(
     archives, server, client, monkeypatch, spoiled, message
 ):
     server.add(f"/redist/{archives if spoiled == 'archive' else 'redistrib_11.4.4.json'}", "[1]")
-    (choice,) = cuda_choices(V("11.3"), gpus("8.6"), client.sources)
+    (choice,) = cuda_choices(V("11.3"), gpus("8.6"), client.settings)
     with pytest.raises(NetworkError, match=message):
         providers.provide_cuda(choice.cuda, client)
     monkeypatch.setenv("GPUENV_CUDA_ARCHIVES", "none")
-    assert cuda_choices(V("11.3"), gpus("8.6"), client.sources) == []
+    assert cuda_choices(V("11.3"), gpus("8.6"), client.settings) == []
 
 
 def test_a_conda_mirror_without_packages_gives_one_error(bare_machine, server, client, monkeypatch):

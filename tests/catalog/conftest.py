@@ -3,7 +3,7 @@ import pytest
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.model.target import Platform
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.indexes import indexes  # noqa: F401
 
 
@@ -11,8 +11,8 @@ from tests.support.indexes import indexes  # noqa: F401
 def catalog(indexes):  # noqa: F811
     """Makes a catalog of the loopback indexes; keywords change its sources."""
 
-    def make(platform=Platform.LINUX_X86_64, **sources):
-        settings = {"index_url": indexes.pypi_url, "torch_index": indexes.torch_url} | sources
-        return Catalog(IndexClient(Sources(**settings)), platform)
+    def make(platform=Platform.LINUX_X86_64, **settings):
+        values = {"index_url": indexes.pypi_url, "torch_index": indexes.torch_url} | settings
+        return Catalog(IndexClient(IndexSettings(**values)), platform)
 
     return make

@@ -45,7 +45,7 @@ def test_one_page_on_each_index_gives_every_variant(catalog, indexes):
     }
     assert sorted(request.path for request in indexes.requests) == ["/simple/torch/", "/whl/torch/"]
     build = one(found, "torch", "2.7.1")
-    assert (build.variant, build.on_pypi, build.listed) == ("cu126", True, True)
+    assert (build.variant, build.from_user_index, build.listed) == ("cu126", True, True)
     assert found.torch_index_error is found.pypi_error is None
 
 
@@ -123,7 +123,7 @@ def test_any_project_on_the_index(catalog, indexes):
     for folder in (None, "cu126", "cu128"):
         indexes.add(*wheel, folder)
     found = catalog()
-    assert {(b.variant, b.on_pypi) for b in found.builds("xformers")} == {
+    assert {(b.variant, b.from_user_index) for b in found.builds("xformers")} == {
         (None, True),
         ("cu126", False),
         ("cu128", False),
@@ -290,13 +290,13 @@ class TestWithoutTheIndexes:
 
     def test_an_index_that_refuses_everything_is_an_error_not_an_empty_index(self, catalog, indexes):
         found = catalog(torch_index=f"http://user:secret@{indexes.host.removeprefix('http://')}/elsewhere")
-        builds = [build for build in found.builds("torchvision") if not build.on_pypi]
+        builds = [build for build in found.builds("torchvision") if not build.from_user_index]
         assert {build.listed for build in builds} == {False}
         assert "lists no build of torch" in found.torch_index_error.message
         assert "secret" not in found.torch_index_error.message + builds[0].file.url
         assert found.pypi_error is None
 
     def test_no_data_stands_in_for_nightlies_or_other_projects(self, catalog):
-        assert {b.on_pypi for b in catalog(offline=True, channel="nightly").builds("torch")} == {True}
+        assert {b.from_user_index for b in catalog(offline=True, channel="nightly").builds("torch")} == {True}
         with pytest.raises(NetworkError):
             catalog(offline=True).builds("xformers")

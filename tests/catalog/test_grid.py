@@ -6,10 +6,10 @@ from gpuenv.base.errors import NoSolutionError
 from gpuenv.compat import Capability, DriverVersion
 from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.core import resolve_request
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.grid import CASES, GPUS, newest_that_runs, runs
 
 
@@ -22,11 +22,13 @@ def resolve(case, client):
     driver = toolkits().driver(DriverVersion.parse(case.driver))
     machine = Machine("grid", Platform.LINUX_X86_64, (gpu,), driver, (2, 28))
     target = Target((machine,), PythonVersion(*map(int, case.python.split("."))))
-    return resolve_request(Request((Wish("torch", case.request.removeprefix("torch")),)), target, client)
+    return resolve_request(
+        Request((InstallRequirement("torch", case.request.removeprefix("torch")),)), target, client
+    )
 
 
 def test_grid(indexes):
-    client = IndexClient(Sources(index_url=indexes.pypi_url, torch_index=indexes.torch_url))
+    client = IndexClient(IndexSettings(index_url=indexes.pypi_url, torch_index=indexes.torch_url))
     for case in CASES:
         if newest := newest_that_runs(case):
             plan = resolve(case, client)

@@ -10,7 +10,7 @@ import pytest
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.model.target import Platform
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.servers import serve, status
 
 TAG = "cp312-cp312-linux_aarch64"
@@ -46,7 +46,7 @@ def add_link(page, href):
 
 
 def found(root, name):
-    catalog = Catalog(IndexClient(Sources(index_url=None, torch_index=root)), Platform.LINUX_AARCH64)
+    catalog = Catalog(IndexClient(IndexSettings(index_url=None, torch_index=root)), Platform.LINUX_AARCH64)
     builds = catalog.builds(name)
     assert catalog.torch_index_error is None
     assert len(set(builds)) == len(builds)
@@ -102,8 +102,8 @@ def test_a_root_that_fails_for_now_is_warned_of_and_asked_again():
         for variant in ("cu124", "cu140"):
             server.add(f"/whl/{variant}/torch/", f'<a href="../{quote(FILES[variant][0])}">')
         server.fail("/whl/", status(503))
-        sources = Sources(index_url=None, torch_index=f"{server.url}/whl", retries=0)
+        settings = IndexSettings(index_url=None, torch_index=f"{server.url}/whl", retries=0)
         for variants, doubts in (({"cu124"}, 1), ({"cu124", "cu140"}, 0)):
-            client = IndexClient(sources)
+            client = IndexClient(settings)
             builds = Catalog(client, Platform.LINUX_AARCH64).builds("torch")
-            assert ({build.variant for build in builds}, len(client.doubts)) == (variants, doubts)
+            assert ({build.variant for build in builds}, len(client.degraded_fetches)) == (variants, doubts)

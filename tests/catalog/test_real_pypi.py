@@ -4,17 +4,18 @@ import random
 
 import pytest
 
-from gpuenv.index.catalog import FAMILY, Catalog
+from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import read_variant
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 
 @pytest.mark.big
 @pytest.mark.parametrize("platform", Platform)
 def test_a_sample_of_wheels_is_described_exactly_and_without_requests(platform):
-    client = IndexClient(Sources(torch_index=None))
+    client = IndexClient(IndexSettings(torch_index=None))
     catalog = Catalog(client, platform)
     known = [build for name in FAMILY for build in catalog.builds(name) if catalog.describes(build)]
     assert catalog.pypi_error is None

@@ -9,7 +9,7 @@ from gpuenv.compat import CudaVersion
 from gpuenv.data import torch_tables
 from gpuenv.data.tables import DATA_DIR, toolkits
 from gpuenv.data.torch_tables import platform_tag_of, platforms_of, shipped_tables
-from gpuenv.index.catalog import FAMILY
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.declared import torch_requirement
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import public_version, variant_in_requirements

@@ -174,8 +174,8 @@ def test_a_character_reference_of_any_length():
 
 def test_no_pattern_scans_a_whole_log_from_each_of_its_words():
     """In a log without spaces, an unbounded run of letters or of words takes quadratic time."""
-    sources = [message for rule in _RULES for message in rule.messages] + [each.pattern for each in _NAMES]
-    assert [source for source in sources if re.search(r"(\\w|\\w-\]| \))[*+]", source)] == []
+    settings = [message for rule in _RULES for message in rule.messages] + [each.pattern for each in _NAMES]
+    assert [source for source in settings if re.search(r"(\\w|\\w-\]| \))[*+]", source)] == []
 
 
 def test_a_log_past_the_limit_is_refused(gpuenv):

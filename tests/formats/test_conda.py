@@ -75,10 +75,10 @@ def test_an_environment_is_translated(write, read):
         ("some-c-library=1.2=h5eee18b_0", [], None),
     ],
 )
-def test_match_specs(read, spec, wishes, variant):
+def test_match_specs(read, spec, reqs, variant):
     request = read(f'dependencies:\n- "{spec}"', "env.txt").request
-    assert (names(request.requirements), request.file_variant) == (wishes, variant)
-    assert wishes or request.notes
+    assert (names(request.requirements), request.file_variant) == (reqs, variant)
+    assert reqs or request.notes
 
 
 @pytest.mark.parametrize(
@@ -126,7 +126,7 @@ def test_a_private_channels_package_does_not_become_its_namesake(read, text):
         read(text)
     assert "SECRET" not in caught.value.message
     public = read(text.replace("mylab", "conda-forge")).request
-    assert ([wish.name for wish in public.requirements], public.notes) == (["gamma"], ())
+    assert ([req.name for req in public.requirements], public.notes) == (["gamma"], ())
 
 
 def test_what_a_private_channel_might_supply_is_named(read):

@@ -101,8 +101,8 @@ def test_a_branch_stays_at_its_commit_until_upgraded(gpuenv):
     repository = make_project("tool", "tool")
 
     def locked_commit(*options):
-        wish = f"git+{repository.as_uri()}@main"
-        assert gpuenv("lock", wish, *GTX_1080, "-o", "lock.txt", *options).code == 0
+        req = f"git+{repository.as_uri()}@main"
+        assert gpuenv("lock", req, *GTX_1080, "-o", "lock.txt", *options).code == 0
         return read_lock(Path("lock.txt")).packages[0].location.ref
 
     first = commit(repository)

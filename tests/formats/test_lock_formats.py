@@ -30,7 +30,7 @@ from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
 from gpuenv.settings.defaults import pypi_url
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 from tests.support.locks import commit, install_with, installed, make_project, names, run, uv
 from tests.support.wheels import make_wheel, write_wheel
 
@@ -49,7 +49,7 @@ WRITERS = {
 
 @pytest.fixture
 def client(indexes):
-    return IndexClient(load_sources())
+    return IndexClient(load_index_settings())
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_a_lock_reads_back_from_anywhere(name, with_trees, hashed, trees, client
     lock = read_lock(path)
     assert essentials(lock.packages) == essentials(packages)
     assert (lock.variant, lock.python, lock.machines) == ("cu126", TARGET.python, (MACHINE,))
-    assert lock.options[0] == ("--index-url", client.sources.index_url)
+    assert lock.options[0] == ("--index-url", client.settings.index_url)
 
 
 @pytest.mark.parametrize(
@@ -177,7 +177,7 @@ def test_a_pin_is_found_behind_an_index_with_another_version(tool, indexes, monk
         '<a href="tqdm-1.0-py3-none-any.whl">tqdm-1.0-py3-none-any.whl</a>'
     )
     write_wheel(Path("wheels"), "local", "2.0")
-    client = IndexClient(load_sources(extra_index_urls=["extra"], find_links=["wheels"]))
+    client = IndexClient(load_index_settings(extra_index_urls=["extra"], find_links=["wheels"]))
     path = write_lock("locks/lock.txt", [Package("tqdm", "4.67.1"), Package("local", "2.0")], client)
     assert "--find-links ../wheels\n" in path.read_text()
     assert install_with(tool, path) == {"tqdm": "4.67.1", "local": "2.0"}
@@ -248,9 +248,9 @@ def test_passwords_stay_out(write, monkeypatch):
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://me:s3cret@configured.example.org/simple")
     write("r.txt", "-i https://me:${TOKEN}@example.org/simple\n-f https://me:s3cret@links.example.org/")
     write("s.txt", "a @ git+https://${TOKEN}@example.org/a\nb @ git+https://you:s3cret@example.org/b")
-    inputs = read_inputs(files=["r.txt", "s.txt"], sources=load_sources())
-    packages = [Package(wish.name, "1", location=wish.location) for wish in inputs.request.requirements]
-    path = write_lock("lock.txt", packages, IndexClient(inputs.sources))
+    inputs = read_inputs(files=["r.txt", "s.txt"], settings=load_index_settings())
+    packages = [Package(req.name, "1", location=req.location) for req in inputs.request.requirements]
+    path = write_lock("lock.txt", packages, IndexClient(inputs.settings))
     lines = [line for line in path.read_text().splitlines() if line and not line.startswith("#")]
     assert "s3cret" not in path.read_text()
     assert lines == [
@@ -259,7 +259,7 @@ def test_passwords_stay_out(write, monkeypatch):
         "a @ git+https://${TOKEN}@example.org/a",
         "b @ git+https://example.org/b",
     ]
-    assert read_lock(path).sources(load_sources()).index_url == "https://me:s3cret@example.org/simple"
+    assert read_lock(path).settings(load_index_settings()).index_url == "https://me:s3cret@example.org/simple"
     monkeypatch.delenv("TOKEN")
     assert "TOKEN is not set" in read_lock(path).warnings[0]
 

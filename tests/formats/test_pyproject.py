@@ -35,9 +35,9 @@ def test_extras_and_groups_are_added_only_when_asked(read):
         ["numpy<2", "six<2"],
     )
     assert inputs.python == PythonVersion(3, 10)
-    wishes = read(PROJECT, "pyproject.toml", extras=["all"], groups=["dev"]).request.requirements
-    assert names(wishes) == ["torch>=2", "matplotlib", "pandas", "pytest", "ruff"]
-    assert wishes[1].marker == 'os_name == "posix"'
+    reqs = read(PROJECT, "pyproject.toml", extras=["all"], groups=["dev"]).request.requirements
+    assert names(reqs) == ["torch>=2", "matplotlib", "pandas", "pytest", "ruff"]
+    assert reqs[1].marker == 'os_name == "posix"'
 
 
 def test_dependencies_that_setuptools_reads_from_a_file(write, read):
@@ -71,13 +71,13 @@ def test_uv_sources(write, read):
         "pyproject.toml",
         extras=["gpu"],
     )
-    assert [wish.location for wish in inputs.request.requirements] == [
+    assert [req.location for req in inputs.request.requirements] == [
         None,
         Location("git", "https://example.org/tool", "v1", "py"),
         Location("directory", str(Path("ops").absolute()), editable=True),
         Location("directory", str(Path("libs/core").absolute()), editable=True),
     ]
-    assert (inputs.request.file_variant, inputs.sources.extra_index_urls) == (
+    assert (inputs.request.file_variant, inputs.settings.extra_index_urls) == (
         "cu124",
         ("https://example.org/simple",),
     )
@@ -93,12 +93,12 @@ def test_uv_sources(write, read):
 )
 def test_exactly_one_source_applies_anywhere(read, marker):
     source = f'a = {{ url = "https://example.org/a.zip", marker = "{marker}" }}'
-    wishes = read(
+    reqs = read(
         f'[project]\ndependencies = ["a"]\n[tool.uv.sources]\n{source}', "pyproject.toml"
     ).request.requirements
     for values in itertools.product(["nt", "posix", "java"], ["3.10", "3.11"], ["and", "x"]):
         environment = dict(zip(["os_name", "python_version", "platform_machine"], values, strict=True))
-        assert sum(Marker(wish.marker).evaluate(environment) for wish in wishes) == 1
+        assert sum(Marker(req.marker).evaluate(environment) for req in reqs) == 1
 
 
 def test_poetry(read):
@@ -127,8 +127,8 @@ def test_poetry(read):
         extras=["plot"],
         groups=["test"],
     )
-    wishes = inputs.request.requirements
-    assert names(wishes) == [
+    reqs = inputs.request.requirements
+    assert names(reqs) == [
         "torch==2.0.1+cu118",
         "numpy<1.25,>=1.24",
         "numpy<3,>=2",
@@ -136,7 +136,7 @@ def test_poetry(read):
         "plots",
         "pytest<8,>=7",
     ]
-    assert wishes[2].marker == 'python_version >= "3.12" and sys_platform == "linux"'
+    assert reqs[2].marker == 'python_version >= "3.12" and sys_platform == "linux"'
     assert (inputs.request.file_variant, inputs.requires_python) == ("cu118", "<4,>=3.9")
     assert "pytest" in inputs.request.notes[-1]
 
@@ -269,8 +269,8 @@ def test_poetry_2_gives_each_platform_its_own_place(read):
         ]
         """
     inputs = read(text, "pyproject.toml", extras=["x"])
-    assert [wish.location.url for wish in applying(inputs)] == ["https://example.org/linux.zip"]
-    assert [(str(wish), wish.location) for wish in applying(inputs, "win32")] == [("a>1", None)]
+    assert [req.location.url for req in applying(inputs)] == ["https://example.org/linux.zip"]
+    assert [(str(req), req.location) for req in applying(inputs, "win32")] == [("a>1", None)]
 
 
 UV_INDEX = '[project]\ndependencies = ["private"]\n[[tool.uv.index]]\nname = "own"\nurl = "URL"\n'
@@ -347,6 +347,6 @@ def test_the_hashes_of_another_tools_pylock_are_kept_to(gpuenv, write, indexes, 
 def test_a_source_may_name_a_flat_index(read, write):
     folder = write("wheels/.keep").parent.absolute()
     text = UV_INDEX.replace("URL", "wheels") + 'format = "flat"\nexplicit = true\n'
-    sources = read(text + '[tool.uv.sources]\nprivate.index = "own"', "pyproject.toml").sources
-    assert (sources.find_links, sources.extra_index_urls) == ((), ())
-    assert sources.package_indexes == (("private", folder.as_uri(), None),)
+    settings = read(text + '[tool.uv.sources]\nprivate.index = "own"', "pyproject.toml").settings
+    assert (settings.find_links, settings.extra_index_urls) == ((), ())
+    assert settings.package_indexes == (("private", folder.as_uri(), None),)

@@ -7,8 +7,8 @@ from gpuenv.base.files import decode_text
 from gpuenv.cli.request_options import RequestOptions
 from gpuenv.formats.read.collector import MAX_REQUIREMENTS
 from gpuenv.formats.read.inputs import MAX_INCLUDE_DEPTH, read_inputs
-from gpuenv.settings.indexes import load_sources
-from gpuenv.settings.model import Sources
+from gpuenv.settings.indexes import load_index_settings
+from gpuenv.settings.model import IndexSettings
 from tests.support.locks import names
 
 HASH = "sha256:" + "ab" * 32
@@ -114,12 +114,12 @@ def test_index_options_reach_the_sources(write, read, monkeypatch):
         "-f wheels\n-f gone\n\u2013pre\n--trusted-host example.org\n"
         "--no-binary :all:\n--prefer-binary\ntorch",
         "repo/requirements.txt",
-        sources=load_sources(),
+        settings=load_index_settings(),
     )
-    assert inputs.sources.index_url == "https://me:s3cret@example.org/simple"
-    assert inputs.sources.extra_index_urls[-1] == "https://more.example.org"
-    assert inputs.sources.find_links == (Path("repo/wheels").absolute().as_uri(),)
-    assert "example.org" in inputs.sources.trusted_hosts
+    assert inputs.settings.index_url == "https://me:s3cret@example.org/simple"
+    assert inputs.settings.extra_index_urls[-1] == "https://more.example.org"
+    assert inputs.settings.find_links == (Path("repo/wheels").absolute().as_uri(),)
+    assert "example.org" in inputs.settings.trusted_hosts
     assert inputs.request.pre
     assert inputs.request.notes == (
         "`--find-links` folders that do not exist here: gone",
@@ -129,9 +129,10 @@ def test_index_options_reach_the_sources(write, read, monkeypatch):
 
 def test_the_command_lines_index_beats_the_files(read):
     inputs = read(
-        "-i https://file.example.org\ntorch", sources=load_sources(index_url="https://given.example.org")
+        "-i https://file.example.org\ntorch",
+        settings=load_index_settings(index_url="https://given.example.org"),
     )
-    assert inputs.sources.index_url == "https://given.example.org"
+    assert inputs.settings.index_url == "https://given.example.org"
     assert "https://file.example.org is not used" in inputs.request.notes[0]
 
 
@@ -152,19 +153,19 @@ def test_the_command_lines_index_beats_the_files(read):
 def test_an_index_for_one_gpu_build_is_only_a_hint(read, line, variant):
     inputs = read(f"{line}\ntorch")
     assert inputs.request.file_variant == variant
-    assert inputs.sources == Sources()
+    assert inputs.settings == IndexSettings()
     assert f"{line.split()[1]} is not used" in inputs.request.notes[0]
 
 
 def test_another_projects_cuda_index_is_kept(read):
     url = "https://example.org/llama-cpp-python/whl/cu121"
     inputs = read(f"--extra-index-url {url}\ntorch")
-    assert (inputs.sources.extra_index_urls, inputs.request.file_variant) == ((url,), None)
+    assert (inputs.settings.extra_index_urls, inputs.request.file_variant) == ((url,), None)
 
 
 @pytest.mark.parametrize(("pin", "channel"), [("torch==2.6.0.dev20241112", "nightly"), ("torch", "stable")])
 def test_nightlies_are_used_only_where_the_file_needs_them(read, pin, channel):
-    assert read(f"-i {PYTORCH}/nightly/cu121\n{pin}").sources.channel == channel
+    assert read(f"-i {PYTORCH}/nightly/cu121\n{pin}").settings.channel == channel
 
 
 def test_the_url_of_a_gpu_build_becomes_a_pin(read):
@@ -173,7 +174,7 @@ def test_the_url_of_a_gpu_build_becomes_a_pin(read):
         "https://data.pyg.org/whl/torch-1.13.0%2Bcu117/torch_scatter-2.1.0%2Bpt113cu117-cp39-cp39-linux_x86_64.whl"
     ).request
     assert names(request.requirements) == ["torch==1.13.1+cu117", "torch-scatter==2.1.0+pt113cu117"]
-    assert [(wish.location, wish.hashes) for wish in request.requirements] == [(None, (HASH,)), (None, ())]
+    assert [(req.location, req.hashes) for req in request.requirements] == [(None, (HASH,)), (None, ())]
     assert request.file_variant == "cu117"
 
 
@@ -205,9 +206,9 @@ def test_other_tools_files_get_a_way_forward(read):
 def test_options_become_a_request_and_a_command_without_secrets(write):
     write("r.txt", "tqdm")
     options = RequestOptions(["git+https://me:pw@example.org/a"], ["r.txt"], variant="12.6", relax=True)
-    request = options.load(Sources()).request
+    request = options.load(IndexSettings()).request
     assert (request.variant, request.relax, request.strict) == ("cu126", True, False)
-    assert [wish.origin for wish in request.requirements] == [None, "r.txt:1"]
+    assert [req.origin for req in request.requirements] == [None, "r.txt:1"]
     assert options.arguments() == ["git+https://example.org/a", "-r", "r.txt", "--variant", "12.6", "--relax"]
 
 
@@ -223,7 +224,7 @@ def test_options_become_a_request_and_a_command_without_secrets(write):
 def test_bad_options(write, options, message):
     write("empty.txt", "# nothing\n")
     with pytest.raises(InputError, match=message):
-        options.load(Sources())
+        options.load(IndexSettings())
 
 
 @pytest.mark.parametrize("path", ["/home/ada/work/tool", "/work/ada/tool", "/home/ada/miniconda3/src/tool"])
@@ -234,9 +235,9 @@ def test_a_missing_folder_of_the_authors_own_is_not_taken_from_the_index(read, p
 
 @pytest.mark.parametrize("marker", ['os_name ~= "nt"', '"a" in extras', '"a" == "b"'])
 @pytest.mark.parametrize("wish", ["tool", "tool @ https://example.org/tool.zip"])
-def test_a_marker_that_cannot_be_evaluated_is_bad_input(read, wish, marker):
+def test_a_marker_that_cannot_be_evaluated_is_bad_input(read, req, marker):
     with pytest.raises(InputError, match=r"txt:1: .* is not an environment marker"):
-        read(f"{wish} ; {marker}")
+        read(f"{req} ; {marker}")
 
 
 @pytest.mark.parametrize(

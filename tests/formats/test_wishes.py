@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from gpuenv.base.errors import InputError
-from gpuenv.formats.read.inputs import parse_cutoff, parse_variant, parse_wish
+from gpuenv.formats.read.inputs import parse_cutoff, parse_variant
 from gpuenv.model.locations import location_text, parse_location
-from gpuenv.model.request import Location, Wish
+from gpuenv.model.request import InstallRequirement, Location
+from gpuenv.model.requirements import parse_requirement
 
 REPOSITORY = "https://example.org/lab/tool.git"
 SHA = "ab" * 32
@@ -17,51 +18,58 @@ SHA = "ab" * 32
 @pytest.mark.parametrize(
     ("text", "wish"),
     [
-        ("Torch", Wish("torch")),
-        ("torch == 2.1.0+CU118", Wish("torch", "==2.1.0+cu118")),
-        ("torch\u22652", Wish("torch", ">=2")),
-        ("Fair_ESM[b, A](>=2)", Wish("fair-esm", ">=2", ("a", "b"))),
-        ("a;os_name==\u201cnt\u201d", Wish("a", marker='os_name == "nt"')),
-        (f"git+{REPOSITORY}", Wish(None, location=Location("git", REPOSITORY))),
+        ("Torch", InstallRequirement("torch")),
+        ("torch == 2.1.0+CU118", InstallRequirement("torch", "==2.1.0+cu118")),
+        ("torch\u22652", InstallRequirement("torch", ">=2")),
+        ("Fair_ESM[b, A](>=2)", InstallRequirement("fair-esm", ">=2", ("a", "b"))),
+        ("a;os_name==\u201cnt\u201d", InstallRequirement("a", marker='os_name == "nt"')),
+        (f"git+{REPOSITORY}", InstallRequirement(None, location=Location("git", REPOSITORY))),
         (
             f"tool[x]@git+{REPOSITORY}@release/1#subdirectory=py ; os_name == 'nt'",
-            Wish("tool", "", ("x",), 'os_name == "nt"', Location("git", REPOSITORY, "release/1", "py")),
+            InstallRequirement(
+                "tool", "", ("x",), 'os_name == "nt"', Location("git", REPOSITORY, "release/1", "py")
+            ),
         ),
         (
             f"git+{REPOSITORY}@v1#egg=My_Tool[x]&subdirectory=py",
-            Wish("my-tool", "", ("x",), location=Location("git", REPOSITORY, "v1", "py")),
+            InstallRequirement("my-tool", "", ("x",), location=Location("git", REPOSITORY, "v1", "py")),
         ),
-        (f"git+{REPOSITORY}#egg=tool-1.2", Wish("tool", location=Location("git", REPOSITORY))),
-        (f"git+{REPOSITORY}#egg=tool-3d", Wish("tool-3d", location=Location("git", REPOSITORY))),
+        (f"git+{REPOSITORY}#egg=tool-1.2", InstallRequirement("tool", location=Location("git", REPOSITORY))),
+        (
+            f"git+{REPOSITORY}#egg=tool-3d",
+            InstallRequirement("tool-3d", location=Location("git", REPOSITORY)),
+        ),
         (
             "git+git@example.org:lab/tool.git@abc#egg=tool",
-            Wish("tool", location=Location("git", "ssh://git@example.org/lab/tool.git", "abc")),
+            InstallRequirement("tool", location=Location("git", "ssh://git@example.org/lab/tool.git", "abc")),
         ),
         (
             "git+https://me:secret@example.org/tool",
-            Wish(None, location=Location("git", "https://me:secret@example.org/tool")),
+            InstallRequirement(None, location=Location("git", "https://me:secret@example.org/tool")),
         ),
         (
             f"https://example.org/My_Tool-1%2Bx-py3-none-any.whl#sha256={SHA}",
-            Wish(
+            InstallRequirement(
                 "my-tool",
                 location=Location("wheel", "https://example.org/My_Tool-1%2Bx-py3-none-any.whl", sha256=SHA),
             ),
         ),
         (
             "https://example.org/main.zip",
-            Wish(None, location=Location("sdist", "https://example.org/main.zip")),
+            InstallRequirement(None, location=Location("sdist", "https://example.org/main.zip")),
         ),
     ],
 )
-def test_reads_each_form(text, wish):
-    assert parse_wish(text) == wish
+def test_reads_each_form(text, req):
+    assert parse_requirement(text) == req
 
 
 @pytest.mark.parametrize("text", ["./my tool[x]", "my tool/[x]", ".\\my tool[x]", "file:./my%20tool[x]"])
 def test_finds_a_folder(write, text):
     folder = write("my tool/setup.py").parent.absolute()
-    assert parse_wish(text) == Wish(None, "", ("x",), location=Location("directory", str(folder)))
+    assert parse_requirement(text) == InstallRequirement(
+        None, "", ("x",), location=Location("directory", str(folder))
+    )
 
 
 @pytest.mark.parametrize(
@@ -92,7 +100,7 @@ def test_a_mistake_gets_its_fix(write, text, advice):
     write("requirements.txt")
     Path("empty").mkdir()
     with pytest.raises(InputError) as caught:
-        parse_wish(text)
+        parse_requirement(text)
     assert advice in caught.value.hints[0]
 
 
@@ -103,10 +111,10 @@ def test_a_mistake_gets_its_fix(write, text, advice):
 )
 def test_any_text_is_a_wish_or_bad_input(parts):
     try:
-        wish = parse_wish("".join(parts))
+        req = parse_requirement("".join(parts))
     except InputError:
         return
-    assert wish.name or wish.location
+    assert req.name or req.location
 
 
 @given(st.text(st.characters(exclude_characters="/\\\0", exclude_categories=["Cs"]), max_size=8))

@@ -100,8 +100,8 @@ def test_a_vendors_torch_stays_and_the_rest_is_installed_around_it(install, env,
     assert not [name for name in versions(env) if name.startswith("nvidia")]
     assert [gpu["runs"] for gpu in result["gpus"]] == ["unknown"]
     assert "left in place" in result["warnings"][0]
-    for wish in ("torch>=2.7", "torchvision"):
-        assert "--replace-torch" in install(wish, *A100, code=1).err
+    for req in ("torch>=2.7", "torchvision"):
+        assert "--replace-torch" in install(req, *A100, code=1).err
     install("torch>=2.7", *A100, "--replace-torch", "--no-verify")
     assert versions(env)["torch"] != ngc
 

@@ -12,7 +12,7 @@ from gpuenv.base.errors import InputError
 from gpuenv.environment.discovery import find_environment, installed_variant, python_in
 from gpuenv.environment.pythons import Pythons
 from gpuenv.environment.vendor import vendor_of
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import may_download_python
 from tests.support.environments import make_venv, other_python, versions
 from tests.support.wheels import metadata_text
@@ -179,4 +179,4 @@ def test_another_users_pyenv_is_passed_over(monkeypatch, tmp_path):
     """`su` keeps PYENV_ROOT. As root may read any folder, too long a name stands in for the refusal."""
     monkeypatch.setenv("PYENV_ROOT", str(tmp_path / ("x" * 300)))
 
-    assert Pythons(Sources()).versions_present()
+    assert Pythons(IndexSettings()).versions_present()

@@ -16,7 +16,7 @@ import gpuenv as package
 from gpuenv.base.errors import NetworkError
 from gpuenv.environment.discovery import find_environment
 from gpuenv.index.client import IndexClient
-from gpuenv.install.wheelhouse import wheelhouse_sources
+from gpuenv.install.wheelhouse import wheelhouse_settings
 from tests.install.stopping import stopped_at_each_step
 from tests.support.environments import make_venv, snapshot, versions
 from tests.support.servers import cut_after, hang, serve, sign_in_page, status
@@ -148,8 +148,8 @@ def test_a_new_venv_can_be_stopped_at_any_step(gpuenv, server, env, number):
 def test_a_lock_can_be_stopped_at_any_step(gpuenv, server, number, more):
     options = ("--gpu", "none", "-o", "lock.txt", *more)
 
-    def lock(wish):
-        assert gpuenv("lock", wish, *options).code == 0
+    def lock(req):
+        assert gpuenv("lock", req, *options).code == 0
         return Path("lock.txt").read_text()
 
     def reset():
@@ -212,7 +212,7 @@ def test_a_password_reaches_the_installer_and_no_output(gpuenv, server, env):
 def test_a_damaged_file_in_a_folder_is_not_put_down_to_the_network(shop):
     package = shop.wheel("tool", "1")
     next(shop.folder.glob("tool-*")).write_bytes(b"torn")
-    shop.client = IndexClient(wheelhouse_sources(shop.client.sources, shop.folder))
+    shop.client = IndexClient(wheelhouse_settings(shop.client.settings, shop.folder))
     with pytest.raises(NetworkError) as raised:
         shop.install(package)
     assert "download" not in raised.value.message

@@ -31,8 +31,8 @@ def run(gpuenv, env, tmp_path, monkeypatch):
     monkeypatch.setenv("VIRTUAL_ENV", str(env.prefix))
 
     def run(*arguments, glibc="2.41", code=0):
-        sources = ("--no-index", "--find-links", tmp_path / "links", "--torch-index", "none")
-        result = gpuenv(*arguments, "--gpu", "none", "--glibc", glibc, *sources)
+        settings = ("--no-index", "--find-links", tmp_path / "links", "--torch-index", "none")
+        result = gpuenv(*arguments, "--gpu", "none", "--glibc", glibc, *settings)
         assert result.code == code, result.out + result.err
         return result
 

@@ -87,8 +87,8 @@ def test_a_lock_repeats_a_build_and_tells_pip_users_how(gpuenv, indexes, tmp_pat
     archive.write_bytes(tar_of({path.name: path.read_text() for path in project.iterdir()}, "ext-1.0"))
     pin = commit(project) if kind == "git" else hashlib.sha256(archive.read_bytes()).hexdigest()
     url = indexes.add(archive.name, archive.read_bytes())
-    wish = f"git+{project.as_uri()}@main" if kind == "git" else url
-    assert gpuenv("lock", wish, "torch", "--gpu", "none", "-o", "lock.txt").code == 0
+    req = f"git+{project.as_uri()}@main" if kind == "git" else url
+    assert gpuenv("lock", req, "torch", "--gpu", "none", "-o", "lock.txt").code == 0
     (built,) = (package for package in read_lock(Path("lock.txt")).packages if package.source == "build")
     assert pin in (built.location.ref, built.location.sha256)
 

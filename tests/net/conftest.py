@@ -5,7 +5,7 @@ import pytest
 
 from gpuenv.base.reporting import Reporter
 from gpuenv.index.client import IndexClient
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 from tests.support.servers import make_certificates, serve, server  # noqa: F401
 
 
@@ -40,7 +40,7 @@ def connect(server):  # noqa: F811
     """Makes a client, as a new run of gpuenv would, with `server` as its index unless told otherwise."""
 
     def new_client(**options):
-        return IndexClient(load_sources(**{"index_url": server.index_url, **options}), Recorder())
+        return IndexClient(load_index_settings(**{"index_url": server.index_url, **options}), Recorder())
 
     return new_client
 

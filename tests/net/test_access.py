@@ -19,7 +19,7 @@ LOGIN = "alice:s3cret/#@é"
 
 def compiled(client, requirement="demo"):
     command = ["pip", "compile", "-", "--no-header", "--no-cache", "--python", sys.executable]
-    return run_uv(command, client.sources, stdin=requirement)
+    return run_uv(command, client.settings, stdin=requirement)
 
 
 def assert_both_get_through(client):

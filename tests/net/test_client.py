@@ -71,7 +71,7 @@ def test_a_firewalls_403_is_warned_of_and_not_remembered(server, connect):
     client = connect()
     assert client.project("demo") == []
     assert "403 Forbidden" in client.reporter.warnings[0]
-    assert client.doubts == client.reporter.warnings
+    assert client.degraded_fetches == client.reporter.warnings
     with pytest.raises(NetworkError, match="offline"):
         connect(offline=True).project("demo")
     assert versions(connect().project("demo")) == ["1.0"]

@@ -5,7 +5,7 @@ import pytest
 
 from gpuenv.base.errors import InputError
 from gpuenv.settings.config import Config, load_config
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 
 # Frozen: files like this one are in use, and must always be read.
 VERSION_1 = """\
@@ -65,8 +65,8 @@ def test_version_1_is_read_from_a_folder_below(tmp_path, monkeypatch, encoding):
         "timeout": 2.5,
         "retries": 1,
     }
-    sources = load_sources()
-    assert {name: getattr(sources, name) for name in expected} == expected
+    settings = load_index_settings()
+    assert {name: getattr(settings, name) for name in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_a_project_adds_to_the_users_file_and_the_variable_replaces_both(tmp_pat
 def test_mistakes(text, message, hint):
     Path("gpuenv.toml").write_text(text)
     with pytest.raises(InputError, match=message) as caught:
-        load_sources()
+        load_index_settings()
     assert hint in caught.value.hints[0]
 
 

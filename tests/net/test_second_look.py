@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.index.uv.output import UV_LOG, look_again
+from gpuenv.index.uv.output import UV_LOG, recheck_missing
 from gpuenv.settings.tools import run_uv
 from tests.support.servers import serve, sign_in_page, status, without_length
 from tests.support.wheels import make_wheel, write_wheel
@@ -30,8 +30,10 @@ def compiled(client, requirements="demo"):
         "--python",
         sys.executable,
     ]
-    done = run_uv(command, client.sources, stdin=requirements, environment=UV_LOG)
-    look_again(client, done.stderr, [pin.partition("==")[0] for pin in done.stdout.split() if "==" in pin])
+    done = run_uv(command, client.settings, stdin=requirements, environment=UV_LOG)
+    recheck_missing(
+        client, done.stderr, [pin.partition("==")[0] for pin in done.stdout.split() if "==" in pin]
+    )
     return done.stdout.split()
 
 
@@ -41,7 +43,7 @@ def test_without_a_fault_nothing_is_asked(connect, certificates, monkeypatch):
         secure.publish(*make_wheel("demo", "1.0"))
         client = connect(index_url=secure.index_url)
         assert compiled(client) == ["demo==1.0"]
-    assert (client.traffic.requests, client.doubts) == (0, [])
+    assert (client.traffic.requests, client.degraded_fetches) == (0, [])
 
 
 def test_a_page_that_uv_got_cut_short_is_an_error(server, connect):
@@ -81,13 +83,13 @@ def test_a_damaged_release_is_passed_over_aloud(server, connect, path):
     server.fail_always(path, status(200, b"damaged"))
     client = connect()
     assert compiled(client) == ["demo==2.0", "dep==1.0"]
-    assert client.doubts == ["uv passed over dep 2.0, whose metadata it could not read"]
+    assert client.degraded_fetches == ["uv passed over dep 2.0, whose metadata it could not read"]
 
 
 def test_a_project_that_is_really_missing_is_no_fault(server, connect):
     server.fail_always("/simple/dep/", status(404))
     client = connect()
-    assert (compiled(client), client.doubts) == (["demo==1.0"], [])
+    assert (compiled(client), client.degraded_fetches) == (["demo==1.0"], [])
 
 
 @pytest.mark.parametrize("failing", ["server", "other"])
@@ -96,7 +98,7 @@ def test_one_of_two_indexes_fails(request, other, connect, failing):
     request.getfixturevalue(failing).fail_always("/simple/dep/", status(403))
     client = connect(extra_index_urls=[other.index_url])
     assert len(compiled(client)) == 2
-    assert "403 Forbidden" in client.doubts[0]
+    assert "403 Forbidden" in client.degraded_fetches[0]
     request.getfixturevalue(failing).fail_always("/simple/dep/", status(401))
     with pytest.raises(NetworkError, match="401 Unauthorized"):
         compiled(connect(extra_index_urls=[other.index_url]))

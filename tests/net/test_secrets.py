@@ -12,7 +12,7 @@ import gpuenv as api
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.masking import expand, forget, hide_setting, mask
 from gpuenv.base.text import redact
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from gpuenv.sources.git import Git
 from tests.support.indexes import serve_indexes
 from tests.support.locks import PYTHON, install_with, installed, run
@@ -170,7 +170,7 @@ def test_a_checkout_does_not_hold_the_token(monkeypatch):
     monkeypatch.setenv("T", SECRET)
     monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
     url = expand("http://me:${T}@127.0.0.1:1/${T}/lab/tool.git")
-    git = Git(url, Sources())
+    git = Git(url, IndexSettings())
     with pytest.raises(NetworkError):
         git.check_out("0" * 40, Path("tree"))
     assert (Path("tree/.git/config").is_file(), leaking_files()) == (True, [])

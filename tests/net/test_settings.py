@@ -9,9 +9,9 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.urls import as_url, local_path
 from gpuenv.cli.source_options import SourceOptions
 from gpuenv.settings import installers
-from gpuenv.settings.indexes import is_torch_index, load_sources
+from gpuenv.settings.indexes import is_torch_index, load_index_settings
 from gpuenv.settings.installers import pip_config_files
-from gpuenv.settings.model import TORCH_INDEX, Sources
+from gpuenv.settings.model import TORCH_INDEX, IndexSettings
 from gpuenv.settings.tools import run_uv, uv_executable
 
 
@@ -34,10 +34,10 @@ def pip_conf(monkeypatch, tmp_path):
 def test_defaults(monkeypatch):
     monkeypatch.delenv("GPUENV_TORCH_INDEX")
     monkeypatch.delenv("GPUENV_COMPANION_INDEXES")
-    sources = load_sources()
-    assert (sources.index_url, sources.torch_index) == (Sources().index_url, TORCH_INDEX)
-    assert (sources.companion_indexes, sources.first_index, sources.offline) == (True, False, False)
-    assert not load_sources(torch_index="None").companion_indexes
+    settings = load_index_settings()
+    assert (settings.index_url, settings.torch_index) == (IndexSettings().index_url, TORCH_INDEX)
+    assert (settings.companion_indexes, settings.first_index, settings.offline) == (True, False, False)
+    assert not load_index_settings(torch_index="None").companion_indexes
 
 
 def test_each_layer_overrides_those_below_it(monkeypatch, pip_conf):
@@ -56,8 +56,8 @@ def test_each_layer_overrides_those_below_it(monkeypatch, pip_conf):
     }
     for name, configure in layers.items():
         configure(f"https://{name}.test/simple")
-        assert load_sources().index_url == f"https://{name}.test/simple"
-    assert load_sources(index_url="https://option.test").index_url == "https://option.test"
+        assert load_index_settings().index_url == f"https://{name}.test/simple"
+    assert load_index_settings(index_url="https://option.test").index_url == "https://option.test"
 
 
 def test_pips_files_from_the_system_to_the_named_one(monkeypatch, pip_conf, tmp_path):
@@ -69,13 +69,13 @@ def test_pips_files_from_the_system_to_the_named_one(monkeypatch, pip_conf, tmp_
         ["system/pip/pip.conf", Path.home() / ".pip/pip.conf", user, "venv/pip.conf"]
     ):
         write(path, f"[global]\ntimeout = {seconds + 1}")
-        assert load_sources().timeout == seconds + 1
+        assert load_index_settings().timeout == seconds + 1
     write(user, "[global]\nproxy = proxy.test:3128")
     write("system/pip/pip.conf", "[install]\nindex_url = https://install.test")
-    assert load_sources().proxy == "http://proxy.test:3128"
+    assert load_index_settings().proxy == "http://proxy.test:3128"
     pip_conf("[global]\ndefault-timeout = 9\nindex-url = https://global.test")
-    sources = load_sources()
-    assert (sources.timeout, sources.proxy, sources.index_url) == (9, None, "https://install.test")
+    settings = load_index_settings()
+    assert (settings.timeout, settings.proxy, settings.index_url) == (9, None, "https://install.test")
 
 
 def test_pips_files_on_other_systems(monkeypatch):
@@ -90,10 +90,10 @@ def test_pips_lists(pip_conf, tmp_path):
         "\ufeff[global]\r\nextra-index-url =\r\n  https://u:p%40@a.test/simple\r\n  https://b.test file:///absent\r\n"
         "find-links = wheels absent\r\ntrusted-host = a.test b.test:8080\r\n"
     )
-    sources = load_sources(extra_index_urls=["https://c.test"])
-    assert sources.extra_index_urls == ("https://c.test", "https://u:p%40@a.test/simple", "https://b.test")
-    assert sources.find_links == ((tmp_path / "wheels").as_uri(),)
-    assert (sources.trusted_hosts, sources.first_index) == (("a.test", "b.test:8080"), False)
+    settings = load_index_settings(extra_index_urls=["https://c.test"])
+    assert settings.extra_index_urls == ("https://c.test", "https://u:p%40@a.test/simple", "https://b.test")
+    assert settings.find_links == ((tmp_path / "wheels").as_uri(),)
+    assert (settings.trusted_hosts, settings.first_index) == (("a.test", "b.test:8080"), False)
 
 
 def test_uvs_indexes(monkeypatch, tmp_path):
@@ -114,13 +114,13 @@ def test_uvs_indexes(monkeypatch, tmp_path):
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://pip.test")
     (tmp_path / "below").mkdir()
     monkeypatch.chdir("below")
-    sources = load_sources()
-    assert sources.extra_index_urls == ("https://me:p%2Fw@lab.test/simple", "https://second.test")
-    assert (sources.find_links, sources.first_index) == (((tmp_path / "wheels").as_uri(),), True)
+    settings = load_index_settings()
+    assert settings.extra_index_urls == ("https://me:p%2Fw@lab.test/simple", "https://second.test")
+    assert (settings.find_links, settings.first_index) == (((tmp_path / "wheels").as_uri(),), True)
     monkeypatch.setenv("UV_INDEX_STRATEGY", "unsafe-best-match")
-    assert not load_sources().first_index
+    assert not load_index_settings().first_index
     monkeypatch.setenv("UV_NO_CONFIG", "1")
-    assert load_sources().extra_index_urls == ("https://pip.test",)
+    assert load_index_settings().extra_index_urls == ("https://pip.test",)
 
 
 def test_uvs_lists_are_joined_as_uv_itself_joins_them(monkeypatch, server):
@@ -135,37 +135,37 @@ def test_uvs_lists_are_joined_as_uv_itself_joins_them(monkeypatch, server):
     monkeypatch.setenv("UV_INDEX", f"{server.url}/variable")
     command = [uv_executable(), "pip", "compile", "-", "--no-cache", "--python", sys.executable]
     subprocess.run(command, input=b"absent", capture_output=True)
-    sources = load_sources()
+    settings = load_index_settings()
     asked = [server.url + path.removesuffix("/absent/") for path in server.paths()]
-    assert asked == [*sources.extra_index_urls, sources.index_url]
+    assert asked == [*settings.extra_index_urls, settings.index_url]
 
 
 def test_an_explicit_default_index_keeps_pypi_out():
     write("uv.toml", "index = [{ name = 'lab', url = 'https://lab.test', default = true, explicit = true }]")
-    assert load_sources().index_url is None
+    assert load_index_settings().index_url is None
     write("uv.toml", Path("uv.toml").read_text().replace("[", "[{ url = 'https://other.test' }, "))
-    assert load_sources().index_url == "https://other.test"
+    assert load_index_settings().index_url == "https://other.test"
 
 
 def test_a_host_stays_trusted_whatever_other_settings_trust(monkeypatch, pip_conf):
     pip_conf("[global]\nindex-url = https://lab.test\ntrusted-host = lab.test")
     monkeypatch.setenv("UV_INSECURE_HOST", "other.test")
-    assert load_sources().trusted_hosts == ("other.test", "lab.test")
+    assert load_index_settings().trusted_hosts == ("other.test", "lab.test")
 
 
 def test_a_time_out_may_be_as_good_as_endless(monkeypatch):
     monkeypatch.setenv("PIP_DEFAULT_TIMEOUT", "1" + "0" * 30)
-    assert load_sources().timeout == 10**6
+    assert load_index_settings().timeout == 10**6
 
 
 def test_no_index(monkeypatch):
     monkeypatch.delenv("GPUENV_TORCH_INDEX")
     monkeypatch.setenv("PIP_NO_INDEX", "yes")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://extra.test")
-    sources = load_sources()
-    assert (sources.index_url, sources.extra_index_urls, sources.torch_index) == (None, (), None)
-    assert load_sources(index_url="https://given.test").index_url == "https://given.test"
-    assert load_sources(torch_index="https://given.test/whl/").torch_index == "https://given.test/whl"
+    settings = load_index_settings()
+    assert (settings.index_url, settings.extra_index_urls, settings.torch_index) == (None, (), None)
+    assert load_index_settings(index_url="https://given.test").index_url == "https://given.test"
+    assert load_index_settings(torch_index="https://given.test/whl/").torch_index == "https://given.test/whl"
 
 
 @pytest.mark.parametrize(
@@ -191,18 +191,21 @@ def test_recognising_pytorchs_index(url, expected):
 def test_pytorchs_index_never_supplies_ordinary_packages(monkeypatch):
     monkeypatch.setenv("UV_INDEX", f"torch={TORCH_INDEX}/cu121")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", f"{TORCH_INDEX}/cu118 https://lab.test")
-    sources = load_sources(index_url=f"{TORCH_INDEX}/cu126")
-    assert (sources.index_url, sources.extra_index_urls) == (Sources().index_url, ("https://lab.test",))
-    assert (sources.torch_index, sources.first_index) == (None, False)
-    [note] = sources.notes
+    settings = load_index_settings(index_url=f"{TORCH_INDEX}/cu126")
+    assert (settings.index_url, settings.extra_index_urls) == (
+        IndexSettings().index_url,
+        ("https://lab.test",),
+    )
+    assert (settings.torch_index, settings.first_index) == (None, False)
+    [note] = settings.notes
     assert "--variant cu126" in note
 
 
 def test_a_mirror_in_pips_settings_becomes_the_torch_index(monkeypatch):
     monkeypatch.delenv("GPUENV_TORCH_INDEX")
     monkeypatch.setenv("PIP_EXTRA_INDEX_URL", "https://mirror.test/pytorch-wheels/cu126")
-    sources = load_sources()
-    assert (sources.torch_index, sources.extra_index_urls) == ("https://mirror.test/pytorch-wheels", ())
+    settings = load_index_settings()
+    assert (settings.torch_index, settings.extra_index_urls) == ("https://mirror.test/pytorch-wheels", ())
 
 
 @pytest.mark.parametrize(
@@ -220,18 +223,18 @@ def test_a_mirror_in_pips_settings_becomes_the_torch_index(monkeypatch):
 )
 def test_bad_options(options, message):
     with pytest.raises(InputError, match=message) as caught:
-        load_sources(**options)
+        load_index_settings(**options)
     assert "s3cret" not in str(caught.value)
 
 
 def test_broken_settings_name_their_file(pip_conf):
     pip_conf("index-url = https://me:s3cret@a.test")
     with pytest.raises(InputError, match=r"named\.conf is not a valid") as caught:
-        load_sources()
+        load_index_settings()
     assert "s3cret" not in str(caught.value)
     write("uv.toml", "[[index]]\nname = 'no address'")
     with pytest.raises(InputError, match=r"uv\.toml are not as uv expects"):
-        load_sources()
+        load_index_settings()
 
 
 @pytest.mark.parametrize("name", ["plain", "a b", "é#%41?", "-dash", "quote'\""])
@@ -249,4 +252,4 @@ def test_options_are_recorded_without_credentials():
 def test_the_default_index_is_the_one_that_uv_resolves_with():
     compiled = run_uv(["pip", "compile", "-", "--emit-index-url", "--offline"], None)
 
-    assert f"--index-url {Sources().index_url}\n" in compiled.stdout
+    assert f"--index-url {IndexSettings().index_url}\n" in compiled.stdout

@@ -16,7 +16,7 @@ from tests.support.wheels import make_wheel, write_wheel
 
 def compiled(client, requirement="demo", *options):
     command = ["pip", "compile", "-", "--no-header", "--python", sys.executable, *options]
-    return run_uv(command, client.sources, stdin=requirement)
+    return run_uv(command, client.settings, stdin=requirement)
 
 
 def newest(client, name):
@@ -100,12 +100,12 @@ def test_pip_gets_our_sources_and_passwords_and_nothing_else(server, other, conn
     )
     monkeypatch.setenv("PIP_REQUIRE_HASHES", "1")
     command = [sys.executable, "-m", "pip", "download", "-q", "--no-cache-dir", "-d", "out", url]
-    subprocess.run(command, env=pip_environment(client.sources), check=True)
+    subprocess.run(command, env=pip_environment(client.settings), check=True)
     assert sorted(os.listdir("out")) == ["demo-2.0-py3-none-any.whl", "stack-1.0-py3-none-any.whl"]
 
 
 def test_offline_pip_gets_local_sources_only(server, connect, tmp_path):
-    environment = pip_environment(connect(find_links=[server.url, "."], offline=True).sources)
+    environment = pip_environment(connect(find_links=[server.url, "."], offline=True).settings)
     assert (environment["PIP_NO_INDEX"], environment["PIP_FIND_LINKS"]) == ("1", tmp_path.as_uri())
     assert server.url not in str(environment)
 

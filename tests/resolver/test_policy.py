@@ -11,12 +11,12 @@ from packaging.specifiers import SpecifierSet
 from gpuenv.compat import Capability, CudaVersion, DriverVersion
 from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.fixpoint import Conflict, Solver
-from gpuenv.resolver.policy import Chooser
-from gpuenv.settings.model import Sources
+from gpuenv.resolver.policy import Policy
+from gpuenv.settings.model import IndexSettings
 
 CAPABILITIES = [
     (3, 7),
@@ -37,7 +37,7 @@ SPECIFIERS = ["", "", "<2", ">=2.8", "==2.0.1", "==1.12.1", ">=2.1,<2.6", "==2.7
 BAD_PAIRS = {((8, 9), variant) for variant in ("cu110", "cu111", "cu113", "cu117")} | {((12, 1), "cu128")}
 
 
-def rank(build, catalog, devices, on_pypi):
+def rank(build, catalog, devices, from_user_index):
     """Higher is better; None if it does not run."""
     table, cuda = catalog.code(build), CudaVersion.of_variant(build.variant or "")
     if cuda is None or table is None:
@@ -52,13 +52,13 @@ def rank(build, catalog, devices, on_pypi):
             jit = True
     bad = any((gpu, build.variant) in BAD_PAIRS for gpu, _ in devices)
     full = all(cuda <= supported for _, supported in devices)
-    variant = (2, 0, 0) if full and on_pypi else (1, *cuda) if full else (0, cuda.major, -cuda.minor)
+    variant = (2, 0, 0) if full and from_user_index else (1, *cuda) if full else (0, cuda.major, -cuda.minor)
     return not jit, not bad, build.version, variant
 
 
 @pytest.mark.parametrize("seed", range(2))
 def test_the_choice_is_the_best_that_runs(seed, indexes):
-    context = Context(IndexClient(Sources(index_url=indexes.pypi_url, torch_index=indexes.torch_url)))
+    context = Context(IndexClient(IndexSettings(index_url=indexes.pypi_url, torch_index=indexes.torch_url)))
     catalog, chance = context.catalog(Platform.LINUX_X86_64), random.Random(seed)
     outcomes = set()
     for _ in range(120):
@@ -83,18 +83,20 @@ def test_the_choice_is_the_best_that_runs(seed, indexes):
             and build.version in SpecifierSet(specifier) & ">=1.7"
             and not build.file.yanked
         ]
-        on_pypi = {(build.version, build.variant) for build in builds if build.on_pypi}
+        from_user_index = {(build.version, build.variant) for build in builds if build.from_user_index}
         devices = [(gpu, DRIVERS[driver]) for gpu, driver in drawn]
         ranks = {
-            (b.version, b.variant): rank(b, catalog, devices, (b.version, b.variant) in on_pypi)
+            (b.version, b.variant): rank(b, catalog, devices, (b.version, b.variant) in from_user_index)
             for b in builds
         }
         allowed = {key: value for key, value in ranks.items() if value}
 
-        chooser = Chooser(context, Target(machines, PythonVersion(3, python)))
+        chooser = Policy(context, Target(machines, PythonVersion(3, python)))
         try:
             torch = (
-                Solver(chooser, Request((Wish("torch", specifier),))).solve(stack_is_enough=True).stack.torch
+                Solver(chooser, Request((InstallRequirement("torch", specifier),)))
+                .solve(stack_is_enough=True)
+                .stack.torch
             )
             chosen = torch.version, torch.variant
         except Conflict:

@@ -14,10 +14,10 @@ CASES = [
 
 
 @pytest.mark.parametrize(("wish", "gpu", "driver", "python", "expected"), CASES)
-def test_real_releases(wish, gpu, driver, python, expected, gpuenv):
+def test_real_releases(req, gpu, driver, python, expected, gpuenv):
     target = ["--gpu", gpu, "--driver", driver, "--python-version", python, "--platform", "linux-x86_64"]
 
-    result = gpuenv("resolve", wish, *target, "--glibc", "2.35", "--json")
+    result = gpuenv("resolve", req, *target, "--glibc", "2.35", "--json")
 
     assert result.code == 0, result.err
     assert expected.items() <= {p["name"]: p["version"] for p in result.json["packages"]}.items()

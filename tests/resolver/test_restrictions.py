@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 from tests.resolver.conftest import make_sdist, target_options
 from tests.support.locks import PYTHON, installed, make_project, uv
 from tests.support.wheels import make_wheel
@@ -170,11 +170,11 @@ def test_limits_hold_for_torch_and_for_ordinary_packages(resolve, add, monkeypat
 
 
 @pytest.mark.parametrize("wish", ["torch==2.7.1", "alpha==2.0"])
-def test_the_users_cutoff_holds_for_pins_and_under_a_later_option(resolve, add, monkeypatch, wish):
+def test_the_users_cutoff_holds_for_pins_and_under_a_later_option(resolve, add, monkeypatch, req):
     add("alpha", "2.0", day="2025-06-01")
     monkeypatch.setenv("UV_EXCLUDE_NEWER", "2025-03-01")
 
-    result = resolve(wish, "--exclude-newer", "2026", **A100)
+    result = resolve(req, "--exclude-newer", "2026", **A100)
 
     assert result.code == 1
     assert "UV_EXCLUDE_NEWER" in result.out
@@ -184,7 +184,7 @@ def test_the_users_cutoff_holds_for_pins_and_under_a_later_option(resolve, add, 
 def test_a_cutoff_can_be_an_age(monkeypatch, age):
     monkeypatch.setenv("UV_EXCLUDE_NEWER", age)
 
-    moment = datetime.fromisoformat(load_sources().restrictions.cutoff("alpha").moment)
+    moment = datetime.fromisoformat(load_index_settings().restrictions.cutoff("alpha").moment)
 
     assert round((datetime.now(timezone.utc) - moment) / timedelta(hours=1)) == 168
 
@@ -283,15 +283,15 @@ def test_one_hash_requires_those_of_the_dependencies(install, add, source):
 
 
 @pytest.mark.parametrize("wish", ["torch==2.6.0", "alpha==1.0"])
-def test_a_hash_that_matches_no_file_is_an_error(gpuenv, resolve, add, wish):
+def test_a_hash_that_matches_no_file_is_an_error(gpuenv, resolve, add, req):
     add("alpha", source=True)
-    Path("in.txt").write_text(f"{wish} --hash=sha256:{'0' * 64}\n")
+    Path("in.txt").write_text(f"{req} --hash=sha256:{'0' * 64}\n")
 
     result = resolve("-r", "in.txt", **A100)
 
     assert (result.code, os.path.exists("ran")) == (3, False)
-    assert f"no file of {wish} has the hash" in result.out
-    assert f"no file of {wish} has the hash" in gpuenv("check", "in.txt", *target_options(**A100)).out
+    assert f"no file of {req} has the hash" in result.out
+    assert f"no file of {req} has the hash" in gpuenv("check", "in.txt", *target_options(**A100)).out
 
 
 def test_a_build_option_that_cannot_be_passed_on_stops_the_run(resolve, monkeypatch):

@@ -18,7 +18,7 @@ from gpuenv.install.installer import installing
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 from gpuenv.model.target import Machine, Target
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from tests.support.wheels import write_wheel
 
 
@@ -82,8 +82,8 @@ class Shop:
     def __init__(self, folder, env):
         self.folder, self.env, self.reporter = folder, env, Recorder()
         folder.mkdir()
-        sources = Sources(index_url=None, find_links=(folder.as_uri(),), torch_index=None)
-        self.client = IndexClient(sources, self.reporter)
+        settings = IndexSettings(index_url=None, find_links=(folder.as_uri(),), torch_index=None)
+        self.client = IndexClient(settings, self.reporter)
 
     def wheel(self, name, version, *, requires=(), files=None, url_in=None, **fields):
         path = write_wheel(self.folder / (url_in or ""), name, version, requires=requires, files=files)

@@ -33,8 +33,8 @@ def build_editable(folder, config_settings=None, metadata_directory=None):
 """
 
 
-def names(wishes):
-    return [str(wish) for wish in wishes]
+def names(reqs):
+    return [str(req) for req in reqs]
 
 
 def make_project(folder, name, requires=()):

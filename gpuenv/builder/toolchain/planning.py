@@ -20,10 +20,10 @@ from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import toolchains
 from gpuenv.data.recipes import Recipe
 from gpuenv.data.tables import toolkits
-from gpuenv.data.toolchains import Offer
+from gpuenv.data.toolchains import ToolkitSource
 from gpuenv.index.client import IndexClient
 from gpuenv.model.target import Target
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 PREFERRED_GCC = 11
 """What is fetched, where it fits: the newer the compiler, the more its code asks of libstdc++."""
@@ -44,9 +44,9 @@ _TRIALS = (
 
 
 class Choice(NamedTuple):
-    """Compilers that should do. An `Offer`, or a g++ given as its major version, has yet to be fetched."""
+    """Compilers that should do. A `ToolkitSource`, or a g++ given as a major version, is not fetched yet."""
 
-    cuda: Cuda | Offer | None
+    cuda: Cuda | ToolkitSource | None
     architectures: Architectures | None
     gcc: Gcc | int | None
 
@@ -71,12 +71,12 @@ def stated_glibc(target: Target) -> tuple[int, int] | None:
 
 
 def _gcc_choices(
-    oldest: int, newest: int, target: Target, sources: Sources, prefixes: Sequence[Path]
+    oldest: int, newest: int, target: Target, settings: IndexSettings, prefixes: Sequence[Path]
 ) -> list[Gcc | int | None]:
     if sys.platform != "linux":
         return [None]
     fetched = min(max(PREFERRED_GCC, oldest), newest)
-    can_fetch = oldest <= newest and (toolchains.conda_channel(sources) or providers.has_gcc(fetched))
+    can_fetch = oldest <= newest and (toolchains.conda_channel(settings) or providers.has_gcc(fetched))
     found = next((gcc for gcc in find_gcc(prefixes) if oldest <= gcc.major <= newest), None)
     choices: list[Gcc | int | None] = [choice for choice in (found, can_fetch and fetched) if choice]
     # conda-forge's compiler links against an old glibc, whatever this machine has.
@@ -124,23 +124,25 @@ def choose(
     torch_version: str,
     target: Target,
     recipe: Recipe,
-    sources: Sources,
+    settings: IndexSettings,
     prefixes: Sequence[Path] = (),
 ) -> list[Choice]:
     """What to try, best first. `cuda` is None for a build without GPU code. Nothing is fetched."""
     oldest, newest = toolchains.min_gcc(torch_version), _NO_LIMIT
     if cuda is None:
-        choices = [Choice(None, None, gcc) for gcc in _gcc_choices(oldest, newest, target, sources, prefixes)]
+        choices = [
+            Choice(None, None, gcc) for gcc in _gcc_choices(oldest, newest, target, settings, prefixes)
+        ]
     else:
         gpus = {device.capability for device in target.devices}
-        nvccs = cuda_choices(cuda, gpus, sources, prefixes, same_minor=recipe.same_cuda_minor)
+        nvccs = cuda_choices(cuda, gpus, settings, prefixes, same_minor=recipe.same_cuda_minor)
         if not nvccs:
             raise _no_nvcc(cuda, gpus, recipe, name)
         choices = []
         for nvcc, architectures in reversed(nvccs):
             newest = toolchains.max_gcc(nvcc.version)
             narrowed = _narrowed(name, architectures, gpus, recipe)
-            gccs = _gcc_choices(oldest, newest, target, sources, prefixes)
+            gccs = _gcc_choices(oldest, newest, target, settings, prefixes)
             choices[:0] = [Choice(nvcc, narrowed, gcc) for gcc in gccs]
     if not choices:
         versions = f"{oldest} or later" if newest == _NO_LIMIT else f"{oldest} to {newest}"
@@ -183,7 +185,9 @@ def _newer_libstdcxx(gcc: Gcc) -> list[str]:
 
 
 def _fetched(choice: Choice, client: IndexClient) -> Toolchain:
-    cuda = providers.provide_cuda(choice.cuda, client) if isinstance(choice.cuda, Offer) else choice.cuda
+    cuda = (
+        providers.provide_cuda(choice.cuda, client) if isinstance(choice.cuda, ToolkitSource) else choice.cuda
+    )
     gcc = providers.provide_gcc(choice.gcc, client) if isinstance(choice.gcc, int) else choice.gcc
     if gcc is None:
         return Toolchain(None, cuda, choice.architectures)

@@ -17,7 +17,7 @@ from gpuenv.builder.toolchain.compilers import Cuda, Gcc, inspect_cuda, inspect_
 from gpuenv.builder.toolchain.feasibility import offer_path
 from gpuenv.compat import CudaVersion
 from gpuenv.data import toolchains
-from gpuenv.data.toolchains import Offer
+from gpuenv.data.toolchains import ToolkitSource
 from gpuenv.index.client import IndexClient
 from gpuenv.settings.tools import run_uv
 
@@ -46,16 +46,16 @@ def _provide(
 
 
 def _from_conda(specs: Sequence[str], what: object, folder: Path, final: Path, client: IndexClient) -> None:
-    sources = client.sources
-    channel = toolchains.conda_channel(sources)
+    settings = client.settings
+    channel = toolchains.conda_channel(settings)
     mirror_hint = "point GPUENV_CONDA_CHANNEL at a mirror of conda-forge, or install or `module load` it"
     if channel is None:
         raise NetworkError(f"cannot fetch {what}: conda-forge is switched off", hints=[mirror_hint])
     variables = os.environ | {"PYTHONPATH": str(_provide_rattler(client))}
-    if sources.proxy:
-        variables |= {"HTTPS_PROXY": sources.proxy, "HTTP_PROXY": sources.proxy}
-    if sources.cert:
-        variables["SSL_CERT_DIR" if os.path.isdir(sources.cert) else "SSL_CERT_FILE"] = sources.cert
+    if settings.proxy:
+        variables |= {"HTTPS_PROXY": settings.proxy, "HTTP_PROXY": settings.proxy}
+    if settings.cert:
+        variables["SSL_CERT_DIR" if os.path.isdir(settings.cert) else "SSL_CERT_FILE"] = settings.cert
     finished = subprocess.run(
         [sys.executable, SCRIPTS / "conda_install.py", folder, final, *specs],
         input=channel,
@@ -94,7 +94,7 @@ def _from_pypi(
     requirements: Sequence[str], folder: Path, client: IndexClient, hint: str = _NO_WHEELS
 ) -> None:
     options = ["--python", sys.executable, "--target", str(folder), "--only-binary", ":all:"]
-    finished = run_uv(["pip", "install", "--quiet", *options, *requirements], client.sources)
+    finished = run_uv(["pip", "install", "--quiet", *options, *requirements], client.settings)
     if finished.returncode:
         raise NetworkError(
             f"cannot fetch {listing(requirements)}",
@@ -103,9 +103,9 @@ def _from_pypi(
         )
 
 
-def _from_archives(offer: Offer, folder: Path, client: IndexClient) -> None:
+def _from_archives(offer: ToolkitSource, folder: Path, client: IndexClient) -> None:
     row = toolchains.table()["providers"]["archives"]
-    root = toolchains.archives_url(client.sources)
+    root = toolchains.archives_url(client.settings)
     hints = [f"install CUDA {offer.version}, or point GPUENV_CUDA_ARCHIVES at a mirror of NVIDIA's archives"]
     if root is None:
         raise NetworkError(f"{offer} is not in the cache, and those are switched off", hints=hints)
@@ -135,7 +135,7 @@ def _nvcc_in(folder: Path) -> Path:
     return next(folder.glob("nvidia/*/bin/nvcc"), folder / "bin" / "nvcc")
 
 
-def provide_cuda(offer: Offer, client: IndexClient) -> Cuda:
+def provide_cuda(offer: ToolkitSource, client: IndexClient) -> Cuda:
     entry = offer_path(offer)
     packages = toolchains.table()["providers"][offer.provider]["packages"]
 

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
-from gpuenv.data.roles import Need, listed_role
-from gpuenv.doctor.context import Case, Results
+from gpuenv.data.roles import Necessity, listed_role
+from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory, alternatives, links_torch
 from gpuenv.doctor.loader import Missing
@@ -71,12 +71,12 @@ def _missing_fault(inventory: Inventory, library: Library, missing: Missing) -> 
     return Fault("missing-library", f"{needs}, which cannot be found", certain)
 
 
-def _torch_providers(case: Case) -> list[str]:
+def _torch_providers(context: CheckContext) -> list[str]:
     """torch's libraries, the likeliest to hold a symbol first."""
-    inventory = case.inventory
+    inventory = context.inventory
     if inventory.torch is None:
         return []
-    loaded = [each.path for each in case.torch_import.process.loaded] if case.torch_import else []
+    loaded = [each.path for each in context.torch_import.process.loaded] if context.torch_import else []
     paths = [
         *(path for path in loaded if TORCH_LIBRARY.match(os.path.basename(path))),
         *inventory.paths("torch"),
@@ -89,8 +89,10 @@ def _torch_providers(case: Case) -> list[str]:
     return sorted(dict.fromkeys(paths), key=rank)
 
 
-def _symbol_fault(case: Case, package: Installed, library: Library, scope: Sequence[str]) -> Fault | None:
-    inventory, torch_paths = case.inventory, _torch_providers(case)
+def _symbol_fault(
+    context: CheckContext, package: Installed, library: Library, scope: Sequence[str]
+) -> Fault | None:
+    inventory, torch_paths = context.inventory, _torch_providers(context)
     undefined, shown = inventory.undefined(library.path), inventory.shown(library.path)
     # Beside a torch that is itself damaged, any symbol could seem to be missing.
     if torch_paths and not any(path in inventory.unreadable for path in torch_paths):
@@ -118,13 +120,13 @@ def _against(inventory: Inventory, library: Library) -> str:
     return "against another torch"
 
 
-def _fault(case: Case, package: Installed, library: Library) -> Fault | None:
-    inventory = case.inventory
+def _fault(context: CheckContext, package: Installed, library: Library) -> Fault | None:
+    inventory = context.inventory
     scope: list[str] = []
     faults: list[Fault] = []
-    if case.torch_import:
-        process = case.torch_import.process.fork()
-        torch_lacks = {each.name for each in case.torch_import.missing}
+    if context.torch_import:
+        process = context.torch_import.process.fork()
+        torch_lacks = {each.name for each in context.torch_import.missing}
         faults = [
             _missing_fault(inventory, library, each)
             for each in process.open(library.path)
@@ -140,14 +142,16 @@ def _fault(case: Case, package: Installed, library: Library) -> Fault | None:
         scope = [path for name in library.needed for path in inventory.recorded_as(name)]
     # A fault of the variant explains the missing CUDA libraries that come with it.
     certain = sorted((fault for fault in faults if fault.certain), key=lambda f: f.code == "missing-library")
-    symbols = None if certain or not links_torch(library) else _symbol_fault(case, package, library, scope)
+    symbols = None if certain or not links_torch(library) else _symbol_fault(context, package, library, scope)
     return next(filter(None, [*certain, symbols, *faults]), None)
 
 
-def _group_faults(case: Case, package: Installed, libraries: Sequence[Library]) -> Iterator[Fault | None]:
+def _group_faults(
+    context: CheckContext, package: Installed, libraries: Sequence[Library]
+) -> Iterator[Fault | None]:
     """For each group of alternatives: None if one of them loads, else the fault of the one nearest to it."""
     for group in alternatives(libraries):
-        faults = [_fault(case, package, library) for library in group]
+        faults = [_fault(context, package, library) for library in group]
         yield None if None in faults else min(filter(None, reversed(faults)), key=lambda fault: fault.certain)
 
 
@@ -155,9 +159,9 @@ def _uses_cuda(library: Library) -> bool:
     return any(map(_CORE_CUDA.match, library.needed)) and not is_cuda_library(library.filename)
 
 
-def _need_of(library: Library) -> Need:
+def _need_of(library: Library) -> Necessity:
     role = listed_role(library.path)
-    return role.need if role else Need.REQUIRED
+    return role.need if role else Necessity.REQUIRED
 
 
 def _depends_on(inventory: Inventory, package: Installed, tied: Sequence[Library]) -> bool:
@@ -172,24 +176,24 @@ def _depends_on(inventory: Inventory, package: Installed, tied: Sequence[Library
     )
 
 
-def _check_package(case: Case, package: Installed) -> Results:
-    inventory, title = case.inventory, case.inventory.title(package.name)
+def _check_package(context: CheckContext, package: Installed) -> Results:
+    inventory, title = context.inventory, context.inventory.title(package.name)
     tied = [
         library
         for library in inventory.libraries(package.name)
         if links_torch(library) or _uses_cuda(library)
     ]
-    for need in (Need.REQUIRED, Need.SIDE):
+    for need in (Necessity.REQUIRED, Necessity.SIDE):
         faults = list(
-            _group_faults(case, package, [library for library in tied if _need_of(library) is need])
+            _group_faults(context, package, [library for library in tied if _need_of(library) is need])
         )
         first_of_code = {f.code: f for f in reversed(faults) if f and (f.certain or None not in faults)}
         for code, fault in first_of_code.items():
-            if need is Need.REQUIRED and _depends_on(inventory, package, tied):
+            if need is Necessity.REQUIRED and _depends_on(inventory, package, tied):
                 remedy = Remedy(reinstall=(package.name,)) if fault.certain else _ADD_TO_LIBRARY_PATH
                 cause = f"{title} cannot load: {fault.cause}"
                 yield Finding(code, package.name, cause, remedy, outside=not fault.certain)
-            elif case.target.gpus:
+            elif context.target.gpus:
                 yield f"{title} cannot load a part of its code: {fault.cause}"
 
 
@@ -213,7 +217,7 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
     if not inventory.libraries(package.name):
         foreign = (inventory.read(path) for path in paths if not inventory.is_for_this_python(path))
         library = next((each for each in foreign if each and links_torch(each)), None)
-        if library and _need_of(library) is Need.REQUIRED:
+        if library and _need_of(library) is Necessity.REQUIRED:
             cause = f"{title} was compiled for another Python than {inventory.env.python}: {library.filename}"
             yield Finding("python-version", package.name, cause, remedy)
     for path in paths:
@@ -231,11 +235,11 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
         return
 
 
-def check_extensions(case: Case) -> Results:
-    inventory = case.inventory
+def check_extensions(context: CheckContext) -> Results:
+    inventory = context.inventory
     for package in inventory.others():
         if inventory.paths(package.name):
-            yield from _check_package(case, package)
+            yield from _check_package(context, package)
             yield from _check_files(inventory, package)
     if inventory.torch:
         yield from _check_files(inventory, inventory.torch)

@@ -10,7 +10,7 @@ from gpuenv.binaries.linkage import essential_paths
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
 from gpuenv.data.tables import toolkits
-from gpuenv.doctor.context import Case, Results
+from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
 from gpuenv.model.binaries import Library
@@ -20,40 +20,40 @@ from gpuenv.model.target import Device, Machine
 _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
 
-def _cannot_run(case: Case, code: str, name: str, cause: str) -> Finding:
+def _cannot_run(context: CheckContext, code: str, name: str, cause: str) -> Finding:
     """For torch, with the nearest build that can."""
-    inventory, version = case.inventory, case.inventory.torch_version
+    inventory, version = context.inventory, context.inventory.torch_version
     if name != "torch" or inventory.vendor:
         return Finding(code, name, cause, _remedy(name))
-    needs = [(device.capability, device.driver) for device in case.target.devices]
-    build = nearest_build(version, needs, case.platform, inventory.env.python)
+    needs = [(device.capability, device.driver) for device in context.target.devices]
+    build = nearest_build(version, needs, context.platform, inventory.env.python)
     if build is None:
-        last = newest_for(inventory.env.python, case.platform)
-        later = nearest_build(version, needs, case.platform, None)
+        last = newest_for(inventory.env.python, context.platform)
+        later = nearest_build(version, needs, context.platform, None)
         if last and later and later.version > last:
             return Finding(code, name, f"{cause}. {advice_on(later, version)}", Remedy(other_python=True))
     return Finding(code, name, f"{cause}. {advice_on(build, version)}")
 
 
-def check_variant(case: Case) -> Results:
+def check_variant(context: CheckContext) -> Results:
     """Whether torch is for the right make of GPU at all."""
-    inventory, variant = case.inventory, case.inventory.variant
+    inventory, variant = context.inventory, context.inventory.variant
     if inventory.torch is None:
         return
     if variant is None:
         yield f"cannot tell which CUDA {inventory.torch_name} was built for: its version.py does not say"
-    elif case.target.gpus and inventory.torch_cuda is None:
+    elif context.target.gpus and inventory.torch_cuda is None:
         code, kind = (
             ("cpu-build", "the CPU build") if variant == "cpu" else ("variant-mismatch", "not a CUDA build")
         )
-        cause = f"{inventory.torch_name} is {kind}, and cannot use {listing(case.target.gpus)}"
-        has_use = all(_served(variant, machine) for machine in case.target.machines if machine.gpus)
-        yield cause if has_use else _cannot_run(case, code, "torch", cause)
-    elif not case.target.gpus:
-        for name, family in dict.fromkeys(gpu for m in case.target.machines for gpu in m.other_gpus):
+        cause = f"{inventory.torch_name} is {kind}, and cannot use {listing(context.target.gpus)}"
+        has_use = all(_served(variant, machine) for machine in context.target.machines if machine.gpus)
+        yield cause if has_use else _cannot_run(context, code, "torch", cause)
+    elif not context.target.gpus:
+        for name, family in dict.fromkeys(gpu for m in context.target.machines for gpu in m.other_gpus):
             if not variant.startswith(family):
                 yield f"{inventory.torch_name} cannot use {name}; that takes a `{family}` variant"
-        if inventory.torch_cuda and any(machine.local for machine in case.target.machines):
+        if inventory.torch_cuda and any(machine.local for machine in context.target.machines):
             yield "no NVIDIA GPU was found here, so no kernels were judged; name one with `--gpu`"
 
 
@@ -62,19 +62,23 @@ def _served(variant: str, machine: Machine) -> list[str]:
     return [name for name, family in machine.other_gpus if variant.startswith(family)]
 
 
-def check_other_makes(case: Case) -> Results:
-    inventory = case.inventory
-    served = (name for machine in case.target.machines for name in _served(inventory.variant or "", machine))
+def check_other_makes(context: CheckContext) -> Results:
+    inventory = context.inventory
+    served = (
+        name for machine in context.target.machines for name in _served(inventory.variant or "", machine)
+    )
     if gpus := listing(dict.fromkeys(served)):
         cause = f"{inventory.torch_name} {_WORDING[Runs.UNKNOWN]} {gpus}: gpuenv reads only NVIDIA's GPU code"
         launch = Remedy(manual=command_line(["gpuenv", "doctor", "--run", "--python", inventory.env.prefix]))
-        yield Finding("no-kernel", "torch", cause, launch) if case.strict else cause
+        yield Finding("no-kernel", "torch", cause, launch) if context.strict else cause
 
 
-def _too_old(case: Case, name: str, cuda: CudaVersion, *, whole_major: bool = False) -> Finding | None:
+def _too_old(
+    context: CheckContext, name: str, cuda: CudaVersion, *, whole_major: bool = False
+) -> Finding | None:
     behind = [
         (device.gpu, device.driver)
-        for device in case.target.devices
+        for device in context.target.devices
         if device.driver and runtime_support(device.driver, cuda) is Support.NONE
     ]
     if not behind:
@@ -82,21 +86,24 @@ def _too_old(case: Case, name: str, cuda: CudaVersion, *, whole_major: bool = Fa
     driver = behind[0][1]
     needed = toolkits().at_or_before(cuda).oldest_driver(windows=driver.windows, in_full=False)
     cause = (
-        f"{case.inventory.title(name)} is built for CUDA {cuda.major if whole_major else cuda}, which needs "
-        f"driver {needed} or newer; the target has {case.describe(driver)}"
+        f"{context.inventory.title(name)} is built for CUDA {cuda.major if whole_major else cuda}, "
+        "which needs "
+        f"driver {needed} or newer; the target has {context.describe(driver)}"
     )
-    return _cannot_run(case, "driver-too-old", name, cause)._replace(gpus=tuple(gpu for gpu, _ in behind))
+    return _cannot_run(context, "driver-too-old", name, cause)._replace(gpus=tuple(gpu for gpu, _ in behind))
 
 
 def _remedy(name: str) -> Remedy:
     return Remedy() if name == "torch" else Remedy(reinstall=(name,))
 
 
-def _judge(case: Case, name: str, libraries: Sequence[Library], *, driver_reported: bool) -> Results:
-    inventory = case.inventory
+def _judge(
+    context: CheckContext, name: str, libraries: Sequence[Library], *, driver_reported: bool
+) -> Results:
+    inventory = context.inventory
     version = inventory.packages[name].version
     outcomes: dict[tuple[str, Runs, str], list[Device]] = {}
-    for device in case.target.devices:
+    for device in context.target.devices:
         driver = None if driver_reported else device.driver
         verdict = judge_package(
             name, libraries, device.capability, driver, inventory.torch_cuda, version=version
@@ -108,11 +115,11 @@ def _judge(case: Case, name: str, libraries: Sequence[Library], *, driver_report
         gpus = tuple(dict.fromkeys(device.gpu for device in devices))
         where = listing(gpus)
         if code == "driver-too-old" and devices[0].driver:
-            where += f" with {case.describe(devices[0].driver)}"
+            where += f" with {context.describe(devices[0].driver)}"
         cause = f"{inventory.title(name)} {_WORDING[runs]} {where}: {reason}"
         if runs is Runs.NO:
-            yield _cannot_run(case, code, name, cause)._replace(gpus=gpus)
-        elif case.strict:
+            yield _cannot_run(context, code, name, cause)._replace(gpus=gpus)
+        elif context.strict:
             yield Finding(code, name, cause, _remedy(name))
         else:
             yield cause
@@ -133,42 +140,42 @@ def _own_kernels(libraries: Sequence[Library]) -> list[Library]:
     return [library for library in libraries if not is_cuda_library(library.filename)]
 
 
-def _torch_libraries(case: Case) -> list[Library]:
+def _torch_libraries(context: CheckContext) -> list[Library]:
     """Conda and distributions keep the libraries outside the package, so the loader's answer counts too."""
-    inventory = case.inventory
+    inventory = context.inventory
     libraries = inventory.libraries("torch")
-    if case.torch_import and not any(library.kernels for library in libraries):
-        loaded = [each.path for each in case.torch_import.in_use.loaded]
+    if context.torch_import and not any(library.kernels for library in libraries):
+        loaded = [each.path for each in context.torch_import.in_use.loaded]
         libraries = list(inventory.with_kernels(path for path in loaded if "libtorch_cuda" in path))
     return _own_kernels(libraries)
 
 
-def _judge_by_table(case: Case, cuda: CudaVersion) -> Results:
-    inventory, version = case.inventory, case.inventory.torch_version
-    code = table_code(version, cuda, case.platform) if version and not inventory.vendor else None
-    lacking = [d.gpu for d in case.target.devices if code and judge(code, d.capability, None) is Runs.NO]
+def _judge_by_table(context: CheckContext, cuda: CudaVersion) -> Results:
+    inventory, version = context.inventory, context.inventory.torch_version
+    code = table_code(version, cuda, context.platform) if version and not inventory.vendor else None
+    lacking = [d.gpu for d in context.target.devices if code and judge(code, d.capability, None) is Runs.NO]
     unread = f"found no GPU code in the files of {inventory.torch_name}"
     if lacking:
         cause = f"the published {inventory.torch_name} cannot run on {listing(dict.fromkeys(lacking))}"
-        yield _cannot_run(case, "no-kernel", "torch", f"{cause}: it holds {code}")._replace(
+        yield _cannot_run(context, "no-kernel", "torch", f"{cause}: it holds {code}")._replace(
             gpus=tuple(lacking)
         )
-    elif case.strict:
+    elif context.strict:
         yield Finding("no-kernel", "torch", unread, Remedy(reinstall=("torch",)))
     else:
         yield f"{unread}, so its kernels were not judged"
 
 
-def check_torch_kernels(case: Case) -> Results:
-    cuda = case.inventory.torch_cuda
-    if cuda is None or not case.target.devices:
+def check_torch_kernels(context: CheckContext) -> Results:
+    cuda = context.inventory.torch_cuda
+    if cuda is None or not context.target.devices:
         return
-    too_old = _too_old(case, "torch", cuda)
+    too_old = _too_old(context, "torch", cuda)
     yield from filter(None, [too_old])
-    if libraries := _torch_libraries(case):
-        yield from _judge(case, "torch", libraries, driver_reported=too_old is not None)
+    if libraries := _torch_libraries(context):
+        yield from _judge(context, "torch", libraries, driver_reported=too_old is not None)
     else:
-        yield from _judge_by_table(case, cuda)
+        yield from _judge_by_table(context, cuda)
 
 
 def _cuda_majors(libraries: Sequence[Library]) -> set[int]:
@@ -179,26 +186,26 @@ def _cuda_majors(libraries: Sequence[Library]) -> set[int]:
     return {major for path in essential_paths(needs) for major in needs[path]}
 
 
-def check_other_kernels(case: Case) -> Results:
-    inventory = case.inventory
-    for package in inventory.others() if case.target.devices else ():
+def check_other_kernels(context: CheckContext) -> Results:
+    inventory = context.inventory
+    for package in inventory.others() if context.target.devices else ():
         libraries = inventory.libraries(package.name)
         majors = _cuda_majors(libraries)
         too_old = None
         if len(majors) == 1:
-            too_old = _too_old(case, package.name, CudaVersion(majors.pop(), 0), whole_major=True)
+            too_old = _too_old(context, package.name, CudaVersion(majors.pop(), 0), whole_major=True)
             yield from filter(None, [too_old])
         if own := _own_kernels(libraries):
-            yield from _judge(case, package.name, own, driver_reported=too_old is not None)
+            yield from _judge(context, package.name, own, driver_reported=too_old is not None)
 
 
-def check_cudnn_kernels(case: Case) -> Results:
+def check_cudnn_kernels(context: CheckContext) -> Results:
     """The cuDNN that torch pins suits torch's GPUs. One upgraded by hand may have dropped some."""
-    inventory = case.inventory
-    if inventory.torch is None or not case.target.devices:
+    inventory = context.inventory
+    if inventory.torch is None or not context.target.devices:
         return
     for name in sorted(inventory.torch_needs & inventory.packages.keys()):
         pin = inventory.requirement(inventory.torch, name) if name.startswith("nvidia-cudnn") else None
         if pin and not allows(pin.specifier, inventory.packages[name].version):
             core = [lib.path for lib in inventory.libraries(name) if lib.filename.startswith(_CUDNN_CORE)]
-            yield from _judge(case, name, list(inventory.with_kernels(core)), driver_reported=True)
+            yield from _judge(context, name, list(inventory.with_kernels(core)), driver_reported=True)

@@ -9,7 +9,7 @@ import shutil
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import CudaVersion
 from gpuenv.data.tables import toolkits
-from gpuenv.doctor.context import Case, Results
+from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import alternatives
 from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
@@ -25,8 +25,8 @@ _LIBSTDCXX = "libstdc++.so.6"
 _LEGACY_TAGS = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
 
 
-def check_interrupted(case: Case) -> Results:
-    if is_interrupted(case.inventory.env):
+def check_interrupted(context: CheckContext) -> Results:
+    if is_interrupted(context.inventory.env):
         cause = "an install was killed while it was moving files, so the environment is half old and half new"
         yield Finding("interrupted-install", None, cause)
 
@@ -47,12 +47,12 @@ def _most_demanding(libraries: list[Library]) -> Library | None:
     return max((min(group, key=need) for group in alternatives(libraries)), key=need, default=None)
 
 
-def check_glibc(case: Case) -> Results:
-    inventory, glibc = case.inventory, case.target.glibc
-    if glibc is None or case.torch_import is None:
+def check_glibc(context: CheckContext) -> Results:
+    inventory, glibc = context.inventory, context.target.glibc
+    if glibc is None or context.torch_import is None:
         return
-    assumed = all("glibc" in machine.assumed for machine in case.target.machines if machine.glibc == glibc)
-    in_use = [each.library for each in case.torch_import.in_use.loaded]
+    assumed = all("glibc" in machine.assumed for machine in context.target.machines if machine.glibc == glibc)
+    in_use = [each.library for each in context.torch_import.in_use.loaded]
     for name, package in inventory.packages.items():
         if is_gpu_runtime(name) and "triton" not in name:  # these hold plugins that are rarely loaded
             libraries = [library for library in in_use if inventory.owner(library.path) == name]
@@ -66,18 +66,18 @@ def check_glibc(case: Case) -> Results:
         cause = "{} needs glibc {}.{} for {}, and the target has {}.{}".format(
             inventory.title(name), *library.glibc, library.filename, *glibc
         )
-        if assumed and not case.strict:
+        if assumed and not context.strict:
             yield f"{cause}, which is only assumed; state it with `--glibc`"
         else:
             yield Finding("glibc", name, cause, Remedy(reinstall=(name,)))
 
 
-def check_libstdcxx(case: Case) -> Results:
+def check_libstdcxx(context: CheckContext) -> Results:
     """conda's Python brings a libstdc++ of its own, which can be older than the system's."""
-    inventory = case.inventory
-    if case.torch_import is None or inventory.torch is None:
+    inventory = context.inventory
+    if context.torch_import is None or inventory.torch is None:
         return
-    loaded = case.torch_import.process.by_name.get(_LIBSTDCXX)
+    loaded = context.torch_import.process.by_name.get(_LIBSTDCXX)
     if loaded is None or inventory.lacking(["GLIBCXX_3.4"], [loaded.path]):
         return
     for package in (inventory.torch, *inventory.extensions):
@@ -86,7 +86,7 @@ def check_libstdcxx(case: Case) -> Results:
         if lacking := inventory.lacking(versions, [loaded.path]):
             remedy = Remedy(reinstall=(package.name,))
             if loaded.entry is not None:
-                kept = [entry for entry in case.torch_import.process.library_path if entry != loaded.entry]
+                kept = [entry for entry in context.torch_import.process.library_path if entry != loaded.entry]
                 remedy = Remedy(manual=library_path_setting(kept))
             elif inventory.env.kind == "conda":
                 update = ["conda", "install", "-p", inventory.env.prefix, "-c", "conda-forge", "libstdcxx-ng"]
@@ -97,10 +97,10 @@ def check_libstdcxx(case: Case) -> Results:
             yield Finding("glibc", package.name, cause, remedy)
 
 
-def check_executable_stack(case: Case) -> Results:
+def check_executable_stack(context: CheckContext) -> Results:
     """`dlopen` no longer makes the stack executable for a library, unless it was so from the start."""
-    inventory, imported = case.inventory, case.torch_import
-    if imported is None or (case.target.newest_glibc or (0, 0)) < FIXED_STACK_FROM:
+    inventory, imported = context.inventory, context.torch_import
+    if imported is None or (context.target.newest_glibc or (0, 0)) < FIXED_STACK_FROM:
         return
     python = start_python(inventory, os.environ)
     at_start = [each.library for each in (python.program, *python.loaded) if each]
@@ -154,22 +154,22 @@ def _nvcc_version(nvcc: str) -> CudaVersion | None:
     return CudaVersion.parse(release[1].decode()) if release else None
 
 
-def check_nvcc(case: Case) -> Results:
-    torch_cuda = case.inventory.torch_cuda
+def check_nvcc(context: CheckContext) -> Results:
+    torch_cuda = context.inventory.torch_cuda
     nvcc = _find_nvcc() if torch_cuda else None
     version = _nvcc_version(nvcc) if nvcc else None
     if version is None or torch_cuda is None:
         return
     toolkit = toolkits().get(version)
-    unknown = [d.gpu for d in case.target.devices if toolkit and d.capability not in toolkit.capabilities]
-    cannot = [case.inventory.torch_name] * (version.major != torch_cuda.major) + [*dict.fromkeys(unknown)]
+    unknown = [d.gpu for d in context.target.devices if toolkit and d.capability not in toolkit.capabilities]
+    cannot = [context.inventory.torch_name] * (version.major != torch_cuda.major) + [*dict.fromkeys(unknown)]
     if cannot:
         from gpuenv.builder.toolchain.feasibility import can_compile
 
-        capabilities = [device.capability for device in case.target.devices]
+        capabilities = [device.capability for device in context.target.devices]
         way_out = "; `gpuenv install` and `gpuenv build` bring an nvcc that can"
         yield (
             f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot build extensions for "
             + listing(cannot, "or")
-            + way_out * can_compile(torch_cuda, capabilities, case.platform)
+            + way_out * can_compile(torch_cuda, capabilities, context.platform)
         )

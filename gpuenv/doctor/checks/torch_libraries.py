@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpuenv.base.text import listing
 from gpuenv.binaries.abi import is_cuda_library
-from gpuenv.doctor.context import Case, Results
+from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.loader import LIBRARY_PATH, PRELOAD, Loaded, library_path_setting, split_library_path
@@ -167,8 +167,8 @@ def _report_missing(inventory: Inventory, imported: TorchImport, explained: set[
     yield Finding("missing-library", "torch", cause, Remedy(reinstall=tuple(sorted(reinstall))))
 
 
-def check_torch_libraries(case: Case) -> Results:
-    inventory, imported = case.inventory, case.torch_import
+def check_torch_libraries(context: CheckContext) -> Results:
+    inventory, imported = context.inventory, context.torch_import
     if imported is None or inventory.torch is None:
         return
     shadows = list(_shadows(inventory, imported))
@@ -183,11 +183,11 @@ def check_torch_libraries(case: Case) -> Results:
             yield Finding("undefined-symbol", "torch", cause, Remedy(reinstall=(owner,) if owner else ()))
 
 
-def check_driver_library(case: Case) -> Results:
+def check_driver_library(context: CheckContext) -> Results:
     """The toolkit's `stubs` folder holds a libcuda that is only for linking against."""
-    if case.torch_import is None or not any(m.local and m.gpus for m in case.target.machines):
+    if context.torch_import is None or not any(m.local and m.gpus for m in context.target.machines):
         return
-    process = case.torch_import.process
+    process = context.torch_import.process
     found = process.find(_DRIVER, None)
     if isinstance(found, Loaded) and found.entry and "stubs" in os.path.realpath(found.path).split(os.sep):
         cause = f"{_DRIVER} is taken from the {LIBRARY_PATH} entry {found.entry}, and is the toolkit's stub"

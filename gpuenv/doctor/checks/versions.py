@@ -14,13 +14,13 @@ from gpuenv.binaries.abi import cuda_major_of
 from gpuenv.compat import CudaVersion
 from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
 from gpuenv.data.torch_tables import shipped_tables
-from gpuenv.doctor.context import Case, Results
+from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.dependencies import needs
 from gpuenv.environment.distributions import Installed
-from gpuenv.index.catalog import FAMILY
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.dependencies import allows, parse_version
 from gpuenv.model.variants import fits_any_variant, public_version
 
@@ -38,8 +38,8 @@ def _torch_limit(inventory: Inventory, package: Installed) -> SpecifierSet | Non
     return SpecifierSet(re.sub(r"\+[\w.]+", "", str(declared.specifier))) if declared else None
 
 
-def check_torch_pins(case: Case) -> Results:
-    inventory, version = case.inventory, case.inventory.torch_version
+def check_torch_pins(context: CheckContext) -> Results:
+    inventory, version = context.inventory, context.inventory.torch_version
     if version is None:
         return
     for package in inventory.others():
@@ -70,8 +70,8 @@ def _built_for(inventory: Inventory, package: Installed) -> tuple[int, int | Non
     return (majors.pop(), None) if len(majors) == 1 and package.name in FAMILY else None
 
 
-def check_variants(case: Case) -> Results:
-    inventory, torch_cuda = case.inventory, case.inventory.torch_cuda
+def check_variants(context: CheckContext) -> Results:
+    inventory, torch_cuda = context.inventory, context.inventory.torch_cuda
     if inventory.variant is None or (torch_cuda is None and inventory.variant != "cpu"):
         return
     for package in inventory.others():
@@ -87,15 +87,15 @@ def check_variants(case: Case) -> Results:
             yield from [finding] * bool(major)
         elif not major:
             cause += ": its operators fail on GPU tensors"
-            yield finding._replace(message=cause) if case.target.gpus else cause
+            yield finding._replace(message=cause) if context.target.gpus else cause
         elif major != torch_cuda.major:
             yield finding
         elif minor not in (None, torch_cuda.minor) and (version := public_version(package.version)):
             yield from [finding] * refuses_other_minor(name, version)
 
 
-def check_runtime_pins(case: Case) -> Results:
-    inventory = case.inventory
+def check_runtime_pins(context: CheckContext) -> Results:
+    inventory = context.inventory
     changed = []
     for pin in needs(inventory.torch, inventory.env) if inventory.torch else ():
         package = inventory.packages.get(pin.name)
@@ -133,9 +133,9 @@ def _overlaps(inventory: Inventory) -> dict[tuple[str, str], str]:
     return found
 
 
-def check_overwritten(case: Case) -> Results:
+def check_overwritten(context: CheckContext) -> Results:
     """The cu11, cu12 and cu13 packages of cuDNN, NCCL and others install files of the same names."""
-    inventory = case.inventory
+    inventory = context.inventory
     overlaps = _overlaps(inventory)
     for (loser, winner), filename in overlaps.items():
         cause = f"{inventory.title(winner)} overwrote {filename} of {inventory.title(loser)}"
@@ -160,10 +160,10 @@ def _built_for_numpy_2(inventory: Inventory) -> bool:
     return any(_holds(path, _NUMPY_2_MODULE) for path in bindings)
 
 
-def check_known_issues(case: Case) -> Results:
-    inventory = case.inventory
+def check_known_issues(context: CheckContext) -> Results:
+    inventory = context.inventory
     cuda = None if inventory.vendor else inventory.torch_cuda  # a vendor brings CUDA libraries of its own
-    setting = Setting.of(case.target)._replace(platform=case.platform, cuda=cuda)
+    setting = Setting.of(context.target)._replace(platform=context.platform, cuda=cuda)
     versions = {name: _release(package) for name, package in inventory.packages.items()}
     for name, package in inventory.packages.items():
         if has_issues(name, versions[name]):
@@ -171,7 +171,7 @@ def check_known_issues(case: Case) -> Results:
                 name, Version(versions[name]), setting, requires=package.requires, beside=versions
             ):
                 if not _files_know_better(issue, inventory):
-                    yield _result(issue, case)
+                    yield _result(issue, context)
 
 
 def _release(package: Installed) -> str:
@@ -190,11 +190,11 @@ def _files_know_better(issue: Issue, inventory: Inventory) -> bool:
     return issue.effect is Effect.MENDABLE or is_gpu_runtime(other)
 
 
-def _result(issue: Issue, case: Case) -> Finding | str:
-    inventory = case.inventory
+def _result(issue: Issue, context: CheckContext) -> Finding | str:
+    inventory = context.inventory
     title = inventory.torch_name if issue.package == "torch" else inventory.title(issue.package)
     if issue.needs is None:
-        gpus = listing(gpu for gpu in case.target.gpus if issue.strikes(gpu.capability))
+        gpus = listing(gpu for gpu in context.target.gpus if issue.strikes(gpu.capability))
         if issue.effect is Effect.NOTE:
             return f"on {gpus}, {issue.problem}"
         finding = Finding(issue.code, issue.package, f"{title} runs only in part on {gpus}: {issue.problem}")
@@ -206,7 +206,7 @@ def _result(issue: Issue, case: Case) -> Finding | str:
             return cause
         else:
             finding = Finding(issue.code, issue.package, cause, _way_out(issue))
-    is_problem = issue.effect is Effect.FAILS or (issue.effect is Effect.PARTIAL and case.strict)
+    is_problem = issue.effect is Effect.FAILS or (issue.effect is Effect.PARTIAL and context.strict)
     return finding if is_problem else finding.message
 
 

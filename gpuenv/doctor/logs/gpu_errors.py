@@ -8,7 +8,7 @@ from gpuenv.compat import Capability, CudaVersion, Runs, judge
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.blame import importing_package, launching_extension
 from gpuenv.doctor.logs.facts import Facts, gpu_in_warning
-from gpuenv.doctor.logs.rules import DOCTOR_FIX, Sighting, replace_torch, rule
+from gpuenv.doctor.logs.rules import DOCTOR_FIX, LogMatch, replace_torch, rule
 from gpuenv.doctor.torch_builds import table_code
 from gpuenv.model.plan import Problem
 from gpuenv.model.target import Platform
@@ -36,7 +36,7 @@ def _torch_lacks_kernels(facts: Facts) -> Problem:
     r"with CUDA capability sm_([1-9]\d{1,2}) is not compatible",
     r"which is of (?:cuda|compute) capability (?:\(CC\) )?([1-9]\d?\.\d)",
 )
-def capability_warning(seen: Sighting) -> Problem | str:
+def capability_warning(seen: LogMatch) -> Problem | str:
     gpu = gpu_in_warning(seen.log, seen.match)
     facts = replace(seen.facts, gpu=gpu)
     # torch compares with its newest architecture, though 12.0 code also runs on 12.1.
@@ -55,7 +55,7 @@ def capability_warning(seen: Sighting) -> Problem | str:
     r"named symbol not found",
     r"this function is for sm\d+(?:-sm\d+)?, but was built for",
 )
-def no_kernel(seen: Sighting) -> Problem | None:
+def no_kernel(seen: LogMatch) -> Problem | None:
     facts = seen.facts
     if "HIP error" in seen.before(20):
         return None
@@ -80,7 +80,7 @@ def no_kernel(seen: Sighting) -> Problem | None:
 
 
 @rule(r"FlashAttention only supports (?:Ampere|Turing) GPUs or newer")
-def flash_attention_floor(seen: Sighting) -> Problem:
+def flash_attention_floor(seen: LogMatch) -> Problem:
     gpu = seen.facts.gpu or "this one"
     cause = f"flash-attn needs an Ampere (8.0) GPU or newer, and no build of it runs on {gpu}"
     advice = "Without it, most models use torch's own attention"
@@ -88,14 +88,14 @@ def flash_attention_floor(seen: Sighting) -> Problem:
 
 
 @rule(r"invalid value for --gpu-architecture")
-def old_nvrtc(seen: Sighting) -> Problem:
+def old_nvrtc(seen: LogMatch) -> Problem:
     facts = seen.facts
     cause = f"the run-time compiler (NVRTC) of {facts.torch_name} does not know {facts.gpu or 'this GPU'}"
     return replace_torch("no-kernel", f"{cause}, so fused and scripted kernels fail", facts)
 
 
 @rule(r"CUFFT_INTERNAL_ERROR")
-def old_cufft(seen: Sighting) -> Problem | str | None:
+def old_cufft(seen: LogMatch) -> Problem | str | None:
     facts = seen.facts
     if facts.capability not in (None, _ADA) or facts.torch_cuda not in (None, _CUDA_WITHOUT_ADA_FFT):
         return None
@@ -106,7 +106,7 @@ def old_cufft(seen: Sighting) -> Problem | str | None:
 
 
 @rule(r"Value 'sm_([1-9]\d{1,2})a?' is not defined for option 'gpu-name'")
-def old_ptxas(seen: Sighting) -> Problem:
+def old_ptxas(seen: LogMatch) -> Problem:
     capability = Capability.parse(seen.match[1])
     first = toolkits().first_for(capability)
     needed = f"; that takes CUDA {first.version} or newer" if first else ""
@@ -116,7 +116,7 @@ def old_ptxas(seen: Sighting) -> Problem:
 
 
 @rule(r"is not compatible with devices with SM < 7\.5")
-def new_cudnn(seen: Sighting) -> Problem:
+def new_cudnn(seen: LogMatch) -> Problem:
     cause = f"cuDNN 9.11 and later have no kernels for {seen.facts.gpu or 'GPUs below 7.5'}"
     return replace_torch("no-kernel", cause, seen.facts)
 
@@ -127,7 +127,7 @@ def new_cudnn(seen: Sighting) -> Problem:
     r"cudaErrorInsufficientDriver",
     r"API call is not supported in the installed CUDA driver",
 )
-def old_driver(seen: Sighting) -> Problem:
+def old_driver(seen: LogMatch) -> Problem:
     facts = seen.facts
     driver = f"the driver, which supports CUDA {facts.driver.cuda}," if facts.driver else "the driver"
     package = importing_package(seen.log, seen.match.start())
@@ -140,7 +140,7 @@ def old_driver(seen: Sighting) -> Problem:
 
 
 @rule(r"unsatisfied condition: cuda>=")
-def new_image(seen: Sighting) -> Problem:
+def new_image(seen: LogMatch) -> Problem:
     cause = "the container's image asks for a newer CUDA than the host's driver supports"
     fix = "use an image for the CUDA that `nvidia-smi` shows on the host, or update the host's driver"
     return Problem("driver-too-old", None, cause, fix)
@@ -152,7 +152,7 @@ def new_image(seen: Sighting) -> Problem:
     r"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
     r"Triton Error \[CUDA\]: device kernel image is invalid",
 )
-def new_ptx(seen: Sighting) -> Problem:
+def new_ptx(seen: LogMatch) -> Problem:
     start = seen.match.start()
     package = "triton" if "Triton" in seen.match[0] else launching_extension(seen.log, start)
     cause = (
@@ -170,7 +170,7 @@ def new_ptx(seen: Sighting) -> Problem:
     r"Cannot initialize CUDA without ATen_cuda library",
     r"with CUDA \d+ \(you have [\d.]{1,12}\+cpu",
 )
-def cpu_build(seen: Sighting) -> Problem:
+def cpu_build(seen: LogMatch) -> Problem:
     torch = seen.facts.torch
     if seen.facts.platform is Platform.MACOS_ARM64:
         cause = "the program asks for CUDA, and no build of torch for macOS has it"
@@ -193,7 +193,7 @@ def _broken_driver(cause: str, fix: str) -> Problem:
 
 
 @rule(r"Driver/library version mismatch", r"unsupported display driver / cuda driver combination")
-def half_updated_driver(seen: Sighting) -> Problem:
+def half_updated_driver(seen: LogMatch) -> Problem:
     cause = "the driver's libraries and its loaded kernel module are different versions, as after an update"
     return _broken_driver(
         f"{cause}; in a container, a `compat` folder of its own can do the same", "sudo reboot"
@@ -201,7 +201,7 @@ def half_updated_driver(seen: Sighting) -> Problem:
 
 
 @rule(r"forward compatibility was attempted on non supported HW")
-def forward_compatibility(seen: Sighting) -> Problem:
+def forward_compatibility(seen: LogMatch) -> Problem:
     cause = (
         "a libcuda newer than the kernel module was loaded, which only data-centre GPUs allow: either the "
         "driver was updated without a reboot, or a container's `/usr/local/cuda/compat` is in use"
@@ -210,19 +210,19 @@ def forward_compatibility(seen: Sighting) -> Problem:
 
 
 @rule(r"Error 802: system not yet initialized")
-def no_fabric_manager(seen: Sighting) -> Problem:
+def no_fabric_manager(seen: LogMatch) -> Problem:
     cause = "these GPUs are joined by NVSwitch, and NVIDIA's fabric manager is not running"
     return _broken_driver(cause, "sudo systemctl start nvidia-fabricmanager")
 
 
 @rule(r"CUDA driver is a stub library")
-def stub_driver(seen: Sighting) -> Problem:
+def stub_driver(seen: LogMatch) -> Problem:
     cause = "the libcuda that was loaded is the toolkit's stub, which is only for linking against"
     return _broken_driver(cause, "take the toolkit's `stubs` folder out of LD_LIBRARY_PATH")
 
 
 @rule(r"(libcuda\.so): cannot open shared object file", r"(libnvidia-ml\.so): cannot open shared object file")
-def unversioned_driver_library(seen: Sighting) -> Problem:
+def unversioned_driver_library(seen: LogMatch) -> Problem:
     """The loader's cache has only the name with `.1`, so this fails under a sound driver too."""
     name = seen.match[1]
     cause = (
@@ -242,7 +242,7 @@ def unversioned_driver_library(seen: Sighting) -> Problem:
     r"libcuda\.so\.1: cannot open shared object file",
     r"libnvidia-ml\.so\.1: cannot open shared object file",
 )
-def no_driver(seen: Sighting) -> Problem | None:
+def no_driver(seen: LogMatch) -> Problem | None:
     if "dlerror" in seen.before(12):  # TensorFlow notes it and goes on
         return None
     cause = (

@@ -11,7 +11,7 @@ from gpuenv.data.known_issues import Setting, judge
 from gpuenv.doctor.logs.blame import distribution_of, importing_package, library_owner
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import CUDA, VERSION
-from gpuenv.doctor.logs.rules import DOCTOR_FIX, Sighting, rule
+from gpuenv.doctor.logs.rules import DOCTOR_FIX, LogMatch, rule
 from gpuenv.doctor.symbols import (
     DRIVER_LIBRARY,
     TORCH_CUDA_LIBRARY,
@@ -28,7 +28,7 @@ _OLD_NUMPY = pattern(r"compiled against API version 0x(?:[\da-f]|1[01]) but")
 _UNSET_LIBRARY_PATH = "unset LD_LIBRARY_PATH"
 
 
-def _failing_package(seen: Sighting) -> str | None:
+def _failing_package(seen: LogMatch) -> str | None:
     start = seen.match.start()
     return library_owner(seen.log, start) or importing_package(seen.log, start)
 
@@ -43,7 +43,7 @@ def _shadowed(library: str, evidence: str) -> Problem:
 
 
 @rule(r"undefined symbol: (\w{1,600})", r"Symbol not found: _(_Z\w{1,600})")
-def undefined_symbol(seen: Sighting) -> Problem | None:
+def undefined_symbol(seen: LogMatch) -> Problem | None:
     symbol = seen.match[1]
     package = _failing_package(seen)
     if library := nvidia_library_of(symbol):
@@ -83,17 +83,17 @@ def undefined_symbol(seen: Sighting) -> Problem | None:
     r"cuDNN version incompatibility: PyTorch was compiled against "
     r"\(([\d,\x20]{1,20})\) but[a-z\x20]{1,30}\(([\d,\x20]{1,20})\)"
 )
-def wrong_cudnn(seen: Sighting) -> Problem:
+def wrong_cudnn(seen: LogMatch) -> Problem:
     built, found = (".".join(re.findall(r"\d+", numbers)) for numbers in seen.match.groups())
     return _shadowed("cuDNN", f"torch was built with cuDNN {built} and found {found}")
 
 
 @rule(r"CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH")
-def mixed_cudnn(seen: Sighting) -> Problem:
+def mixed_cudnn(seen: LogMatch) -> Problem:
     return _shadowed("cuDNN", "the parts of cuDNN are of different versions")
 
 
-def _missing(seen: Sighting, soname: str) -> Problem | None:
+def _missing(seen: LogMatch, soname: str) -> Problem | None:
     package = importing_package(seen.log, seen.match.start())
     who = package or "a package"
     if DRIVER_LIBRARY.match(soname):
@@ -123,7 +123,7 @@ def _missing(seen: Sighting, soname: str) -> Problem | None:
 
 
 @rule(r": cannot open shared object file", r" not found in the system path")
-def missing_library(seen: Sighting) -> Problem | None:
+def missing_library(seen: LogMatch) -> Problem | None:
     before = seen.before(90).removesuffix(".*[0-9]")
     soname = _SONAME_BEFORE.search(before)
     # TensorFlow lists every optional library that it lacks.
@@ -134,12 +134,12 @@ def missing_library(seen: Sighting) -> Problem | None:
     r"Unable to load any of \{(libcudnn\w{0,60}\.so[\d.]{0,12})",
     r"Library (lib\w{1,60}\.so[\d.]{0,12}) is not found",
 )
-def missing_plugin(seen: Sighting) -> Problem | None:
+def missing_plugin(seen: LogMatch) -> Problem | None:
     return _missing(seen, seen.match[1])
 
 
 @rule(r"DLL load failed while importing (\w{1,100}): The specified (procedure|module) could not be found")
-def windows_extension(seen: Sighting) -> Problem | None:
+def windows_extension(seen: LogMatch) -> Problem | None:
     module, package = seen.match[1], importing_package(seen.log, seen.match.start())
     if not re.search(r"^_C|^_ext$|cuda", module) or package == "torch":
         return None
@@ -151,7 +151,7 @@ def windows_extension(seen: Sighting) -> Problem | None:
 
 
 @rule(r"WinError 126\].{0,120}?Error loading .{0,400}?torch/lib/(\w{1,60}\.dll)")
-def windows_torch(seen: Sighting) -> Problem:
+def windows_torch(seen: LogMatch) -> Problem:
     """Windows words the error in the user's language, and does not say which DLL it lacks."""
     name, torch = seen.match[1], seen.facts.torch
     runtime = "Microsoft's Visual C++ Redistributable"
@@ -169,7 +169,7 @@ def windows_torch(seen: Sighting) -> Problem:
 
 
 @rule(r"WinError 127\] The specified procedure could not be found")
-def windows_operators(seen: Sighting) -> Problem | None:
+def windows_operators(seen: LogMatch) -> Problem | None:
     package = importing_package(seen.log, seen.match.start())
     if package is None or "load_library" not in seen.before(2000):
         return None
@@ -182,7 +182,7 @@ def windows_operators(seen: Sighting) -> Problem | None:
     rf"(?:\. PyTorch has CUDA [Vv]ersion=? ({CUDA}) "
     rf"(?:whereas|and) \w{{1,30}}? has CUDA [Vv]ersion=? ({CUDA}))?"
 )
-def different_cuda(seen: Sighting) -> Problem:
+def different_cuda(seen: LogMatch) -> Problem:
     package = distribution_of(seen.match[1])
     ours, theirs = (f"CUDA {version}" for version in seen.match.groups()[1:])
     cause = f"for {theirs} and torch for {ours}" if seen.match[2] else "for another CUDA than torch"
@@ -191,20 +191,20 @@ def different_cuda(seen: Sighting) -> Problem:
     )
 
 
-def _install_together(seen: Sighting, package: str) -> str:
+def _install_together(seen: LogMatch, package: str) -> str:
     torch = seen.facts.torch
     return command_line(["gpuenv", "install", f"torch=={torch.public}" if torch else "torch", package])
 
 
 @rule(r"Could not run '(torch(?:vision|audio))::\w{1,100}' with arguments from the 'CUDA' backend")
-def cpu_companion(seen: Sighting) -> Problem:
+def cpu_companion(seen: LogMatch) -> Problem:
     package = seen.match[1]
     cause = f"{package} is the CPU build, beside a torch that is built for CUDA"
     return Problem("variant-mismatch", package, cause, _install_together(seen, package))
 
 
 @rule(rf"xFormers was built for: `? `?PyTorch ({VERSION}) with CUDA (\d+|None) \(you have ({VERSION})")
-def xformers_build(seen: Sighting) -> Problem | None:
+def xformers_build(seen: LogMatch) -> Problem | None:
     built, installed = Version(seen.match[1]), Version(seen.match[3])
     if installed.local == "cpu":
         return None
@@ -221,7 +221,7 @@ def xformers_build(seen: Sighting) -> Problem | None:
     r"Couldn't load custom C\+\+ ops()",
     r"partially initialized module '(torchvision)' [^.]{0,200}has no attribute 'extension'",
 )
-def unloaded_operators(seen: Sighting) -> Problem:
+def unloaded_operators(seen: LogMatch) -> Problem:
     package = (seen.match[1] or "torchvision").replace("_", "-")
     cause = (
         f"{package}'s compiled operators did not load: it was built for another release or variant of torch"
@@ -230,7 +230,7 @@ def unloaded_operators(seen: Sighting) -> Problem:
 
 
 @rule(r"Could not load this library: [^\x20]{1,400}?\.(?:so|pyd|dll)")
-def unloaded_library(seen: Sighting) -> Problem | None:
+def unloaded_library(seen: LogMatch) -> Problem | None:
     if re.search("undefined ?symbol|cannot ?open ?shared|GLIBC", seen.log):  # the cause itself is shown
         return None
     package = library_owner(seen.log, seen.match.end())
@@ -241,14 +241,14 @@ def unloaded_library(seen: Sighting) -> Problem | None:
 
 
 @rule(r"Failed to initialize NumPy: module compiled against API version")
-def old_numpy(seen: Sighting) -> Problem | None:
+def old_numpy(seen: LogMatch) -> Problem | None:
     if not _OLD_NUMPY.search(seen.log):
         return None
     cause = "the installed numpy is older than the one that torch was built with"
     return Problem("numpy-abi", "torch", cause, 'gpuenv install --upgrade "numpy<2"')
 
 
-def _may_need_numpy_1(seen: Sighting) -> bool:
+def _may_need_numpy_1(seen: LogMatch) -> bool:
     torch = seen.facts.torch
     issues = judge("torch", Version(torch.base_version), Setting(seen.facts.platform)) if torch else ()
     return torch is None or any(issue.code == "numpy-abi" for issue in issues)
@@ -260,7 +260,7 @@ def _may_need_numpy_1(seen: Sighting) -> bool:
     r"numpy\.dtype size changed, may indicate binary incompatibility\. Expected 96",
     r"Numpy is not available",
 )
-def numpy_abi(seen: Sighting) -> Problem | None:
+def numpy_abi(seen: LogMatch) -> Problem | None:
     in_torch = re.search("Failed ?to ?initialize ?NumPy|Numpy ?is ?not ?available", seen.log)
     package = "torch" if in_torch else importing_package(seen.log, seen.match.start())
     if re.search("No ?module ?named ?'numpy'", seen.log):
@@ -275,7 +275,7 @@ def numpy_abi(seen: Sighting) -> Problem | None:
 
 
 @rule(r"version [`']GLIBC_([\d.]{1,10})' not found(?: \(required by ([^)]{1,400}))?")
-def old_glibc(seen: Sighting) -> Problem:
+def old_glibc(seen: LogMatch) -> Problem:
     package = library_owner(seen.log, seen.match.end()) if seen.match[2] else _failing_package(seen)
     cause = (
         f"{package or 'a library'} needs glibc {seen.match[1]}, newer than this system's. glibc cannot be "
@@ -285,7 +285,7 @@ def old_glibc(seen: Sighting) -> Problem:
 
 
 @rule(r"version [`']((?:GLIBCXX|CXXABI)_[\d.]{1,10})' not found(?: \(required by ([^)]{1,400}))?")
-def old_libstdcxx(seen: Sighting) -> Problem:
+def old_libstdcxx(seen: LogMatch) -> Problem:
     package = library_owner(seen.log, seen.match.end()) if seen.match[2] else _failing_package(seen)
     cause = f"{package or 'a library'} needs {seen.match[1]}, and the libstdc++ that was loaded is older"
     if "conda" in seen.log:
@@ -294,7 +294,7 @@ def old_libstdcxx(seen: Sighting) -> Problem:
 
 
 @rule(r": cannot enable executable stack as shared object requires(: Permission denied)?")
-def executable_stack(seen: Sighting) -> Problem:
+def executable_stack(seen: LogMatch) -> Problem:
     package = _failing_package(seen)
     cause = f"{package or 'a package'} loads a library that asks for an executable stack"
     if seen.match[1]:

@@ -10,7 +10,7 @@ from gpuenv.compat import Capability
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.blame import package_being_built
 from gpuenv.doctor.logs.facts import CUDA, VERSION
-from gpuenv.doctor.logs.rules import Sighting, rule
+from gpuenv.doctor.logs.rules import LogMatch, rule
 from gpuenv.doctor.stack import is_catalogued
 from gpuenv.doctor.torch_builds import newest_for, pythons_of, releases, variants_of
 from gpuenv.index.pages import normalize
@@ -25,7 +25,7 @@ _NOT_FROM_AN_INDEX = re.compile(r"Processing ?(?:[./]|\w:/)|file://|git\+\w+://"
 _OWN_COMPILER = "gpuenv builds it with a compiler that fits, which needs no root"
 
 
-def _build_problem(seen: Sighting, cause: str, code: str = "nvcc-mismatch") -> Problem:
+def _build_problem(seen: LogMatch, cause: str, code: str = "nvcc-mismatch") -> Problem:
     package = package_being_built(seen.log)
     if package is None:
         return Problem(
@@ -42,19 +42,19 @@ def _build_problem(seen: Sighting, cause: str, code: str = "nvcc-mismatch") -> P
     rf"The detected CUDA version \(({CUDA})\) mismatches [a-z\x20]{{1,40}}PyTorch \(({CUDA})",
     rf"Installed CUDA version ({CUDA}) does not match the version torch was compiled with ({CUDA})",
 )
-def other_nvcc(seen: Sighting) -> Problem:
+def other_nvcc(seen: LogMatch) -> Problem:
     return _build_problem(
         seen, f"nvcc is from CUDA {seen.match[1]}, and torch was built with {seen.match[2]}"
     )
 
 
 @rule(r"version of Cuda that does not match the version used to compile Pytorch")
-def other_nvcc_minor(seen: Sighting) -> Problem:
+def other_nvcc_minor(seen: LogMatch) -> Problem:
     return _build_problem(seen, "nvcc is not from the very CUDA release that torch was built with")
 
 
 @rule(r"Unsupported gpu architecture '(?:compute|sm)_([1-9]\d{1,2})[af]?'")
-def unknown_architecture(seen: Sighting) -> Problem:
+def unknown_architecture(seen: LogMatch) -> Problem:
     capability = Capability.parse(seen.match[1])
     able = [toolkit.version for toolkit in toolkits() if capability in toolkit.capabilities]
     nvcc = f"nvcc {seen.facts.nvcc}" if seen.facts.nvcc else "this nvcc"
@@ -67,7 +67,7 @@ def unknown_architecture(seen: Sighting) -> Problem:
 
 
 @rule(r"Unknown CUDA arch \(([\d.]{1,5})[a-zA-Z+]{0,5}\) or GPU not supported")
-def architecture_unknown_to_torch(seen: Sighting) -> Problem:
+def architecture_unknown_to_torch(seen: LogMatch) -> Problem:
     cause = f"{seen.facts.torch_name} is too old to build extensions for a {seen.match[1]} GPU"
     return Problem("no-kernel", "torch", cause, "gpuenv doctor --fix")
 
@@ -78,7 +78,7 @@ def architecture_unknown_to_torch(seen: Sighting) -> Problem:
     r"No such file or directory: '[^']{0,300}nvcc'",
     r"nvcc: (?:command )?not found",
 )
-def no_nvcc(seen: Sighting) -> Problem | None:
+def no_nvcc(seen: LogMatch) -> Problem | None:
     if re.search(r"nvcc ?(?:--version|-V) ?\W?\w{0,3}sh: ?$", seen.before(30)):  # typed, to show the system
         return None
     return _build_problem(seen, "the build needs nvcc, which torch's wheels do not hold, and found none")
@@ -89,18 +89,18 @@ def no_nvcc(seen: Sighting) -> Problem | None:
     r"unsupported Microsoft Visual Studio version",
     r"is greater than the maximum required version by CUDA",
 )
-def new_host_compiler(seen: Sighting) -> Problem:
+def new_host_compiler(seen: LogMatch) -> Problem:
     return _build_problem(seen, "the C++ compiler is newer than this nvcc accepts")
 
 
 @rule(r"(C\+\+\d\d) or later compatible compiler is required to use (?:PyTorch|ATen)")
-def old_standard(seen: Sighting) -> Problem:
+def old_standard(seen: LogMatch) -> Problem:
     cause = f"torch's headers need {seen.match[1]}, and the package or its compiler uses an older standard"
     return _build_problem(seen, cause, "torch-mismatch")
 
 
 @rule(r"arch_list\[-1\] \+= '\+PTX' [~^\x20]{0,60}IndexError")
-def no_gpu_to_build_for(seen: Sighting) -> Problem:
+def no_gpu_to_build_for(seen: LogMatch) -> Problem:
     cause = "the build saw no GPU, so torch did not know which architectures to compile for"
     package = package_being_built(seen.log)
     fix = command_line(["gpuenv", "install", package or ".", "--gpu", seen.facts.capability or "YOUR_GPU"])
@@ -108,7 +108,7 @@ def no_gpu_to_build_for(seen: Sighting) -> Problem:
 
 
 @rule(r"cannot import name 'packaging' from 'pkg_resources'", r"No module named 'pkg_resources'")
-def new_setuptools(seen: Sighting) -> Problem | None:
+def new_setuptools(seen: LogMatch) -> Problem | None:
     if "packaging" not in seen.match[0] and "torch" not in seen.log:
         return None
     package = "torch" if "cpp_extension" in seen.log else package_being_built(seen.log)
@@ -116,7 +116,7 @@ def new_setuptools(seen: Sighting) -> Problem | None:
     return Problem("setuptools", package, cause, 'gpuenv install "setuptools==69.5.1"')
 
 
-def _wrong_python(name: str, version: Version | None, seen: Sighting) -> Problem:
+def _wrong_python(name: str, version: Version | None, seen: LogMatch) -> Problem:
     pythons = pythons_of(version, seen.facts.platform) if version and name == "torch" else []
     pin = f"{name}=={version.public}" if version else name
     cause = f"{pin} has no wheel for {f'Python {seen.facts.python}' if seen.facts.python else 'this Python'}"
@@ -161,7 +161,7 @@ def _was_skipped(version: Version) -> bool:
     rf"Could not find a version that satisfies the requirement {_PIN}[^(]{{0,80}}"
     r"(?:\(from(?! versions)[^)]{0,80}\) )?(?:\(from versions: ([^)]{0,20000})\))?"
 )
-def pip_found_nothing(seen: Sighting) -> Problem | None:
+def pip_found_nothing(seen: LogMatch) -> Problem | None:
     if re.search("NewConnectionError|ProxyError|SSLError|ConnectTimeout", seen.log):
         return None
     name, facts = seen.match[1], seen.facts
@@ -205,7 +205,7 @@ def pip_found_nothing(seen: Sighting) -> Problem | None:
 @rule(
     rf"{_PIN}[^\x20]{{0,40}} ha(?:s|ve) no wheels with a matching Python (?:ABI|implementation|version) tag"
 )
-def uv_found_no_python(seen: Sighting) -> Problem:
+def uv_found_no_python(seen: LogMatch) -> Problem:
     if tag := re.match(r" ?\(e\.g\., ?`cp3(\d+)", seen.log[seen.match.end() :][:30]):
         seen = seen._replace(facts=replace(seen.facts, python=PythonVersion(3, int(tag[1]))))
     return _wrong_python(seen.match[1], Version(seen.match[2]) if seen.match[2] else None, seen)
@@ -215,7 +215,7 @@ def uv_found_no_python(seen: Sighting) -> Problem:
     rf"{_PIN}[^\x20]{{0,40}} ha(?:s|ve) no wheels with a matching platform tag \(e\.g\., `manylinux_2_(\d+)",
     rf"You're on Linux \(`manylinux_2_\w{{1,20}}`\), but `({_STACK})` \(v({VERSION})\) only has wheels for()",
 )
-def uv_found_no_platform(seen: Sighting) -> Problem | None:
+def uv_found_no_platform(seen: LogMatch) -> Problem | None:
     ours = re.search(r"manylinux_2_(\d+)_(x86_64|aarch64)", seen.log[seen.match.start() :][:400])
     if ours is None:
         return None
@@ -226,7 +226,7 @@ def uv_found_no_platform(seen: Sighting) -> Problem | None:
 
 
 @rule(rf"requires torch(==[\d.]{{1,12}})[^,]{{0,80}}, but you have torch ({VERSION}) which is incompatible")
-def pip_conflict(seen: Sighting) -> Problem | None:
+def pip_conflict(seen: LogMatch) -> Problem | None:
     before = re.search(r"([\w-]+) [\w.+]+ ?$", seen.before(90))
     if before is None:
         return None

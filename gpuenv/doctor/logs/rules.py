@@ -23,7 +23,7 @@ _CONTEXT = 300
 _QUOTED_IN_SOURCE = re.compile(r"""(?:raise \w+|warn)\( ?(?:\d+ )?f?["'][^"']{0,80}$""")
 
 
-class Sighting(NamedTuple):
+class LogMatch(NamedTuple):
     """A known message in a cleaned log."""
 
     log: str
@@ -34,7 +34,7 @@ class Sighting(NamedTuple):
         return self.log[max(0, self.match.start() - length) : self.match.start()]
 
 
-Explainer = Callable[[Sighting], Problem | str | None]
+Explainer = Callable[[LogMatch], Problem | str | None]
 """Gives the problem, a warning where the log does not settle it, or None for a false lead."""
 
 
@@ -42,13 +42,13 @@ class Rule(NamedTuple):
     messages: tuple[str, ...]
     explain: Explainer
 
-    def sightings(self, log: str, facts: Facts) -> Iterator[Sighting]:
+    def sightings(self, log: str, facts: Facts) -> Iterator[LogMatch]:
         for message in self.messages:
             contexts: set[str] = set()
             for match in pattern(message).finditer(log):
                 context = log[max(0, match.start() - _CONTEXT) : match.end()]
                 if context not in contexts and not _QUOTED_IN_SOURCE.search(context.removesuffix(match[0])):
-                    yield Sighting(log, match, facts)
+                    yield LogMatch(log, match, facts)
                 contexts.add(context)
                 if len(contexts) == MAX_SIGHTINGS:
                     break

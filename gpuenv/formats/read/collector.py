@@ -15,12 +15,12 @@ from gpuenv.base.text import listing, redact
 from gpuenv.base.urls import file_name
 from gpuenv.formats.gpu_urls import TorchUrl, companion_roots, is_below, torch_url, variant_in
 from gpuenv.model.locations import MissingPathError
-from gpuenv.model.request import Wish
-from gpuenv.model.requirements import parse_wish, wheel_identity
+from gpuenv.model.request import InstallRequirement
+from gpuenv.model.requirements import parse_requirement, wheel_identity
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.model.target import PythonVersion
-from gpuenv.settings.indexes import load_sources
-from gpuenv.settings.model import PackageIndex, Sources
+from gpuenv.settings.indexes import load_index_settings
+from gpuenv.settings.model import IndexSettings, PackageIndex
 
 MAX_REQUIREMENTS = 20_000
 
@@ -58,13 +58,13 @@ def check_count(so_far: int) -> None:
 
 
 @dataclass
-class Reading:
+class Collector:
     """Everything found so far in the arguments and the files."""
 
-    sources: Sources
+    settings: IndexSettings
     """The settings before any file was read."""
-    requirements: list[Wish] = field(default_factory=list)
-    constraints: list[Wish] = field(default_factory=list)
+    requirements: list[InstallRequirement] = field(default_factory=list)
+    constraints: list[InstallRequirement] = field(default_factory=list)
     restrictions: Restrictions = field(default_factory=Restrictions)
     """Those that the files add to the settings'."""
     index_url: str | None = None
@@ -98,7 +98,7 @@ class Reading:
 
     @cached_property
     def _companion_roots(self) -> list[str]:
-        return companion_roots(self.sources)
+        return companion_roots(self.settings)
 
     def note(self, message: str, item: str | None = None) -> None:
         """Tell the user. The items of one message are listed after it."""
@@ -116,7 +116,7 @@ class Reading:
     def expand(self, text: str) -> str:
         """Fill in each `${VARIABLE}`. One that only names a GPU build is not put back into a lock."""
         return masking.expand(
-            text, lambda url: bool(torch_url(url, self.sources)) or is_below(url, self._companion_roots)
+            text, lambda url: bool(torch_url(url, self.settings)) or is_below(url, self._companion_roots)
         )
 
     def add_text(
@@ -130,40 +130,40 @@ class Reading:
         hashes: Sequence[str] = (),
     ) -> None:
         try:
-            wish = parse_wish(text, origin=origin, folders=folders, editable=editable)
+            req = parse_requirement(text, origin=origin, folders=folders, editable=editable)
         except MissingPathError as missing:
             if origin is None or editable or "file:" not in text:
                 raise
             self._add_leftover(missing, origin, constraint)
             return
-        if editable and wish.location and not wish.location.editable:
-            self.note("installed as a copy, because only a local folder can be editable", str(wish))
-        self.add(wish._replace(hashes=tuple(hashes)), constraint=constraint)
+        if editable and req.location and not req.location.editable:
+            self.note("installed as a copy, because only a local folder can be editable", str(req))
+        self.add(req._replace(hashes=tuple(hashes)), constraint=constraint)
 
-    def add(self, wish: Wish, *, constraint: bool = False) -> None:
+    def add(self, req: InstallRequirement, *, constraint: bool = False) -> None:
         check_count(len(self.requirements) + len(self.constraints))
-        if (wish.name, wish.specifier) == ("pkg-resources", "==0.0.0"):
+        if (req.name, req.specifier) == ("pkg-resources", "==0.0.0"):
             self.note("left out pkg-resources==0.0.0, which is not a package but a fault of Debian's pip")
             return
-        if constraint and wish.name is None:
-            raise InputError(f"the constraint {wish} has no name", hints=["write it as `name @ URL`"])
-        (self.constraints if constraint else self.requirements).append(self._without_gpu_url(wish))
+        if constraint and req.name is None:
+            raise InputError(f"the constraint {req} has no name", hints=["write it as `name @ URL`"])
+        (self.constraints if constraint else self.requirements).append(self._without_gpu_url(req))
 
-    def _without_gpu_url(self, wish: Wish) -> Wish:
+    def _without_gpu_url(self, req: InstallRequirement) -> InstallRequirement:
         """A wheel for the author's GPU becomes a pin, so that another build of it can be chosen."""
-        if not wish.location or wish.location.kind != "wheel" or wish.location.url.startswith("file:"):
-            return wish
-        url = wish.location.url
-        if on_index := torch_url(url, self.sources):
+        if not req.location or req.location.kind != "wheel" or req.location.url.startswith("file:"):
+            return req
+        url = req.location.url
+        if on_index := torch_url(url, self.settings):
             self.variants += filter(None, [on_index.variant])
         elif is_below(url, self._companion_roots):
             self.companion_pages.append(url)
         else:
-            return wish
-        self.build_urls[str(wish.name)] = url
-        pin = wish._replace(specifier=f"=={wheel_identity(file_name(url))[1]}", location=None)
-        if wish.location.sha256 and (self.sources.restrictions | self.restrictions).hashes_required_by:
-            pin = pin._replace(hashes=wish.hashes or (f"sha256:{wish.location.sha256}",))
+            return req
+        self.build_urls[str(req.name)] = url
+        pin = req._replace(specifier=f"=={wheel_identity(file_name(url))[1]}", location=None)
+        if req.location.sha256 and (self.settings.restrictions | self.restrictions).hashes_required_by:
+            pin = pin._replace(hashes=req.hashes or (f"sha256:{req.location.sha256}",))
         self.note("read the URL of one build as a version pin, to choose the build for your GPUs", str(pin))
         return pin
 
@@ -173,22 +173,22 @@ class Reading:
         filename = re.split(r"[/\\]", missing.path)[-1]
         if filename.endswith(".whl"):
             name, version = wheel_identity(filename)
-            wish = Wish(name, f"=={version}", origin=origin)
+            req = InstallRequirement(name, f"=={version}", origin=origin)
         elif missing.name and _BUILD_FOLDER.search(missing.path):
-            wish = Wish(missing.name, origin=origin)
+            req = InstallRequirement(missing.name, origin=origin)
         else:
             # A package of the same name on the index could be anyone's.
             missing.hints = ["correct the path, or write only the name if the package is on the index"]
             raise missing
-        if conda_name(str(wish.name)).kind == "none":
-            self.note("left out, because they came from conda and are not on PyPI", wish.name)
+        if conda_name(str(req.name)).kind == "none":
+            self.note("left out, because they came from conda and are not on PyPI", req.name)
             return
-        self.note("taken from the index, because their `file:` paths are the author's", str(wish))
-        self.add(wish, constraint=constraint)
+        self.note("taken from the index, because their `file:` paths are the author's", str(req))
+        self.add(req, constraint=constraint)
 
     def keeps_index(self, url: str) -> bool:
         """Whether `url` is an ordinary index. One that is for a single GPU build is only remembered."""
-        if on_index := torch_url(url, self.sources):
+        if on_index := torch_url(url, self.settings):
             self.torch_urls.append(on_index)
             self.variants += filter(None, [on_index.variant])
             kept = f"{on_index.variant} is kept if it runs on your GPUs" if on_index.variant else None
@@ -206,13 +206,13 @@ class Reading:
     def file_variant(self) -> str | None:
         return next(filter(None, [*self.variants, *map(variant_in, self.companion_pages)]), None)
 
-    def merged_sources(self) -> Sources:
+    def merged_settings(self) -> IndexSettings:
         """The settings with the files' indexes added. An index named on the command line beats a file's."""
-        base, index_url = self.sources, self.sources.index_url
+        base, index_url = self.settings, self.settings.index_url
         if self.no_index:
             index_url = None
         elif self.index_url and index_url and len(_joined([index_url], [self.index_url])) > 1:
-            if index_url == load_sources().index_url:
+            if index_url == load_index_settings().index_url:
                 index_url = self.index_url
             else:
                 self.note(f"{self.index_url} is not used, because `--index-url` was given")
@@ -221,10 +221,10 @@ class Reading:
         extras = _joined(base.extra_index_urls, self.extra_index_urls) if index_url else ()
         first_index = self.first_index and bool(self.extra_index_urls)
         if first_index and not base.first_index:  # those of pip's settings were not meant to hide others
-            named = set(map(_identity, self.extra_index_urls)) - {Sources().index_url}
+            named = set(map(_identity, self.extra_index_urls)) - {IndexSettings().index_url}
             extras = tuple(sorted(extras, key=lambda url: _identity(url) not in named))
         routes = self.package_indexes if index_url or self.drops_default_index else []
-        if self.drops_default_index and not self.index_url and index_url == load_sources().index_url:
+        if self.drops_default_index and not self.index_url and index_url == load_index_settings().index_url:
             index_url = extras[-1] if extras else None
         return replace(
             base,

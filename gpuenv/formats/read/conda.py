@@ -13,10 +13,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from gpuenv.base.errors import InputError
 from gpuenv.base.urls import file_name
 from gpuenv.data.conda_names import conda_name, is_public_channel
-from gpuenv.formats.read.collector import MAX_REQUIREMENTS, Reading, located
+from gpuenv.formats.read.collector import MAX_REQUIREMENTS, Collector, located
 from gpuenv.formats.read.requirements import Include, logical_lines, read_line
-from gpuenv.index.builds import FAMILY
-from gpuenv.model.request import Wish
+from gpuenv.model.builds import FAMILY
+from gpuenv.model.request import InstallRequirement
 from gpuenv.model.requirements import MAX_REQUIREMENT_LENGTH
 from gpuenv.model.target import PythonVersion
 
@@ -82,7 +82,7 @@ def _variant_of_build(spec: MatchSpec) -> str | None:
     return "cpu" if "cpu" in spec.build or spec.name.endswith("-cpu") else None
 
 
-def _check_private(spec: MatchSpec, reading: Reading) -> None:
+def _check_private(spec: MatchSpec, reading: Collector) -> None:
     """A lab's own package may share its name with a stranger's on PyPI."""
     if conda_name(spec.name).kind == "unlisted":
         raise InputError(
@@ -100,7 +100,9 @@ def _channel_text(channel: str) -> str:
     return re.sub(r"\w+://(?:.*@)?([^/]*).*", r"at \1", channel)
 
 
-def _read_spec(spec: MatchSpec, origin: str, marker: str | None, reading: Reading, constraint: bool) -> None:
+def _read_spec(
+    spec: MatchSpec, origin: str, marker: str | None, reading: Collector, constraint: bool
+) -> None:
     known = conda_name(spec.name)
     series = re.fullmatch(r"=*(\d+)\.(\d+)(?:\.[\d.]*)?\*?", spec.version)
     if spec.name == "python":
@@ -130,7 +132,10 @@ def _read_spec(spec: MatchSpec, origin: str, marker: str | None, reading: Readin
             reading.note(
                 "left unpinned, because PyPI cannot express the version", f"{spec.name} {spec.version}"
             )
-        reading.add(Wish(known.pypi, specifier or "", marker=marker, origin=origin), constraint=constraint)
+        reading.add(
+            InstallRequirement(known.pypi, specifier or "", marker=marker, origin=origin),
+            constraint=constraint,
+        )
 
 
 def _sections(text: str, path: Path) -> list[tuple[str, yaml.Node]]:
@@ -193,7 +198,9 @@ def locked_entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
             )
 
 
-def read_environment(text: str, path: Path, reading: Reading, include: Include, *, constraint: bool) -> None:
+def read_environment(
+    text: str, path: Path, reading: Collector, include: Include, *, constraint: bool
+) -> None:
     sections, first = _sections(text, path), len(reading.requirements)
     if unused := [name for name, _ in sections if name not in ("name", "prefix", "channels", "dependencies")]:
         reading.note(f"sections of {path} that are not applied", ", ".join(unused))
@@ -209,7 +216,7 @@ def read_environment(text: str, path: Path, reading: Reading, include: Include, 
         message = (
             f"taken from the index, though the conda channel {private[0]} may have other projects so named"
         )
-        taken = {wish.name for wish in reading.requirements[first:middle]}
+        taken = {req.name for req in reading.requirements[first:middle]}
         for known in (conda_name(parse_spec(entry).name) for _, key, entry in entries if key != "pip"):
             if known.kind == "unlisted" and known.pypi in taken:
                 reading.note(message, known.pypi)
@@ -218,15 +225,15 @@ def read_environment(text: str, path: Path, reading: Reading, include: Include, 
             read_line(joined, f"{path}:{line}", [path.parent], reading, include, constraint=constraint)
     # conda runs pip last, so a version that pip is told to install replaces conda's.
     later = {w.name for w in reading.requirements[middle:] if (w.specifier or w.location) and not w.marker}
-    for wish in reading.requirements[first:middle]:
-        if wish.name in later and wish.specifier:
-            reading.note("the `pip:` block overrules conda's", str(wish))
+    for req in reading.requirements[first:middle]:
+        if req.name in later and req.specifier:
+            reading.note("the `pip:` block overrules conda's", str(req))
     reading.requirements[first:middle] = [
         w for w in reading.requirements[first:middle] if w.name not in later
     ]
 
 
-def read_package_list(text: str, path: Path, reading: Reading, *, constraint: bool) -> None:
+def read_package_list(text: str, path: Path, reading: Collector, *, constraint: bool) -> None:
     """The output of `conda list`, plain or with `--export` or `--explicit`."""
     for number, line in logical_lines(text):
         with located(f"{path}:{number}"):

@@ -13,16 +13,15 @@ from urllib.parse import urljoin
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import decode_text, read_text
 from gpuenv.formats.gpu_urls import torch_url
-from gpuenv.formats.read.collector import Reading
+from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.requirements import logical_lines, read_line
 from gpuenv.model.locations import written_path
-from gpuenv.model.request import Request, Wish
-from gpuenv.model.requirements import parse_wish
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import PythonVersion
 from gpuenv.model.variants import is_variant
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
-__all__ = ["Inputs", "parse_cutoff", "parse_variant", "parse_wish", "read_inputs"]
+__all__ = ["Inputs", "parse_cutoff", "parse_variant", "read_inputs"]
 
 MAX_INCLUDE_DEPTH = 32
 MAX_FILES = 1000
@@ -45,7 +44,7 @@ _EXPORT_FIRST = {
 @dataclass(frozen=True)
 class Inputs:
     request: Request
-    sources: Sources
+    settings: IndexSettings
     python: PythonVersion | None = None
     """The one Python that a conda file, a project or a lock asks for."""
     requires_python: str | None = None
@@ -62,17 +61,17 @@ def read_inputs(
     editables: Sequence[str] = (),
     extras: Sequence[str] = (),
     groups: Sequence[str] = (),
-    sources: Sources | None = None,
+    settings: IndexSettings | None = None,
 ) -> Inputs:
     """Read everything that the user named. `extras` and `groups` select from a pyproject.toml."""
     reading = collect(
-        requirements, files, constraint_files, editables, extras, groups, sources=sources or Sources()
+        requirements, files, constraint_files, editables, extras, groups, settings=settings or IndexSettings()
     )
-    merged = reading.merged_sources()
+    merged = reading.merged_settings()
     named = [*reading.torch_urls, *filter(None, (torch_url(u, merged) for u in reading.build_urls.values()))]
     channel = next((url.channel for url in named if url.channel != "stable"), "stable")
     if channel != "stable" and merged.channel == "stable":
-        if reading.pre or any(".dev" in wish.specifier for wish in reading.requirements):
+        if reading.pre or any(".dev" in req.specifier for req in reading.requirements):
             merged = replace(merged, channel=channel)
         else:
             reading.note(
@@ -99,9 +98,9 @@ def collect(
     extras: Sequence[str] = (),
     groups: Sequence[str] = (),
     *,
-    sources: Sources,
-) -> Reading:
-    reading = Reading(sources)
+    settings: IndexSettings,
+) -> Collector:
+    reading = Collector(settings)
     for text in requirements:
         reading.add_text(text, None)
     for text in editables:
@@ -113,11 +112,11 @@ def collect(
         reader.read(str(file), constraint=False)
     for file in constraint_files:
         reader.read(str(file), constraint=True)
-    for wish in reading.requirements:
-        if wish.location and wish.location.kind == "directory":
+    for req in reading.requirements:
+        if req.location and req.location.kind == "directory":
             from gpuenv.formats.read.uv_indexes import read_folder_sources
 
-            read_folder_sources(Path(wish.location.url), wish.extras, reading)
+            read_folder_sources(Path(req.location.url), req.extras, reading)
     if (extras or groups) and not reader.read_a_project:
         raise InputError(
             "`--extra` and `--group` select from a project's file, and none was named",
@@ -129,7 +128,7 @@ def collect(
 class _FileReader:
     """Tells each file's format from its content, and follows its includes."""
 
-    def __init__(self, reading: Reading, extras: Sequence[str], groups: Sequence[str]) -> None:
+    def __init__(self, reading: Collector, extras: Sequence[str], groups: Sequence[str]) -> None:
         self._reading, self._extras, self._groups = reading, extras, groups
         self._open: dict[str, str] = {}
         self._done: set[tuple[str, bool]] = set()
@@ -159,7 +158,7 @@ class _FileReader:
     def _download(self, url: str) -> str:
         from gpuenv.index.client import IndexClient
 
-        return decode_text(IndexClient(self._reading.sources).get(url))
+        return decode_text(IndexClient(self._reading.settings).get(url))
 
     def _load(self, path: Path) -> str:
         if hint := _EXPORT_FIRST.get(path.name.lower()):
@@ -232,8 +231,10 @@ class _FileReader:
             specifier = "" if unpinned else f"=={package.version}"
             # A pylock.toml, and the GPU stack anywhere, have hashes only for the lock's own target.
             hashes = () if header.kind == "pylock" or package.in_stack or unpinned else package.hashes
-            wish = Wish(package.name, specifier, (), package.marker, package.location, hashes, str(path))
-            reading.add(wish, constraint=constraint)
+            req = InstallRequirement(
+                package.name, specifier, (), package.marker, package.location, hashes, str(path)
+            )
+            reading.add(req, constraint=constraint)
         return True
 
 

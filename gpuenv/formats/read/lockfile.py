@@ -19,14 +19,14 @@ from gpuenv.base.urls import file_name
 from gpuenv.compat import DriverVersion
 from gpuenv.formats.header import Header, read_header
 from gpuenv.formats.pins import on_platform, recorded_package, requirement_lines
-from gpuenv.formats.read.collector import Reading, check_count, located
+from gpuenv.formats.read.collector import Collector, check_count, located
 from gpuenv.formats.read.requirements import Line, logical_lines, read_index_option, split_line
 from gpuenv.model.locations import parse_location
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.requirements import checked_version, parse_marker, wheel_identity
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.model.variants import variant_in_label
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 __all__ = ["Lock", "read_lock", "requirement_lines", "select_lock"]
 
@@ -80,13 +80,13 @@ class Lock:
             warnings=self.warnings,
         )
 
-    def sources(self, base: Sources) -> Sources:
+    def settings(self, base: IndexSettings) -> IndexSettings:
         """`base` with the indexes that the lock names."""
-        reading = Reading(base)
+        reading = Collector(base)
         self.add_indexes(reading)
-        return reading.merged_sources()
+        return reading.merged_settings()
 
-    def add_indexes(self, reading: Reading) -> None:
+    def add_indexes(self, reading: Collector) -> None:
         with located(str(self.path)):
             for name, value in self.options:
                 if not value.startswith("${"):

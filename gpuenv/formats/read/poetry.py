@@ -13,12 +13,12 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import InputError
-from gpuenv.formats.read.collector import Reading
+from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.requirements import read_index_option, send_to_index
 from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at
 from gpuenv.model.locations import parse_location
-from gpuenv.model.request import Location, Wish
-from gpuenv.model.requirements import all_of, parse_wish, settled
+from gpuenv.model.request import InstallRequirement, Location
+from gpuenv.model.requirements import all_of, parse_requirement, settled
 from gpuenv.model.tags import marker_environment
 from gpuenv.model.target import Platform, PythonVersion
 
@@ -100,7 +100,7 @@ class Poetry:
     """`[tool.poetry]`, which may be empty."""
 
     def __init__(
-        self, table: Mapping[str, Any], path: Path, reading: Reading, is_chosen: Callable[[str], bool]
+        self, table: Mapping[str, Any], path: Path, reading: Collector, is_chosen: Callable[[str], bool]
     ) -> None:
         self._table, self._path, self._reading, self._is_chosen = table, path, reading, is_chosen
         self._sources = tables_at(table, "source")
@@ -122,31 +122,37 @@ class Poetry:
         ranges = _alternatives(text_at(self._table, "dependencies", "python") or "")
         return (ranges[0] or None) if len(ranges) == 1 else None
 
-    def dependencies(self) -> list[Wish]:
-        return [w for name, value in self._main.items() for w in self._wishes(name, value, optional=False)]
+    def dependencies(self) -> list[InstallRequirement]:
+        return [
+            w for name, value in self._main.items() for w in self._requirements(name, value, optional=False)
+        ]
 
-    def extra(self, name: str) -> list[Wish]:
+    def extra(self, name: str) -> list[InstallRequirement]:
         members = map(canonicalize_name, texts_at(self.extras, name))
-        return [wish for member in members for wish in self._wishes(member, self._main.get(member, []))]
+        return [req for member in members for req in self._requirements(member, self._main.get(member, []))]
 
-    def group(self, name: str) -> list[Wish]:
-        return [w for member, value in self.groups.get(name, {}).items() for w in self._wishes(member, value)]
+    def group(self, name: str) -> list[InstallRequirement]:
+        return [
+            w
+            for member, value in self.groups.get(name, {}).items()
+            for w in self._requirements(member, value)
+        ]
 
     def included_groups(self, name: str) -> list[str]:
         return texts_at(self._group_tables.get(name, {}), "include-groups")
 
     def places(self, name: str) -> list[tuple[Location, str | None]]:
         """Since Poetry 2, its table only says where a dependency in `[project]` comes from, and when."""
-        wishes = self._wishes(name, self._main.get(canonicalize_name(name), []))
-        return [(wish.location, wish.marker) for wish in wishes if wish.location]
+        reqs = self._requirements(name, self._main.get(canonicalize_name(name), []))
+        return [(req.location, req.marker) for req in reqs if req.location]
 
-    def _wishes(self, name: str, value: Any, *, optional: bool = True) -> list[Wish]:
+    def _requirements(self, name: str, value: Any, *, optional: bool = True) -> list[InstallRequirement]:
         if name.lower() == "python":
             return []
         entries = tables_at({name: {"version": value} if isinstance(value, str) else value}, name)
         wanted = (entry for entry in entries if optional or not entry.get("optional"))
         marked = ((entry, self._marker(entry)) for entry in wanted)
-        return [self._wish(name, entry, marker) for entry, marker in marked if _can_hold(marker)]
+        return [self._requirement(name, entry, marker) for entry, marker in marked if _can_hold(marker)]
 
     def _marker(self, entry: Mapping[str, Any]) -> str | None:
         written = text_at(entry, "markers") or ""
@@ -156,7 +162,7 @@ class Poetry:
             _platform_marker(text_at(entry, "platform") or "*"),
         )
 
-    def _wish(self, name: str, entry: Mapping[str, Any], marker: str | None) -> Wish:
+    def _requirement(self, name: str, entry: Mapping[str, Any], marker: str | None) -> InstallRequirement:
         ranges = _alternatives(text_at(entry, "version") or "*")
         newest = max(ranges, key=_ceiling)
         if len(ranges) > 1:
@@ -167,7 +173,7 @@ class Poetry:
             self._use_source(name, source.lower(), marker)
         location = self._location(entry)
         text = f"{name}[{','.join(texts_at(entry, 'extras'))}]{'' if location else newest}"
-        return parse_wish(text, origin=str(self._path))._replace(marker=marker, location=location)
+        return parse_requirement(text, origin=str(self._path))._replace(marker=marker, location=location)
 
     def _use_source(self, package: str, name: str, marker: str | None) -> None:
         source = next((each for each in self._sources if (text_at(each, "name") or "").lower() == name), None)

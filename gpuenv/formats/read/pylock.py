@@ -14,15 +14,15 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml
 from gpuenv.base.urls import file_name
 from gpuenv.formats.gpu_urls import torch_url
-from gpuenv.formats.read.collector import Reading, located
+from gpuenv.formats.read.collector import Collector, located
 from gpuenv.formats.read.requirements import read_index_option
 from gpuenv.formats.tables import unknown_choice
-from gpuenv.index.builds import FAMILY
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.locations import parse_location
 from gpuenv.model.plan import Package
-from gpuenv.model.request import Location, Wish
+from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import parse_marker, settled, wheel_identity
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 _MEMBERSHIP = re.compile(r'"([^"]*)" (not in|in) (extras|dependency_groups)')
 
@@ -75,7 +75,13 @@ def pylock_packages(text: str, path: Path) -> list[Package]:
 
 
 def read_pylock(
-    text: str, path: Path, reading: Reading, extras: Sequence[str], groups: Sequence[str], *, constraint: bool
+    text: str,
+    path: Path,
+    reading: Collector,
+    extras: Sequence[str],
+    groups: Sequence[str],
+    *,
+    constraint: bool,
 ) -> None:
     lock = _load(text, path)
     reading.requires_python = str(lock.requires_python) if lock.requires_python else None
@@ -95,10 +101,10 @@ def read_pylock(
             specifier = f"=={package.version}" if package.version and not package.location else ""
             marker = package.marker and parse_marker(settled(package.marker, _MEMBERSHIP, holds))
             # PyTorch's index has other bytes under PyPI's file names, and is not used for these.
-            copied = any(file.url and torch_url(file.url, reading.sources) for file in entry.wheels or ())
+            copied = any(file.url and torch_url(file.url, reading.settings) for file in entry.wheels or ())
             hashes = () if copied or package.location else package.hashes
             reading.add(
-                Wish(entry.name, specifier, (), marker, package.location, hashes, str(path)),
+                InstallRequirement(entry.name, specifier, (), marker, package.location, hashes, str(path)),
                 constraint=constraint,
             )
 
@@ -110,15 +116,15 @@ def _chosen(kind: str, names: Sequence[str], declared: Sequence[str]) -> set[str
     return set(map(canonicalize_name, names))
 
 
-def _read_origins(entry: pylock.Package, path: Path, reading: Reading) -> None:
+def _read_origins(entry: pylock.Package, path: Path, reading: Collector) -> None:
     """The index, folder or torch variant that a package's files came from."""
     files = list(filter(None, [*(entry.wheels or ()), entry.sdist]))
     if entry.name in FAMILY:
-        on_index = (torch_url(file.url, reading.sources) for file in files if file.url)
+        on_index = (torch_url(file.url, reading.settings) for file in files if file.url)
         reading.variants += [found.variant for found in on_index if found and found.variant][:1]
     if (
         entry.index
-        and entry.index.rstrip("/") != Sources().index_url
+        and entry.index.rstrip("/") != IndexSettings().index_url
         and entry.index not in reading.extra_index_urls
     ):
         read_index_option("--extra-index-url", entry.index, [path.parent], reading)

@@ -15,14 +15,14 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml, read_text
 from gpuenv.formats.header import read_header
-from gpuenv.formats.read.collector import Reading, located
+from gpuenv.formats.read.collector import Collector, located
 from gpuenv.formats.read.poetry import Poetry
 from gpuenv.formats.read.requirements import logical_lines, read_index_option
 from gpuenv.formats.read.uv_indexes import read_index_source
 from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at, unknown_choice
 from gpuenv.model.locations import parse_location
-from gpuenv.model.request import Location, Wish
-from gpuenv.model.requirements import all_of, parse_wish
+from gpuenv.model.request import InstallRequirement, Location
+from gpuenv.model.requirements import all_of, parse_requirement
 from gpuenv.model.target import PythonVersion
 from gpuenv.settings.installers import for_uv_pip
 from gpuenv.settings.restrictions import from_uv_table
@@ -32,13 +32,19 @@ MAX_EXTRAS = 1000
 
 
 def read_project(
-    text: str, path: Path, reading: Reading, extras: Sequence[str], groups: Sequence[str], *, constraint: bool
+    text: str,
+    path: Path,
+    reading: Collector,
+    extras: Sequence[str],
+    groups: Sequence[str],
+    *,
+    constraint: bool,
 ) -> None:
     document, header = parse_toml(text, path), read_header(text, path)
     with located(str(path)):
         project = _Project(document, path, reading, header.edits if header else {})
-        for wish in project.wishes(extras, groups):
-            reading.add(wish, constraint=constraint)
+        for req in project.reqs(extras, groups):
+            reading.add(req, constraint=constraint)
         project.read_settings()
     reading.variants.sort(key="cpu".__eq__)  # a CPU index beside another is for the platforms without GPUs
     if header:  # what an earlier `gpuenv lock` wrote here is kept only as long as it fits
@@ -57,7 +63,7 @@ def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
 
 class _Project:
     def __init__(
-        self, document: Mapping[str, Any], path: Path, reading: Reading, edits: Mapping[str, Sequence[str]]
+        self, document: Mapping[str, Any], path: Path, reading: Collector, edits: Mapping[str, Sequence[str]]
     ) -> None:
         self._document, self._path, self._reading, self._edits = document, path, reading, edits
         self._project, self._uv = table_at(document, "project"), table_at(document, "tool", "uv")
@@ -71,14 +77,14 @@ class _Project:
         self._chosen: set[tuple[str, str]] = set()
         self._expanded: set[tuple[str, str, str | None]] = set()
 
-    def wishes(self, extras: Sequence[str], groups: Sequence[str]) -> list[Wish]:
+    def reqs(self, extras: Sequence[str], groups: Sequence[str]) -> list[InstallRequirement]:
         self._chosen.update(("extra", canonicalize_name(extra)) for extra in extras)
-        wishes = self._dependencies()
+        reqs = self._dependencies()
         for extra in extras:
-            wishes += self._extra(canonicalize_name(extra), None, 0)
+            reqs += self._extra(canonicalize_name(extra), None, 0)
         for group in groups:
-            wishes += self._group(canonicalize_name(group), ())
-        return [sourced for wish in dict.fromkeys(wishes) for sourced in self._with_sources(wish)]
+            reqs += self._group(canonicalize_name(group), ())
+        return [sourced for req in dict.fromkeys(reqs) for sourced in self._with_sources(req)]
 
     def _is_chosen(self, extra: str) -> bool:
         return ("extra", canonicalize_name(extra)) in self._chosen
@@ -86,27 +92,27 @@ class _Project:
     def _own(self, table: Mapping[str, Any], key: str) -> list[str]:
         return [entry for entry in texts_at(table, key) if entry not in self._edits.get(key, ())]
 
-    def _parse(self, texts: Sequence[str], marker: str | None = None, depth: int = 0) -> list[Wish]:
-        wishes, root = [], self._path.parent.absolute().as_uri()
+    def _parse(
+        self, texts: Sequence[str], marker: str | None = None, depth: int = 0
+    ) -> list[InstallRequirement]:
+        reqs, root = [], self._path.parent.absolute().as_uri()
         for text in texts:
             text = text.replace("{root:uri}", root).replace("file:///${PROJECT_ROOT}", root)
             editable = text.startswith("-e ")
-            wish = parse_wish(
+            req = parse_requirement(
                 self._reading.expand(text.removeprefix("-e ")),
                 origin=str(self._path),
                 folders=[self._path.parent],
                 editable=editable,
             )
-            wish = wish._replace(marker=all_of(marker, wish.marker)) if marker else wish
-            if wish.name == self._name and wish.location is None:
-                wishes += [
-                    each for extra in wish.extras for each in self._extra(extra, wish.marker, depth + 1)
-                ]
+            req = req._replace(marker=all_of(marker, req.marker)) if marker else req
+            if req.name == self._name and req.location is None:
+                reqs += [each for extra in req.extras for each in self._extra(extra, req.marker, depth + 1)]
             else:
-                wishes.append(wish)
-        return wishes
+                reqs.append(req)
+        return reqs
 
-    def _dependencies(self) -> list[Wish]:
+    def _dependencies(self) -> list[InstallRequirement]:
         if self._project.get("dependencies"):
             return self._parse(self._own(self._project, "dependencies"))
         is_dynamic = "dependencies" in texts_at(self._project, "dynamic")
@@ -126,7 +132,7 @@ class _Project:
         self._reading.paths += paths
         return [line for path in paths for _, line in logical_lines(read_text(path))]
 
-    def _extra(self, name: str, marker: str | None, depth: int) -> list[Wish]:
+    def _extra(self, name: str, marker: str | None, depth: int) -> list[InstallRequirement]:
         if ("extra", name, marker) in self._expanded or ("extra", name, None) in self._expanded:
             return []
         _check_depth(depth)
@@ -145,7 +151,7 @@ class _Project:
             return self._poetry.extra(name)
         raise unknown_choice("extra", name, {*self._extras, *self._dynamic_extras, *self._poetry.extras})
 
-    def _group(self, name: str, parents: tuple[str, ...]) -> list[Wish]:
+    def _group(self, name: str, parents: tuple[str, ...]) -> list[InstallRequirement]:
         known = {*self._groups, *self._poetry.groups, *(["dev"] if "dev-dependencies" in self._uv else [])}
         if name not in known:
             raise unknown_choice("group", name, known)
@@ -158,30 +164,30 @@ class _Project:
             return []
         _check_depth(len(parents))
         self._chosen.add(("group", name))
-        wishes = self._poetry.group(name)
+        reqs = self._poetry.group(name)
         for other in self._poetry.included_groups(name):
-            wishes += self._group(canonicalize_name(other), (*parents, name))
+            reqs += self._group(canonicalize_name(other), (*parents, name))
         if name == "dev":
-            wishes += self._parse(texts_at(self._uv, "dev-dependencies"))
+            reqs += self._parse(texts_at(self._uv, "dev-dependencies"))
         entries = self._groups.get(name, [])
         for entry in entries if isinstance(entries, list) else [entries]:
             if isinstance(entry, Mapping) and (included := text_at(entry, "include-group")):
-                wishes += self._group(canonicalize_name(included), (*parents, name))
+                reqs += self._group(canonicalize_name(included), (*parents, name))
             else:
-                wishes += self._parse(texts_at({name: [entry]}, name))
-        return wishes
+                reqs += self._parse(texts_at({name: [entry]}, name))
+        return reqs
 
-    def _with_sources(self, wish: Wish) -> Iterator[Wish]:
+    def _with_sources(self, req: InstallRequirement) -> Iterator[InstallRequirement]:
         """The wish once for each place in uv's or Poetry's table, and for wherever none applies."""
-        places = list(self._uv_places(wish.name or ""))
-        if self._project.keys() & {"dependencies", "optional-dependencies"} and not (places or wish.location):
-            places = self._poetry.places(wish.name or "")
+        places = list(self._uv_places(req.name or ""))
+        if self._project.keys() & {"dependencies", "optional-dependencies"} and not (places or req.location):
+            places = self._poetry.places(req.name or "")
         for location, marker in places:
-            yield wish._replace(specifier="", location=location, marker=all_of(wish.marker, marker))
+            yield req._replace(specifier="", location=location, marker=all_of(req.marker, marker))
         markers = [marker for _, marker in places]
         if all(markers):
             opposites = (_opposite(marker) for marker in markers if marker)
-            yield wish._replace(marker=all_of(wish.marker, *opposites)) if markers else wish
+            yield req._replace(marker=all_of(req.marker, *opposites)) if markers else req
 
     def _uv_places(self, name: str) -> Iterator[tuple[Location, str | None]]:
         for source in [] if name in self._edits.get("sources", ()) else tables_at(self._sources, name):

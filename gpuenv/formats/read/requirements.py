@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gpuenv.base.errors import InputError
 from gpuenv.base.masking import quoted_as_written
 from gpuenv.base.urls import as_url, project_page
-from gpuenv.formats.read.collector import Reading, located
+from gpuenv.formats.read.collector import Collector, located
 from gpuenv.model.locations import is_url, written_path
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.settings.model import PackageIndex
@@ -126,7 +126,7 @@ def _option_name(word: str) -> str:
 
 
 def read_line(
-    text: str, origin: str, folders: Sequence[Path], reading: Reading, include: Include, *, constraint: bool
+    text: str, origin: str, folders: Sequence[Path], reading: Collector, include: Include, *, constraint: bool
 ) -> None:
     """`folders` are where relative paths may start; the file's own folder is among them."""
     with located(origin), quoted_as_written(text):
@@ -156,7 +156,7 @@ def read_line(
                 reading.note("pip options that gpuenv does not apply", f"`{name} {value}".strip() + "`")
 
 
-def read_index_option(name: str, value: str, folders: Sequence[Path], reading: Reading) -> bool:
+def read_index_option(name: str, value: str, folders: Sequence[Path], reading: Collector) -> bool:
     """False for an option that is not about where packages come from."""
     if name == "--pre":
         reading.pre = True
@@ -178,7 +178,7 @@ def read_index_option(name: str, value: str, folders: Sequence[Path], reading: R
 
 
 def send_to_index(
-    name: str, url: str, marker: str | None, folder: Path, reading: Reading, *, flat: bool = False
+    name: str, url: str, marker: str | None, folder: Path, reading: Collector, *, flat: bool = False
 ) -> None:
     """Have a package come from this index alone, unless the index is for one GPU build."""
     if reading.keeps_index(url):
@@ -194,7 +194,7 @@ def _existing(value: str, folders: Sequence[Path]) -> Path | None:
     return next((Path(os.path.abspath(path)) for path in found), None)
 
 
-def _found_links(value: str, folders: Sequence[Path], reading: Reading) -> list[str]:
+def _found_links(value: str, folders: Sequence[Path], reading: Collector) -> list[str]:
     if is_url(value) and not value.startswith("file:"):
         return [as_url(value)]
     if path := _existing(value, folders):

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml, read_text
-from gpuenv.formats.read.collector import Reading, located
+from gpuenv.formats.read.collector import Collector, located
 from gpuenv.formats.read.requirements import send_to_index
 from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at
 from gpuenv.model.locations import is_url
@@ -21,7 +21,7 @@ from gpuenv.settings.installers import uv_index_url
 
 
 def read_index_source(
-    name: str, source: Mapping[str, Any], settings: Mapping[str, Any], folder: Path, reading: Reading
+    name: str, source: Mapping[str, Any], settings: Mapping[str, Any], folder: Path, reading: Collector
 ) -> None:
     """Send a package to the index that `source` names. `settings` is the `[tool.uv]` of `folder`."""
     wanted = text_at(source, "index")
@@ -35,11 +35,11 @@ def read_index_source(
     send_to_index(name, url, marker, folder, reading, flat=index.get("format") == "flat")
 
 
-def read_folder_sources(folder: Path, extras: Sequence[str], reading: Reading) -> None:
+def read_folder_sources(folder: Path, extras: Sequence[str], reading: Collector) -> None:
     """Send a required folder's dependencies where its project or workspace does, as uv would."""
     if not (path := folder / "pyproject.toml").is_file():
         return
-    own = Reading(reading.sources)  # an index for one torch build must not choose the variant from here
+    own = Collector(reading.settings)  # an index for one torch build must not choose the variant from here
     with located(str(path)):
         document = parse_toml(read_text(path), path)
         places = [(folder, table_at(document, "tool", "uv")), *_workspace_root(folder)]

@@ -18,9 +18,9 @@ from gpuenv.formats.pins import as_copy, installable, package_records, pin_text
 from gpuenv.index.client import IndexClient
 from gpuenv.model.locations import location_text, path_of, portable_path
 from gpuenv.model.plan import Package, Plan
-from gpuenv.model.request import Location, Wish
-from gpuenv.settings.indexes import load_sources
-from gpuenv.settings.model import Sources
+from gpuenv.model.request import InstallRequirement, Location
+from gpuenv.settings.indexes import load_index_settings
+from gpuenv.settings.model import IndexSettings
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Draft:
     expands: bool = True
     """Whether pip and uv fill in a `${VARIABLE}` in this format."""
     commits: Sequence[Mapping[str, str]] = ()
-    arguments: Sequence[Wish] = ()
+    arguments: Sequence[InstallRequirement] = ()
     """The requirements that were named on the command line."""
     wheelhouse: Path | None = None
 
@@ -87,24 +87,24 @@ class Draft:
 
     def index_options(self) -> list[str]:
         """The lines that let pip and uv find every pin without flags."""
-        sources = self.client.sources
-        named = [("--extra-index-url", url) for url in sources.extra_index_urls]
-        if sources.index_url and sources.index_url.rstrip("/") != Sources().index_url:
-            named.insert(0, ("--index-url", sources.index_url))
-        named += [("--find-links", url) for url in (*sources.find_links, *self._hidden_pages())]
+        settings = self.client.settings
+        named = [("--extra-index-url", url) for url in settings.extra_index_urls]
+        if settings.index_url and settings.index_url.rstrip("/") != IndexSettings().index_url:
+            named.insert(0, ("--index-url", settings.index_url))
+        named += [("--find-links", url) for url in (*settings.find_links, *self._hidden_pages())]
         if any(mask(url) != url for _, url in named):
             left = self._secret_settings()
             named = [(option, url) for option, url in named if not any(_repeats(url, own) for own in left)]
         hosts = {part for _, url in named for part in (urlsplit(redact(url)).netloc, urlsplit(url).hostname)}
         return [
-            *(["--no-index"] if sources.index_url is None else []),
+            *(["--no-index"] if settings.index_url is None else []),
             *(f"{option} {self._index_text(option, url)}" for option, url in named),
-            *(f"--trusted-host {host}" for host in sources.trusted_hosts if host in hosts),
+            *(f"--trusted-host {host}" for host in settings.trusted_hosts if host in hosts),
         ]
 
     def _secret_settings(self) -> tuple[str, ...]:
         """Return the user's own indexes that hold a secret. A line for one would override that setting."""
-        own = load_sources()
+        own = load_index_settings()
         urls = filter(None, (own.index_url, *own.extra_index_urls, *own.find_links))
         secret = tuple(url for url in urls if mask(url) != url)
         for url in secret:
@@ -120,10 +120,10 @@ class Draft:
 
     def _hidden_pages(self) -> list[str]:
         """uv stops at the first index that has a name. These pages show it the pins that lie further on."""
-        client, sources = self.client, self.client.sources
-        if not sources.extra_index_urls:
+        client, settings = self.client, self.client.settings
+        if not settings.extra_index_urls:
             return []
-        indexes = [*sources.extra_index_urls, *filter(None, [sources.index_url])]
+        indexes = [*settings.extra_index_urls, *filter(None, [settings.index_url])]
 
         def hidden_page(package: Package) -> str | None:
             hidden = False

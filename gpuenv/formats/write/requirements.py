@@ -130,10 +130,12 @@ def check_dockerfile(draft: Draft) -> None:
             f"{listing(builds)} must be compiled for your GPUs, and a Docker build does not see them",
             hints=["add `--wheelhouse wheels`: gpuenv then compiles here, and the image installs the result"],
         )
-    sources = draft.client.sources
+    settings = draft.client.settings
     if draft.wheelhouse:
         _in_context(draft.wheelhouse, draft.folder)
-    elif index := next(filter(is_local, filter(None, [sources.index_url, *sources.extra_index_urls])), None):
+    elif index := next(
+        filter(is_local, filter(None, [settings.index_url, *settings.extra_index_urls])), None
+    ):
         raise InputError(
             f"a Docker build cannot read the index in {local_path(index)}", hints=[_BRING_WHEELS]
         )
@@ -150,7 +152,7 @@ def dockerfile_text(draft: Draft, ending: str = "") -> str:
     plan, context = draft.plan, draft.folder
     platforms = [_DOCKER_PLATFORMS[platform] for platform in plan.target.platforms if platform.is_linux]
     local = [path_of(p.location) for p in installable(plan.packages) if p.location]
-    local += [local_path(url) for url in draft.client.sources.find_links if is_local(url)]
+    local += [local_path(url) for url in draft.client.settings.find_links if is_local(url)]
     install = "RUN pip install --no-cache-dir --disable-pip-version-check --no-deps"
     body, secrets = _body(draft, context), []
     if draft.wheelhouse:

@@ -29,8 +29,8 @@ from gpuenv.model.locations import path_of, portable_path
 from gpuenv.model.plan import Package
 from gpuenv.model.request import Location
 from gpuenv.model.tags import marker_environment, platform_marker
-from gpuenv.settings.indexes import load_sources
-from gpuenv.settings.model import Sources
+from gpuenv.settings.indexes import load_index_settings
+from gpuenv.settings.model import IndexSettings
 
 # Old releases of torch need older versions of these than they declare.
 _LIMITED_BY_TORCH = ("numpy", "setuptools")
@@ -165,20 +165,18 @@ class _Editor:
         for name in left_out:
             self._append("exclude-dependencies", name)
         self._add_what_only_gpuenv_asks_for(packages, left_out)
-        self._add_indexes(draft.client.sources)
+        self._add_indexes(draft.client.settings)
 
     def _add_arguments(self, packages: Sequence[Package]) -> None:
         """As `uv add` would: these are the user's from now on."""
         declared = self._declared_names()
-        for wish in self._draft.arguments:
-            held = (
-                p for p in packages if wish.location and p.location and p.location.url == wish.location.url
-            )
-            name = wish.name or next((package.name for package in held), None)
+        for req in self._draft.arguments:
+            held = (p for p in packages if req.location and p.location and p.location.url == req.location.url)
+            name = req.name or next((package.name for package in held), None)
             if name and name not in declared:
-                self._append("dependencies", _marked(str(wish._replace(name=name)), wish.marker), ours=False)
-                if wish.location:
-                    self._source_table()[name] = _inline(self._direct_source(wish.location))
+                self._append("dependencies", _marked(str(req._replace(name=name)), req.marker), ours=False)
+                if req.location:
+                    self._source_table()[name] = _inline(self._direct_source(req.location))
 
     def _left_out(self, packages: Sequence[Package], declared: Sequence[Requirement]) -> list[str]:
         """Source builds, bundled packages, and names like spconv, which stands for spconv-cu126."""
@@ -244,24 +242,24 @@ class _Editor:
                 self.edits["sources"].append(name)
 
     def _is_for_one_build(self, url: str) -> bool:
-        sources = self._draft.client.sources
-        return torch_url(url, sources) is not None or is_below(url, companion_roots(sources))
+        settings = self._draft.client.settings
+        return torch_url(url, settings) is not None or is_below(url, companion_roots(settings))
 
     def _overrules(self, package: Package, sources: Sequence[Mapping[str, Any]]) -> bool:
         """Whether the plan takes a package from somewhere else than the project's own sources for it."""
         urls = {index.get("name"): index.get("url", "") for index in tables_at(self._uv, "index")}
         named = (source.get("url") or urls.get(source.get("index"), "") for source in sources)
-        is_routed = any(route.name == package.name for route in self._draft.client.sources.package_indexes)
+        is_routed = any(route.name == package.name for route in self._draft.client.settings.package_indexes)
         moved = package.location is not None and not is_routed and all("index" in s for s in sources)
         return moved or any(map(self._is_for_one_build, named))
 
     def _source(self, location: Location) -> dict[str, Any]:
-        sources = self._draft.client.sources
-        found = torch_url(location.url, sources) if location.kind == "wheel" else None
-        if not (found and found.variant and sources.torch_index):
+        settings = self._draft.client.settings
+        found = torch_url(location.url, settings) if location.kind == "wheel" else None
+        if not (found and found.variant and settings.torch_index):
             return self._direct_source(location)
         channel = "" if found.channel == "stable" else f"{found.channel}-"
-        url = self._draft.public(f"{channel_root(sources.torch_index, found.channel)}/{found.variant}")
+        url = self._draft.public(f"{channel_root(settings.torch_index, found.channel)}/{found.variant}")
         return {"index": self._index(f"pytorch-{channel}{found.variant}", url, explicit=True)}
 
     def _direct_source(self, location: Location) -> dict[str, Any]:
@@ -271,19 +269,19 @@ class _Editor:
         where = {"git": url, "rev": location.ref} if location.kind == "git" else {"url": url}
         return {**where, "subdirectory": location.subdirectory}
 
-    def _index(self, name: str, url: str, **settings: object) -> str:
+    def _index(self, name: str, url: str, **values: object) -> str:
         """The name of the index with this URL, which is added if there is none."""
         if "index" not in self._uv:
             self._uv["index"] = tomlkit.aot()
         indexes = self._uv["index"]
         for index in indexes:
             if index.get("url", "").rstrip("/") == url.rstrip("/") and (
-                index.get("name") or "explicit" not in settings
+                index.get("name") or "explicit" not in values
             ):
                 return str(index.get("name"))
         while any(index.get("name") == name for index in indexes):
             name += "-gpuenv"
-        values = {"name": name, "url": url, **settings}
+        values = {"name": name, "url": url, **values}
         indexes.append(_inline(values) if isinstance(indexes, tomlkit.items.Array) else values)
         self.edits["index"].append(name)
         return name
@@ -298,12 +296,12 @@ class _Editor:
             if package.name not in declared and (unseen or package.name in self.edits.get("sources", ())):
                 self._append("dependencies", _marked(package.name, package.marker))
 
-    def _add_indexes(self, sources: Sources) -> None:
+    def _add_indexes(self, settings: IndexSettings) -> None:
         for index in self._uv.get("index", []):
             if (
                 not index.get("explicit")
                 and not index.get("default")
-                and torch_url(index.get("url", ""), sources)
+                and torch_url(index.get("url", ""), settings)
             ):
                 self._warn(
                     f"made the index {index['url']} explicit: its copies of ordinary packages are stale"
@@ -315,12 +313,12 @@ class _Editor:
         general += [index.get("url", "") for index in self._uv.get("index", []) if not index.get("explicit")]
         for page in filter(self._is_for_one_build, general):
             self._warn(f"remove {page} from [tool.uv]: uv may take a build there that gpuenv did not choose")
-        own = load_sources()
+        own = load_index_settings()
         known = {own.index_url, *own.extra_index_urls, *own.find_links}
         known |= {as_url(url, self._draft.folder) for url in general if url}
-        roles: list[tuple[str | None, dict[str, object]]] = [(sources.index_url, {"default": True})]
-        roles += [(url, {}) for url in sources.extra_index_urls]
-        roles += [(url, {"format": "flat"}) for url in sources.find_links]
-        for number, (url, settings) in enumerate(roles):
+        roles: list[tuple[str | None, dict[str, object]]] = [(settings.index_url, {"default": True})]
+        roles += [(url, {}) for url in settings.extra_index_urls]
+        roles += [(url, {"format": "flat"}) for url in settings.find_links]
+        for number, (url, values) in enumerate(roles):
             if url and url not in known:
-                self._index(f"index-{number}", self._draft.public(url), **settings)
+                self._index(f"index-{number}", self._draft.public(url), **values)

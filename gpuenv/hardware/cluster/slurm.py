@@ -8,8 +8,8 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
 from gpuenv.hardware.cluster.probe import SCRIPT, in_parallel, read_answer
 from gpuenv.hardware.commands import require_program, run_command
-from gpuenv.hardware.description import Description, Inventory
-from gpuenv.hardware.parse.slurm_nodes import SINFO_FORMAT, Node, describe_nodes
+from gpuenv.hardware.description import Description, MachineList
+from gpuenv.hardware.parse.slurm_nodes import SINFO_FORMAT, SlurmNode, describe_nodes
 from gpuenv.model.fleet import describe_names
 
 SINFO_TIMEOUT_SECONDS = 60
@@ -22,7 +22,7 @@ _USABLE_STATES = ("idle", "mixed", "completing", "allocated", "planned")
 _KEPT_VARIABLES = ("CONF", "CONF_SERVER", "CLUSTERS", "JWT", "ACCOUNT", "QOS", "WCKEY", "RESERVATION")
 
 
-def _list_nodes(partitions: Sequence[str]) -> list[Node]:
+def _list_nodes(partitions: Sequence[str]) -> list[SlurmNode]:
     sinfo = require_program("sinfo", "--slurm", _ON_LOGIN_NODE)
     wanted = [name for text in partitions for name in text.split(",")]
     scope = ["--all"] if wanted else []  # a hidden partition counts only when it is named
@@ -32,7 +32,7 @@ def _list_nodes(partitions: Sequence[str]) -> list[Node]:
     if outcome.code != 0:
         raise ToolError("sinfo failed", details=[outcome.complaint], hints=["check that `sinfo` works here"])
     rows = (line.split("|") for line in outcome.output.splitlines())
-    nodes = [Node(r[0], r[2], r[3], r[1].removesuffix("*"), r[4]) for r in rows if len(r) == 5]
+    nodes = [SlurmNode(r[0], r[2], r[3], r[1].removesuffix("*"), r[4]) for r in rows if len(r) == 5]
     existing = list(dict.fromkeys(node.partition for node in nodes))
     if not nodes:
         raise ToolError("sinfo lists no nodes", hints=["check that `sinfo -N` works here"])
@@ -43,7 +43,7 @@ def _list_nodes(partitions: Sequence[str]) -> list[Node]:
     return [node for node in nodes if not wanted or node.partition in wanted]
 
 
-def _readiness(node: Node) -> int | None:
+def _readiness(node: SlurmNode) -> int | None:
     """Lower for a node that is likelier to start a job at once; None for one that will not."""
     state = node.state.rstrip("+-!@~#")
     if state not in _USABLE_STATES:
@@ -71,7 +71,7 @@ def _run_probe(srun: str, node: str, partitions: list[str], *extra: str) -> Desc
     return answer
 
 
-def _probe_kind(srun: str, nodes: list[Node]) -> Description:
+def _probe_kind(srun: str, nodes: list[SlurmNode]) -> Description:
     ranks = {node.name: rank for node in nodes if (rank := _readiness(node)) is not None}
     partitions = list(dict.fromkeys(node.partition for node in nodes))
     answer = Description(failure=f"no node can run a job (state {nodes[0].state})")
@@ -95,13 +95,15 @@ def _combined(listed: Description, probed: Description) -> Description:
     return probed._replace(gpus=(*probed.gpus, *unseen))
 
 
-def _probed(nodes: list[Node], listed: Inventory, skip: Collection[str], reporter: Reporter) -> Inventory:
+def _probed(
+    nodes: list[SlurmNode], listed: MachineList, skip: Collection[str], reporter: Reporter
+) -> MachineList:
     srun = require_program("srun", "--probe", _ON_LOGIN_NODE)
     described = dict(listed.hosts)
     partitions: dict[str, set[str]] = {}
     for node in nodes:
         partitions.setdefault(node.name, set()).add(node.partition)
-    kinds: dict[object, list[Node]] = {}
+    kinds: dict[object, list[SlurmNode]] = {}
     for node in nodes:
         if node.name in described and described[node.name].gpus and node.name not in skip:
             kinds.setdefault(
@@ -119,12 +121,12 @@ def _probed(nodes: list[Node], listed: Inventory, skip: Collection[str], reporte
         notes.append(
             f"one node of each kind was probed, and {describe_names(shared)} are taken to match theirs"
         )
-    return Inventory(list(described.items()), tuple(notes))
+    return MachineList(list(described.items()), tuple(notes))
 
 
 def ask_slurm(
     partitions: Sequence[str], *, probe: bool, skip: Collection[str], reporter: Reporter
-) -> Inventory:
+) -> MachineList:
     nodes = _list_nodes(partitions)
     listed = describe_nodes(nodes)
     return _probed(nodes, listed, skip, reporter) if probe else listed

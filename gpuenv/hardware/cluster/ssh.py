@@ -7,8 +7,8 @@ from collections.abc import Collection, Sequence
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
 from gpuenv.hardware.cluster.probe import SCRIPT, in_parallel, read_answer
-from gpuenv.hardware.commands import Outcome, require_program, run_command
-from gpuenv.hardware.description import Description, Inventory
+from gpuenv.hardware.commands import CommandResult, require_program, run_command
+from gpuenv.hardware.description import Description, MachineList
 from gpuenv.model.fleet import describe_names
 
 CONNECT_TIMEOUT_SECONDS = 15
@@ -23,7 +23,7 @@ _JUMP_FAILED = "stdio forwarding failed"
 _HAS_OWN_COMMAND = "Cannot execute command-line and remote command"
 
 
-def _run_ssh(program: str, host: str, *more_options: str) -> Outcome:
+def _run_ssh(program: str, host: str, *more_options: str) -> CommandResult:
     options = [word for option in (*_OPTIONS, *more_options) for word in ("-o", option)]
     command = [program, "-T", "-x", *options, "--", host, "sh -s"]
     return run_command(command, timeout=ANSWER_TIMEOUT_SECONDS, stdin=SCRIPT)
@@ -42,7 +42,7 @@ def _ask(program: str, host: str) -> Description:
     return answer or Description(failure=outcome.complaint or "its shell did not run the questions")
 
 
-def ask_hosts(hosts: Sequence[str], skip: Collection[str], reporter: Reporter) -> Inventory:
+def ask_hosts(hosts: Sequence[str], skip: Collection[str], reporter: Reporter) -> MachineList:
     for host in hosts or [""]:
         if not _HOST.fullmatch(host):
             raise InputError(
@@ -61,4 +61,4 @@ def ask_hosts(hosts: Sequence[str], skip: Collection[str], reporter: Reporter) -
         answers = dict(zip(asked, in_parallel(ask, asked), strict=True))
     bare = [host for host, answer in answers.items() if not (answer.gpus or answer.failure)]
     notes = (f"found no NVIDIA GPU on {describe_names(bare)}",) if bare else ()
-    return Inventory([(host, answers.get(host, Description())) for host in dict.fromkeys(hosts)], notes)
+    return MachineList([(host, answers.get(host, Description())) for host in dict.fromkeys(hosts)], notes)

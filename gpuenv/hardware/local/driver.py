@@ -21,7 +21,7 @@ class LocalGpu(NamedTuple):
     mig_uuids: tuple[str, ...] = ()
 
 
-class Answer(NamedTuple):
+class DriverReport(NamedTuple):
     """What the driver said. The GPUs are in the order of their PCI addresses."""
 
     gpus: tuple[LocalGpu, ...] = ()
@@ -95,7 +95,7 @@ def _has_nvml() -> bool:
     return True
 
 
-def ask_nvml() -> Answer | None:
+def ask_nvml() -> DriverReport | None:
     """None where the library is not installed."""
     if not _has_nvml():
         return None
@@ -110,7 +110,7 @@ def ask_nvml() -> Answer | None:
             except pynvml.NVMLError_NoPermission:
                 continue  # a GPU of somebody else's job
             except pynvml.NVMLError as error:
-                return Answer(error=f"no device handle for GPU {index}: {error}", source="NVML")
+                return DriverReport(error=f"no device handle for GPU {index}: {error}", source="NVML")
         version = reported_driver(_text(_optional(pynvml.nvmlSystemGetDriverVersion)))
         # The second form asks libcuda, and so knows of a forward-compatibility package.
         cuda = _optional(pynvml.nvmlSystemGetCudaDriverVersion_v2) or _optional(
@@ -119,15 +119,15 @@ def ask_nvml() -> Answer | None:
     except pynvml.NVMLError_LibraryNotFound:
         return None
     except pynvml.NVMLError as error:
-        return Answer(error=str(error), source="NVML")
+        return DriverReport(error=str(error), source="NVML")
     finally:
         _optional(pynvml.nvmlShutdown)
-    return Answer(
+    return DriverReport(
         tuple(gpus), version, CudaVersion(cuda // 1000, cuda % 1000 // 10) if cuda else None, "", "NVML"
     )
 
 
-def ask_smi() -> Answer | None:
+def ask_smi() -> DriverReport | None:
     """None where nvidia-smi is not installed."""
     import shutil
 
@@ -143,7 +143,7 @@ def ask_smi() -> Answer | None:
 
     table = ask()
     if error := smi.find_error(table):
-        return Answer(error=error, source="nvidia-smi")
+        return DriverReport(error=error, source="nvidia-smi")
     # Before driver 510 there is no `compute_cap`, and asking for it fails the whole query.
     queries = (f"--query-gpu=name,driver_version,pci.device_id{more}" for more in (",compute_cap", ""))
     answers = (smi.read_query(ask(query, "--format=csv")) for query in queries)
@@ -151,20 +151,20 @@ def ask_smi() -> Answer | None:
     header = smi.read_table(table)
     found = next(filter(None, answers), None) or smi.read_list(listing) or header
     if found is None:
-        return Answer(error=table.strip().partition("\n")[0] or "no output", source="nvidia-smi")
+        return DriverReport(error=table.strip().partition("\n")[0] or "no output", source="nvidia-smi")
     uuids = smi.read_uuids(listing)
     if len(uuids) != len(found.gpus):
         uuids = [[""]] * len(found.gpus)
     gpus = tuple(LocalGpu(gpu, ids[0], tuple(ids[1:])) for gpu, ids in zip(found.gpus, uuids, strict=True))
     header = header or found
-    return Answer(gpus, found.driver or header.driver, header.cuda, source="nvidia-smi")
+    return DriverReport(gpus, found.driver or header.driver, header.cuda, source="nvidia-smi")
 
 
-def ask_driver() -> Answer:
+def ask_driver() -> DriverReport:
     nvml = ask_nvml()
     if nvml and nvml.gpus and (nvml.driver or nvml.cuda):
         return nvml
     fallback = ask_smi()
     if fallback and fallback.gpus:
         return fallback
-    return nvml or fallback or Answer()
+    return nvml or fallback or DriverReport()

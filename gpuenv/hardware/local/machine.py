@@ -11,7 +11,14 @@ from gpuenv.base.text import listing, quote_argument
 from gpuenv.data.cards import NVIDIA_VENDOR_ID, cards_with_pci_id, other_gpus
 from gpuenv.data.tables import toolkits
 from gpuenv.hardware.local import system
-from gpuenv.hardware.local.driver import Answer, LocalGpu, ask_driver, driver_advice, hides_gpus, proves_a_gpu
+from gpuenv.hardware.local.driver import (
+    DriverReport,
+    LocalGpu,
+    ask_driver,
+    driver_advice,
+    hides_gpus,
+    proves_a_gpu,
+)
 from gpuenv.hardware.local.visibility import VARIABLE, visible_gpus
 from gpuenv.hardware.names import lookup_gpu
 from gpuenv.model.target import Gpu, Machine, Platform
@@ -39,7 +46,7 @@ def _require_platform() -> Platform:
     return platform
 
 
-def _broken_driver(answer: Answer, device_ids: list[int]) -> BrokenDriverError:
+def _broken_driver(answer: DriverReport, device_ids: list[int]) -> BrokenDriverError:
     known = [next((card.name for card in cards_with_pci_id(number)), "") for number in device_ids]
     names = list(dict.fromkeys(filter(None, known)))
     if answer.error:
@@ -59,7 +66,7 @@ def _broken_driver(answer: Answer, device_ids: list[int]) -> BrokenDriverError:
     return BrokenDriverError(f"{subject}, but its driver does not work", details=[cause], hints=hints)
 
 
-def _is_broken(answer: Answer, has_device: bool) -> bool:
+def _is_broken(answer: DriverReport, has_device: bool) -> bool:
     """Login nodes and images often carry the driver's files, which fail harmlessly for want of a card."""
     if os.environ.get(VARIABLE, "0").strip() in ("", "-1"):
         return False
@@ -70,14 +77,14 @@ def _is_broken(answer: Answer, has_device: bool) -> bool:
     return has_device and not (answer.source and hides_gpus(answer.error) and system.is_on_cluster())
 
 
-def _ask() -> Answer:
+def _ask() -> DriverReport:
     answer = ask_driver()
     module = system.jetson()
     if module is None:
         return answer
     # Jetson Linux numbers its driver in a series of its own, which says nothing about CUDA.
     gpus = answer.gpus or (LocalGpu(lookup_gpu(module.chip)),)
-    return Answer(gpus, None, answer.cuda or module.cuda, source=answer.source or "Jetson Linux")
+    return DriverReport(gpus, None, answer.cuda or module.cuda, source=answer.source or "Jetson Linux")
 
 
 def _host_name() -> str:

@@ -9,7 +9,7 @@ from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.reporting import Reporter
 from gpuenv.hardware.description import (
     Description,
-    Inventory,
+    MachineList,
     reported_cuda,
     reported_driver,
     reported_gpu,
@@ -71,7 +71,7 @@ def _describe(labels: Labels) -> Description:
     )
 
 
-def _inventory(nodes: Iterable[tuple[str, Labels]]) -> Inventory | None:
+def _inventory(nodes: Iterable[tuple[str, Labels]]) -> MachineList | None:
     """The nodes that have GPUs; all of them if none has."""
     kinds: dict[object, Description] = {}
     hosts = []
@@ -81,7 +81,7 @@ def _inventory(nodes: Iterable[tuple[str, Labels]]) -> Inventory | None:
     with_gpus = [host for host in hosts if host[1].gpus or host[1].other_gpus]
     without = [name for name, description in hosts if not (description.gpus or description.other_gpus)]
     note = f"Kubernetes lists no GPU for {describe_names(without)}{': left out' if with_gpus else ''}"
-    return Inventory(with_gpus or hosts, (note,) if without else ()) if hosts else None
+    return MachineList(with_gpus or hosts, (note,) if without else ()) if hosts else None
 
 
 def _within(value: Any, *keys: str) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def _within(value: Any, *keys: str) -> dict[str, Any]:
     return value if isinstance(value, dict) else {}
 
 
-def read_json(document: Any, name: str) -> Inventory | None:
+def read_json(document: Any, name: str) -> MachineList | None:
     """A node, a list of nodes, or one node's labels."""
     items = _within(document).get("items", [document])
     nodes = []
@@ -132,7 +132,7 @@ def _split_nodes(text: str) -> list[tuple[str, str]]:
     return [("", "\n".join(map("=".join, labels.items()))) for labels in nodes]
 
 
-def read_text(text: str, name: str) -> Inventory | None:
+def read_text(text: str, name: str) -> MachineList | None:
     if not any(mark in text for mark in _MARKS):
         return None
     nodes = [(named, dict(_LABEL.findall(body))) for named, body in _split_nodes(text)]
@@ -143,7 +143,7 @@ def read_text(text: str, name: str) -> Inventory | None:
     )
 
 
-def ask_kubernetes(reporter: Reporter) -> Inventory:
+def ask_kubernetes(reporter: Reporter) -> MachineList:
     from gpuenv.hardware.commands import require_program, run_command
 
     kubectl = require_program(

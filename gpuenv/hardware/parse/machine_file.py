@@ -12,7 +12,7 @@ from gpuenv.hardware.assumptions import description_of
 from gpuenv.hardware.description import (
     Description,
     Host,
-    Inventory,
+    MachineList,
     check_machine_count,
     located,
     parse_cuda,
@@ -142,11 +142,11 @@ def _alike_toml_hosts(text: str, origin: str) -> list[Host] | None:
     return hosts
 
 
-def read_toml(text: str, origin: str) -> Inventory:
-    return Inventory(_alike_toml_hosts(text, origin) or _toml_hosts(text, origin))
+def read_toml(text: str, origin: str) -> MachineList:
+    return MachineList(_alike_toml_hosts(text, origin) or _toml_hosts(text, origin))
 
 
-def read_json(document: Mapping[str, Any], origin: str) -> Inventory:
+def read_json(document: Mapping[str, Any], origin: str) -> MachineList:
     """What `detect --json` printed. What was assumed then is assumed, and said, again."""
     _check_version(document)
     hosts: list[Host] = []
@@ -159,7 +159,7 @@ def read_json(document: Mapping[str, Any], origin: str) -> Inventory:
             description = kinds.get(key) or kinds.setdefault(key, _describe_json(name, table))
             previous = table
         hosts.append((name, description))
-    return Inventory(hosts)
+    return MachineList(hosts)
 
 
 def _describe_json(name: str, table: dict[str, Any]) -> Description:

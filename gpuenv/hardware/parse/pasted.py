@@ -3,7 +3,7 @@
 import re
 
 from gpuenv.base.errors import InputError
-from gpuenv.hardware.description import Description, Inventory, reported_driver, with_gpus, with_system
+from gpuenv.hardware.description import Description, MachineList, reported_driver, with_gpus, with_system
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, lookup_gpu
 from gpuenv.hardware.parse import smi
@@ -102,7 +102,7 @@ def _pieces(text: str) -> list[str]:
     return [run for part in [before] * bool(_accounts(before)) + parts for run in smi.split_runs(part)]
 
 
-def read_pasted(text: str, name: str) -> Inventory | None:
+def read_pasted(text: str, name: str) -> MachineList | None:
     found: list[tuple[str, Description | None]] = []
     for piece in _pieces(text):
         found += [(piece, machine) for machine in _machines(piece)] or [(piece, None)]
@@ -120,4 +120,4 @@ def read_pasted(text: str, name: str) -> Inventory | None:
         if description.platform is Platform.WINDOWS_X86_64 and smi.read_report(piece):
             notes.append(f"taking {name} for Windows; `nvidia-smi -q` looks the same under WSL")
         hosts.append((name, description))
-    return Inventory(hosts, tuple(notes))
+    return MachineList(hosts, tuple(notes))

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import decode_text, read_bytes
-from gpuenv.hardware.description import Description, Inventory, check_machine_count, located
+from gpuenv.hardware.description import Description, MachineList, check_machine_count, located
 from gpuenv.hardware.parse import kubernetes, machine_file, slurm_nodes
 from gpuenv.hardware.parse.pasted import read_pasted
 from gpuenv.hardware.parse.spreadsheet import read_spreadsheet
@@ -23,7 +23,7 @@ _FORMS = (
 )
 
 
-def _read_json(text: str, name: str) -> Inventory | None:
+def _read_json(text: str, name: str) -> MachineList | None:
     # Warnings or the command itself may come before the JSON.
     opening = re.search(r"(?:\A\s*|\n)\{(?=\s*\")", text[:MAX_LINE_LENGTH])
     if opening is None:
@@ -40,7 +40,7 @@ def _read_json(text: str, name: str) -> Inventory | None:
     return kubernetes.read_json(document, name)
 
 
-def _read_text(text: str, name: str) -> Inventory | None:
+def _read_text(text: str, name: str) -> MachineList | None:
     if max(map(len, text.split("\n"))) > MAX_LINE_LENGTH:
         raise InputError(f"it has a line of more than {MAX_LINE_LENGTH:,} characters", hints=[_FORMS])
     if machine_file.looks_like_toml(text[:MAX_LINE_LENGTH]):
@@ -48,16 +48,16 @@ def _read_text(text: str, name: str) -> Inventory | None:
     return _read_by_host(text) or read_spreadsheet(text, name) or _read_output(text, name)
 
 
-def _read_output(text: str, name: str) -> Inventory | None:
+def _read_output(text: str, name: str) -> MachineList | None:
     cluster = kubernetes.read_text(text, name) or slurm_nodes.read_text(text)
     if cluster is None:
         return read_pasted(text, name) or read_spreadsheet(text, name, headed=False)
     if _OWN_ACCOUNT.search(text) and (beside := read_pasted(text, name)):
-        return Inventory(cluster.hosts + beside.hosts, cluster.notes + beside.notes)
+        return MachineList(cluster.hosts + beside.hosts, cluster.notes + beside.notes)
     return cluster
 
 
-def _read_by_host(text: str) -> Inventory | None:
+def _read_by_host(text: str) -> MachineList | None:
     """The output of pdsh or clush: each line starts with its host, and the hosts' lines are mixed."""
     outputs: dict[str, list[str]] = {}
     for line in filter(str.strip, text.split("\n")):
@@ -77,7 +77,7 @@ def _read_by_host(text: str) -> Inventory | None:
             hosts.append((host, Description(failure=lines[-1])))
         else:
             return None
-    return Inventory(hosts, tuple(notes)) if hosts else None
+    return MachineList(hosts, tuple(notes)) if hosts else None
 
 
 def _without_wrapping(text: str) -> str:
@@ -87,7 +87,7 @@ def _without_wrapping(text: str) -> str:
     return re.sub(r"(?m)^[ \t]*```\w*[ \t]*$", "", text) if "```" in text else text
 
 
-def recognise(text: str, name: str) -> Inventory:
+def recognise(text: str, name: str) -> MachineList:
     """The machines in a text. `name` is for a machine that the text does not name."""
     text = _without_wrapping(text)
     if not text.strip():
@@ -100,7 +100,7 @@ def recognise(text: str, name: str) -> Inventory:
     return found
 
 
-def read_machines(path: Path) -> Inventory:
+def read_machines(path: Path) -> MachineList:
     name, origin = ("pasted", "standard input") if str(path) == "-" else (path.stem, str(path))
     data = read_bytes(path)
     try:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
-from gpuenv.hardware.description import Description, Host, Inventory, check_machine_count, with_system
+from gpuenv.hardware.description import Description, Host, MachineList, check_machine_count, with_system
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, check_gpu_count, copies, lookup_gpu, other_family
 from gpuenv.hardware.parse.hostlist import expand_hosts
@@ -28,7 +28,7 @@ _MIG_PROFILE = re.compile(r"(\dc\.)?\dg\.\d+gb.*")
 _SINFO_CUTS_AT = 20
 
 
-class Node(NamedTuple):
+class SlurmNode(NamedTuple):
     name: str
     gres: str
     features: str = ""
@@ -107,7 +107,7 @@ def describe_node(gres: str, features: str, cpu: str) -> _Kind:
     return _Kind(with_system(Description(gpus, other_gpus=others), f"linux {cpu or arm}"), used)
 
 
-def describe_nodes(nodes: Iterable[Node]) -> Inventory:
+def describe_nodes(nodes: Iterable[SlurmNode]) -> MachineList:
     """The nodes that have GPUs; all of them if none has."""
     with_gpus: dict[Host, None] = {}
     without: dict[Host, None] = {}
@@ -124,10 +124,10 @@ def describe_nodes(nodes: Iterable[Node]) -> Inventory:
     if without:
         names = describe_names([name for name, _ in without])
         notes.append(f"Slurm lists no GPU for {names}{': left out' if with_gpus else ''}")
-    return Inventory(list(with_gpus or without), tuple(notes))
+    return MachineList(list(with_gpus or without), tuple(notes))
 
 
-def _read_scontrol(text: str) -> Iterator[Node]:
+def _read_scontrol(text: str) -> Iterator[SlurmNode]:
     """Also the node lines of slurm.conf, which have the same form."""
     defaults: dict[str, str] = {}
     for record in re.split(r"(?m)^[ \t>]*NodeName=", text)[1:]:
@@ -137,10 +137,12 @@ def _read_scontrol(text: str) -> Iterator[Node]:
         if names == "DEFAULT":
             defaults = fields
         else:
-            yield Node(names, fields.get("Gres", ""), fields.get("Features", ""), cpu=fields.get("Arch", ""))
+            yield SlurmNode(
+                names, fields.get("Gres", ""), fields.get("Features", ""), cpu=fields.get("Arch", "")
+            )
 
 
-def _read_sinfo(text: str) -> Iterator[Node]:
+def _read_sinfo(text: str) -> Iterator[SlurmNode]:
     header: list[str] = []
     for line in text.splitlines():
         cells = list(map(str.strip, line.lstrip("> ").split("|" if "|" in line else None)))
@@ -155,15 +157,15 @@ def _read_sinfo(text: str) -> Iterator[Node]:
                 )
         elif len(cells) == len(header):
             row = dict(zip(header, cells, strict=True))
-            yield Node(row.get("names", cells[0]), row.get("gres", ""), row.get("features", ""))
+            yield SlurmNode(row.get("names", cells[0]), row.get("gres", ""), row.get("features", ""))
         elif gres := next(filter(_GRES.search, cells), None):
             ours = "|" in line and len(cells) == SINFO_FORMAT.count("|") + 1 and cells[2] == gres
-            yield Node(cells[0], gres, cells[3] if ours else "")
+            yield SlurmNode(cells[0], gres, cells[3] if ours else "")
         elif header and "gpu:" in line:  # a column that filled its width ran into the next
-            yield Node(cells[0].partition("gpu:")[0], line[line.index("gpu:") :].split()[0])
+            yield SlurmNode(cells[0].partition("gpu:")[0], line[line.index("gpu:") :].split()[0])
 
 
-def read_text(text: str) -> Inventory | None:
+def read_text(text: str) -> MachineList | None:
     if "NodeName=" in text and "Gres=" in text:
         rows, cut = list(_read_scontrol(text)), []
     elif re.search(r"\bNODELIST\b|\bGRES\b|(?:^|[\s|,])gpu:[\w.-]*:?\d", text, re.MULTILINE):
@@ -172,14 +174,14 @@ def read_text(text: str) -> Inventory | None:
         cut = [row.name for row in rows if len(row.gres) == widest == _SINFO_CUTS_AT]
     else:
         return None
-    nodes: list[Node] = []
+    nodes: list[SlurmNode] = []
     for row in rows:
         names = expand_hosts(row.name)
-        nodes += [row] if names == [row.name] else [Node(name, *row[1:]) for name in names]
+        nodes += [row] if names == [row.name] else [SlurmNode(name, *row[1:]) for name in names]
         check_machine_count(len(nodes))
     if not nodes:
         return None
     hosts, notes = describe_nodes(nodes)
     if cut:
         notes += (f"sinfo may have cut off the GRES of {describe_names(cut)}; `-o %G` prints all of it",)
-    return Inventory(hosts, notes)
+    return MachineList(hosts, notes)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
-from gpuenv.hardware.description import Description, Inventory, check_machine_count, located
+from gpuenv.hardware.description import Description, MachineList, check_machine_count, located
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import check_gpu_count, split_count
 from gpuenv.hardware.parse.columns import UNKNOWN, Column, Columns, find_columns, usual_role
@@ -149,7 +149,7 @@ def _data_rows(text: str, layout: _Layout, commented: list[str]) -> Iterator[tup
         yield line, row
 
 
-def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> Inventory | None:
+def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> MachineList | None:
     """None if the text holds no table with a GPU column."""
     layout = _find_layout(text, headed=headed)
     if layout is None:
@@ -198,4 +198,4 @@ def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> Inventor
         notes.append(f"the column `{column.heading}` of {origin} is not about today's machines: left out")
     if not headed:
         notes.append(f"{origin} has no header row; reading its columns as {', '.join(roles)}")
-    return Inventory(list(hosts.items()), tuple(notes))
+    return MachineList(list(hosts.items()), tuple(notes))

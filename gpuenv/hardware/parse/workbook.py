@@ -10,7 +10,7 @@ import openpyxl
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import MAX_INPUT_BYTES, clean_text
-from gpuenv.hardware.description import Description, Inventory, check_machine_count, located
+from gpuenv.hardware.description import Description, MachineList, check_machine_count, located
 from gpuenv.hardware.parse.columns import usual_role
 from gpuenv.hardware.parse.spreadsheet import read_spreadsheet
 
@@ -51,7 +51,7 @@ def _rows(sheet: Any, formulas: Any) -> list[list[str]]:
     return [[cells.get((row + 1, column + 1), "") for column in range(width)] for row in range(height)]
 
 
-def _read_sheet(rows: list[list[str]], origin: str) -> Inventory | None:
+def _read_sheet(rows: list[list[str]], origin: str) -> MachineList | None:
     text = io.StringIO()
     csv.writer(text, lineterminator="\n").writerows(rows)
     for headed in (True, False):
@@ -66,7 +66,7 @@ def _read_sheet(rows: list[list[str]], origin: str) -> Inventory | None:
     return None
 
 
-def read_workbook(data: bytes, name: str) -> Inventory:
+def read_workbook(data: bytes, name: str) -> MachineList:
     """Return the machines of every sheet that has a table of them."""
     hosts: dict[str, Description] = {}
     notes: list[str] = []
@@ -91,4 +91,4 @@ def read_workbook(data: bytes, name: str) -> Inventory:
             raise located(error, f"sheet `{sheet.title}`") from None
     if not hosts:
         raise InputError("no sheet has a table of machines", hints=["give it host, GPU and driver columns"])
-    return Inventory(list(hosts.items()), tuple(notes))
+    return MachineList(list(hosts.items()), tuple(notes))

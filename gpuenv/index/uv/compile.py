@@ -20,11 +20,11 @@ from gpuenv.base.urls import is_local
 from gpuenv.index.client import IndexClient
 from gpuenv.index.uv.routing import routes_for, with_routes
 from gpuenv.index.uv.stubs import stub_wheel
-from gpuenv.model.request import Location, Wish
+from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.restrictions import ALL, Restrictions, constraint_lines
 from gpuenv.model.tags import macos_version
+from gpuenv.model.target_python import TargetPython
 from gpuenv.net.faults import TRUST_AUTHORITY
-from gpuenv.resolver.context import Host
 from gpuenv.resolver.model import UvWarning
 from gpuenv.settings.tools import run_uv, uv_platform
 
@@ -49,7 +49,7 @@ class Stub(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Job:
+class CompileInput:
     requirements: tuple[str, ...]
     stubs: Mapping[str, Stub]
     """Each replaces every requirement on its name, so that no limit on the stack holds a package back."""
@@ -88,68 +88,68 @@ class UvFailure(GpuenvError):
         return canonicalize_name(failed[1]) if failed and lacks_torch else None
 
 
-def requirement_line(wish: Wish) -> str:
+def requirement_line(req: InstallRequirement) -> str:
     """Never editable: uv then prints the project's name, and its dependencies are the same."""
-    location = wish.location
+    location = req.location
     if location is None:
-        return str(wish)
+        return str(req)
     url = Path(location.url).as_uri() if location.kind == "directory" else location.url
     if location.kind == "git":
         url = f"git+{url}" + (f"@{location.ref}" if location.ref else "")
     fragment = {"subdirectory": location.subdirectory, "sha256": location.sha256}
     if fragments := "&".join(f"{key}={value}" for key, value in fragment.items() if value):
         url += f"#{fragments}"
-    extras = f"[{','.join(wish.extras)}]" if wish.extras else ""
-    return f"{wish.name}{extras} @ {url}" if wish.name else url + extras
+    extras = f"[{','.join(req.extras)}]" if req.extras else ""
+    return f"{req.name}{extras} @ {url}" if req.name else url + extras
 
 
 class Uv:
-    def __init__(self, client: IndexClient, host: Host, *, hashes: bool) -> None:
+    def __init__(self, client: IndexClient, target_python: TargetPython, *, hashes: bool) -> None:
         self.client = client
-        python = host.python.full
+        python = target_python.version.full
         self.hashes = hashes
-        self._routes = routes_for(client.sources, host)
+        self._routes = routes_for(client.settings, target_python)
         self.options = [
             "--python-version",
             python,
             "--python-platform",
-            uv_platform(host.platform, host.glibc),
+            uv_platform(target_python.platform, target_python.glibc),
         ]
         self.options += ["--generate-hashes"] * hashes
         self._answers: dict[str, list[str]] = {}
 
-    def compile(self, job: Job) -> Tree:
+    def compile(self, job: CompileInput) -> Tree:
         return _parse(self._answer(job)[0], job)
 
-    def warnings(self, job: Job) -> list[str]:
+    def warnings(self, job: CompileInput) -> list[str]:
         return list(map(UvWarning, self._answer(job)[1:])) if job.requirements else []
 
-    def _answer(self, job: Job) -> list[str]:
+    def _answer(self, job: CompileInput) -> list[str]:
         """uv's output, then its warnings."""
-        sources = self.client.sources
+        settings = self.client.settings
         facts = {**vars(job), "binding": sorted(job.binding)}
-        key = json.dumps([facts, self.options, asdict(sources)], sort_keys=True)
+        key = json.dumps([facts, self.options, asdict(settings)], sort_keys=True)
         # What is on this disk, or behind a git branch, can change at any moment.
-        places = [*sources.find_links, *sources.extra_index_urls, sources.index_url or ""]
+        places = [*settings.find_links, *settings.extra_index_urls, settings.index_url or ""]
         places += [route.page for route in self._routes.values()]
         lasting = not any(map(is_local, places)) and not any("://" in line for line in job.requirements)
         if key not in self._answers:
             kept = cache.load("resolutions", redact(key), RESULT_MAX_AGE_SECONDS) if lasting else None
             self._answers[key] = kept if kept and isinstance(kept, list) else self._run(job)
-            if lasting and self._answers[key] is not kept and not self.client.doubts:
+            if lasting and self._answers[key] is not kept and not self.client.degraded_fetches:
                 cache.store("resolutions", redact(key), self._answers[key])
         return self._answers[key]
 
-    def _restrictions(self, job: Job) -> Restrictions:
+    def _restrictions(self, job: CompileInput) -> Restrictions:
         """Return the restrictions for one job. uv checks no hash before it runs a source for its metadata."""
-        restrictions = self.client.sources.restrictions
+        restrictions = self.client.settings.restrictions
         if setting := restrictions.hashes_required_by:
             no_binary = {name: by for name, by in restrictions.no_binary.items() if name in job.buildable}
             restrictions = replace(restrictions, only_binary={ALL: setting}, no_binary=no_binary)
-        return restrictions.with_formats(wheels=job.stubs, sources=job.buildable)
+        return restrictions.with_formats(wheels=job.stubs, settings=job.buildable)
 
-    def _run(self, job: Job, *, cached_stubs: bool = True) -> list[str]:
-        from gpuenv.index.uv.output import UV_LOG, look_again, look_for_drips
+    def _run(self, job: CompileInput, *, cached_stubs: bool = True) -> list[str]:
+        from gpuenv.index.uv.output import UV_LOG, look_for_drips, recheck_missing
 
         with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
             wheels = {
@@ -158,13 +158,16 @@ class Uv:
             }
             stubs = {name: f"{name} @ {wheel.as_uri()}" for name, wheel in wheels.items()}
             routes = [route for name, route in self._routes.items() if name not in stubs]
-            sources, namesakes = with_routes(self.client, routes, Path(folder, "index"))
-            sources = replace(sources, restrictions=self._restrictions(job))
+            settings, namesakes = with_routes(self.client, routes, Path(folder, "index"))
+            settings = replace(settings, restrictions=self._restrictions(job))
             inputs = {
                 "--overrides": [line for name, line in stubs.items() if name not in job.binding],
                 "--constraints": [*job.constraints, *namesakes, *(stubs[name] for name in job.binding)],
                 # An isolated build would download the newest torch; failing at once shows who needs it.
-                "--build-constraints": ["torch<0", *constraint_lines(sources.restrictions.build_constraints)],
+                "--build-constraints": [
+                    "torch<0",
+                    *constraint_lines(settings.restrictions.build_constraints),
+                ],
                 "--output-file": [f"{name}=={version}" for name, version in job.preferred.items()],
             }
             arguments = ["pip", "compile", "-", "--python", sys.executable, *self.options, *job.options]
@@ -177,7 +180,7 @@ class Uv:
             environment = {"MACOSX_DEPLOYMENT_TARGET": ".".join(map(str, macos_version())), "UV_NO_WRAP": "1"}
             done = run_uv(
                 arguments,
-                sources,
+                settings,
                 stdin="\n".join(job.requirements),
                 cwd=folder,
                 environment=environment | UV_LOG,
@@ -186,11 +189,11 @@ class Uv:
             if done.returncode and cached_stubs and not all(map(Path.exists, wheels.values())):
                 return self._run(job, cached_stubs=False)  # the cache was cleared meanwhile
         chosen = re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout)
-        look_again(self.client, done.stderr, chosen, self._routes)
+        recheck_missing(self.client, done.stderr, chosen, self._routes)
         if done.returncode:
-            indexes = (*sources.extra_index_urls, *filter(None, [sources.index_url]))
+            indexes = (*settings.extra_index_urls, *filter(None, [settings.index_url]))
             raise _failure(
-                done.stderr, done.returncode, blind=sources.offline and not all(map(is_local, indexes))
+                done.stderr, done.returncode, blind=settings.offline and not all(map(is_local, indexes))
             )
         return [done.stdout, *_WORTH_TELLING.findall(done.stderr)]
 
@@ -232,7 +235,7 @@ def _failure(stderr: str, code: int, *, blind: bool) -> GpuenvError:
     )
 
 
-def _parse(output: str, job: Job) -> Tree:
+def _parse(output: str, job: CompileInput) -> Tree:
     tree: Tree = {}
     for block in re.split(r"\n(?=\S)", output.replace("\\\n", " ").strip()):
         pin, _, comments = block.partition("\n")
@@ -241,9 +244,9 @@ def _parse(output: str, job: Job) -> Tree:
             continue
         name, location = canonicalize_name(match[1]), None
         if match[4] and name not in job.stubs:
-            from gpuenv.formats.read.inputs import parse_wish
+            from gpuenv.model.requirements import parse_requirement
 
-            location = parse_wish(f"{name} @ {match[4]}").location
+            location = parse_requirement(f"{name} @ {match[4]}").location
         parents = re.findall(
             r"^\s*#\s+(?:via )?(?!via$)([a-z0-9][\w.-]*)\s*(?:\(.*\))?$", comments, re.MULTILINE
         )

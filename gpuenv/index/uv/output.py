@@ -19,16 +19,16 @@ _BY_URL = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)\S* @ "
 _UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
 
 
-def look_again(
+def recheck_missing(
     client: IndexClient, log: str, chosen: Collection[str] = (), routed: Collection[str] = ()
 ) -> None:
-    """Raise, or add to `client.doubts`, where a fault shaped the outcome of a `uv pip compile`.
+    """Raise, or add to `client.degraded_fetches`, where a fault shaped the outcome of a `uv pip compile`.
 
     `log` is its standard error under `UV_LOG`, and `chosen` the packages that it took from an index.
     The `routed` ones were listed for uv by our own client, and their names must not go to other indexes.
     """
-    sources = client.sources
-    if sources.offline:
+    settings = client.settings
+    if settings.offline:
         return
     chosen = [name for name in chosen if name not in routed]
     unreadable: dict[str, list[str]] = {}
@@ -37,10 +37,10 @@ def look_again(
     missing = sorted(set(re.findall(_NO_VERSION, log)) - {"Python", *routed, *re.findall(_BY_URL, log)})
     pending = [client.submit(_ask_every_index, client, name) for name in missing]
     pending += [client.submit(_read_release, client, *releases) for releases in unreadable.items()]
-    if sources.find_links or (sources.extra_index_urls and not sources.first_index):
+    if settings.find_links or (settings.extra_index_urls and not settings.first_index):
         pending += [client.submit(_ask_rivals, client, name) for name in chosen]
     # uv takes the first part of a page for all of it. Under TLS, a connection that breaks is an error to it.
-    if any(url and url.startswith("http:") for url in (*sources.extra_index_urls, sources.index_url)):
+    if any(url and url.startswith("http:") for url in (*settings.extra_index_urls, settings.index_url)):
         pending += [
             client.submit(client.once, ("whole", name), _check_pages, client, name) for name in chosen
         ]
@@ -63,29 +63,29 @@ def look_for_drips(client: IndexClient, log: str) -> None:
 
 
 def _check_pages(client: IndexClient, name: str) -> None:
-    sources = client.sources
-    for index in filter(None, (*sources.extra_index_urls, sources.index_url)):
-        if client.has_whole_page(project_page(index, normalize(name))) and sources.first_index:
+    settings = client.settings
+    for index in filter(None, (*settings.extra_index_urls, settings.index_url)):
+        if client.has_whole_page(project_page(index, normalize(name))) and settings.first_index:
             break
 
 
 def _ask_every_index(client: IndexClient, name: str) -> None:
     """To uv, a 401, a 403 and a sign-in page all mean that the project has no releases."""
-    sources = client.sources
-    for index in filter(None, (*sources.extra_index_urls, sources.index_url)):
+    settings = client.settings
+    for index in filter(None, (*settings.extra_index_urls, settings.index_url)):
         page = client.refresh(project_page(index, normalize(name)))
-        if sources.first_index and page.status == 200:
+        if settings.first_index and page.status == 200:
             break
-        if sources.first_index and page.status == 403 and index != sources.index_url:
+        if settings.first_index and page.status == 403 and index != settings.index_url:
             raise status_error(page.url, page.status)
 
 
 def _ask_rivals(client: IndexClient, name: str) -> None:
     """Where one source fails uv takes another's release. What no other has came from the main index."""
-    sources = client.sources
+    settings = client.settings
     pages = [
-        *(project_page(index, normalize(name)) for index in sources.extra_index_urls),
-        *sources.find_links,
+        *(project_page(index, normalize(name)) for index in settings.extra_index_urls),
+        *settings.find_links,
     ]
     if any(client.refresh(page).files(normalize(name)) for page in pages):
         _ask_every_index(client, name)
@@ -101,4 +101,4 @@ def _read_release(client: IndexClient, name: str, versions: list[str]) -> None:
     except NetworkError as error:
         client.reporter.detail(error.message)
     others = f" and {len(versions) - 1} more of its releases" * (len(versions) > 1)
-    client.doubt(f"uv passed over {name} {versions[0]}{others}, whose metadata it could not read")
+    client.report_degraded(f"uv passed over {name} {versions[0]}{others}, whose metadata it could not read")

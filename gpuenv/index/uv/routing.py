@@ -16,27 +16,27 @@ from packaging.version import Version
 
 from gpuenv.index.client import IndexClient
 from gpuenv.model.links import DistFile
-from gpuenv.resolver.context import Host
-from gpuenv.settings.model import PackageIndex, Sources
+from gpuenv.model.target_python import TargetPython
+from gpuenv.settings.model import IndexSettings, PackageIndex
 
 
-def routes_for(sources: Sources, host: Host) -> dict[str, PackageIndex]:
+def routes_for(settings: IndexSettings, target_python: TargetPython) -> dict[str, PackageIndex]:
     """Return, by package, the index that it is sent to on this host."""
     return {
         route.name: route
-        for route in sources.package_indexes
-        if not route.marker or Marker(route.marker).evaluate(host.markers)
+        for route in settings.package_indexes
+        if not route.marker or Marker(route.marker).evaluate(target_python.markers)
     }
 
 
 def with_routes(
     client: IndexClient, routes: Sequence[PackageIndex], folder: Path
-) -> tuple[Sources, list[str]]:
+) -> tuple[IndexSettings, list[str]]:
     """Write the local index into `folder`; return uv's sources, and constraints that shut out namesakes."""
-    sources = client.sources
+    settings = client.settings
     if not routes:
-        return sources, []
-    is_merged = bool(sources.extra_index_urls) and not sources.first_index
+        return settings, []
+    is_merged = bool(settings.extra_index_urls) and not settings.first_index
     listings = [client.submit(client.routed_files, route) for route in routes]
     constraints = []
     for route, listing in zip(routes, listings, strict=True):
@@ -44,16 +44,16 @@ def with_routes(
         (folder / route.name).mkdir(parents=True)
         (folder / route.name / "index.html").write_text("\n".join(map(_anchor, files)), encoding="utf-8")
         # uv adds what find-links have to any index's files, and under pip's rule what other indexes have.
-        rivals = [file for url in sources.find_links for file in client.page(url, route.name) or []]
+        rivals = [file for url in settings.find_links for file in client.page(url, route.name) or []]
         if is_merged:
             rivals += client.search(route.name)
         own = {Version(file.version) for file in files}
         own |= {Version(version.public) for version in own}
         constraints += [f"{route.name}!={v}" for v in sorted({Version(f.version) for f in rivals} - own)]
-    if sources.index_url is None:
-        return replace(sources, index_url=folder.as_uri()), constraints
-    extras = (folder.as_uri(), *sources.extra_index_urls)
-    return replace(sources, extra_index_urls=extras, first_index=not is_merged), constraints
+    if settings.index_url is None:
+        return replace(settings, index_url=folder.as_uri()), constraints
+    extras = (folder.as_uri(), *settings.extra_index_urls)
+    return replace(settings, extra_index_urls=extras, first_index=not is_merged), constraints
 
 
 def _anchor(file: DistFile) -> str:

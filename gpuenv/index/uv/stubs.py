@@ -18,10 +18,12 @@ _WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 def stub_wheel(name: str, version: str, requires: Iterable[str], spare: Path, *, cached: bool = True) -> Path:
     """In the cache, where uv recognises it from run to run; if that is full, in the folder `spare`."""
-    needs = "".join(f"Requires-Dist: {line}\n" for line in requires)
-    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}"
+    constraints = "".join(f"Requires-Dist: {line}\n" for line in requires)
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{constraints}"
     stem = f"{name.replace('-', '_')}-{version}"
-    folder = cache_dir() / "stubs" / hashlib.sha256(needs.encode()).hexdigest()[:16] if cached else spare
+    folder = (
+        cache_dir() / "stubs" / hashlib.sha256(constraints.encode()).hexdigest()[:16] if cached else spare
+    )
     path = folder / f"{stem}-py3-none-any.whl"
     content = _archive(f"{stem}.dist-info", metadata)
     try:

@@ -34,7 +34,7 @@ def build_plain_wheel(name: str, location: Location, target: Target, client: Ind
     client.reporter.status(f"Building a wheel of {name}")
     project = project_in(tree, location).folder
     command = ["build", "--wheel", "--no-sources", "--python", python, "--out-dir", work / "dist", project]
-    done = run_uv(command, client.sources)
+    done = run_uv(command, client.settings)
     wheel = next((work / "dist").glob("*.whl"), None)
     if done.returncode or wheel is None:
         raise UnfitBuildError(
@@ -64,7 +64,7 @@ def build_requirements(name: str, location: Location, target: Target, client: In
     command += ["--python", sys.executable, "--python-version", target.python.full]
     done = run_uv(
         [*command, "--python-platform", uv_platform(target.platform, target.glibc)],
-        client.sources,
+        client.settings,
         stdin="\n".join(wanted),
     )
     if done.returncode:

@@ -18,14 +18,14 @@ from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, read_record
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 
 def from_wheelhouse(plan: Plan, folder: Path) -> Plan:
     """`plan` with each package taken from `folder`, or from one folder in it (as `lock --split` fills it)."""
     if not folder.is_dir():
         raise InputError(f"there is no wheelhouse at {folder}", hints=["check the path"])
-    shelves = [_Shelf(path, plan) for path in _folders(folder)]
+    shelves = [_Finder(path, plan) for path in _folders(folder)]
     attempts = [[shelf.take(package) for package in plan.packages] for shelf in shelves]
     best = min(attempts, key=lambda taken: (taken.count(None), sum(p.source == "build" for p in taken if p)))
     if missing := [
@@ -38,10 +38,10 @@ def from_wheelhouse(plan: Plan, folder: Path) -> Plan:
     return replace(plan, packages=tuple(filter(None, best)))
 
 
-def wheelhouse_sources(sources: Sources, folder: Path) -> Sources:
+def wheelhouse_settings(settings: IndexSettings, folder: Path) -> IndexSettings:
     """Sources in which the wheelhouse is all there is, even for the tools that build an sdist."""
     return replace(
-        sources,
+        settings,
         index_url=None,
         extra_index_urls=(),
         package_indexes=(),
@@ -60,7 +60,7 @@ def _hash_of(file: DistFile) -> str:
     return f"sha256:{sha256_of(local_path(file.url))}"
 
 
-class _Shelf:
+class _Finder:
     """Finds a plan's packages in one folder. The installer checks their hashes."""
 
     def __init__(self, folder: Path, plan: Plan) -> None:

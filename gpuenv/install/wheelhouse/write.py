@@ -32,7 +32,7 @@ _PIP_FOR_PYTHON_36 = Package("pip", "21.3.1")
 _FIRST_LINE = "# A gpuenv wheelhouse. Install it with: pip install --no-index -r requirements.txt"
 
 
-class _Need(NamedTuple):
+class _Download(NamedTuple):
     """One package on one platform, and the file to fetch for it, if it has one."""
 
     package: Package
@@ -55,7 +55,7 @@ def check_wheelhouse(folder: Path) -> None:
 def fill_wheelhouse(plan: Plan, folder: Path, client: IndexClient, built: Sequence[Path] = ()) -> None:
     """Download the plan's files, add the wheels in `built`, and write a requirements.txt that pins them."""
     check_wheelhouse(folder)
-    filling = _Filling(plan, folder.absolute(), client, built)
+    filling = _Writer(plan, folder.absolute(), client, built)
     needs = filling.fetch(_packages_by_platform(plan))
     pins = [(need, filling.installable(need)) for need in needs]
     if plan.target.python[:2] == (3, 6):
@@ -72,20 +72,20 @@ def _packages_by_platform(plan: Plan) -> Iterator[tuple[Package, Target]]:
                 yield package, target
 
 
-class _Filling:
+class _Writer:
     def __init__(self, plan: Plan, folder: Path, client: IndexClient, built: Sequence[Path]) -> None:
         self._plan, self._folder, self._client = plan, folder, client
         self._compiled = [(name_and_version(path.name), path) for path in built]
         self._built_now: set[str] = set()
         self.record = read_record(folder)
 
-    def fetch(self, wanted: Iterable[tuple[Package, Target]]) -> list[_Need]:
+    def fetch(self, wanted: Iterable[tuple[Package, Target]]) -> list[_Download]:
         """Choose and download a file for each package that has one."""
         lookups = [
             (package, target, self._client.submit(self._choose, package, target))
             for package, target in wanted
         ]
-        needs = [_Need(package, target, lookup.result()) for package, target, lookup in lookups]
+        needs = [_Download(package, target, lookup.result()) for package, target, lookup in lookups]
         files: dict[str, DistFile] = {}
         for file in filter(None, (need.file for need in needs)):
             if files.setdefault(file.filename, file).sha256 != file.sha256:
@@ -153,7 +153,7 @@ class _Filling:
             raise error
         return hashes
 
-    def installable(self, need: _Need) -> DistFile | None:
+    def installable(self, need: _Download) -> DistFile | None:
         """The file in the folder that pip will install; None for a companion that nobody has built."""
         package, target, file = need
         if package.source == "build":
@@ -220,9 +220,9 @@ class _Filling:
         return DistFile(wheel.name, (self._folder / wheel.name).as_uri(), identity[1], digest)
 
 
-def _requirements(pins: list[tuple[_Need, DistFile | None]], held: Listing) -> str:
+def _requirements(pins: list[tuple[_Download, DistFile | None]], held: Listing) -> str:
     platforms = {need.target.platform for need, _ in pins}
-    by_pin: dict[str, list[tuple[_Need, DistFile | None]]] = {}
+    by_pin: dict[str, list[tuple[_Download, DistFile | None]]] = {}
     for need, file in sorted(pins, key=lambda pin: pin[0].package.name):
         package, version = need.package, file.version if file else need.package.version
         text = pin_text(replace(package, version=version, location=None, marker=None)).removesuffix("==")

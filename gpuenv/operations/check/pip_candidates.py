@@ -12,22 +12,23 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.data.known_issues import limited_packages
 from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.formats.gpu_urls import torch_url
-from gpuenv.formats.read.collector import Reading
-from gpuenv.index.builds import FAMILY, Build, Project
+from gpuenv.formats.read.collector import Collector
+from gpuenv.index.builds import BuildLister
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.dependencies import expand
 from gpuenv.model.links import Metadata
 from gpuenv.model.tags import marker_environment, wheel_tag_ranks
 from gpuenv.model.target import Target
-from gpuenv.resolver.context import Host
+from gpuenv.model.target_python import TargetPython
 from gpuenv.settings.model import TORCH_INDEX
 
 GPU_RUNTIME = ("nvidia", "cuda", "triton")
 """How the names start of the packages that hold the libraries which torch was built with."""
 
 
-class Release(NamedTuple):
+class PipCandidate(NamedTuple):
     """The newest release of a package that a file allows."""
 
     installable: bool | None
@@ -47,37 +48,39 @@ class Release(NamedTuple):
 class PipView:
     """For a target on one platform."""
 
-    def __init__(self, reading: Reading, target: Target, client: IndexClient) -> None:
+    def __init__(self, reading: Collector, target: Target, client: IndexClient) -> None:
         self._reading, self._platform, self._client = reading, target.platform, client
         self._catalog = Catalog(client, target.platform)
-        self._host = Host(target)
+        self._host = TargetPython(target)
         self._ranks = wheel_tag_ranks(target.python, target.platform, target.glibc)
         self.environment = {**marker_environment(target.python, target.platform), "extra": ""}
 
     def all_builds(self, name: str) -> list[Build]:
         """The target's wheels on any index. The shipped data stands in for a PyTorch index that is off."""
         builds = list(self._catalog.builds(name))
-        if self._client.sources.torch_index is None and name in FAMILY:
-            builds += Project(name, self._platform, shipped_tables()).shipped_for_torch_index(TORCH_INDEX)
+        if self._client.settings.torch_index is None and name in FAMILY:
+            builds += BuildLister(name, self._platform, shipped_tables()).shipped_for_torch_index(TORCH_INDEX)
         return [build for build in builds if build.file.rank(self._ranks) is not None]
 
     def candidates(self, name: str, allowed: SpecifierSet, *, yanked: bool) -> list[Build]:
         """The wheels on the indexes that the file names, in pip's order: a local tag beats none."""
         reading = self._reading
-        direct = torch_url(reading.build_urls.get(name, ""), reading.sources)
+        direct = torch_url(reading.build_urls.get(name, ""), reading.settings)
         variants = {url.variant for url in ([direct] if direct else reading.torch_urls)}
         if not variants and not reading.build_urls:  # a conda file, a pylock.toml or gpuenv's edits
             variants = set(filter(None, [reading.preferred_variant or next(iter(reading.variants), None)]))
         with_pypi = not direct and (not reading.torch_index_alone or bool(reading.extra_index_urls))
 
         def offered(build: Build) -> bool:
-            if build.on_pypi:
+            if build.from_user_index:
                 return with_pypi
             return bool(variants) and (not build.variant or not variants.isdisjoint({None, build.variant}))
 
         builds = [b for b in self.all_builds(name) if offered(b) and (yanked or not b.file.yanked)]
         fitting = allowed.filter(builds, prereleases=reading.pre or None, key=lambda build: build.label)
-        return sorted(fitting, key=lambda build: (Version(build.label), not build.on_pypi), reverse=True)
+        return sorted(
+            fitting, key=lambda build: (Version(build.label), not build.from_user_index), reverse=True
+        )
 
     def declared_torch(self, build: Build) -> SpecifierSet:
         """pip goes by metadata, even where that allows a torch that the wheel cannot work with."""
@@ -86,12 +89,12 @@ class PipView:
     def declared(self, build: Build) -> dict[str, SpecifierSet]:
         return self._requires(build.name, self._catalog.metadata(build))
 
-    def release(self, name: str, allowed: SpecifierSet, extras: Iterable[str] = ()) -> Release:
+    def release(self, name: str, allowed: SpecifierSet, extras: Iterable[str] = ()) -> PipCandidate:
         public = _public(allowed)
         if name in FAMILY:
             builds = list(public.filter(self.all_builds(name), key=lambda build: build.version))
-            newest = max(builds, key=lambda build: (build.version, build.on_pypi), default=None)
-            return Release(
+            newest = max(builds, key=lambda build: (build.version, build.from_user_index), default=None)
+            return PipCandidate(
                 newest is not None, {"torch": SpecifierSet(), **(self.declared(newest) if newest else {})}
             )
         try:
@@ -100,14 +103,14 @@ class PipView:
             files = list(public.filter(usable, key=lambda file: file.version))
             wheels = [file for file in files if file.rank(self._ranks) is not None]
             if not wheels:
-                return Release(any(not file.is_wheel for file in files), listed=bool(listed))
+                return PipCandidate(any(not file.is_wheel for file in files), listed=bool(listed))
             wheel = max(wheels, key=lambda file: Version(file.version))
             requires = self._requires(name, self._client.metadata(wheel), extras)
         except NetworkError:
-            if not self._client.sources.offline:
+            if not self._client.settings.offline:
                 raise
-            return Release(None)
-        return Release(True, requires, not wheel.filename.endswith("-any.whl"), True, wheel.version)
+            return PipCandidate(None)
+        return PipCandidate(True, requires, not wheel.filename.endswith("-any.whl"), True, wheel.version)
 
     def _requires(
         self, package: str, metadata: Metadata, extras: Iterable[str] = ()

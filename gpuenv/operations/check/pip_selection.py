@@ -15,15 +15,15 @@ from gpuenv.compat import CudaVersion
 from gpuenv.data.companions import admits, load_companions
 from gpuenv.data.known_issues import Effect, Setting, has_issues, judge
 from gpuenv.formats.gpu_urls import torch_url, variant_in
-from gpuenv.formats.read.collector import Reading
-from gpuenv.index.builds import FAMILY, Build
+from gpuenv.formats.read.collector import Collector
 from gpuenv.index.client import IndexClient
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.plan import Package, Problem
-from gpuenv.model.request import Location, Wish
+from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Platform, Target
 from gpuenv.model.variants import is_variant, public_version, variant_in_label
-from gpuenv.operations.check.pip_candidates import GPU_RUNTIME, PipView, Release
+from gpuenv.operations.check.pip_candidates import GPU_RUNTIME, PipCandidate, PipView
 
 _MOST_NAMES_SHOWN = 7
 _TODAY = (
@@ -36,7 +36,7 @@ _LOCK_IT = "let gpuenv choose: gpuenv lock -r FILE -o requirements.lock"
 class PipChoice:
     """For a target on one platform: `packages`, and the `problems` and `warnings` met on the way."""
 
-    def __init__(self, reading: Reading, target: Target, client: IndexClient) -> None:
+    def __init__(self, reading: Collector, target: Target, client: IndexClient) -> None:
         self._reading, self._target, self._client = reading, target, client
         self._view, self._companions = PipView(reading, target, client), load_companions()
         self.problems: list[Problem] = []
@@ -44,12 +44,14 @@ class PipChoice:
         self.guesses: list[Problem] = []
         """One for each member of the torch family whose version had to be worked out."""
         self._unchecked: dict[str, list[str]] = defaultdict(list)
-        self._wishes = self._by_name(w for w in reading.requirements if w.name not in reading.kept_from_uv)
+        self._requirements = self._by_name(
+            w for w in reading.requirements if w.name not in reading.kept_from_uv
+        )
         for name in reading.preferred.keys() - reading.kept_from_uv:  # gpuenv's pins in a pyproject.toml
-            located = [wish for wish in self._wishes[name] if wish.location]
-            self._wishes[name] = located or [Wish(name, f"=={reading.preferred[name]}")]
+            located = [req for req in self._requirements[name] if req.location]
+            self._requirements[name] = located or [InstallRequirement(name, f"=={reading.preferred[name]}")]
         self._limits = self._by_name(reading.constraints)
-        others = [name for name in sorted(self._wishes) if name != "torch"]
+        others = [name for name in sorted(self._requirements) if name != "torch"]
         lookups = {
             name: client.submit(self._view.release, name, self._specifier(name), self._extras(name))
             for name in others
@@ -65,25 +67,25 @@ class PipChoice:
             rest = [f"{len(names) - _MOST_NAMES_SHOWN} more"] if len(names) > _MOST_NAMES_SHOWN else []
             self.warnings.append(f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}")
 
-    def _by_name(self, wishes: Iterable[Wish]) -> dict[str, list[Wish]]:
-        named: dict[str, list[Wish]] = defaultdict(list)
-        for wish in wishes:
-            if wish.marker and not Marker(wish.marker).evaluate(self._view.environment):
+    def _by_name(self, reqs: Iterable[InstallRequirement]) -> dict[str, list[InstallRequirement]]:
+        named: dict[str, list[InstallRequirement]] = defaultdict(list)
+        for req in reqs:
+            if req.marker and not Marker(req.marker).evaluate(self._view.environment):
                 continue
-            if wish.name is None:
-                self._unchecked["built from source"].append(str(wish))
+            if req.name is None:
+                self._unchecked["built from source"].append(str(req))
             else:
-                named[wish.name].append(wish)
+                named[req.name].append(req)
         return named
 
-    def _all(self, name: str) -> list[Wish]:
-        return [*self._wishes.get(name, ()), *self._limits.get(name, ())]
+    def _all(self, name: str) -> list[InstallRequirement]:
+        return [*self._requirements.get(name, ()), *self._limits.get(name, ())]
 
     def _specifier(self, name: str) -> SpecifierSet:
-        return SpecifierSet(",".join(wish.specifier for wish in self._all(name) if wish.specifier))
+        return SpecifierSet(",".join(req.specifier for req in self._all(name) if req.specifier))
 
     def _extras(self, name: str) -> list[str]:
-        return [extra for wish in self._wishes[name] for extra in wish.extras]
+        return [extra for req in self._requirements[name] for extra in req.extras]
 
     def _pin(self, name: str) -> str | None:
         """Of `2.1.0` and `2.1.0+cu118`, the one with the tag."""
@@ -92,15 +94,15 @@ class PipChoice:
 
     def _location(self, name: str) -> Location | None:
         url = self._reading.build_urls.get(name)
-        if url and not torch_url(url, self._reading.sources):
+        if url and not torch_url(url, self._reading.settings):
             return Location("wheel", url)
-        return next((wish.location for wish in self._all(name) if wish.location), None)
+        return next((req.location for req in self._all(name) if req.location), None)
 
     def _torch(self) -> Package | None:
         wanted = {
             name: release.torch for name, release in self._releases.items() if release.torch is not None
         }
-        if not wanted and "torch" not in self._wishes:
+        if not wanted and "torch" not in self._requirements:
             return None
         # pip goes back to an older release of an unpinned package, so that one yields to any other limit.
         firm = {name: limit for name, limit in wanted.items() if self._pin(name)}
@@ -158,7 +160,7 @@ class PipChoice:
             companion=companion.name if companion else None,
         )
 
-    def _has_no_other_home(self, release: Release) -> bool:
+    def _has_no_other_home(self, release: PipCandidate) -> bool:
         """A name that the indexes lack may be private; conda and unread pages have files of their own."""
         reading = self._reading
         return release.listed and not (reading.from_conda or reading.torch_urls or reading.companion_pages)
@@ -183,7 +185,7 @@ class PipChoice:
 
     def _add_unpinned(self, name: str) -> None:
         limits = [r.requires[name] for r in self._releases.values() if name in r.requires]
-        if self._pin(name) or self._location(name) or not (limits or self._wishes.get(name)):
+        if self._pin(name) or self._location(name) or not (limits or self._requirements.get(name)):
             return
         allowed = reduce(SpecifierSet.__and__, limits, self._specifier(name))
         if version := self._view.release(name, allowed).version:
@@ -240,7 +242,7 @@ class PipChoice:
 
     def _of(self, build: Build) -> Package:
         """A few files on PyTorch's index lack the tag that tells them from PyPI's."""
-        lacks_tag = not build.on_pypi and build.variant and "+" not in build.label
+        lacks_tag = not build.from_user_index and build.variant and "+" not in build.label
         if lacks_tag and self._target.platform is not Platform.MACOS_ARM64:
             return Package(build.name, f"{build.label}+{build.variant}")
         return Package(build.name, build.label)
@@ -250,10 +252,10 @@ class PipChoice:
         companion, reading = self._companions.find(name), self._reading
         if not (pin and companion and companion.on_torch_index):
             return None
-        if self._client.sources.torch_index is None and (reading.torch_urls or name in reading.build_urls):
+        if self._client.settings.torch_index is None and (reading.torch_urls or name in reading.build_urls):
             self.warnings.append(f"PyTorch's index may have its own build of {name}; PyPI's was checked")
         builds = self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True)
-        if not builds or builds[0].on_pypi:
+        if not builds or builds[0].from_user_index:
             return None
         return Location("wheel", builds[0].file.url, sha256=builds[0].file.sha256)
 

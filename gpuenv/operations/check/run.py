@@ -10,18 +10,18 @@ from typing import TypeVar
 
 from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.compat import Runs
-from gpuenv.formats.read.collector import Reading
+from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.inputs import collect
 from gpuenv.formats.read.lockfile import Lock, describe_machine, lock_for, read_locks
-from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.plan import GpuVerdict, Package, Problem
 from gpuenv.model.request import Request
 from gpuenv.model.target import Machine, PythonVersion, Target
 from gpuenv.resolver.check import check_packages
 from gpuenv.resolver.restrictions import forbidden
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 T = TypeVar("T")
 _LOCK_AGAIN = "add that machine to the command in the lock's header, and run it again"
@@ -30,11 +30,11 @@ _LOCK_AGAIN = "add that machine to the command in the lock's header, and run it 
 @dataclass(frozen=True)
 class PinnedFile:
     path: Path
-    sources: Sources
+    settings: IndexSettings
     python: PythonVersion | None
     """The Python that the file is for, where it says."""
     locks: Sequence[Lock] = ()
-    reading: Reading | None = None
+    reading: Collector | None = None
     """Set for a file that is not gpuenv's lock."""
 
 
@@ -47,17 +47,17 @@ class CheckResult:
     """The name and version of the GPU packages that were judged."""
 
 
-def read_pinned_file(path: Path, sources: Sources) -> PinnedFile:
+def read_pinned_file(path: Path, settings: IndexSettings) -> PinnedFile:
     if locks := read_locks(path):
-        return PinnedFile(path, locks[0].sources(sources), locks[0].python, locks)
-    reading = collect((), [path], sources=sources)
+        return PinnedFile(path, locks[0].settings(settings), locks[0].python, locks)
+    reading = collect((), [path], settings=settings)
     if not reading.requirements:
         raise InputError(
             f"there are no requirements in {path}", hints=["check that this is the file you meant"]
         )
-    sources = reading.merged_sources()
-    reading.constraints += sources.restrictions.constraints
-    return PinnedFile(path, sources, reading.python, reading=reading)
+    settings = reading.merged_settings()
+    reading.constraints += settings.restrictions.constraints
+    return PinnedFile(path, settings, reading.python, reading=reading)
 
 
 def check_file(file: PinnedFile, target: Target, client: IndexClient, *, strict: bool = False) -> CheckResult:
@@ -106,7 +106,7 @@ def _judge(
 
 
 def _check_foreign(
-    reading: Reading, target: Target, client: IndexClient, result: CheckResult, strict: bool
+    reading: Collector, target: Target, client: IndexClient, result: CheckResult, strict: bool
 ) -> None:
     from gpuenv.operations.check.pip_selection import PipChoice
 
@@ -125,20 +125,20 @@ def _check_foreign(
         _judge(choice.packages, target.on(platform), client, result, request)
 
 
-def _with_companion_pages(reading: Reading, client: IndexClient, result: CheckResult) -> IndexClient:
+def _with_companion_pages(reading: Collector, client: IndexClient, result: CheckResult) -> IndexClient:
     """pip takes companions' wheels from the pages in the file, so those are the wheels to judge."""
-    sources, reached = client.sources, []
+    settings, reached = client.settings, []
     for page in dict.fromkeys(reading.companion_pages):
         if page.endswith(".whl"):
             continue
         try:
-            if sources.companion_indexes and client.page(page, quick=True) is not None:
+            if settings.companion_indexes and client.page(page, quick=True) is not None:
                 reached.append(page)
                 continue
         except NetworkError as error:
             client.reporter.detail(error.message)
         result.warnings.append(f"{page} was not read, so its wheels were not checked")
-    with_pages = replace(sources, find_links=(*sources.find_links, *reached))
+    with_pages = replace(settings, find_links=(*settings.find_links, *reached))
     return IndexClient(with_pages, client.reporter) if reached else client
 
 

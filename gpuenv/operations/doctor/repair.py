@@ -19,11 +19,11 @@ from gpuenv.environment.destination import Destination, narrow_target
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.transaction import Stamp
-from gpuenv.formats.read.inputs import parse_wish
 from gpuenv.index.client import IndexClient
 from gpuenv.install.installer import Swap, installing, preview
 from gpuenv.model.plan import Package, Plan
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
+from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
 from gpuenv.operations.install.planning import plan_for
@@ -57,37 +57,41 @@ class Repair:
         )
 
 
-def _held(inventory: Inventory, name: str) -> Wish:
-    return Wish(name, f"=={public_version(inventory.packages[name].version)}")
+def _held(inventory: Inventory, name: str) -> InstallRequirement:
+    return InstallRequirement(name, f"=={public_version(inventory.packages[name].version)}")
 
 
 def _requests(inventory: Inventory, findings: Sequence[Finding], *, strict: bool) -> Iterator[Request]:
     """From the least disturbing on: leave torch as it is, then let it move."""
-    limits = tuple(parse_wish(f.remedy.requirement) for f in findings if f.remedy.requirement)
+    limits = tuple(parse_requirement(f.remedy.requirement) for f in findings if f.remedy.requirement)
     at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
     if not at_fault:
         yield Request(limits)
         return
     members = stack_members(inventory, findings)
 
-    def wishes(names: Sequence[str]) -> Iterator[Wish]:
+    def reqs(names: Sequence[str]) -> Iterator[InstallRequirement]:
         for name in names:
             source = source_of(inventory.packages[name]) if name in inventory.packages else None
-            yield Wish(name, location=source) if source else Wish(name_to_request(name))
+            yield (
+                InstallRequirement(name, location=source)
+                if source
+                else InstallRequirement(name_to_request(name))
+            )
 
     keeps_torch = not any(f.package == "torch" and f.code in _CHOICE_OF_TORCH for f in findings)
     if inventory.torch and keeps_torch:
         # What works beside this torch stays out of the request, so that nothing is rebuilt for no reason.
-        faulty = wishes([name for name in members if name in at_fault and name != "torch"])
+        faulty = reqs([name for name in members if name in at_fault and name != "torch"])
         variant = None if inventory.vendor else inventory.variant
-        torch = Wish("torch") if inventory.vendor else _held(inventory, "torch")
+        torch = InstallRequirement("torch") if inventory.vendor else _held(inventory, "torch")
         yield Request((torch, *faulty, *limits), variant=variant, strict=strict)
     if not inventory.vendor:
         # Left to choose, the resolver never takes a build for AMD's or Intel's GPUs.
         is_other_make = inventory.torch_cuda is None and inventory.variant != "cpu"
         is_unsuited = any((f.package, f.code) == ("torch", "variant-mismatch") for f in findings)
         variant = inventory.variant if is_other_make and not is_unsuited else None
-        yield Request((*wishes(members), *limits), variant=variant, strict=strict)
+        yield Request((*reqs(members), *limits), variant=variant, strict=strict)
 
 
 def _unwanted(inventory: Inventory, findings: Sequence[Finding]) -> frozenset[str]:
@@ -98,15 +102,15 @@ def _unwanted(inventory: Inventory, findings: Sequence[Finding]) -> frozenset[st
 
 
 def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]) -> Plan:
-    env = report.case.inventory.env
+    env = report.context.inventory.env
 
     def resolve(request: Request, target: Target) -> Plan:
         preferred = {name: version for name, version in request.preferred.items() if name not in stale}
         request = replace(request, preferred=preferred, mends=True)
         return resolve_request(request, target, client, for_download=True, options=report.options)
 
-    request = replace(request, constraints=(*request.constraints, *client.sources.restrictions.constraints))
-    target = narrow_target(report.case.target, Destination(env))
+    request = replace(request, constraints=(*request.constraints, *client.settings.restrictions.constraints))
+    target = narrow_target(report.context.target, Destination(env))
     return plan_for(request, target, env, resolve, upgrade=False, replace_vendor=False).to_install
 
 
@@ -120,7 +124,9 @@ def _first_good(requests: Sequence[Request], report: Report, client: IndexClient
     poor: list[Plan] = []
     for request in requests:
         unwanted = tuple(
-            Wish(p.name, f"!={p.version}") for plan in poor for p in filter(_is_poor, plan.packages)
+            InstallRequirement(p.name, f"!={p.version}")
+            for plan in poor
+            for p in filter(_is_poor, plan.packages)
         )
         try:
             plan = _plan(replace(request, constraints=unwanted), report, client, stale)
@@ -138,12 +144,12 @@ def _first_good(requests: Sequence[Request], report: Report, client: IndexClient
 def mendable(report: Report) -> list[Installed]:
     """Return the packages whose problem a change to their own files solves."""
     names = dict.fromkeys(finding.package or "" for finding in report.findings if finding.remedy.mend)
-    return [report.case.inventory.packages[name] for name in names]
+    return [report.context.inventory.packages[name] for name in names]
 
 
 def plan_repair(report: Report, client: IndexClient) -> Repair | None:
     """None where no problem is one that installing packages can solve."""
-    inventory = report.case.inventory
+    inventory = report.context.inventory
     findings = [
         finding
         for finding in report.findings
@@ -160,7 +166,9 @@ def plan_repair(report: Report, client: IndexClient) -> Repair | None:
     remove = _unwanted(inventory, findings)
     # Nothing says which release of an unknown package fits, so the newest is the one worth trying.
     stale = {name for name in reinstall if not is_catalogued(name) and not is_gpu_runtime(name)}
-    plan = _first_good(list(_requests(inventory, findings, strict=report.case.strict)), report, client, stale)
+    plan = _first_good(
+        list(_requests(inventory, findings, strict=report.context.strict)), report, client, stale
+    )
     planned = {name_to_request(package.name) for package in plan.packages if package.in_stack}
     remove |= {name for name in inventory.packages if name_to_request(name) in planned - {name}}
     changes = preview(plan, inventory.env, reinstall=reinstall, remove=remove)

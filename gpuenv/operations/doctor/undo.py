@@ -11,7 +11,7 @@ from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.locations import location_text
 from gpuenv.model.variants import variant_in_label
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import uv_executable
 
 
@@ -23,24 +23,24 @@ def _requirement(old: Installed) -> list[str]:
     return [f"{old.name}=={old.version}"]
 
 
-def _source_options(old: Installed, sources: Sources, *, for_pip: bool) -> tuple[str, ...]:
+def _source_options(old: Installed, settings: IndexSettings, *, for_pip: bool) -> tuple[str, ...]:
     """Nothing for the user's own default."""
     # uv takes `--index-url` too, but lets UV_DEFAULT_INDEX overrule it.
     index_option = "--index-url" if for_pip else "--default-index"
     variant = variant_in_label(old.version)
-    if variant and sources.torch_index and not old.direct_url:
-        return index_option, f"{sources.torch_index.rstrip('/')}/{variant}"
+    if variant and settings.torch_index and not old.direct_url:
+        return index_option, f"{settings.torch_index.rstrip('/')}/{variant}"
     options = []
-    if sources.index_url != Sources().index_url:
-        options += [index_option, sources.index_url] if sources.index_url else ["--no-index"]
-    for url in sources.extra_index_urls:
+    if settings.index_url != IndexSettings().index_url:
+        options += [index_option, settings.index_url] if settings.index_url else ["--no-index"]
+    for url in settings.extra_index_urls:
         options += ["--extra-index-url", url]
-    for url in sources.find_links:
+    for url in settings.find_links:
         options += ["--find-links", url]
     return tuple(options)
 
 
-def undo_commands(changes: Changes, env: Environment, sources: Sources) -> list[str]:
+def undo_commands(changes: Changes, env: Environment, settings: IndexSettings) -> list[str]:
     """Call it before the change, while the old packages' records can be read."""
     has_pip = "pip" in changes.before
 
@@ -53,7 +53,7 @@ def undo_commands(changes: Changes, env: Environment, sources: Sources) -> list[
     added = sorted(changes.names - changes.before.keys())
     by_source: dict[tuple[str, ...], list[str]] = {}
     for old in (old for name, old in changes.before.items() if name in changes.names):
-        by_source.setdefault(_source_options(old, sources, for_pip=has_pip), []).extend(_requirement(old))
+        by_source.setdefault(_source_options(old, settings, for_pip=has_pip), []).extend(_requirement(old))
     # Removal comes first, as the cu12 and cu13 packages share files. pip's question would eat a pasted line.
     commands = [pip("uninstall", *["--yes"] * has_pip, *added)] if added else []
     for options, words in by_source.items():

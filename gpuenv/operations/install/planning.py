@@ -16,11 +16,11 @@ from gpuenv.environment.changes import Changes, find_changes, is_gpu_runtime, wi
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.vendor import vendor_of, vendor_refusal
-from gpuenv.index.catalog import FAMILY
 from gpuenv.install.breakage import unmet_requirements
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.dependencies import allows
 from gpuenv.model.plan import GpuVerdict, Package, Plan
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
 
@@ -79,21 +79,21 @@ def plan_for(
 
 def _caps_for(
     torch: Installed, plan: Plan, request: Request, env: Environment, resolve: Resolve
-) -> list[Wish]:
+) -> list[InstallRequirement]:
     """Return limits on the new packages that would fail beside this torch, though they do not require it."""
     watched = [p for p in plan.packages if has_issues(p.name, p.version) and not p.location]
     arriving = find_changes(plan, env).names if watched else ()
     watched = [package for package in watched if package.name in arriving]
     if not watched:
         return []
-    held = Wish("torch", f"=={public_version(torch.version)}")
+    held = InstallRequirement("torch", f"=={public_version(torch.version)}")
     beside = replace(request, requirements=(*request.requirements, held), variant=torch.variant, relax=False)
     try:
         fitting = resolve(beside, plan.target)
     except (NoSolutionError, NetworkError):  # the check after the install finds what is wrong
         return []
     return [
-        Wish(package.name, f"<={older.version}", origin=f"the installed torch {torch.version}")
+        InstallRequirement(package.name, f"<={older.version}", origin=f"the installed torch {torch.version}")
         for package in watched
         if (older := fitting.package(package.name)) and older.version != package.version
     ]
@@ -101,15 +101,15 @@ def _caps_for(
 
 def _is_cpu_by_default(plan: Plan, request: Request, target: Target) -> bool:
     """As in an image being built, or under a broken driver: the GPUs may only be out of sight."""
-    wishes = (*request.requirements, *request.constraints)
+    reqs = (*request.requirements, *request.constraints)
     is_asked_for = request.variant or any(
-        "+cpu" in w.specifier or w.location for w in wishes if w.name in FAMILY
+        "+cpu" in w.specifier or w.location for w in reqs if w.name in FAMILY
     )
     return plan.variant == "cpu" and not is_asked_for and all(machine.local for machine in target.machines)
 
 
 def _preferring(request: Request, installed: Mapping[str, Installed], *, upgrade: bool) -> Request:
-    moving = {*FAMILY, *(wish.name for wish in request.requirements)} if upgrade else set()
+    moving = {*FAMILY, *(req.name for req in request.requirements)} if upgrade else set()
     versions = {name: old.version for name, old in installed.items() if name not in moving}
     variant = installed["torch"].variant if "torch" in versions else None
     return replace(
@@ -134,11 +134,15 @@ def _sparing_others(
                 plan, request = replace(gentler, notes=(*gentler.notes, *notes)), limited
                 changes = find_changes(plan, env)
     fixed = {package.name for package in plan.packages if package.requested} | {"torch"}
-    additions = [Request((Wish(name),)) for name in _followers(changes, plan)]
+    additions = [Request((InstallRequirement(name),)) for name in _followers(changes, plan)]
     if limits := tuple(limit for limit in _limits(changes, plan, env) if limit.name not in fixed):
         additions.append(Request((), limits))
     # With the versions held, an addition can fit or fail, but cannot drag torch back.
-    held = [Wish(p.name, f"=={public_version(p.version)}") for p in plan.packages if _is_held(p, fixed)]
+    held = [
+        InstallRequirement(p.name, f"=={public_version(p.version)}")
+        for p in plan.packages
+        if _is_held(p, fixed)
+    ]
     request = replace(request, constraints=(*request.constraints, *held), variant=plan.variant)
     for addition in additions:
         wider = replace(
@@ -147,17 +151,19 @@ def _sparing_others(
             constraints=(*request.constraints, *addition.constraints),
         )
         notes = (
-            f"the installed {wish} is replaced too, to match the new torch" for wish in addition.requirements
+            f"the installed {req} is replaced too, to match the new torch" for req in addition.requirements
         )
         with contextlib.suppress(NoSolutionError):
             plan, request = _keeping_reasons(resolve(wider, target), plan, notes), wider
     return plan
 
 
-def _limits(changes: Changes, plan: Plan, env: Environment) -> tuple[Wish, ...]:
+def _limits(changes: Changes, plan: Plan, env: Environment) -> tuple[InstallRequirement, ...]:
     """The installed packages' requirements that the plan goes against. torch's family can follow instead."""
     return tuple(
-        Wish(found.unmet.name, str(found.unmet.specifier), origin=f"the installed {found.package}")
+        InstallRequirement(
+            found.unmet.name, str(found.unmet.specifier), origin=f"the installed {found.package}"
+        )
         for found in unmet_requirements(changes, plan, env)
         if found.unmet and found.package not in FAMILY[1:]
     )
@@ -193,21 +199,22 @@ def _around_vendor(
     torch = installed["torch"]
     release = (version := public_version(torch.version)) and version.base_version
     theirs = {name for name in FAMILY if name in installed}
-    for wish in (*request.requirements, *request.constraints):
-        if wish.name in theirs and not _satisfies(installed[wish.name], wish):
+    for req in (*request.requirements, *request.constraints):
+        if req.name in theirs and not _satisfies(installed[req.name], req):
             raise vendor_refusal(
-                torch, f"{wish} is not the installed {wish.name} {installed[wish.name].version}"
+                torch, f"{req} is not the installed {req.name} {installed[req.name].version}"
             )
     if request.variant not in (None, torch.variant):
         raise vendor_refusal(torch, f"the installed torch is not a {request.variant} build")
     request = replace(
         request,
         requirements=tuple(
-            Wish(w.name, marker=w.marker) if w.name in theirs else w for w in request.requirements
+            InstallRequirement(w.name, marker=w.marker) if w.name in theirs else w
+            for w in request.requirements
         ),
         constraints=(
             *(w for w in request.constraints if w.name not in theirs),
-            Wish("torch", f"=={release}"),
+            InstallRequirement("torch", f"=={release}"),
         ),
         variant=None,
     )
@@ -229,10 +236,10 @@ def _around_vendor(
     return _with_vendors_packages(plan, target, installed, request)
 
 
-def _satisfies(old: Installed, wish: Wish) -> bool:
+def _satisfies(old: Installed, req: InstallRequirement) -> bool:
     version = public_version(old.version)
-    specifier = SpecifierSet(",".join(part.partition("+")[0] for part in wish.specifier.split(",")))
-    return wish.location is None and (version is None or allows(specifier, version.base_version))
+    specifier = SpecifierSet(",".join(part.partition("+")[0] for part in req.specifier.split(",")))
+    return req.location is None and (version is None or allows(specifier, version.base_version))
 
 
 def _require_running(torch: Installed, env: Environment, target: Target) -> None:
@@ -255,8 +262,8 @@ def _with_vendors_packages(
     for package in without_torchs_own(plan.packages, needed=()):
         old = installed.get(package.name)
         is_tied = package.name in FAMILY or bool(package.companion) or is_gpu_runtime(package.name)
-        wishes = [wish for wish in (*request.requirements, *request.constraints) if wish.name == package.name]
-        if old and (package.name in FAMILY or (is_tied and all(_satisfies(old, wish) for wish in wishes))):
+        reqs = [req for req in (*request.requirements, *request.constraints) if req.name == package.name]
+        if old and (package.name in FAMILY or (is_tied and all(_satisfies(old, req) for req in reqs))):
             left_alone.add(package.name)
             package = Package(old.name, old.version, in_stack=package.in_stack, reason="already installed")
         elif package.source == "wheel" and not is_same_build and package.name in FAMILY:

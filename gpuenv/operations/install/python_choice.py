@@ -12,8 +12,8 @@ from gpuenv.base.errors import InputError, NetworkError, NoSolutionError
 from gpuenv.base.text import listing
 from gpuenv.environment.destination import first_available
 from gpuenv.environment.pythons import BasePython, Pythons
-from gpuenv.index.catalog import FAMILY
 from gpuenv.index.client import IndexClient
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.dependencies import allows
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Request
@@ -94,19 +94,19 @@ def _explained(
 def _pinned_wheels(request: Request, client: IndexClient) -> dict[str, list[DistFile]]:
     """The wheels of each capped package. An old numpy has none for a new Python, and fails to compile."""
     lookups = {
-        wish: client.submit(client.project, wish.name)
-        for wish in request.requirements
-        if wish.name and wish.name not in FAMILY and not (wish.location or wish.marker)
-        if re.search("==|<|~=", wish.specifier)
+        req: client.submit(client.project, req.name)
+        for req in request.requirements
+        if req.name and req.name not in FAMILY and not (req.location or req.marker)
+        if re.search("==|<|~=", req.specifier)
     }
     pinned = {}
-    for wish, lookup in lookups.items():
+    for req, lookup in lookups.items():
         try:
             files = lookup.result()
         except NetworkError:  # resolving reports it
             continue
-        specifier = SpecifierSet(wish.specifier)
+        specifier = SpecifierSet(req.specifier)
         fitting = {version for version in {file.version for file in files} if allows(specifier, version)}
         if wheels := [file for file in files if file.is_wheel and file.version in fitting]:
-            pinned[str(wish.name)] = wheels
+            pinned[str(req.name)] = wheels
     return pinned

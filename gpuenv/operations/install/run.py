@@ -28,25 +28,25 @@ from gpuenv.environment.transaction import Stamp, is_interrupted, recover, stamp
 from gpuenv.environment.vendor import vendor_of
 from gpuenv.environment.venvs import new_venv
 from gpuenv.formats.read.inputs import Inputs
-from gpuenv.index.catalog import FAMILY
 from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import choose_installer
 from gpuenv.install.installer import installing, preview
 from gpuenv.install.pip_line import pip_command
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.fleet import require_gpu_choice
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Request
 from gpuenv.model.target import PythonVersion, Target
 from gpuenv.operations.install.outcome import Outcome, checked
 from gpuenv.operations.install.planning import Fitted, plan_for
-from gpuenv.settings.model import Sources
+from gpuenv.settings.model import IndexSettings
 
 if TYPE_CHECKING:
     from gpuenv.formats.read.lockfile import Lock
 
 
 @dataclass(frozen=True)
-class Settings:
+class InstallOptions:
     python: str | None = None
     venv: Path | None = None
     python_version: PythonVersion | None = None
@@ -67,13 +67,13 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class Job:
+class InstallJob:
     """Everything is decided and nothing is changed yet."""
 
     fitted: Fitted
     destination: Destination
     client: IndexClient
-    settings: Settings
+    options: InstallOptions
     pip_command: str | None
     planned_for: Stamp | None
     """The state of the environment when the planning began; None if the plan does not depend on it."""
@@ -84,15 +84,15 @@ class Job:
 
     def run(self) -> Outcome:
         """Install and check. Raises `StalePlanError` if the environment has changed since the planning."""
-        settings, destination, reporter = self.settings, self.destination, self.client.reporter
+        options, destination, reporter = self.options, self.destination, self.client.reporter
         plan, installer = (
             self.fitted.to_install,
-            choose_installer(settings.installer, self.plan.target.python),
+            choose_installer(options.installer, self.plan.target.python),
         )
         outcome = Outcome(self.plan, destination, installer, Changes(), self.pip_command)
-        if settings.dry_run:
+        if options.dry_run:
             return replace(outcome, changes=self._preview())
-        if settings.installer is None and installer == "pip":
+        if options.installer is None and installer == "pip":
             reporter.status(f"Using pip, as uv does not fully support Python {plan.target.python}")
         with (
             self._environment(with_pip=installer == "pip") as env,
@@ -102,8 +102,8 @@ class Job:
                 self.client,
                 installer=installer,
                 reinstall=self._vendors_to_replace(env),
-                replace_vendor=settings.replace_torch,
-                agree=settings.agree,
+                replace_vendor=options.replace_torch,
+                agree=options.agree,
                 planned_for=self.planned_for,
             ) as swap,
         ):
@@ -111,20 +111,20 @@ class Job:
             versions = {package.name: package.version for package in (*changes.install, *changes.keep)}
             packages = tuple(replace(p, version=versions.get(p.name, p.version)) for p in self.plan.packages)
             outcome = replace(outcome, plan=replace(self.plan, packages=packages), changes=changes)
-            if settings.verify and changes and destination.env and not settings.keep_failed:
+            if options.verify and changes and destination.env and not options.keep_failed:
                 return checked(outcome, env, reporter, swap)
         # With nothing to go back to, other installs need not wait for the check.
-        return checked(outcome, env, reporter) if settings.verify else outcome
+        return checked(outcome, env, reporter) if options.verify else outcome
 
     def _preview(self) -> Changes:
         plan, env = self.fitted.to_install, self.destination.env
         if env is None:
             return Changes(install=tuple(package for package in plan.packages if package.source != "bundled"))
         reinstall = self._vendors_to_replace(env)
-        return preview(plan, env, reinstall=reinstall, replace_vendor=self.settings.replace_torch)
+        return preview(plan, env, reinstall=reinstall, replace_vendor=self.options.replace_torch)
 
     def _vendors_to_replace(self, env: Environment) -> list[str]:
-        installed = env.distributions() if self.settings.replace_torch else {}
+        installed = env.distributions() if self.options.replace_torch else {}
         return [name for name in FAMILY if name in installed and vendor_of(installed[name])]
 
     def _environment(self, *, with_pip: bool) -> contextlib.AbstractContextManager[Environment]:
@@ -141,29 +141,29 @@ TargetFor = Callable[[PythonVersion], Target]
 
 
 def prepare_request(
-    inputs: Inputs, target_for: TargetFor, settings: Settings, reporter: Reporter = SILENT
-) -> Job:
-    """Resolve `inputs` for the environment that `settings` name."""
+    inputs: Inputs, target_for: TargetFor, options: InstallOptions, reporter: Reporter = SILENT
+) -> InstallJob:
+    """Resolve `inputs` for the environment that `options` name."""
     from gpuenv.resolver.core import resolve_request
 
-    client = IndexClient(_with_wheelhouse(inputs.sources, settings), reporter)
-    pythons = Pythons(client.sources)
-    destination = _destination(settings, pythons, reporter)
+    client = IndexClient(_with_wheelhouse(inputs.settings, options), reporter)
+    pythons = Pythons(client.settings)
+    destination = _destination(options, pythons, reporter)
     stamp = stamp_of(destination.env) if destination.env else None
     request, notes = replace(inputs.request, mends=True), []
-    if inputs.python and not settings.python_version:
+    if inputs.python and not options.python_version:
         if destination.python is None:
             destination = with_python(destination, inputs.python, "the requirements are for", pythons)
         elif not same_python(inputs.python, destination.python):
             notes.append(
                 f"the requirements are for Python {inputs.python}; Python {destination.python} is used"
             )
-    destination, target = _target(destination, target_for, settings, pythons)
-    if not settings.dry_run:
+    destination, target = _target(destination, target_for, options, pythons)
+    if not options.dry_run:
         require_gpu_choice(target, request.variant)
 
-    def resolve(request: Request, target: Target, *, for_download: bool = not settings.dry_run) -> Plan:
-        return resolve_request(request, target, client, for_download=for_download, options=settings.options)
+    def resolve(request: Request, target: Target, *, for_download: bool = not options.dry_run) -> Plan:
+        return resolve_request(request, target, client, for_download=for_download, options=options.options)
 
     if destination.venv and destination.base is None:
         from gpuenv.operations.install.python_choice import choose_python
@@ -175,22 +175,28 @@ def prepare_request(
     request = replace(request, notes=(*request.notes, *notes))
     if env := destination.env:
         fitted = plan_for(
-            request, target, env, resolve, upgrade=settings.upgrade, replace_vendor=settings.replace_torch
+            request, target, env, resolve, upgrade=options.upgrade, replace_vendor=options.replace_torch
         )
     else:
         fitted = Fitted(resolve(request, target))
-    return Job(fitted, destination, client, settings, pip_command(fitted.to_install, client.sources), stamp)
+    return InstallJob(
+        fitted, destination, client, options, pip_command(fitted.to_install, client.settings), stamp
+    )
 
 
 def prepare_lock(
-    path: Path, sources: Sources, target_for: TargetFor, settings: Settings, reporter: Reporter = SILENT
-) -> Job:
+    path: Path,
+    settings: IndexSettings,
+    target_for: TargetFor,
+    options: InstallOptions,
+    reporter: Reporter = SILENT,
+) -> InstallJob:
     """Check that this machine can run the lock at `path`. Nothing is resolved."""
     from gpuenv.formats.read.lockfile import select_lock
     from gpuenv.resolver.restrictions import allowed
 
-    pythons = Pythons(sources)
-    destination, target = _target(_destination(settings, pythons, reporter), target_for, settings, pythons)
+    pythons = Pythons(settings)
+    destination, target = _target(_destination(options, pythons, reporter), target_for, options, pythons)
     lock = select_lock(path, target)
     if lock is None:
         raise InputError(f"{path} is not a lock that gpuenv wrote", hints=["make one with `gpuenv lock`"])
@@ -203,15 +209,15 @@ def prepare_lock(
         )
     if destination.prefix:
         destination = with_python(destination, lock.python, f"{lock.path} is for", pythons)
-    if not settings.dry_run:
+    if not options.dry_run:
         require_gpu_choice(target, lock.variant)
     plan = lock.plan(replace(target, python=destination.python or lock.python))
-    client = IndexClient(_with_wheelhouse(lock.sources(sources), settings), reporter)
-    command = pip_command(plan, client.sources)
-    packages = _from_folder(plan, settings.wheelhouse) if settings.wheelhouse else plan.packages
+    client = IndexClient(_with_wheelhouse(lock.settings(settings), options), reporter)
+    command = pip_command(plan, client.settings)
+    packages = _from_folder(plan, options.wheelhouse) if options.wheelhouse else plan.packages
     packages = allowed(packages, plan.target, client)
-    plan = replace(_checked_lock(lock, plan, client, strict=settings.strict), packages=packages)
-    return Job(Fitted(plan), destination, client, settings, command, planned_for=None)
+    plan = replace(_checked_lock(lock, plan, client, strict=options.strict), packages=packages)
+    return InstallJob(Fitted(plan), destination, client, options, command, planned_for=None)
 
 
 def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
@@ -241,31 +247,31 @@ def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) 
     return replace(plan, gpus=tuple(findings.gpus), warnings=tuple(warnings))
 
 
-def _with_wheelhouse(sources: Sources, settings: Settings) -> Sources:
-    if settings.wheelhouse is None:
-        return sources
-    from gpuenv.install.wheelhouse import wheelhouse_sources
+def _with_wheelhouse(settings: IndexSettings, options: InstallOptions) -> IndexSettings:
+    if options.wheelhouse is None:
+        return settings
+    from gpuenv.install.wheelhouse import wheelhouse_settings
 
-    return wheelhouse_sources(sources, settings.wheelhouse)
+    return wheelhouse_settings(settings, options.wheelhouse)
 
 
-def _destination(settings: Settings, pythons: Pythons, reporter: Reporter) -> Destination:
+def _destination(options: InstallOptions, pythons: Pythons, reporter: Reporter) -> Destination:
     """A dry run that names no environment may be for any Python, and needs none to be here."""
-    wanted = settings.python_version
-    if settings.dry_run and wanted and settings.python is None and settings.venv is None:
+    wanted = options.python_version
+    if options.dry_run and wanted and options.python is None and options.venv is None:
         is_active = pythons.default and same_python(pythons.default.python, wanted)
         destination = Destination(pythons.default if is_active else None)
     else:
-        destination = find_destination(settings.python, settings.venv, reporter)
+        destination = find_destination(options.python, options.venv, reporter)
     if env := destination.env:
         try:
-            if not settings.system:
+            if not options.system:
                 require_own_environment(env)
         except InputError as error:
-            if not settings.dry_run:
+            if not options.dry_run:
                 raise
             reporter.warn(f"{error.message}: a real run needs `--venv DIR` or `--system`")
-        if is_interrupted(env) and settings.dry_run:
+        if is_interrupted(env) and options.dry_run:
             reporter.warn(f"an install into {env.prefix} was interrupted; a real run undoes it first")
         elif is_interrupted(env):
             recover(env, reporter)
@@ -275,15 +281,15 @@ def _destination(settings: Settings, pythons: Pythons, reporter: Reporter) -> De
 
 
 def _target(
-    destination: Destination, target_for: TargetFor, settings: Settings, pythons: Pythons
+    destination: Destination, target_for: TargetFor, options: InstallOptions, pythons: Pythons
 ) -> tuple[Destination, Target]:
     """Until a new venv's Python is chosen, the user's own stands in for it."""
-    python = destination.python or settings.python_version or (pythons.default and pythons.default.python)
+    python = destination.python or options.python_version or (pythons.default and pythons.default.python)
     python = python or PythonVersion(*sys.version_info[:3])
     target = replace(target_for(python), python=python)
     try:
         return destination, narrow_target(target, destination)
     except InputError:
-        if settings.dry_run and settings.python is None and settings.venv is None:
+        if options.dry_run and options.python is None and options.venv is None:
             return Destination(), target
         raise

@@ -12,24 +12,24 @@ from gpuenv.formats.write.draft import same_version
 from gpuenv.index.client import IndexClient
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
-from gpuenv.settings.indexes import load_sources
+from gpuenv.settings.indexes import load_index_settings
 
 
 def without_own_folders(plan: Plan, client: IndexClient) -> tuple[Plan, IndexClient]:
     """The plan, and a client, without each such folder whose locked files are also somewhere else."""
     # Under `first-index`, a private project's name must not be sent to the indexes after its own.
-    indexes = () if client.sources.first_index else client.sources.extra_index_urls
-    folders = list(filter(is_local, (*indexes, *client.sources.find_links)))
-    if not folders or client.sources.index_url is None:
+    indexes = () if client.settings.first_index else client.settings.extra_index_urls
+    folders = list(filter(is_local, (*indexes, *client.settings.find_links)))
+    if not folders or client.settings.index_url is None:
         return plan, client
-    own = load_sources()
+    own = load_index_settings()
     for folder in (url for url in folders if url in (*own.extra_index_urls, *own.find_links)):
-        sources = replace(
-            client.sources,
-            extra_index_urls=tuple(url for url in client.sources.extra_index_urls if url != folder),
-            find_links=tuple(url for url in client.sources.find_links if url != folder),
+        settings = replace(
+            client.settings,
+            extra_index_urls=tuple(url for url in client.settings.extra_index_urls if url != folder),
+            find_links=tuple(url for url in client.settings.find_links if url != folder),
         )
-        others = IndexClient(sources, client.reporter)
+        others = IndexClient(settings, client.reporter)
         pending = {p: client.submit(_elsewhere, p, client, others) for p in installable(plan.packages)}
         moved = {package: future.result() for package, future in pending.items()}
         if stuck := sorted({package.name for package, found in moved.items() if found is None}):

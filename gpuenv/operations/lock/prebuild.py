@@ -25,7 +25,7 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
     if here is None or not builds:
         fill_wheelhouse(plan, folder, client)
         return
-    pythons = Pythons(client.sources)
+    pythons = Pythons(client.settings)
     python = pythons.present(plan.target.python) or pythons.downloadable(plan.target.python)
     if python is None:
         raise ToolError(

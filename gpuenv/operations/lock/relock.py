@@ -17,10 +17,10 @@ from gpuenv.base.text import redact_argument
 from gpuenv.formats.header import NewerLockError
 from gpuenv.formats.read.inputs import collect
 from gpuenv.formats.read.lockfile import Lock, read_locks
-from gpuenv.index.builds import FAMILY
 from gpuenv.index.client import IndexClient
+from gpuenv.model.builds import FAMILY
 from gpuenv.model.plan import Package, Plan
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version, variant_in_label
@@ -29,7 +29,7 @@ _LIKE_A_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[
 
 
 @dataclass(frozen=True)
-class Earlier:
+class PreviousLock:
     """What an earlier lock pinned."""
 
     packages: Sequence[Package] = ()
@@ -37,7 +37,7 @@ class Earlier:
     commits: Sequence[Mapping[str, str]] = ()
 
     @classmethod
-    def of(cls, lock: Lock, target: Target | None = None) -> Earlier:
+    def of(cls, lock: Lock, target: Target | None = None) -> PreviousLock:
         """With a target on one of the lock's platforms, only the pins that hold there."""
         if target is None or target.platform not in lock.platforms:
             return cls(lock.packages, lock.variant, lock.header.commits)
@@ -45,35 +45,35 @@ class Earlier:
         return cls(plan.packages, plan.variant, lock.header.commits)
 
 
-def earlier_pins(path: Path, client: IndexClient) -> tuple[Earlier, list[Lock]]:
+def earlier_pins(path: Path, client: IndexClient) -> tuple[PreviousLock, list[Lock]]:
     """The pins at `path`, which may be another tool's, and gpuenv's locks there."""
     try:
         if locks := read_locks(path):
-            return Earlier.of(locks[0]), locks
-        reading = collect((), [path], sources=client.sources)
+            return PreviousLock.of(locks[0]), locks
+        reading = collect((), [path], settings=client.settings)
     except NewerLockError:
         raise
     except InputError as error:  # as after a git merge
         client.reporter.warn(f"{error.message}; the pins that can still be read there are kept")
         return _salvaged(read_text(path)), []
-    pins = ((wish.name, exact_version(wish)) for wish in reading.requirements)
+    pins = ((req.name, exact_version(req)) for req in reading.requirements)
     packages = [Package(name, version, in_stack=name in FAMILY) for name, version in pins if name and version]
     tagged = (variant_in_label(package.version) for package in packages if package.name == "torch")
-    return Earlier(packages, next(tagged, None) or reading.file_variant), []
+    return PreviousLock(packages, next(tagged, None) or reading.file_variant), []
 
 
-def _salvaged(text: str) -> Earlier:
+def _salvaged(text: str) -> PreviousLock:
     pins = ((canonicalize_name(name), unquote(version)) for name, version in _LIKE_A_PIN.findall(text))
     packages = [
         Package(name, version, in_stack=name in FAMILY) for name, version in pins if public_version(version)
     ]
     variant = re.search(r'(?m)^# variant = "([\w.]+)"', text)
-    return Earlier(packages, variant[1] if variant else None)
+    return PreviousLock(packages, variant[1] if variant else None)
 
 
-def keeping(request: Request, earlier: Earlier, upgrades: Sequence[Wish]) -> Request:
+def keeping(request: Request, earlier: PreviousLock, upgrades: Sequence[InstallRequirement]) -> Request:
     """`request`, preferring what was pinned before, except for `upgrades`."""
-    names = {wish.name for wish in upgrades}
+    names = {req.name for req in upgrades}
     moves_torch = not names.isdisjoint(FAMILY)
     if moves_torch:  # the rest of the stack is tied to torch, and would hold it where it is
         names |= {
@@ -87,15 +87,15 @@ def keeping(request: Request, earlier: Earlier, upgrades: Sequence[Wish]) -> Req
         (mask(c["url"]), c.get("ref")): c["commit"] for c in earlier.commits if c["commit"] in kept_commits
     }
 
-    def at_earlier_commit(wish: Wish) -> Wish:
-        location = wish.location
+    def at_earlier_commit(req: InstallRequirement) -> InstallRequirement:
+        location = req.location
         commit = location and commits.get((redact_argument(mask(location.url)), location.ref))
-        return wish._replace(location=location._replace(ref=commit)) if location and commit else wish
+        return req._replace(location=location._replace(ref=commit)) if location and commit else req
 
     return replace(
         request,
         requirements=tuple(map(at_earlier_commit, request.requirements)),
-        constraints=(*request.constraints, *(wish for wish in upgrades if wish.specifier)),
+        constraints=(*request.constraints, *(req for req in upgrades if req.specifier)),
         preferred={
             name: version for name, version in {**request.preferred, **pins}.items() if name not in names
         },

@@ -35,11 +35,11 @@ from gpuenv.index.client import IndexClient
 from gpuenv.model.fleet import group_machines, require_gpu_choice
 from gpuenv.model.locations import portable_path
 from gpuenv.model.plan import Plan
-from gpuenv.model.request import Request, Wish
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
 from gpuenv.operations.lock.own_folders import without_own_folders
-from gpuenv.operations.lock.relock import Earlier, commit_records, earlier_pins, keeping
+from gpuenv.operations.lock.relock import PreviousLock, commit_records, earlier_pins, keeping
 from gpuenv.resolver.core import resolve_request, resolve_split
 from gpuenv.resolver.fleet import merged
 
@@ -57,7 +57,7 @@ class LockJob:
     """The options that a hint repeats after the requirements that it suggests."""
     split: bool = False
     upgrade: bool = False
-    upgrades: Sequence[Wish] = ()
+    upgrades: Sequence[InstallRequirement] = ()
     wheelhouse: Path | None = None
     force: bool = False
     """Whether to overwrite what a person wrote."""
@@ -74,14 +74,14 @@ def make_locks(job: LockJob, target: Target, client: IndexClient) -> list[Locked
     existing = _check_job(job)
     require_gpu_choice(target, job.inputs.request.variant)
     _warn_about_python(job.inputs, target, client)
-    earlier, earlier_locks = Earlier(), list[Lock]()
+    earlier, earlier_locks = PreviousLock(), list[Lock]()
     if job.path and existing and not job.upgrade and job.kind != "uv":
         earlier, earlier_locks = earlier_pins(job.path, client)
     request = job.inputs.request
     if job.upgrade:
         request = replace(request, preferred={}, preferred_variant=None)
     plans = _resolve(job, request, earlier, earlier_locks, target, client)
-    if unknown := {wish.name for wish in job.upgrades} - {p.name for plan in plans for p in plan.packages}:
+    if unknown := {req.name for req in job.upgrades} - {p.name for plan in plans for p in plan.packages}:
         client.reporter.warn(f"`--upgrade-package` names what is not in the lock: {listing(unknown)}")
 
     for plan in plans:
@@ -154,7 +154,7 @@ def _warn_about_python(inputs: Inputs, target: Target, client: IndexClient) -> N
 def _resolve(
     job: LockJob,
     request: Request,
-    earlier: Earlier,
+    earlier: PreviousLock,
     locks: Sequence[Lock],
     target: Target,
     client: IndexClient,
@@ -166,23 +166,23 @@ def _resolve(
         "options": job.hint_options,
     }
 
-    def resolve(machines: Target, pins: Earlier) -> Plan:
+    def resolve(machines: Target, pins: PreviousLock) -> Plan:
         return resolve_request(keeping(request, pins, job.upgrades), machines, client, **settings)
 
     def resolve_again(machines: Target, lock: Lock) -> Plan:
         """A request prefers one version of a package, and a lock may have one for each platform."""
         if not any(package.marker for package in lock.packages):
-            return resolve(machines, Earlier.of(lock))
-        parts = [resolve(part, Earlier.of(lock, part)) for part in map(machines.on, machines.platforms)]
+            return resolve(machines, PreviousLock.of(lock))
+        parts = [resolve(part, PreviousLock.of(lock, part)) for part in map(machines.on, machines.platforms)]
         torches = {public_version(p.version) for part in parts for p in part.packages if p.name == "torch"}
         if len(torches) > 1:  # torch moves, and only one resolution keeps it alike everywhere
-            return resolve(machines, Earlier.of(lock))
+            return resolve(machines, PreviousLock.of(lock))
         return merged(parts) if len(parts) > 1 else parts[0]
 
     if not job.split:
         return [resolve_again(target, locks[0]) if locks else resolve(target, earlier)]
     # The groups are found afresh; each then keeps the pins of the lock that served its machines.
-    plans = resolve_split(keeping(request, Earlier(), job.upgrades), target, client, **settings)
+    plans = resolve_split(keeping(request, PreviousLock(), job.upgrades), target, client, **settings)
     for place, plan in enumerate(plans):
         if lock := lock_for(locks, plan.target.machines[0]):
             plans[place] = resolve_again(plan.target, lock)
@@ -193,8 +193,8 @@ def _resolve(
 
 def _require_hashed_files(plan: Plan, request: Request, client: IndexClient) -> None:
     """The hashes in an input go into the lock as they are, and may be those of another target's files."""
-    origins = {wish.name: wish.origin for wish in request.requirements if wish.hashes}
-    if not origins or client.sources.offline:  # uv's cache may hold pages that ours lacks
+    origins = {req.name: req.origin for req in request.requirements if req.hashes}
+    if not origins or client.settings.offline:  # uv's cache may hold pages that ours lacks
         return
     from gpuenv.install.wheelhouse.choice import best_first
 
@@ -227,7 +227,7 @@ def _draft(job: LockJob, plan: Plan, label: str, target: Target, client: IndexCl
         path=part_path(job.path, label) if job.path and label else job.path,
         expands=job.kind not in ("pylock", "uv"),
         commits=commit_records(request, plan),
-        arguments=[wish for wish in request.requirements if wish.origin is None],
+        arguments=[req for req in request.requirements if req.origin is None],
         wheelhouse=job.wheelhouse and job.wheelhouse / label,
     )
 

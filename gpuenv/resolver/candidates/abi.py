@@ -6,63 +6,70 @@ import re
 from dataclasses import replace
 
 from gpuenv.base import cache
-from gpuenv.index.catalog import Build, Catalog
+from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer, upload_date, uses_cxx11_abi
 from gpuenv.model.binaries import Linkage
+from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.variants import variant_in_label
 from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.context import split_local
-from gpuenv.resolver.model import Cost, Misfit, Pick, describe
+from gpuenv.resolver.model import Cost, Rejection, Selection, describe
 
 _TORCH_IN_TAG = re.compile(r"(?:torch|pt)\.?([12])\.(\d+)|pt([12])(\d+)(?:cu|cpu)")
 _CUDA_IN_TAG = re.compile(r"(?<![a-z])cu\.?(\d\d)")
 _LIBRARY_FOR_ONE_TORCH = re.compile(r"torch[-_]?([12]\.?\d+)[^/]*\.(?:so|dll|pyd|dylib)$")
 
 
-def tag_against(label: str, file: DistFile, torch: Build) -> Misfit | None:
+def tag_against(label: str, file: DistFile, torch: Build) -> Rejection | None:
     """Local tags such as `+pt28cu126` or `+cu12torch2.6` say what a wheel was built with."""
     local, cuda = file.version.partition("+")[2].lower(), cuda_of(torch)
     if named := _TORCH_IN_TAG.search(local):
         series = tuple(int(part) for part in named.groups() if part)
         if series != torch.version.release[:2]:
-            return Misfit("torch", f"{label} is built for torch {series[0]}.{series[1]}")
+            return Rejection("torch", f"{label} is built for torch {series[0]}.{series[1]}")
     if (major := _CUDA_IN_TAG.search(local)) and (cuda is None or int(major[1]) != cuda.major):
-        return Misfit("cuda", f"{label} is built for CUDA {major[1]}")
+        return Rejection("cuda", f"{label} is built for CUDA {major[1]}")
     if local.endswith("cpu") and cuda:
-        return Misfit("cuda", f"{label} is a CPU build")
+        return Rejection("cuda", f"{label} is a CPU build")
     return None
 
 
-def tied_by_abi(pick: Pick, offer: Offer, linkage: Linkage, torch: Build, catalog: Catalog) -> Pick | Misfit:
+def tied_by_abi(
+    selection: Selection, offer: Offer, linkage: Linkage, torch: Build, catalog: Catalog
+) -> Selection | Rejection:
     """A wheel that imports torch's C++ symbols fits the one release series that it was built with."""
     official = "+" not in torch.label or variant_in_label(torch.label)
     if catalog.platform.is_linux and official and linkage.cxx11_abi not in (None, uses_cxx11_abi(torch)):
-        return Misfit("cuda", f"the wheel of {pick} uses another C++ ABI than {describe(torch)}")
-    if offer.made_for_torch or _TORCH_IN_TAG.search(pick.label.partition("+")[2]):
-        return pick
-    declared = [split_local(r.specifier)[0] for r in pick.requires if r.name.lower() == "torch"]
+        return Rejection("cuda", f"the wheel of {selection} uses another C++ ABI than {describe(torch)}")
+    if offer.made_for_torch or _TORCH_IN_TAG.search(selection.label.partition("+")[2]):
+        return selection
+    declared = [split_local(r.specifier)[0] for r in selection.requires if r.name.lower() == "torch"]
     exact = any(part.operator in ("==", "~=") for specifier in declared for part in specifier)
     if exact or _loads_by_release(catalog.client, offer.file):
-        return pick
+        return selection
     versions = {v for v in catalog.releases("torch") if not v.is_prerelease} | {torch.version}
     admitted = [v for v in versions if all(s.contains(v, prereleases=True) for s in declared)]
     if len({version.release[:2] for version in admitted}) == 1:
-        return pick
+        return selection
     uploaded = None if offer.host else upload_date(offer.file)
     earlier = [v for v in admitted if uploaded and (day := catalog.released("torch", v)) and day <= uploaded]
-    unsaid = f"{pick} is compiled for one torch release and does not say which"
+    unsaid = f"{selection} is compiled for one torch release and does not say which"
     if not earlier:
-        return replace(pick, warnings=(*pick.warnings, f"{unsaid}; once installed, `gpuenv doctor` can tell"))
+        return replace(
+            selection, warnings=(*selection.warnings, f"{unsaid}; once installed, `gpuenv doctor` can tell")
+        )
     likely = max(earlier).release[:2]
     series = ".".join(map(str, likely))
     if torch.version.release[:2] > likely:
-        return Misfit("torch", f"{pick} is compiled for one torch release, and dates from torch {series}")
+        return Rejection(
+            "torch", f"{selection} is compiled for one torch release, and dates from torch {series}"
+        )
     guess = f"{unsaid}; its date suggests {series}"
     if torch.version.release[:2] < likely:
-        return replace(pick, compromises={**pick.compromises, Cost.UNKNOWN: guess})
-    return replace(pick, warnings=(*pick.warnings, guess))
+        return replace(selection, compromises={**selection.compromises, Cost.UNKNOWN: guess})
+    return replace(selection, warnings=(*selection.warnings, guess))
 
 
 def _loads_by_release(client: IndexClient, file: DistFile) -> bool:

@@ -14,18 +14,18 @@ from gpuenv.base.text import listing, redact
 from gpuenv.compat import Runs
 from gpuenv.data.companions import Rules, admits
 from gpuenv.data.torch_tables import platform_tag_of, platforms_of
-from gpuenv.index.catalog import Build
 from gpuenv.index.companion_files import Offer
 from gpuenv.model.binaries import DamagedFileError, Linkage, Verdict
+from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.candidates.abi import tag_against, tied_by_abi
-from gpuenv.resolver.candidates.framework import Family, cuda_of
+from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
 from gpuenv.resolver.candidates.verdicts import costs, is_unreadable, measured_verdicts, refusal
 from gpuenv.resolver.context import Context, split_local
-from gpuenv.resolver.model import Compromise, Cost, Misfit, Pick, Release, describe
+from gpuenv.resolver.model import Compromise, Cost, Rejection, Release, Selection, describe
 
 _LATEST = Version("9999")
 
@@ -35,26 +35,26 @@ def rules_for(release: Release) -> Rules:
     return release.companion.rules(release.version or max(release.companion.tagged_versions, default=_LATEST))
 
 
-class Fitter:
-    def __init__(self, context: Context, target: Target, family: Family) -> None:
+class CompanionFinder:
+    def __init__(self, context: Context, target: Target, family: FrameworkFinder) -> None:
         self.context = context
         self.family = family
-        self.host = family.host
+        self.target_python = family.target_python
         self.devices = family.devices
-        self.restrictions = context.client.sources.restrictions
+        self.restrictions = context.client.settings.restrictions
         self.files = context.files(target)
-        self._fits: dict[tuple[Any, ...], Pick | Misfit] = {}
+        self._fits: dict[tuple[Any, ...], Selection | Rejection] = {}
         self._declared: dict[Release, tuple[Requirement, ...]] = {}
         self._prefetched: set[Release] = set()
-        self._with_ptx: dict[str, Pick] = {}
+        self._with_ptx: dict[str, Selection] = {}
 
-    def fit(self, release: Release, torch: Build, *, prebuilt: bool, strict: bool) -> Pick | Misfit:
+    def fit(self, release: Release, torch: Build, *, prebuilt: bool, strict: bool) -> Selection | Rejection:
         key = (release, torch.file.url, prebuilt, strict)
         if key not in self._fits:
             self.context.check_deadline()
-            self._fits[key] = pick = self._fit(release, torch, prebuilt, strict)
-            if isinstance(pick, Pick) and pick.version and Cost.JIT in pick.compromises:
-                self._with_ptx.setdefault(pick.name, pick)
+            self._fits[key] = selection = self._fit(release, torch, prebuilt, strict)
+            if isinstance(selection, Selection) and selection.version and Cost.JIT in selection.compromises:
+                self._with_ptx.setdefault(selection.name, selection)
         return self._fits[key]
 
     def presumed(self, release: Release) -> set[Compromise]:
@@ -92,125 +92,140 @@ class Fitter:
     def sample_wheel(self, release: Release) -> DistFile | None:
         if release.location:
             return file_at(release.location, str(release)) if release.location.kind == "wheel" else None
-        files = self.files.on_pypi(release.companion, release.version) if release.version else []
+        files = self.files.user_files(release.companion, release.version) if release.version else []
         # A tagged wheel among the user's own files is one of many builds, and speaks for itself alone.
-        return next((f for f in files if "+" not in f.version and self.host.rank(f) is not None), None)
+        return next(
+            (f for f in files if "+" not in f.version and self.target_python.rank(f) is not None), None
+        )
 
-    def rule_against(self, release: Release) -> Misfit | None:
+    def rule_against(self, release: Release) -> Rejection | None:
         """What rules a release out with any torch."""
         rules, note = rules_for(release), f": {release.companion.note}" if release.companion.note else ""
         for gpu in (device.gpu for device in self.devices if device.gpu.capability):
             assert gpu.capability
             if rules.min_capability and gpu.capability < rules.min_capability:
-                return Misfit(
+                return Rejection(
                     "gpu", f"{release} needs capability {rules.min_capability} or higher, not {gpu}"
                 )
             if rules.max_capability and gpu.capability > rules.max_capability:
-                return Misfit(
+                return Rejection(
                     "gpu", f"{release} supports capabilities up to {rules.max_capability}, not {gpu}"
                 )
-        if not release.location and not admits(rules.python, self.host.python.full):
-            return Misfit("python", f"{release} needs Python {rules.python}, not {self.host.python}{note}")
+        if not release.location and not admits(rules.python, self.target_python.version.full):
+            return Rejection(
+                "python", f"{release} needs Python {rules.python}, not {self.target_python.version}{note}"
+            )
         return None
 
-    def _fit(self, release: Release, torch: Build, prebuilt: bool, strict: bool) -> Pick | Misfit:
-        if misfit := self.rule_against(release) or self.rule_against_pair(release, torch):
-            return misfit
-        misfits, best = [], None
+    def _fit(self, release: Release, torch: Build, prebuilt: bool, strict: bool) -> Selection | Rejection:
+        if rejection := self.rule_against(release) or self.rule_against_pair(release, torch):
+            return rejection
+        rejections, best = [], None
         for result in self._wheels(release, torch, strict):
-            if isinstance(result, Misfit):
-                misfits.append(result)
+            if isinstance(result, Rejection):
+                rejections.append(result)
             elif best is None or _worst_cost(result) > _worst_cost(best):
                 best = result
             if best and not best.compromises:
                 break
         if strict and release.companion.compiles_on_first_use and self.devices:
-            misfits.append(Misfit("gpu", f"{release} compiles on first use, so it cannot be checked"))
+            rejections.append(Rejection("gpu", f"{release} compiles on first use, so it cannot be checked"))
         elif not prebuilt and (best is None or _worst_cost(best) <= Cost.JIT):
             # Compiling is better than a wheel that may not run.
             built = self._from_source(release, torch)
-            if isinstance(built, Pick):
+            if isinstance(built, Selection):
                 best = built
-            elif built.aspect != "source" or not misfits:
-                misfits.append(built)
+            elif built.aspect != "source" or not rejections:
+                rejections.append(built)
         if best is None:
-            return max(misfits or [self._no_wheel(release, torch)], key=lambda misfit: misfit.depth)
+            return max(rejections or [self._no_wheel(release, torch)], key=lambda rejection: rejection.depth)
         return self._with_advice(best, release, strict)
 
-    def _with_advice(self, pick: Pick, release: Release, strict: bool) -> Pick | Misfit:
+    def _with_advice(self, selection: Selection, release: Release, strict: bool) -> Selection | Rejection:
         """Adds what the companions' data says against this release, and about using it."""
         avoid, advice = rules_for(release).avoid, release.companion.advice
         if avoid:
-            warning = f"{pick} is a poor choice: {avoid}"
+            warning = f"{selection} is a poor choice: {avoid}"
             unknown = dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, "it has no GPU code to check"))
-            verdicts = pick.verdicts or unknown
+            verdicts = selection.verdicts or unknown
             if strict and refusal(verdicts, strict=True):
-                return Misfit("gpu", warning)
-            compromises = {**costs(verdicts), **pick.compromises, Cost.KNOWN_BAD: warning}
-            pick = replace(pick, compromises=compromises, verdicts=verdicts)
-        return replace(pick, warnings=(*pick.warnings, advice)) if advice else pick
+                return Rejection("gpu", warning)
+            compromises = {**costs(verdicts), **selection.compromises, Cost.KNOWN_BAD: warning}
+            selection = replace(selection, compromises=compromises, verdicts=verdicts)
+        return replace(selection, warnings=(*selection.warnings, advice)) if advice else selection
 
-    def rule_against_pair(self, release: Release, torch: Build) -> Misfit | None:
+    def rule_against_pair(self, release: Release, torch: Build) -> Rejection | None:
         rules, companion, cuda = rules_for(release), release.companion, cuda_of(torch)
         if not admits(rules.torch, torch.version):
-            return Misfit("torch", f"{release} needs torch{rules.torch}")
+            return Rejection("torch", f"{release} needs torch{rules.torch}")
         if cuda is None and companion.needs_cuda:
-            return Misfit("cuda", f"{release} works only with CUDA, not with {describe(torch)}")
+            return Rejection("cuda", f"{release} works only with CUDA, not with {describe(torch)}")
         # A source tree that the user names may be a fork that lifts the limit.
         if cuda and not release.location and not admits(rules.cuda, cuda):
             note = f": {companion.note}" if companion.note else ""
-            return Misfit("cuda", f"{release} needs CUDA {rules.cuda}{note}")
+            return Rejection("cuda", f"{release} needs CUDA {rules.cuda}{note}")
         return None
 
-    def _wheels(self, release: Release, torch: Build, strict: bool) -> Iterator[Pick | Misfit]:
+    def _wheels(self, release: Release, torch: Build, strict: bool) -> Iterator[Selection | Rejection]:
         if release.location:
             wheel = self.sample_wheel(release)
             places = iter([[Offer(wheel, "the given file")] if wheel else []])
         else:
             assert release.version
             places = self.files.offers(
-                release.companion, release.version, torch, release.distribution, release.liked
+                release.companion, release.version, torch, release.distribution, release.preferred_name
             )
         for offers in places:
-            ranked = [(rank, offer) for offer in offers if (rank := self.host.rank(offer.file)) is not None]
+            ranked = [
+                (rank, offer) for offer in offers if (rank := self.target_python.rank(offer.file)) is not None
+            ]
             for _, offer in sorted(ranked, key=lambda pair: (pair[1].file.yanked, pair[0])):
                 yield self._judge_wheel(release, offer, torch, strict)
-            if offers and not ranked and (misfit := self._not_installable(release, offers)):
-                yield misfit
+            if offers and not ranked and (rejection := self._not_installable(release, offers)):
+                yield rejection
 
-    def _not_installable(self, release: Release, offers: list[Offer]) -> Misfit | None:
-        host = self.host
+    def _not_installable(self, release: Release, offers: list[Offer]) -> Rejection | None:
+        target_python = self.target_python
         for offer in offers:
-            if needed := host.glibc_needed(offer.file):
-                return Misfit("glibc", f"the wheel of {release} needs glibc {needed}, not {host.glibc_text}")
-        if any(host.platform in platforms_of(platform_tag_of(offer.file.filename)) for offer in offers):
-            return Misfit("python", f"{release} has no wheel for Python {host.python}")
+            if needed := target_python.glibc_needed(offer.file):
+                return Rejection(
+                    "glibc", f"the wheel of {release} needs glibc {needed}, not {target_python.glibc_text}"
+                )
+        if any(
+            target_python.platform in platforms_of(platform_tag_of(offer.file.filename)) for offer in offers
+        ):
+            return Rejection("python", f"{release} has no wheel for Python {target_python.version}")
         return None
 
-    def _judge_wheel(self, release: Release, offer: Offer, torch: Build, strict: bool) -> Pick | Misfit:
-        if misfit := self._forbidden(release, offer.distribution, offer.file):
-            return misfit
-        pick, cuda = self.tie_wheel(release, offer, torch), cuda_of(torch)
-        if isinstance(pick, Misfit) or cuda is None or not self.devices:
-            return pick
-        if not self.context.may_read(pick.name, offer.file):
-            return Misfit("source", f"{pick} is large, and was not read")
-        verdicts, evidence = measured_verdicts(self.context, pick.name, offer.file, self.devices, cuda)
-        pick = replace(
-            pick, verdicts=verdicts, evidence=evidence, compromises={**pick.compromises, **costs(verdicts)}
+    def _judge_wheel(
+        self, release: Release, offer: Offer, torch: Build, strict: bool
+    ) -> Selection | Rejection:
+        if rejection := self._forbidden(release, offer.distribution, offer.file):
+            return rejection
+        selection, cuda = self.tie_wheel(release, offer, torch), cuda_of(torch)
+        if isinstance(selection, Rejection) or cuda is None or not self.devices:
+            return selection
+        if not self.context.may_read(selection.name, offer.file):
+            return Rejection("source", f"{selection} is large, and was not read")
+        verdicts, evidence = measured_verdicts(self.context, selection.name, offer.file, self.devices, cuda)
+        selection = replace(
+            selection,
+            verdicts=verdicts,
+            evidence=evidence,
+            compromises={**selection.compromises, **costs(verdicts)},
         )
         if release.companion.compiles_on_first_use and not verdicts:
-            pick = self._compiling_on_first_use(pick, torch)
-        if refused := refusal(pick.verdicts, strict=strict):
+            selection = self._compiling_on_first_use(selection, torch)
+        if refused := refusal(selection.verdicts, strict=strict):
             device, verdict = refused
             runs = "does not run" if verdict.runs is Runs.NO else "is not known to run natively"
-            return Misfit(
+            return Rejection(
                 "driver" if verdict.driver_at_fault else "gpu",
-                f"{pick} {runs} on {device.gpu}: {verdict.reason}",
+                f"{selection} {runs} on {device.gpu}: {verdict.reason}",
             )
-        return pick
+        return selection
 
-    def _forbidden(self, release: Release, name: str, file: DistFile | None) -> Misfit | None:
+    def _forbidden(self, release: Release, name: str, file: DistFile | None) -> Rejection | None:
         """Return what the user's settings say against a file or, without one, against a source tree."""
         if file and file.is_wheel:
             reason = self.restrictions.against_wheel(name)
@@ -219,27 +234,27 @@ class Fitter:
         if file and not (reason or release.location):
             reason = self.family.catalog.against_upload(name, file)
         what = file.filename if file else f"the source of {release}"
-        return Misfit("dependency", f"{what} cannot be used: {reason}") if reason else None
+        return Rejection("dependency", f"{what} cannot be used: {reason}") if reason else None
 
-    def tie_wheel(self, release: Release, offer: Offer, torch: Build) -> Pick | Misfit:
+    def tie_wheel(self, release: Release, offer: Offer, torch: Build) -> Selection | Rejection:
         """Whether a wheel goes with a torch, whatever the GPUs."""
         file, cuda = offer.file, cuda_of(torch)
         label = f"{offer.distribution} {file.version}"
-        if misfit := tag_against(label, file, torch):
-            return misfit
+        if rejection := tag_against(label, file, torch):
+            return rejection
         metadata = self.context.client.metadata(file)
-        if not self.host.has_python(metadata.requires_python):
-            return Misfit(
-                "python", f"{label} needs Python {metadata.requires_python}, not {self.host.python}"
+        if not self.target_python.has_python(metadata.requires_python):
+            return Rejection(
+                "python", f"{label} needs Python {metadata.requires_python}, not {self.target_python.version}"
             )
         requires = self._requirements(release, metadata.requires_dist, file)
         for requirement in (r for r in requires if r.name.lower() == "torch"):
             specifier, local = split_local(requirement.specifier)
             if not specifier.contains(torch.version, prereleases=True):
-                return Misfit("torch", f"{label} needs {requirement}")
+                return Rejection("torch", f"{label} needs {requirement}")
             if local and not torch.label.endswith(f"+{local}"):
-                return Misfit("cuda", f"{label} needs {requirement}")
-        pick = Pick(
+                return Rejection("cuda", f"{label} needs {requirement}")
+        selection = Selection(
             release.companion.name,
             offer.distribution,
             release.version,
@@ -252,15 +267,15 @@ class Fitter:
         )
         linkage = self._linkage(file)
         if linkage.cuda_major and (cuda is None or linkage.cuda_major != cuda.major):
-            return Misfit("cuda", f"the wheel of {label} is built for CUDA {linkage.cuda_major}")
+            return Rejection("cuda", f"the wheel of {label} is built for CUDA {linkage.cuda_major}")
         if linkage.torch_abi == "cxx":
-            tied = tied_by_abi(pick, offer, linkage, torch, self.family.catalog)
-            if isinstance(tied, Misfit):
+            tied = tied_by_abi(selection, offer, linkage, torch, self.family.catalog)
+            if isinstance(tied, Rejection):
                 return tied
-            pick = tied
+            selection = tied
         if not offer.made_for_torch and not linkage.torch_abi:
-            pick = self._with_support(pick, release, torch)
-        return pick if linkage.torch_abi else replace(pick, unbundled=linkage.unbundled)
+            selection = self._with_support(selection, release, torch)
+        return selection if linkage.torch_abi else replace(selection, unbundled=linkage.unbundled)
 
     def _linkage(self, file: DistFile) -> Linkage:
         try:
@@ -270,46 +285,52 @@ class Fitter:
                 raise
             return Linkage()  # reading its code fails the same way, which makes the verdict `unknown`
 
-    def _from_source(self, release: Release, torch: Build) -> Pick | Misfit:
+    def _from_source(self, release: Release, torch: Build) -> Selection | Rejection:
         companion = release.companion
         found = self._source(release)
         if found is None:
             return self._no_wheel(release, torch)
         location, sdist = found
-        if not location.editable and (misfit := self._forbidden(release, companion.name, sdist)):
-            return misfit
-        if sdist and not self.host.has_python(sdist.requires_python):
-            return Misfit("python", f"{release} needs Python {sdist.requires_python}, not {self.host.python}")
+        if not location.editable and (rejection := self._forbidden(release, companion.name, sdist)):
+            return rejection
+        if sdist and not self.target_python.has_python(sdist.requires_python):
+            return Rejection(
+                "python", f"{release} needs Python {sdist.requires_python}, not {self.target_python.version}"
+            )
         requires = self._requirements(release, self._source_requires(release, location), None)
         for requirement in (r for r in requires if r.name.lower() == "torch"):
             if not split_local(requirement.specifier)[0].contains(torch.version, prereleases=True):
-                return Misfit("torch", f"{release} needs {requirement}")
-        pick = Pick(
+                return Rejection("torch", f"{release} needs {requirement}")
+        selection = Selection(
             companion.name, companion.name, release.version, str(release.version or ""), requires=requires
         )
-        pick = self._with_support(replace(pick, extras=release.extras), release, torch)
+        selection = self._with_support(replace(selection, extras=release.extras), release, torch)
         if rules_for(release).pure or companion.compiles_on_first_use:
-            pick = replace(
-                pick, file=sdist, location=None if sdist else location, reason="installs as Python"
+            selection = replace(
+                selection, file=sdist, location=None if sdist else location, reason="installs as Python"
             )
-            return self._compiling_on_first_use(pick, torch) if companion.compiles_on_first_use else pick
-        return self._compiled(pick, release, torch, location, is_sdist=sdist is not None)
+            return (
+                self._compiling_on_first_use(selection, torch)
+                if companion.compiles_on_first_use
+                else selection
+            )
+        return self._compiled(selection, release, torch, location, is_sdist=sdist is not None)
 
     def _compiled(
-        self, pick: Pick, release: Release, torch: Build, location: Location, *, is_sdist: bool
-    ) -> Pick | Misfit:
+        self, selection: Selection, release: Release, torch: Build, location: Location, *, is_sdist: bool
+    ) -> Selection | Rejection:
         cuda = cuda_of(torch)
         if cuda and not self.devices:
-            return Misfit("gpu", f"{release} must be compiled, and no GPU was named to compile it for")
+            return Rejection("gpu", f"{release} must be compiled, and no GPU was named to compile it for")
         if cuda is None and torch.variant != "cpu":
-            return Misfit(
+            return Rejection(
                 "cuda", f"{release} must be compiled, and gpuenv does not compile for {torch.variant}"
             )
         capabilities = sorted({device.capability for device in self.devices}) if cuda else []
         ref = f" at {location.ref}" if location.ref else ""
         origin = "its sdist" if is_sdist else redact(location.url) + ref
-        pick = replace(
-            pick,
+        selection = replace(
+            selection,
             source="build",
             location=location,
             verdicts=dict.fromkeys(
@@ -319,19 +340,24 @@ class Fitter:
         )
         from gpuenv.builder.toolchain.feasibility import can_compile
 
-        if cuda and not can_compile(cuda, capabilities, self.host.platform, self.context.client.sources):
+        if cuda and not can_compile(
+            cuda, capabilities, self.target_python.platform, self.context.client.settings
+        ):
             warning = (
-                f"compiling {pick} needs a CUDA {cuda.major} toolkit, which gpuenv cannot find or fetch here"
+                f"compiling {selection} needs a CUDA {cuda.major} toolkit, "
+                "which gpuenv cannot find or fetch here"
             )
-            pick = replace(pick, compromises={**pick.compromises, Cost.NO_TOOLCHAIN: warning})
-        return pick
+            selection = replace(selection, compromises={**selection.compromises, Cost.NO_TOOLCHAIN: warning})
+        return selection
 
-    def _no_wheel(self, release: Release, torch: Build) -> Misfit:
+    def _no_wheel(self, release: Release, torch: Build) -> Rejection:
         companion = release.companion
         kind = "CUDA" if cuda_of(torch) else torch.variant
         turned_off = self.files.is_turned_off(companion)
         skipped = ", unless on its own index, which is turned off" if turned_off else ""
-        return Misfit("source", f"{release} has no fitting {kind} wheel for {self.host.platform}{skipped}")
+        return Rejection(
+            "source", f"{release} has no fitting {kind} wheel for {self.target_python.platform}{skipped}"
+        )
 
     def _source(self, release: Release) -> tuple[Location, DistFile | None] | None:
         companion = release.companion
@@ -356,30 +382,32 @@ class Fitter:
     ) -> tuple[Requirement, ...]:
         name = release.companion.name
         distribution = wheel.filename.partition("-")[0] if wheel else name
-        found = self.host.applicable(distribution, (*lines, *release.companion.also_requires), release.extras)
+        found = self.target_python.applicable(
+            distribution, (*lines, *release.companion.also_requires), release.extras
+        )
         return tuple({str(r): r for r in found if self.context.stack_name(r.name) != name}.values())
 
-    def _with_support(self, pick: Pick, release: Release, torch: Build) -> Pick:
+    def _with_support(self, selection: Selection, release: Release, torch: Build) -> Selection:
         rules = rules_for(release)
         found = {}
         if not admits(rules.tested, torch.version):
             found[Cost.UNTESTED] = (
-                f"{pick} is known to work with torch{rules.tested}, not with {torch.version}"
+                f"{selection} is known to work with torch{rules.tested}, not with {torch.version}"
             )
             if not admits(rules.likely, torch.version):
                 found[Cost.NEVER_COMPILED] = ""
-        return replace(pick, compromises={**pick.compromises, **found})
+        return replace(selection, compromises={**selection.compromises, **found})
 
-    def _compiling_on_first_use(self, pick: Pick, torch: Build) -> Pick:
+    def _compiling_on_first_use(self, selection: Selection, torch: Build) -> Selection:
         cuda = cuda_of(torch)
         if cuda is None:
-            return pick
+            return selection
         reason = f"it compiles on first use, with a CUDA {cuda.major} nvcc (see `gpuenv build --print-env`)"
         return replace(
-            pick, verdicts=dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, reason)), evidence="none"
+            selection, verdicts=dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, reason)), evidence="none"
         )
 
 
-def _worst_cost(pick: Pick) -> int:
+def _worst_cost(selection: Selection) -> int:
     """The lower, the worse."""
-    return min(pick.compromises, default=len(Cost))
+    return min(selection.compromises, default=len(Cost))

@@ -10,12 +10,13 @@ from packaging.version import Version
 
 from gpuenv.compat import CudaVersion, Runs, Support, runtime_support
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
-from gpuenv.index.catalog import Build
 from gpuenv.model.binaries import Verdict
+from gpuenv.model.builds import Build
 from gpuenv.model.plan import Evidence
 from gpuenv.model.releases import Releases
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
+from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version, variant_in_label
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.verdicts import (
@@ -25,8 +26,8 @@ from gpuenv.resolver.candidates.verdicts import (
     runtime_verdicts,
     table_verdicts,
 )
-from gpuenv.resolver.context import Context, Host
-from gpuenv.resolver.model import Need, Query
+from gpuenv.resolver.context import Context
+from gpuenv.resolver.model import Constraint, Query
 
 FUNCTORCH_BUNDLED_FROM = Version("1.13")
 # Earlier releases are used only when asked for: torch's are not in the data, and the others accept any torch.
@@ -38,20 +39,20 @@ def cuda_of(build: Build) -> CudaVersion | None:
     return _cuda_of_variant(build.variant or "")
 
 
-def carries_tag(build: Build, need: Need) -> bool:
+def carries_tag(build: Build, constraint: Constraint) -> bool:
     """PyPI's untagged cu126 file meets a user's `+cu126`; pip holds a package's tag to the letter."""
-    if need.local is None or build.label.lower().endswith(f"+{need.local}"):
+    if constraint.local is None or build.label.lower().endswith(f"+{constraint.local}"):
         return True
-    return need.by is None and need.local == build.variant and "+" not in build.label
+    return constraint.by is None and constraint.local == build.variant and "+" not in build.label
 
 
-class Family:
+class FrameworkFinder:
     """torch and its followers, as one target can use them."""
 
     def __init__(self, context: Context, target: Target) -> None:
         self.context = context
         self.catalog = context.catalog(target.platform)
-        self.host = Host(target)
+        self.target_python = TargetPython(target)
         self.devices = target.devices
         self.setting = Setting.of(target)
         self.corrections: dict[str, str | None] = {}
@@ -66,7 +67,9 @@ class Family:
         return self._installable[name]
 
     def _best_first(self, builds: list[Build]) -> list[Build]:
-        ranked = [(rank, build) for build in builds if (rank := self.host.rank(build.file)) is not None]
+        ranked = [
+            (rank, build) for build in builds if (rank := self.target_python.rank(build.file)) is not None
+        ]
         return [build for _, build in sorted(ranked, key=lambda pair: pair[0])]
 
     def issues(self, torch: Build) -> list[Issue]:
@@ -80,74 +83,86 @@ class Family:
             )
         return build
 
-    def matching(self, name: str, needs: Sequence[Need], query: Query) -> Iterator[list[Build]]:
+    def matching(self, name: str, constraints: Sequence[Constraint], query: Query) -> Iterator[list[Build]]:
         """Version by version, the files that the needs admit."""
-        pinned = any(need.pinned for need in needs)
-        pre = query.pre or any(need.specifier.prereleases or need.location for need in needs)
-        location = next((need.location for need in needs if need.location), None)
+        pinned = any(constraint.pinned for constraint in constraints)
+        pre = query.pre or any(
+            constraint.specifier.prereleases or constraint.location for constraint in constraints
+        )
+        location = next((constraint.location for constraint in constraints if constraint.location), None)
         for version, builds in (
             self._located(name, location) if location else self.installable(name)
         ).items():
             if (
                 not location
                 and version < _FIRST_CONSIDERED.get(name, version)
-                and self._admit_later(name, needs)
+                and self._admit_later(name, constraints)
             ):
                 return
             kept = version == public_version(query.preferred.get(name, ""))
             if version.is_prerelease and not (pre or kept):
                 continue
-            if (name, version) in query.rejected or not all(need.admits(version) for need in needs):
+            if (name, version) in query.rejected or not all(
+                constraint.admits(version) for constraint in constraints
+            ):
                 continue
             if not (pinned or location):  # a pin that is too new is refused later, with the reason
                 builds = [build for build in builds if not self.catalog.against_upload(name, build.file)]
             usable = [self.settled(build) for build in builds if pinned or not build.file.yanked]
-            if usable := [build for build in usable if all(carries_tag(build, need) for need in needs)]:
+            if usable := [
+                build for build in usable if all(carries_tag(build, constraint) for constraint in constraints)
+            ]:
                 yield usable
 
-    def _admit_later(self, name: str, needs: Sequence[Need]) -> bool:
+    def _admit_later(self, name: str, constraints: Sequence[Constraint]) -> bool:
         later = takewhile(lambda version: version >= _FIRST_CONSIDERED[name], self.catalog.releases(name))
-        return any(all(need.admits(version) for need in needs) for version in later)
+        return any(all(constraint.admits(version) for constraint in constraints) for version in later)
 
-    def torches(self, needs: Sequence[Need], query: Query) -> Iterator[Build]:
+    def torches(self, constraints: Sequence[Constraint], query: Query) -> Iterator[Build]:
         """One file for each version and variant, in order of preference; not yet judged."""
-        pinned = any(need.pinned for need in needs)
-        tags = {need.local for need in needs} | {query.preferred.get("torch", "").partition("+")[2]}
-        for builds in self.matching("torch", needs, query):
+        pinned = any(constraint.pinned for constraint in constraints)
+        tags = {constraint.local for constraint in constraints} | {
+            query.preferred.get("torch", "").partition("+")[2]
+        }
+        for builds in self.matching("torch", constraints, query):
             if query.torch_since or (query.until and not pinned):
                 day = self.catalog.released("torch", builds[0].version)
                 if day and query.torch_since and day < query.torch_since:
                     continue
                 if query.until and not pinned and (day is None or day > query.until):
                     continue
-            on_pypi = {build.variant for build in builds if build.on_pypi and "+" not in build.label}
+            from_user_index = {
+                build.variant for build in builds if build.from_user_index and "+" not in build.label
+            }
             by_variant: dict[str | None, Build] = {}
             for build in sorted(
-                builds, key=lambda b: (_tag(b) not in tags - {""}, not b.listed, not b.on_pypi)
+                builds, key=lambda b: (_tag(b) not in tags - {""}, not b.listed, not b.from_user_index)
             ):
                 by_variant.setdefault(build.variant, build)
             ranked = [
                 build
                 for build in by_variant.values()
-                if build.variant and self._is_wanted(build, needs, query)
+                if build.variant and self._is_wanted(build, constraints, query)
             ]
-            yield from sorted(ranked, key=lambda build: self._variant_rank(build, build.variant in on_pypi))
+            yield from sorted(
+                ranked, key=lambda build: self._variant_rank(build, build.variant in from_user_index)
+            )
 
-    def _is_wanted(self, build: Build, needs: Sequence[Need], query: Query) -> bool:
+    def _is_wanted(self, build: Build, constraints: Sequence[Constraint], query: Query) -> bool:
         if query.variant:
             return build.variant == query.variant
-        if cuda_of(build) or any(need.local or need.location for need in needs):
+        if cuda_of(build) or any(constraint.local or constraint.location for constraint in constraints):
             return True
         named = (query.file_variant, query.preferred_variant)
         return not self.devices and (build.variant == "cpu" or build.variant in named)
 
-    def _variant_rank(self, build: Build, on_pypi: bool) -> tuple[int, int, int]:
+    def _variant_rank(self, build: Build, from_user_index: bool) -> tuple[int, int, int]:
         """PyPI's if the drivers support it in full, else the newest that they do, else the lowest."""
         cuda = cuda_of(build)
         if cuda is None:
             return (-1, 0, 0)
         if all(runtime_support(d.driver, cuda) is Support.FULL for d in self.devices if d.driver):
-            return (0 if on_pypi else 1, -cuda.major, -cuda.minor)
+            return (0 if from_user_index else 1, -cuda.major, -cuda.minor)
         return (2, -cuda.major, cuda.minor)
 
     def verdicts(self, torch: Build) -> tuple[Verdicts, Evidence]:
@@ -169,9 +184,11 @@ class Family:
             return dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, "it is not in gpuenv's data")), "none"
         return measured_verdicts(self.context, "torch", torch.file, self.devices, cuda, expect_code=True)
 
-    def follower(self, name: str, needs: Sequence[Need], torch: Build, query: Query) -> Build | None:
+    def follower(
+        self, name: str, constraints: Sequence[Constraint], torch: Build, query: Query
+    ) -> Build | None:
         """The newest build that goes with `torch`, unless an older one is to be kept."""
-        fitting = (build for build in self.followers(name, needs, query) if self.follows(build, torch))
+        fitting = (build for build in self.followers(name, constraints, query) if self.follows(build, torch))
         first = next(fitting, None)
         kept = public_version(query.preferred.get(name, ""))
         if first is None or not (kept or query.until or self.bridges_minors(first, torch)):
@@ -185,12 +202,12 @@ class Family:
             first = next(dated, first)
         return next((build for build in others if build.version == kept), first)
 
-    def followers(self, name: str, needs: Sequence[Need], query: Query) -> Iterator[Build]:
+    def followers(self, name: str, constraints: Sequence[Constraint], query: Query) -> Iterator[Build]:
         """Newest first."""
         kept = query.preferred.get(name)
-        for builds in self.matching(name, needs, query):
+        for builds in self.matching(name, constraints, query):
             yield from sorted(
-                builds, key=lambda build: (build.label != kept, not build.listed, not build.on_pypi)
+                builds, key=lambda build: (build.label != kept, not build.listed, not build.from_user_index)
             )
 
     def follows(self, build: Build, torch: Build) -> bool:
@@ -207,16 +224,19 @@ class Family:
         return accepts_any_minor(build.name, build.version)
 
     @staticmethod
-    def bundles(name: str, needs: Sequence[Need], torch: Build) -> bool:
+    def bundles(name: str, constraints: Sequence[Constraint], torch: Build) -> bool:
         """Whether torch itself meets the needs. A package that lists functorch wants the distribution."""
         if name != "functorch" or torch.version < FUNCTORCH_BUNDLED_FROM:
             return False
-        return all(need.by is None and need.location is None and need.admits(torch.version) for need in needs)
+        return all(
+            constraint.by is None and constraint.location is None and constraint.admits(torch.version)
+            for constraint in constraints
+        )
 
     def _located(self, name: str, location: Location) -> dict[Version, list[Build]]:
         file = file_at(location, name)
         version = public_version(file.version)
-        if version is None or self.host.rank(file) is None:
+        if version is None or self.target_python.rank(file) is None:
             return {}
         return {
             version: [

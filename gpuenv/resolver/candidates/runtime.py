@@ -8,10 +8,10 @@ from collections.abc import Iterable, Iterator
 from packaging.utils import canonicalize_name
 
 from gpuenv.index.client import IndexClient
-from gpuenv.model.request import Wish
+from gpuenv.model.request import InstallRequirement
 from gpuenv.model.wheels import location_of
-from gpuenv.resolver.candidates.framework import Family, cuda_of
-from gpuenv.resolver.model import Pick, Stack
+from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
+from gpuenv.resolver.model import Selection, Stack
 
 _RUNTIME = re.compile(
     r"nvidia-(cublas|cuda-(cupti|nvrtc|runtime)|cudnn|cufft|cufile|curand|cusolver|cusparse(lt)?|nccl|nvjitlink"
@@ -24,30 +24,36 @@ def is_runtime_package(name: str) -> bool:
     return _RUNTIME.fullmatch(name) is not None
 
 
-def still_wanted(pins: Iterable[Wish], stack: Stack | None) -> list[str]:
+def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> list[str]:
     """The names worth asking for: torch brings its own, and those for another CUDA would clash."""
     if stack is None:
-        return [str(wish) for wish in pins]
+        return [str(req) for req in pins]
     cuda = cuda_of(stack.torch)
-    brings_its_own = any(is_runtime_package(canonicalize_name(r.name)) for r in stack.picks["torch"].requires)
+    brings_its_own = any(
+        is_runtime_package(canonicalize_name(r.name)) for r in stack.selections["torch"].requires
+    )
     if cuda is None or brings_its_own:
         return []
-    return [str(wish.name) for wish in pins if wish.name == "triton"]
+    return [str(req.name) for req in pins if req.name == "triton"]
 
 
 def prefetch_triton(client: IndexClient, stack: Stack) -> None:
     """Beside a torch from PyTorch's index it is locked by URL; its page can arrive while uv works."""
-    torch = stack.picks["torch"]
-    if torch.location and "triton" not in stack.picks and any(r.name == "triton" for r in torch.requires):
+    torch = stack.selections["torch"]
+    if (
+        torch.location
+        and "triton" not in stack.selections
+        and any(r.name == "triton" for r in torch.requires)
+    ):
         client.submit(client.project, "triton")
 
 
-def from_torch_index(family: Family, stack: Stack) -> Iterator[Pick]:
+def from_torch_index(family: FrameworkFinder, stack: Stack) -> Iterator[Selection]:
     """torch's dependencies that PyPI does not have: ROCm's and XPU's triton, and that of a nightly."""
-    if stack.picks["torch"].location is None:
+    if stack.selections["torch"].location is None:
         return
-    nightly = family.catalog.client.sources.channel != "stable"
-    waiting, seen = list(stack.picks["torch"].requires), set()
+    nightly = family.catalog.client.settings.channel != "stable"
+    waiting, seen = list(stack.selections["torch"].requires), set()
     while waiting:
         requirement = waiting.pop()
         name = canonicalize_name(requirement.name)
@@ -61,14 +67,14 @@ def from_torch_index(family: Family, stack: Stack) -> Iterator[Pick]:
             build
             for builds in family.installable(name).values()
             for build in sorted(builds, key=lambda build: build.variant != stack.torch.variant)
-            if not build.on_pypi and requirement.specifier.contains(build.label, prereleases=True)
+            if not build.from_user_index and requirement.specifier.contains(build.label, prereleases=True)
         ]
         for build in builds[:1]:
-            requires = family.host.applicable(
+            requires = family.target_python.applicable(
                 name, family.catalog.metadata(build).requires_dist, requirement.extras
             )
             waiting += requires
-            yield Pick(
+            yield Selection(
                 name,
                 name,
                 build.version,

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from gpuenv.base.errors import NetworkError
 from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
 from gpuenv.data.tables import toolkits
-from gpuenv.index.catalog import TableCode
+from gpuenv.data.torch_tables import TableCode
 from gpuenv.model.binaries import DamagedFileError, Verdict
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
@@ -103,7 +103,7 @@ def measured_verdicts(
 
 def is_unreadable(error: Exception, context: Context) -> bool:
     """Whether trying again would not help. A passing fault must not change the answer."""
-    return isinstance(error, DamagedFileError | NoRangesError) or context.client.sources.offline
+    return isinstance(error, DamagedFileError | NoRangesError) or context.client.settings.offline
 
 
 def refusal(verdicts: Verdicts, *, strict: bool) -> tuple[Device, Verdict] | None:
@@ -115,7 +115,7 @@ def costs(verdicts: Verdicts) -> dict[Cost, str]:
     return {VERDICT_COSTS[verdict.runs]: "" for verdict in verdicts.values() if verdict.runs in VERDICT_COSTS}
 
 
-def doubt(package: str, device: Device, verdict: Verdict) -> str | None:
+def verdict_warning(package: str, device: Device, verdict: Verdict) -> str | None:
     """The warning for any verdict but `native`."""
     gpu = device.gpu
     return {

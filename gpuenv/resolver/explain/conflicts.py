@@ -12,14 +12,14 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.text import listing
 from gpuenv.compat import Runs, judge
-from gpuenv.index.catalog import FAMILY, Build
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.target import Device
 from gpuenv.model.variants import is_variant
 from gpuenv.resolver.candidates.framework import carries_tag, cuda_of
 from gpuenv.resolver.candidates.verdicts import refusal
-from gpuenv.resolver.model import Misfit, Need, Query, Release, describe
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.model import Constraint, Query, Rejection, Release, describe
+from gpuenv.resolver.policy import Policy
 
 _RELEASES_TRIED = 40
 _RELEASES_SHOWN = 3
@@ -37,23 +37,26 @@ class Reason(NamedTuple):
         return self._replace(details=(*facts, *self.details), premises=(*facts, *self.premises))
 
 
-def minimal_core(chooser: Chooser, query: Query) -> Query:
+def minimal_core(policy: Policy, query: Query) -> Query:
     """`query` with only the needs and pins without which it could be met. torch's own are dropped last."""
-    needs = list(query.needs)
-    for need in sorted(query.needs, key=lambda need: (need.name == "torch", need.in_family, need.by is None)):
-        rest = [other for other in needs if other is not need]
-        if not chooser.can_meet(replace(query, needs=tuple(rest))):
-            needs = rest
-    core = replace(query, needs=tuple(needs), ordinary={})
-    if not query.ordinary or not (stack := chooser.choose(core)):
+    constraints = list(query.constraints)
+    for constraint in sorted(
+        query.constraints,
+        key=lambda constraint: (constraint.name == "torch", constraint.in_family, constraint.by is None),
+    ):
+        rest = [other for other in constraints if other is not constraint]
+        if not policy.can_meet(replace(query, constraints=tuple(rest))):
+            constraints = rest
+    core = replace(query, constraints=tuple(constraints), ordinary={})
+    if not query.ordinary or not (stack := policy.choose(core)):
         return core
-    picks = chooser.complete(stack).picks.values()
-    likely = {"numpy", *(canonicalize_name(r.name) for pick in picks for r in pick.requires)}
+    selections = policy.complete(stack).selections.values()
+    likely = {"numpy", *(canonicalize_name(r.name) for selection in selections for r in selection.requires)}
     pins = dict(query.ordinary)
-    if not chooser.can_meet(replace(core, ordinary={name: pins[name] for name in likely & set(pins)})):
+    if not policy.can_meet(replace(core, ordinary={name: pins[name] for name in likely & set(pins)})):
         pins = {name: pins[name] for name in pins if name in likely}
     for name in list(pins):
-        if not chooser.can_meet(replace(core, ordinary={key: pins[key] for key in pins if key != name})):
+        if not policy.can_meet(replace(core, ordinary={key: pins[key] for key in pins if key != name})):
             del pins[name]
     return replace(core, ordinary=pins)
 
@@ -61,36 +64,46 @@ def minimal_core(chooser: Chooser, query: Query) -> Query:
 class Reasons:
     """Explains a minimal core."""
 
-    def __init__(self, chooser: Chooser, core: Query) -> None:
-        self.chooser = chooser
-        self.family = chooser.family
-        self.catalog = chooser.family.catalog
-        self.host = chooser.family.host
+    def __init__(self, policy: Policy, core: Query) -> None:
+        self.policy = policy
+        self.family = policy.family
+        self.catalog = policy.family.catalog
+        self.target_python = policy.family.target_python
         self.query = core
-        self.search = chooser.search(core)
+        self.search = policy.search(core)
 
     def explain(self) -> Reason:
-        needs = self.query.needs
+        constraints = self.query.constraints
         if self._no_torch_at_all():
-            return self._family([Need("torch")])
-        facts = [f"{need.by} needs {need}" for need in needs if need.by]
-        companions = list(dict.fromkeys(need.name for need in needs if not need.in_family and need.required))
+            return self._family([Constraint("torch")])
+        facts = [f"{constraint.by} needs {constraint}" for constraint in constraints if constraint.by]
+        companions = list(
+            dict.fromkeys(
+                constraint.name
+                for constraint in constraints
+                if not constraint.in_family and constraint.required
+            )
+        )
         if len(companions) > 1:
             return self._companions(companions).after(facts)
-        return (self._companion(companions[0]) if companions else self._family(needs)).after(facts)
+        return (self._companion(companions[0]) if companions else self._family(constraints)).after(facts)
 
     def _no_torch_at_all(self) -> bool:
         """Then the companion that happens to be left in the core is not to blame."""
-        needs = self.query.needs
-        if any(need.in_family for need in needs):
+        constraints = self.query.constraints
+        if any(constraint.in_family for constraint in constraints):
             return False
-        companions = (self.chooser.context.companions.find(need.name) for need in needs)
+        companions = (self.policy.context.companions.find(constraint.name) for constraint in constraints)
         uses_torch = any(companion and "torch" in companion.also_requires for companion in companions)
-        return uses_torch and not self.chooser.can_meet(replace(self.query, needs=(Need("torch"),)))
+        return uses_torch and not self.policy.can_meet(
+            replace(self.query, constraints=(Constraint("torch"),))
+        )
 
-    def _family(self, needs: Sequence[Need]) -> Reason:
-        by_name = {name: [need for need in needs if need.name == name] for name in FAMILY}
-        followers = [name for name in FAMILY[1:] if any(need.required for need in by_name[name])]
+    def _family(self, constraints: Sequence[Constraint]) -> Reason:
+        by_name = {
+            name: [constraint for constraint in constraints if constraint.name == name] for name in FAMILY
+        }
+        followers = [name for name in FAMILY[1:] if any(constraint.required for constraint in by_name[name])]
         for name in ("torch", *followers):
             may_be_bundled = name == "functorch" and not by_name[name][0].specifier
             if not may_be_bundled and (absent := self._absent(name, by_name[name])):
@@ -121,59 +134,74 @@ class Reasons:
             subject = f"{subject} for {listing(_subject(name, by_name[name]) for name in followers)}"
         running = [t for t in torches if not ((cuda_of(t) or self.query.strict) and self._refused(t))]
         if running:
-            misfit = self.search.picker.picks(running[0], needs)
-            issues = self.search.picker.issues(running[0])
+            rejection = self.search.followers.selections(running[0], constraints)
+            issues = self.search.followers.issues(running[0])
             if any(self.query.refuses(issue.effect) and not issue.needs for issue in issues):
-                assert isinstance(misfit, Misfit)
+                assert isinstance(rejection, Rejection)
                 message = f"each build of {subject} that could run here has a known fault"
-                details = (misfit.reason, *self._only_pypi())
-                return Reason(message, details, about_python=misfit.aspect == "gpu").after(facts)
-            why = (misfit.reason,) if isinstance(misfit, Misfit) else ()
+                details = (rejection.reason, *self._only_pypi())
+                return Reason(message, details, about_python=rejection.aspect == "gpu").after(facts)
+            why = (rejection.reason,) if isinstance(rejection, Rejection) else ()
             return Reason(f"no build of {subject} fits the other requirements", why).after(facts)
         return self._devices(subject, torches).after(facts)
 
-    def _absent(self, name: str, needs: Sequence[Need]) -> Reason | None:
+    def _absent(self, name: str, constraints: Sequence[Constraint]) -> Reason | None:
         """Whether the trouble is that no file exists, whatever the GPUs."""
-        subject, host = _subject(name, needs), self.host
-        if next(self.family.matching(name, needs, self.query), None):
+        subject, target_python = _subject(name, constraints), self.target_python
+        if next(self.family.matching(name, constraints, self.query), None):
             return None
-        if located := next((need.location for need in needs if need.location), None):
+        if located := next((constraint.location for constraint in constraints if constraint.location), None):
             filename = located.url.rpartition("/")[2]
-            return Reason(f"{filename} is not for Python {host.python} on {host.platform}", about_python=True)
+            return Reason(
+                f"{filename} is not for {target_python}",
+                about_python=True,
+            )
         everything = [
-            self.family.settled(b) if all(n.admits(b.version) for n in needs) else b
+            self.family.settled(b) if all(n.admits(b.version) for n in constraints) else b
             for b in self.catalog.builds(name)
         ]
-        released = [build for build in everything if all(need.admits(build.version) for need in needs)]
+        released = [
+            build
+            for build in everything
+            if all(constraint.admits(build.version) for constraint in constraints)
+        ]
         if not released:
-            if len([need for need in needs if need.specifier]) > 1:
-                return Reason(f"no release of {name} meets {listing(needs)} at once")
+            if len([constraint for constraint in constraints if constraint.specifier]) > 1:
+                return Reason(f"no release of {name} meets {listing(constraints)} at once")
             versions = sorted({build.version for build in everything if not build.version.is_prerelease})
             known = (
                 f"its releases there go from {versions[0]} to {versions[-1]}"
                 if versions
                 else "the index has none"
             )
-            return Reason(f"no release of {subject} has a wheel for {host.platform}", (known,))
-        tagged = [build for build in released if all(carries_tag(build, need) for need in needs)]
+            return Reason(f"no release of {subject} has a wheel for {target_python.platform}", (known,))
+        tagged = [
+            build for build in released if all(carries_tag(build, constraint) for constraint in constraints)
+        ]
         if not tagged:
-            return Reason(f"{subject} does not exist for {host.platform}", self._variants_of(released))
+            return Reason(
+                f"{subject} does not exist for {target_python.platform}", self._variants_of(released)
+            )
         late = [self.catalog.against_upload(name, build.file) for build in tagged]
         if all(late):
             return Reason(f"{subject} is too new: {late[-1]}")
         if reason := self._glibc(subject, tagged):
             return reason
-        if any(host.rank(build.file) is not None for build in tagged):
+        if any(target_python.rank(build.file) is not None for build in tagged):
             return Reason(
                 f"{subject} has only yanked releases or pre-releases", ("pin one exactly, or add `--pre`",)
             )
         details = (f"it has wheels for Python {_pythons(tagged)}",)
-        message = f"{subject} has no wheel for Python {host.python} on {host.platform}"
+        message = f"{subject} has no wheel for {target_python}"
         return Reason(message, details, about_python=True)
 
     def _glibc(self, subject: str, builds: Iterable[Build]) -> Reason | None:
-        needed = min(filter(None, (self.host.glibc_needed(build.file) for build in builds)), default=None)
-        return Reason(f"{subject} needs glibc {needed}, not {self.host.glibc_text}") if needed else None
+        needed = min(
+            filter(None, (self.target_python.glibc_needed(build.file) for build in builds)), default=None
+        )
+        return (
+            Reason(f"{subject} needs glibc {needed}, not {self.target_python.glibc_text}") if needed else None
+        )
 
     def _variants_of(self, builds: Iterable[Build]) -> tuple[str, ...]:
         names = sorted(
@@ -183,22 +211,26 @@ class Reasons:
         return (f"it is built for {listing(names)}", *self._only_pypi()) if names else self._only_pypi()
 
     def _only_pypi(self) -> tuple[str, ...]:
-        unused = self.catalog.client.sources.torch_index is None
+        unused = self.catalog.client.settings.torch_index is None
         return ("PyTorch's own index is turned off, so only PyPI's builds were considered",) * unused
 
-    def _no_variant(self, subject: str, needs: Sequence[Need]) -> Reason:
-        query, host = self.query, self.host
-        if query.until and next(self.family.torches(needs, replace(query, until=None)), None):
-            message = f"no release of {subject} for Python {host.python} had come out by {query.until}"
+    def _no_variant(self, subject: str, constraints: Sequence[Constraint]) -> Reason:
+        query, target_python = self.query, self.target_python
+        if query.until and next(self.family.torches(constraints, replace(query, until=None)), None):
+            message = (
+                f"no release of {subject} for Python {target_python.version} had come out by {query.until}"
+            )
             return Reason(message, about_python=True)
-        builds = [build for builds in self.family.matching("torch", needs, query) for build in builds]
-        admitted = [b for b in self.catalog.builds("torch") if all(need.admits(b.version) for need in needs)]
+        builds = [build for builds in self.family.matching("torch", constraints, query) for build in builds]
+        admitted = [
+            b
+            for b in self.catalog.builds("torch")
+            if all(constraint.admits(b.version) for constraint in constraints)
+        ]
         wanted = [b for b in admitted if (b.variant == query.variant if query.variant else cuda_of(b))]
         if reason := self._glibc(subject, wanted):
             return reason
-        message = (
-            f"{subject} has no {query.variant or 'CUDA'} build for Python {host.python} on {host.platform}"
-        )
+        message = f"{subject} has no {query.variant or 'CUDA'} build for {target_python}"
         return Reason(message, self._variants_of(builds), about_python=True)
 
     def _refused(self, torch: Build, device: Device | None = None) -> bool:
@@ -256,7 +288,7 @@ class Reasons:
         versions = [torch.version for torch in torches]
         between = [build for build in having if min(versions) <= build.version <= max(versions)]
         if not having:
-            return f"no build that gpuenv knows for {self.host.platform} has {capability} code"
+            return f"no build that gpuenv knows for {self.target_python.platform} has {capability} code"
         if between and self.query.variant and (own := self.family.verdicts(torches[0])[0].get(device)):
             return f"{describe(torches[0])} does not have {capability} code: {own.reason}"
         if between:
@@ -268,7 +300,7 @@ class Reasons:
         return f"the {which} build with {capability} code is {describe(first)}"
 
     def _name(self, device: Device, *, with_driver: bool = False) -> str:
-        machines = self.chooser.target.machines
+        machines = self.policy.target.machines
         owners = [
             machine for machine in machines if device.gpu in machine.gpus and machine.driver == device.driver
         ]
@@ -276,64 +308,69 @@ class Reasons:
         return f"{device.gpu}{place}" + (f" with {device.driver}" if with_driver and device.driver else "")
 
     def _companion(self, name: str) -> Reason:
-        needs = [need for need in self.query.needs if need.name == name]
-        family_needs = [need for need in self.query.needs if need.in_family]
-        subject = _subject(name, needs)
-        releases = list(self.search.releases(name, needs))
-        companion = self.chooser.context.companions.find(name)
+        constraints = [constraint for constraint in self.query.constraints if constraint.name == name]
+        family_constraints = [constraint for constraint in self.query.constraints if constraint.in_family]
+        subject = _subject(name, constraints)
+        releases = list(self.search.releases(name, constraints))
+        companion = self.policy.context.companions.find(name)
         assert companion
         if not releases:
             known = listing(companion.tagged_versions)
             details = [f"gpuenv knows the releases {known}"] if known else []
             if companion.unrelated_on_pypi:
                 details.append(f"`{name}` on PyPI is {companion.unrelated_on_pypi}, and is never used")
-            return Reason(f"no release of {name} meets {listing(needs)}", tuple(details))
-        others = [str(need) for need in family_needs if need.specifier or need.local]
+            return Reason(f"no release of {name} meets {listing(constraints)}", tuple(details))
+        others = [
+            str(constraint) for constraint in family_constraints if constraint.specifier or constraint.local
+        ]
         beside = f"with {listing(others)} " if others else ""
         message = f"no release of {subject} works {beside}on {self._target()}"
-        reasons = [self.release(release, family_needs) for release in islice(releases, _RELEASES_TRIED)]
+        reasons = [self.release(release, family_constraints) for release in islice(releases, _RELEASES_TRIED)]
         telling = _unlike(reasons)[:_RELEASES_SHOWN]
         details = [detail for reason in telling for detail in reason.details]
         details += ["its other releases do no better"] * (len(releases) > len(telling))
         may_help = not all(reason.holds_for_any_file for reason in reasons)
-        turned_off = may_help and self.chooser.fitter.files.is_turned_off(companion)
+        turned_off = may_help and self.policy.companions.files.is_turned_off(companion)
         if turned_off and not any("turned off" in detail for detail in details):
             details.append(f"{name}'s own wheel index is turned off")
         return Reason(message, tuple(dict.fromkeys(details)), any(reason.about_python for reason in telling))
 
-    def release(self, release: Release, family_needs: list[Need]) -> Reason:
+    def release(self, release: Release, family_constraints: list[Constraint]) -> Reason:
         """Why one release of a companion cannot be had: details only, for the caller's message."""
-        if misfit := self.chooser.fitter.rule_against(release):
-            return Reason("", (misfit.reason,), misfit.aspect == "python", holds_for_any_file=True)
+        if rejection := self.policy.companions.rule_against(release):
+            return Reason("", (rejection.reason,), rejection.aspect == "python", holds_for_any_file=True)
         declared = self.search.get_dependencies(release)
-        needs = [*family_needs, *(need for need in declared if need.in_family and not need.release)]
-        torches = list(self.search.torches(needs))
+        constraints = [
+            *family_constraints,
+            *(constraint for constraint in declared if constraint.in_family and not constraint.release),
+        ]
+        torches = list(self.search.torches(constraints))
         if not torches:
-            reason = self._family(needs)
-            limits = [need for need in declared if need.in_family and need.specifier]
+            reason = self._family(constraints)
+            limits = [constraint for constraint in declared if constraint.in_family and constraint.specifier]
             facts = [f"{release} needs {listing(limits)}"] if limits else []
-            if not any(need.in_family and need.required for need in needs):
+            if not any(constraint.in_family and constraint.required for constraint in constraints):
                 facts.append(f"{release} does not use torch, but gpuenv chooses its CUDA by torch's builds")
             # A follower's range says little beside the reason why no such torch runs.
             cause = sorted(reason.details, key=lambda detail: detail in reason.premises)
             cause = [detail for detail in cause if detail not in self._only_pypi()] or cause
             return Reason("", (*facts, reason.message, *cause[:1]), reason.about_python)
         results = [self.search.fit(release, torch) for torch in torches]
-        misfits = [result for result in results if isinstance(result, Misfit)]
-        if len(misfits) == len(results):
-            misfit = max(misfits, key=lambda misfit: misfit.depth)
-            context = [f"the best torch for it here is {describe(torches[0])}"] * (misfit.aspect == "cuda")
+        rejections = [result for result in results if isinstance(result, Rejection)]
+        if len(rejections) == len(results):
+            rejection = max(rejections, key=lambda rejection: rejection.depth)
+            context = [f"the best torch for it here is {describe(torches[0])}"] * (rejection.aspect == "cuda")
             return Reason(
                 "",
-                (misfit.reason, *context),
-                about_python=misfit.aspect == "python",
-                holds_for_any_file=misfit.aspect == "dependency",
+                (rejection.reason, *context),
+                about_python=rejection.aspect == "python",
+                holds_for_any_file=rejection.aspect == "dependency",
             )
-        for need in (need for need in declared if not need.in_family):
-            inner = replace(self.query, needs=(*needs, need))
-            if not self.chooser.can_meet(inner):
-                reason = Reasons(self.chooser, inner)._companion(need.name)
-                return Reason("", (f"{release} needs {need}", *reason.details[:2]), reason.about_python)
+        for constraint in (constraint for constraint in declared if not constraint.in_family):
+            inner = replace(self.query, constraints=(*constraints, constraint))
+            if not self.policy.can_meet(inner):
+                reason = Reasons(self.policy, inner)._companion(constraint.name)
+                return Reason("", (f"{release} needs {constraint}", *reason.details[:2]), reason.about_python)
         return Reason(
             "",
             (f"{release} needs {listing(n for n in declared if not n.release)}, which do not fit together",),
@@ -342,11 +379,16 @@ class Reasons:
     def _companions(self, names: list[str]) -> Reason:
         details = []
         for name in names:
-            alone = [need for need in self.query.needs if need.name == name or need.in_family]
-            if stack := self.chooser.choose(replace(self.query, needs=tuple(alone))):
-                details.append(f"by itself, {stack.picks[name]} would get {stack}")
+            alone = [
+                constraint
+                for constraint in self.query.constraints
+                if constraint.name == name or constraint.in_family
+            ]
+            if stack := self.policy.choose(replace(self.query, constraints=tuple(alone))):
+                details.append(f"by itself, {stack.selections[name]} would get {stack}")
         subjects = (
-            _subject(name, [need for need in self.query.needs if need.name == name]) for name in names
+            _subject(name, [constraint for constraint in self.query.constraints if constraint.name == name])
+            for name in names
         )
         return Reason(f"no one torch goes with {listing(subjects)} on {self._target()}", tuple(details))
 
@@ -367,9 +409,9 @@ def _unlike(reasons: Iterable[Reason]) -> list[Reason]:
     return list(by_wording.values())
 
 
-def _subject(name: str, needs: Sequence[Need]) -> str:
+def _subject(name: str, constraints: Sequence[Constraint]) -> str:
     """`torch>=2,<3`: the name once, then the limits of all its needs."""
-    limits = (str(need._replace(distribution=None))[len(name) :] for need in needs)
+    limits = (str(constraint._replace(distribution=None))[len(name) :] for constraint in constraints)
     return name + ",".join(dict.fromkeys(filter(None, limits)))
 
 

@@ -20,10 +20,10 @@ from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.candidates.verdicts import costs
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.explain.conflicts import Reason, Reasons, minimal_core
-from gpuenv.resolver.explain.warnings import unread_remarks
+from gpuenv.resolver.explain.warnings import unread_warnings
 from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
-from gpuenv.resolver.model import Cost, Need, Relaxed, Stack
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.model import Constraint, Cost, Relaxed, Stack
+from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.relax import relax, solve_on_each
 from gpuenv.settings.model import TORCH_INDEX
 
@@ -52,63 +52,65 @@ class Invocation(NamedTuple):
 def attempt(context: Context, request: Request, target: Target) -> Solution | None:
     """A side question's answer. Whatever goes wrong with it only costs a hint."""
     try:
-        return Solver(Chooser(context, target), request).solve(stack_is_enough=True)
+        return Solver(Policy(context, target), request).solve(stack_is_enough=True)
     except (Conflict, GpuenvError):
         return None
 
 
 def refuse(
-    choosers: Sequence[Chooser], request: Request, conflict: Conflict, invocation: Invocation
+    policies: Sequence[Policy], request: Request, conflict: Conflict, invocation: Invocation
 ) -> NoSolutionError:
-    """`choosers` has one for each platform, and the conflict is that of one of them."""
-    chooser = conflict.chooser
-    needs: Sequence[Need] = ()
+    """`policies` has one for each platform, and the conflict is that of one of them."""
+    policy = conflict.policy
+    constraints: Sequence[Constraint] = ()
     if conflict.failure:
         details = tuple(conflict.failure.details)
         reason = Reason(
             "the requirements cannot all be met", details, about_python="ython" in " ".join(details)
         )
     else:
-        core = minimal_core(chooser, conflict.query)
-        needs, reason = core.needs, Reasons(chooser, core).explain()
-    chooser.context.client.reporter.detail(f"looking for fixes, since {reason.message}")
-    checked = Hints(choosers, request, conflict, invocation)
-    chooser.context.deadline = time.monotonic() + HINT_SECONDS
+        core = minimal_core(policy, conflict.query)
+        constraints, reason = core.constraints, Reasons(policy, core).explain()
+    policy.context.client.reporter.detail(f"looking for fixes, since {reason.message}")
+    checked = Hints(policies, request, conflict, invocation)
+    policy.context.deadline = time.monotonic() + HINT_SECONDS
     hints = list(checked.all(reason))
     if not hints:
-        without = [*checked.under_wsl(), *checked.leaving_out(needs)]
+        without = [*checked.under_wsl(), *checked.leaving_out(constraints)]
         hints = [*(checked.pins_and_python() if reason.about_python else ()), *without]
-    if chooser.context.is_late:
+    if policy.context.is_late:
         hints.append(
             f"the search for fixes stopped after {HINT_SECONDS} s; a second run, or `--relax`, gets further"
         )
-    catalog = chooser.family.catalog
-    unreached = [catalog.torch_index_error, catalog.pypi_error, *chooser.fitter.files.unreachable.values()]
+    catalog = policy.family.catalog
+    unreached = [catalog.torch_index_error, catalog.pypi_error, *policy.companions.files.unreachable.values()]
     doubts = [f"this answer lacks an index: {error.message}" for error in unreached if error]
-    if any(host_kind(gpu) == "jetson" for gpu in chooser.target.gpus):
+    if any(host_kind(gpu) == "jetson" for gpu in policy.target.gpus):
         hints.append("before JetPack 7, a Jetson needs NVIDIA's own torch wheel: pass its path or URL")
-    assumed = [note for note in chooser.target.notes if "assum" in note]
+    assumed = [note for note in policy.target.notes if "assum" in note]
     return NoSolutionError(
         reason.message,
-        details=(*reason.details, *assumed, *doubts, *unread_remarks(chooser.context)),
+        details=(*reason.details, *assumed, *doubts, *unread_warnings(policy.context)),
         hints=hints or ["no one change of a pin, the driver or Python was found to help"],
     )
 
 
 class Hints:
     def __init__(
-        self, choosers: Sequence[Chooser], request: Request, conflict: Conflict, invocation: Invocation
+        self, policies: Sequence[Policy], request: Request, conflict: Conflict, invocation: Invocation
     ) -> None:
-        self.choosers = choosers
-        self.context = conflict.chooser.context
-        self.target = conflict.chooser.target
-        self.others = [chooser.target for chooser in choosers if chooser is not conflict.chooser]
+        self.policies = policies
+        self.context = conflict.policy.context
+        self.target = conflict.policy.target
+        self.others = [policy.target for policy in policies if policy is not conflict.policy]
         self.request = request
         self.conflict = conflict
         self.invocation = invocation
 
     def all(self, reason: Reason) -> Iterator[str]:
-        only_family = not self.conflict.failure and all(need.in_family for need in self.conflict.query.needs)
+        only_family = not self.conflict.failure and all(
+            constraint.in_family for constraint in self.conflict.query.constraints
+        )
         yield from self._by_mending()
         # These take one solve each, and other pins can take many: they come first if the time runs out.
         quick = list(self._options())
@@ -120,7 +122,7 @@ class Hints:
                         yield f"{hint}; if the machine has it, add `--{fact} {version}`"
                     else:
                         quick.append(hint)
-        yield from self._other_pins(self.choosers, self.conflict)
+        yield from self._other_pins(self.policies, self.conflict)
         yield from quick
         if only_family or reason.about_python:
             yield from self._python()
@@ -138,11 +140,11 @@ class Hints:
     def _is_assumed(self, fact: str) -> bool:
         return all(fact in machine.assumed for machine in self.target.machines)
 
-    def leaving_out(self, core: Sequence[Need]) -> Iterator[str]:
-        wishes = self.request.requirements
-        for name in dict.fromkeys(need.source for need in core):
-            rest = tuple(w for w in wishes if name not in (w.name, self.context.stack_name(w.name or "")))
-            if not rest or rest == wishes:
+    def leaving_out(self, core: Sequence[Constraint]) -> Iterator[str]:
+        reqs = self.request.requirements
+        for name in dict.fromkeys(constraint.source for constraint in core):
+            rest = tuple(w for w in reqs if name not in (w.name, self.context.stack_name(w.name or "")))
+            if not rest or rest == reqs:
                 continue
             request = replace(self.request, requirements=rest)
             if stack := self._gives_everywhere(request):
@@ -152,9 +154,9 @@ class Hints:
 
     def _relaxed(self, request: Request) -> Relaxed | None:
         with suppress(GpuenvError):
-            result = solve_on_each(self.choosers, request)
+            result = solve_on_each(self.policies, request)
             if isinstance(result, Conflict):
-                return relax(self.choosers, request, result)
+                return relax(self.policies, request, result)
         return None
 
     def under_wsl(self) -> Iterator[str]:
@@ -177,37 +179,35 @@ class Hints:
     def pins_and_python(self) -> Iterator[str]:
         """Old code on a new card often needs both: the torch that runs has no wheel for its Python."""
         for python in (python for python in PYTHONS if python.minor > self.target.python.minor):
-            choosers = [Chooser(self.context, replace(c.target, python=python)) for c in self.choosers]
+            policies = [Policy(self.context, replace(c.target, python=python)) for c in self.policies]
             try:
-                result = solve_on_each(choosers, self.request)
+                result = solve_on_each(policies, self.request)
             except GpuenvError:
                 return
-            if isinstance(result, Conflict) and (hints := list(self._other_pins(choosers, result, python))):
+            if isinstance(result, Conflict) and (hints := list(self._other_pins(policies, result, python))):
                 yield from hints
                 return
 
     def _other_pins(
-        self, choosers: Sequence[Chooser], conflict: Conflict, python: PythonVersion | None = None
+        self, policies: Sequence[Policy], conflict: Conflict, python: PythonVersion | None = None
     ) -> Iterator[str]:
         try:
-            relaxed = relax(choosers, self.request, conflict)
+            relaxed = relax(policies, self.request, conflict)
         except GpuenvError:
             return
         if relaxed is None or not relaxed.moves:
             return
-        wishes = (*relaxed.request.requirements, *relaxed.request.constraints)
+        reqs = (*relaxed.request.requirements, *relaxed.request.constraints)
         works = _works(relaxed)
         if python:
             moves = ", ".join(relaxed.described())
             yield f"{works}, and `--python-version {python} --relax` applies it: Python {python}, {moves}"
-        elif any(wish.origin or wish.location or wish.marker for wish in wishes):
+        elif any(req.origin or req.location or req.marker for req in reqs):
             yield f"{works}, and `--relax` applies it: {', '.join(relaxed.described())}"
         else:
-            words = ["gpuenv", self.invocation.command, *map(str, wishes), *self.invocation.options]
+            words = ["gpuenv", self.invocation.command, *map(str, reqs), *self.invocation.options]
             # That the GPU stack goes back is plain from the reason; nothing else explains the others.
-            older = [
-                wish.name for wish in relaxed.downgraded() if not self.context.stack_name(wish.name or "")
-            ]
+            older = [req.name for req in relaxed.downgraded() if not self.context.stack_name(req.name or "")]
             caveat = f", with a downgrade of {listing(dict.fromkeys(older))}" if older else ""
             yield f"{works}{caveat}: {command_line(words)}"
 
@@ -298,21 +298,23 @@ class Hints:
                 return
 
     def _torch_index(self) -> Iterator[str]:
-        sources = self.context.client.sources
-        if sources.torch_index is None:
+        settings = self.context.client.settings
+        if settings.torch_index is None:
             # Offline, so the shipped data answers and the index that the user turned off is not contacted.
-            shipped = Context(IndexClient(replace(sources, torch_index=TORCH_INDEX, offline=True)))
+            shipped = Context(IndexClient(replace(settings, torch_index=TORCH_INDEX, offline=True)))
             solution = attempt(shipped, self.request, self.target)
-            if solution and solution.stack and solution.stack.picks["torch"].location:
+            if solution and solution.stack and solution.stack.selections["torch"].location:
                 yield f"by gpuenv's data, {solution.stack} runs: it is on PyTorch's index (`--torch-index`)"
 
 
 def _outcome(solution: Solution | None) -> str | None:
     if solution is None or solution.stack is None:
         return "a solution" if solution else None
-    chosen = (n.name for n in solution.demand.query.needs if n.required and not (n.in_family or n.pinned))
-    picks = [solution.stack.picks[name] for name in dict.fromkeys(chosen)]
-    stack = str(solution.stack) + (f" with {listing(picks)}" if picks else "")
+    chosen = (
+        n.name for n in solution.classified.query.constraints if n.required and not (n.in_family or n.pinned)
+    )
+    selections = [solution.stack.selections[name] for name in dict.fromkeys(chosen)]
+    stack = str(solution.stack) + (f" with {listing(selections)}" if selections else "")
     return ", ".join([stack, *_doubts(solution.stack)])
 
 
@@ -324,9 +326,9 @@ def _works(relaxed: Relaxed) -> str:
 
 
 def _doubts(stack: Stack | None) -> list[str]:
-    picks = stack.picks.values() if stack else ()
-    made = {cost for pick in picks for cost in (*pick.compromises, *costs(pick.verdicts))}
-    return [doubt for cost, doubt in _DOUBTS.items() if cost in made]
+    selections = stack.selections.values() if stack else ()
+    made = {cost for selection in selections for cost in (*selection.compromises, *costs(selection.verdicts))}
+    return [verdict_warning for cost, verdict_warning in _DOUBTS.items() if cost in made]
 
 
 def with_driver(target: Target, version: DriverVersion) -> Target:

@@ -14,18 +14,18 @@ from packaging.version import Version
 from gpuenv.base.text import listing
 from gpuenv.compat import Support, runtime_support
 from gpuenv.data.companions import admits, third_party_indexes
-from gpuenv.index.catalog import FAMILY, Build
 from gpuenv.index.companion_files import upload_date
+from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.dependencies import parse_version
 from gpuenv.model.target import Platform
 from gpuenv.resolver.candidates.framework import cuda_of
-from gpuenv.resolver.candidates.verdicts import doubt
+from gpuenv.resolver.candidates.verdicts import verdict_warning
 from gpuenv.resolver.classify import variant_in_tag
 from gpuenv.resolver.context import MOST_LARGE_READS, Context
 from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.issues import issue_warning
-from gpuenv.resolver.model import Misfit, Need, Pick, Release, Stack, describe
-from gpuenv.resolver.policy import Chooser
+from gpuenv.resolver.model import Constraint, Rejection, Release, Selection, Stack, describe
+from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
 
 LONG_BEHIND = timedelta(days=365)
@@ -33,34 +33,36 @@ _FIRST_TORCH_TO_SHARE_LIBRARIES = Version("2.2")
 _SUIT_LESS_WELL = "the newer ones suit this target, or the other packages, less well"
 
 
-def unread_remarks(context: Context) -> list[str]:
+def unread_warnings(context: Context) -> list[str]:
     return [
         f"only {MOST_LARGE_READS} of the large wheels of {name} were read; pin a release to have it read"
         for name in sorted(context.unread)
     ]
 
 
-class Remarks:
-    def __init__(self, chooser: Chooser, solution: Solution, picks: list[Pick], imposed: str | None) -> None:
+class Explainer:
+    def __init__(
+        self, policy: Policy, solution: Solution, selections: list[Selection], imposed: str | None
+    ) -> None:
         """`imposed` is why torch is at its version, where that was decided outside the solution."""
         self.imposed = imposed
-        self.chooser = chooser
-        self.catalog = chooser.family.catalog
-        self.target = chooser.target
+        self.policy = policy
+        self.catalog = policy.family.catalog
+        self.target = policy.target
         self.solution = solution
         self.query = solution.query
-        self.picks = picks
+        self.selections = selections
 
     def warnings(self) -> Iterator[str]:
         yield from self.solution.warnings
-        yield from self._sources()
+        yield from self._settings()
         yield from self._held_back()
         yield from self._passed_over()
         if stack := self.solution.stack:
             yield from self._machine(stack)
             yield from self._authors_builds(stack)
             yield from self._runtime_pins(stack)
-            yield from self._picks(stack)
+            yield from self._selections(stack)
             yield from self._behind(stack, far=True)
         elif reminder := self.torch_reminder():
             yield reminder
@@ -85,9 +87,9 @@ class Remarks:
         """Why this torch, and not the newest."""
         if self.imposed:
             return self.imposed
-        torch, family = stack.torch, self.chooser.family
-        needs = [need for need in self.query.needs if need.name == "torch"]
-        if any(need.pinned and need.by is None for need in needs):
+        torch, family = stack.torch, self.policy.family
+        constraints = [constraint for constraint in self.query.constraints if constraint.name == "torch"]
+        if any(constraint.pinned and constraint.by is None for constraint in constraints):
             return "as pinned"
         if str(torch.version) == self.query.preferred.get("torch", "").partition("+")[0]:
             return "kept, since it fits"
@@ -95,20 +97,20 @@ class Remarks:
         if not newer:
             return self._newest_of(torch)
         following = min(build.version for build in newer)
-        if capping := [need for need in needs if not need.admits(following)]:
+        if capping := [constraint for constraint in constraints if not constraint.admits(following)]:
             return f"{capping[0].by or 'the request'} limits it to {capping[0].specifier}"
-        picker = self.chooser.search(self.query).picker
-        results = [picker.picks(build, []) for build in newer if build.version == following]
-        misfits = [result for result in results if isinstance(result, Misfit)]
-        if len(misfits) == len(results):
-            return "the newest that runs here" if misfits[0].aspect == "gpu" else misfits[0].reason
-        others = [str(pick) for pick in self.picks if pick.name not in FAMILY]
-        others = others or [pick.name for pick in self.picks if pick.name != "torch"]
+        followers = self.policy.search(self.query).followers
+        results = [followers.selections(build, []) for build in newer if build.version == following]
+        rejections = [result for result in results if isinstance(result, Rejection)]
+        if len(rejections) == len(results):
+            return "the newest that runs here" if rejections[0].aspect == "gpu" else rejections[0].reason
+        others = [str(selection) for selection in self.selections if selection.name not in FAMILY]
+        others = others or [selection.name for selection in self.selections if selection.name != "torch"]
         return f"the newest that suits {listing(others)}" if others else "the best that runs here"
 
     def _newest_of(self, torch: Build) -> str:
         """What keeps later releases from being candidates at all."""
-        host, query = self.chooser.family.host, self.query
+        target_python, query = self.policy.family.target_python, self.query
         releases = self.catalog.releases("torch")
         newer = takewhile(lambda version: version > torch.version, releases)
         later = [build for version in newer if not version.is_prerelease for build in releases[version]]
@@ -120,16 +122,16 @@ class Remarks:
             return "the newest before the cut-off in your settings"
         kind = query.variant or ("CUDA" if cuda_of(torch) else torch.variant)
         later = [b for b in later if (cuda_of(b) if kind == "CUDA" else b.variant == kind)]
-        if not later or any(host.rank(build.file) is not None for build in later):
+        if not later or any(target_python.rank(build.file) is not None for build in later):
             return f"the newest {kind} build"
-        if any(host.glibc_needed(build.file) for build in later):
-            return f"the newest for glibc {host.glibc_text}"
-        return f"the newest for Python {host.python}"
+        if any(target_python.glibc_needed(build.file) for build in later):
+            return f"the newest for glibc {target_python.glibc_text}"
+        return f"the newest for Python {target_python.version}"
 
-    def _sources(self) -> Iterator[str]:
+    def _settings(self) -> Iterator[str]:
         catalog = self.catalog
-        if self.chooser.context.client.sources.offline:
-            if not all(pick.listed for pick in self.picks) or catalog.torch_index_error:
+        if self.policy.context.client.settings.offline:
+            if not all(selection.listed for selection in self.selections) or catalog.torch_index_error:
                 yield "offline: the choice comes from gpuenv's shipped data, and newer builds may exist"
         else:
             for title, error in (
@@ -141,9 +143,9 @@ class Remarks:
                         f"{title} could not be reached, so gpuenv's shipped data stands in, and newer builds "
                         f"may exist: {error.message}"
                     )
-        yield from self.chooser.context.client.doubts
-        yield from unread_remarks(self.chooser.context)
-        for host, error in self.chooser.fitter.files.unreachable.items():
+        yield from self.policy.context.client.degraded_fetches
+        yield from unread_warnings(self.policy.context)
+        for host, error in self.policy.companions.files.unreachable.items():
             yield f"prebuilt wheels on {host} were not considered: {error.message}"
 
     def _machine(self, stack: Stack) -> Iterator[str]:
@@ -168,133 +170,142 @@ class Remarks:
 
     def _authors_builds(self, stack: Stack) -> Iterator[str]:
         """The builds that suited the machine on which the requirements were written, and not this target."""
-        demand, wanted = self.solution.demand, self.query.file_variant
+        classified, wanted = self.solution.classified, self.query.file_variant
         if wanted not in (None, stack.torch.variant):
             yield f"the requirements name the {wanted} build, which does not fit here: {stack} replaces it"
-        for wish in demand.dropped_tags:
-            pick = stack.picks.get(self.chooser.context.stack_name(wish.name or "") or "")
+        for req in classified.dropped_tags:
+            selection = stack.selections.get(self.policy.context.stack_name(req.name or "") or "")
             same = (
-                pick
-                and pick.name in FAMILY
-                and variant_in_tag(wish.specifier) in (stack.torch.variant, wanted)
+                selection
+                and selection.name in FAMILY
+                and variant_in_tag(req.specifier) in (stack.torch.variant, wanted)
             )
-            if pick and not same and not wish.specifier.lower().endswith(pick.label.lower()):
-                yield f"the build {wish} is not used here: {pick} replaces it"
+            if selection and not same and not req.specifier.lower().endswith(selection.label.lower()):
+                yield f"the build {req} is not used here: {selection} replaces it"
 
     def _runtime_pins(self, stack: Stack) -> Iterator[str]:
         tree, changed = self.solution.tree or {}, []
-        for wish, required in self.solution.demand.runtime.items():
-            node = tree.get(wish.name or "")
-            if node and not admits(wish.specifier, node.version or "0"):
-                changed.append(f"{wish} (now {node.version})")
-            elif wish.name and required and not node:
-                changed.append(f"{wish} (not needed)")
+        for req, required in self.solution.classified.runtime.items():
+            node = tree.get(req.name or "")
+            if node and not admits(req.specifier, node.version or "0"):
+                changed.append(f"{req} (now {node.version})")
+            elif req.name and required and not node:
+                changed.append(f"{req} (not needed)")
         if changed:
             yield f"{stack} decides its own GPU libraries, so these pins were set aside: {', '.join(changed)}"
 
-    def _picks(self, stack: Stack) -> Iterator[str]:
-        torch_verdicts = stack.picks["torch"].verdicts
-        for pick in self.picks:
-            label = describe(stack.torch) if pick.name == "torch" else str(pick)
-            for device, verdict in pick.verdicts.items():
-                repeats = pick.name in FAMILY[1:] and torch_verdicts.get(device) == verdict
-                if not repeats and (warning := doubt(label, device, verdict)):
+    def _selections(self, stack: Stack) -> Iterator[str]:
+        torch_verdicts = stack.selections["torch"].verdicts
+        for selection in self.selections:
+            label = describe(stack.torch) if selection.name == "torch" else str(selection)
+            for device, verdict in selection.verdicts.items():
+                repeats = selection.name in FAMILY[1:] and torch_verdicts.get(device) == verdict
+                if not repeats and (warning := verdict_warning(label, device, verdict)):
                     yield warning
-            yield from filter(None, pick.compromises.values())
-            yield from pick.warnings
-            yield from self._missing_libraries(pick, stack)
-            if pick.file and pick.file.yanked:
-                yield f"{pick} was yanked from its index"
+            yield from filter(None, selection.compromises.values())
+            yield from selection.warnings
+            yield from self._missing_libraries(selection, stack)
+            if selection.file and selection.file.yanked:
+                yield f"{selection} was yanked from its index"
         for issue in self.solution.issues:
             yield issue_warning(issue, stack.torch, self.target.devices)
 
-    def _missing_libraries(self, pick: Pick, stack: Stack) -> Iterator[str]:
+    def _missing_libraries(self, selection: Selection, stack: Stack) -> Iterator[str]:
         """Newer builds of torch bring NVIDIA's library wheels, which others can use; older ones do not."""
-        companion, tree = self.chooser.context.companions.find(pick.name), self.solution.tree
+        companion, tree = self.policy.context.companions.find(selection.name), self.solution.tree
         extra = companion and companion.libraries_extra
-        if tree is None or not (pick.unbundled or extra) or not cuda_of(stack.torch):
+        if tree is None or not (selection.unbundled or extra) or not cuda_of(stack.torch):
             return
-        has_torch = any(other.name == "torch" for other in self.picks)
+        has_torch = any(other.name == "torch" for other in self.selections)
         if has_torch and stack.torch.version >= _FIRST_TORCH_TO_SHARE_LIBRARIES:
             return
         if not any(name.startswith(("nvidia-cuda-runtime", "nvidia-cuda-nvrtc")) for name in tree):
-            missing = listing(pick.unbundled) or "CUDA's libraries"
-            other = f", or ask for `{pick.name}[{extra}]`" if extra and self._has_extra(pick, extra) else ""
-            yield f"{pick} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}"
+            missing = listing(selection.unbundled) or "CUDA's libraries"
+            other = (
+                f", or ask for `{selection.name}[{extra}]`"
+                if extra and self._has_extra(selection, extra)
+                else ""
+            )
+            yield f"{selection} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}"
 
-    def _has_extra(self, pick: Pick, extras: str) -> bool:
-        lines = self.chooser.context.client.metadata(pick.file).requires_dist if pick.file else ()
-        applicable = partial(self.chooser.family.host.applicable, pick.distribution, lines)
+    def _has_extra(self, selection: Selection, extras: str) -> bool:
+        lines = self.policy.context.client.metadata(selection.file).requires_dist if selection.file else ()
+        applicable = partial(self.policy.family.target_python.applicable, selection.distribution, lines)
         return len(applicable(extras.split(","))) > len(applicable())
 
     def _behind(self, stack: Stack, *, far: bool) -> Iterator[str]:
         """The requested packages that are not at their latest: by over a year, or else by less."""
-        if self.query.until or self.catalog.client.sources.restrictions.cutoff("torch"):
+        if self.query.until or self.catalog.client.settings.restrictions.cutoff("torch"):
             return
-        own = [need for need in self.query.needs if need.by is None]
-        for name in dict.fromkeys("torch" if need.in_family else need.name for need in own if need.required):
-            pick = stack.picks[name]
-            limits = [need for need in own if need.name == name]
+        own = [constraint for constraint in self.query.constraints if constraint.by is None]
+        for name in dict.fromkeys(
+            "torch" if constraint.in_family else constraint.name for constraint in own if constraint.required
+        ):
+            selection = stack.selections[name]
+            limits = [constraint for constraint in own if constraint.name == name]
             kept = name in self.query.preferred and not (name == "torch" and self.imposed)
             led = name == "torch" and any(n.in_family and n.name != name and n.specifier for n in own)
-            if pick.version is None or kept or led or any(need.pinned for need in limits):
+            if selection.version is None or kept or led or any(constraint.pinned for constraint in limits):
                 continue
-            latest, dates = self._latest(name, pick.version, limits)
+            latest, dates = self._latest(name, selection.version, limits)
             if far and _long_behind(*dates):
                 why = self._why_not(name, latest, stack)
-                yield f"{pick} is more than 12 months behind {name} {latest}: {why}"
-            elif not (far or _long_behind(*dates)) and name != "torch" and latest > pick.version:
-                yield f"{pick} is not the latest, {latest}: {self._why_not(name, latest, stack)}"
+                yield f"{selection} is more than 12 months behind {name} {latest}: {why}"
+            elif not (far or _long_behind(*dates)) and name != "torch" and latest > selection.version:
+                yield f"{selection} is not the latest, {latest}: {self._why_not(name, latest, stack)}"
 
     def _latest(
-        self, name: str, chosen: Version, limits: list[Need]
+        self, name: str, chosen: Version, limits: list[Constraint]
     ) -> tuple[Version, tuple[date | None, date | None]]:
         """The latest release that the user's own limits admit; the days of `chosen` and of that."""
-        companion, files = self.chooser.context.companions.find(name), self.chooser.fitter.files
+        companion, files = self.policy.context.companions.find(name), self.policy.companions.files
         versions = files.versions(companion, []) if companion else self.catalog.releases(name)
-        admitted = (v for v in versions if not v.is_prerelease and all(need.admits(v) for need in limits))
+        admitted = (
+            v for v in versions if not v.is_prerelease and all(constraint.admits(v) for constraint in limits)
+        )
         latest = next(admitted, chosen)
         if companion is None:
             return latest, (self.catalog.released(name, chosen), self.catalog.released(name, latest))
         return latest, (files.released(companion, chosen), files.released(companion, latest))
 
     def _why_not(self, name: str, latest: Version, stack: Stack) -> str:
-        companion = self.chooser.context.companions.find(name)
+        companion = self.policy.context.companions.find(name)
         if companion is None:
             return self.torch_reason(stack)
         from gpuenv.resolver.explain.conflicts import Reasons
 
-        chosen = stack.picks[name].version or latest
+        chosen = stack.selections[name].version or latest
         if (name, latest) in self.query.rejected:
             return "the dependencies of the newer ones cannot be met"
-        for need in self.query.needs:
-            if need.name == name and need.by and not need.admits(latest):
-                return f"{need.by} limits it to {need.specifier}"
-        releases = self.chooser.search(self.query).releases(name, [])
+        for constraint in self.query.constraints:
+            if constraint.name == name and constraint.by and not constraint.admits(latest):
+                return f"{constraint.by} limits it to {constraint.specifier}"
+        releases = self.policy.search(self.query).releases(name, [])
         later = [release for release in releases if release.version and release.version > chosen]
         if not later:
             return _SUIT_LESS_WELL
         following = min(later, key=_version)
-        needs = [need for need in self.query.needs if need.in_family]
-        alone = (*needs, Need(name, SpecifierSet(f"=={following.version}")))
-        if possible := self.chooser.choose(replace(self.query, needs=alone)):
-            return next(filter(None, possible.picks[name].compromises.values()), _SUIT_LESS_WELL)
-        return "; ".join(Reasons(self.chooser, self.query).release(following, needs).details[:2])
+        constraints = [constraint for constraint in self.query.constraints if constraint.in_family]
+        alone = (*constraints, Constraint(name, SpecifierSet(f"=={following.version}")))
+        if possible := self.policy.choose(replace(self.query, constraints=alone)):
+            return next(filter(None, possible.selections[name].compromises.values()), _SUIT_LESS_WELL)
+        return "; ".join(Reasons(self.policy, self.query).release(following, constraints).details[:2])
 
     def _held_back(self) -> Iterator[str]:
-        asked = {wish.name for wish in self.solution.demand.ordinary}
-        for name, needs in self.solution.held_back.items():
+        asked = {req.name for req in self.solution.classified.ordinary}
+        for name, constraints in self.solution.held_back.items():
             node = (self.solution.tree or {}).get(name)
             # One that is held back and then proves to be compiled against torch has no version in the tree.
             if node is None or (held := parse_version(node.version)) is None:
                 continue
-            files = files_by_version(self.chooser.context, self.chooser.family.host, name)
+            files = files_by_version(self.policy.context, self.policy.family.target_python, name)
             latest = next((version for version in files if not version.is_prerelease), held)
             days = (upload_date(files[v][0]) if v in files else None for v in (held, latest))
             long_behind = _long_behind(*days)
             if long_behind or name in asked:
                 gap = f", more than 12 months behind {latest}" * long_behind
-                yield f"{name} is held at {node.version}{gap}: {needs[0].by} needs {listing(_telling(needs))}"
+                cause = f"{constraints[0].by} needs {listing(_telling(constraints))}"
+                yield f"{name} is held at {node.version}{gap}: {cause}"
 
     def _passed_over(self) -> Iterator[str]:
         """The newest release of each package whose dependencies could not be met."""
@@ -305,15 +316,17 @@ class Remarks:
             yield f"{name} {version} was passed over, since its dependencies cannot be met: {why}"
 
     def _third_parties(self, stack: Stack) -> Iterator[str]:
-        sources = self.chooser.context.client.sources
+        settings = self.policy.context.client.settings
         for name, index in third_party_indexes().items():
             compiled = [
-                pick.name for pick in self.picks if pick.source == "build" and pick.name in index.packages
+                selection.name
+                for selection in self.selections
+                if selection.source == "build" and selection.name in index.packages
             ]
             lowest = index.min_capability
             if (
                 compiled
-                and name not in sources.third_party_indexes
+                and name not in settings.third_party_indexes
                 and self.target.platform.value in index.platforms
                 and all(lowest is None or device.capability >= lowest for device in self.target.devices)
                 and self._could_use(index.torch, stack)
@@ -321,9 +334,9 @@ class Remarks:
                 yield f"a third party may have {listing(compiled)} prebuilt: try `--third-party-index {name}`"
 
     def _could_use(self, torch_range: str, stack: Stack) -> bool:
-        needs = [need for need in self.query.needs if need.in_family]
-        needs.append(Need("torch", SpecifierSet(torch_range)))
-        best = next(self.chooser.search(self.query).torches(needs), None)
+        constraints = [constraint for constraint in self.query.constraints if constraint.in_family]
+        constraints.append(Constraint("torch", SpecifierSet(torch_range)))
+        best = next(self.policy.search(self.query).torches(constraints), None)
         days = (self.catalog.released("torch", build.version) for build in (best or stack.torch, stack.torch))
         return best is not None and not _long_behind(*days)
 
@@ -336,8 +349,8 @@ def _version(release: Release) -> Version:
     return release.version or Version("0")
 
 
-def _telling(needs: list[Need]) -> list[Need]:
-    return [need for need in needs if need.specifier] or needs
+def _telling(constraints: list[Constraint]) -> list[Constraint]:
+    return [constraint for constraint in constraints if constraint.specifier] or constraints
 
 
 def _numbers(text: str) -> list[int]:

@@ -1,0 +1,28 @@
+"""A wheel of torch, or of a package that follows it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from packaging.version import Version
+
+from gpuenv.model.links import DistFile
+
+FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "functorch")
+
+
+class Build(NamedTuple):
+    """One wheel."""
+
+    name: str
+    version: Version
+    """Without its local part."""
+    label: str
+    """The file's own version."""
+    variant: str | None
+    """None: it fits any torch or, outside `FAMILY`, does not say. Empty: ask `Catalog.variant_of`."""
+    file: DistFile
+    from_user_index: bool
+    """From the user's own indexes or find-links, as opposed to PyTorch's index."""
+    listed: bool
+    """False where its index was not reached, and only the shipped data speaks for it."""

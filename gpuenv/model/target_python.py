@@ -1,0 +1,71 @@
+"""Which wheels and requirements apply to a target's Python, platform and glibc."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from functools import cache
+
+from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from gpuenv.model.dependencies import expand
+from gpuenv.model.links import DistFile
+from gpuenv.model.tags import marker_environment, wheel_tag_ranks
+from gpuenv.model.target import Target
+
+NEWEST_GLIBC = (2, 60)
+
+
+class TargetPython:
+    """Which files and dependencies apply to a target's Python, platform and glibc."""
+
+    def __init__(self, target: Target) -> None:
+        self.version = target.python
+        self.platform = target.platform
+        self.glibc = target.glibc
+        self.glibc_text = ".".join(map(str, self.glibc or ()))
+        self._ranks = wheel_tag_ranks(self.version, self.platform, self.glibc)
+        self.markers = marker_environment(self.version, self.platform)
+        self._known: dict[str, int | None] = {}
+        self._applicable: dict[tuple[str, tuple[str, ...], frozenset[str]], tuple[Requirement, ...]] = {}
+
+    def __str__(self) -> str:
+        return f"Python {self.version} on {self.platform}"
+
+    def rank(self, file: DistFile) -> int | None:
+        """Lower is better; None where the wheel cannot be installed."""
+        tags = "-".join(file.filename.rsplit("-", 3)[1:])
+        if tags not in self._known:
+            self._known[tags] = file.rank(self._ranks)
+        return self._known[tags] if self.has_python(file.requires_python) else None
+
+    def glibc_needed(self, file: DistFile) -> str | None:
+        """The wheel's glibc, if only that keeps it from being installed."""
+        if not self.platform.is_linux or self.rank(file) is not None:
+            return None
+        newest = wheel_tag_ranks(self.version, self.platform, NEWEST_GLIBC)
+        if file.rank(newest) is None or not self.has_python(file.requires_python):
+            return None
+        minors = [int(minor) for minor in re.findall(r"manylinux_2_(\d+)", file.filename)]
+        return f"2.{min(minors, default=17)}"
+
+    def has_python(self, requires_python: str | None) -> bool:
+        return not requires_python or _python_fits(requires_python, self.version.full)
+
+    def applicable(
+        self, name: str, lines: Iterable[str], extras: Iterable[str] = ()
+    ) -> tuple[Requirement, ...]:
+        """Return what the package `name`, whose `Requires-Dist` are `lines`, requires here."""
+        key = name, tuple(lines), frozenset(extras)
+        if key not in self._applicable:
+            self._applicable[key] = expand(*key, self.markers)
+        return self._applicable[key]
+
+
+@cache
+def _python_fits(requires_python: str, python: str) -> bool:
+    try:
+        return SpecifierSet(requires_python).contains(python, prereleases=True)
+    except InvalidSpecifier:
+        return True

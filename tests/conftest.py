@@ -11,6 +11,10 @@ from hypothesis import settings
 
 from gpuenv.cli.main import run
 
+pytest_plugins = [
+    f"tests.support.{name}" for name in ("servers", "indexes", "clients", "environments", "inputs")
+]
+
 # nox sets the last two, and `uv sync` would then empty the environment that runs the tests.
 LEAKING_VARIABLES = ("VIRTUAL_ENV", "CONDA_PREFIX", "PIP_FIND_LINKS", "UV_PYTHON", "UV_PROJECT_ENVIRONMENT")
 

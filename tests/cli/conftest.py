@@ -9,8 +9,6 @@ import termios
 
 import pytest
 
-from tests.support.indexes import indexes  # noqa: F401
-
 
 @pytest.fixture(autouse=True)
 def plain_terminal(monkeypatch):

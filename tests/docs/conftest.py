@@ -2,7 +2,6 @@ import pytest
 
 from gpuenv.doctor import loader
 from gpuenv.hardware.local import driver
-from tests.support.indexes import indexes  # noqa: F401
 from tests.support.nvml import FakeComputer, FakeGpu
 
 

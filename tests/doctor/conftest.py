@@ -4,7 +4,6 @@ import pytest
 
 from tests.doctor.sites import Site
 from tests.support.environments import make_venv
-from tests.support.indexes import indexes  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -18,9 +18,9 @@ from gpuenv.doctor import examine
 from gpuenv.environment.discovery import installed_variant
 from gpuenv.environment.transaction import recover
 from tests.doctor.sites import OLD_ABI_ERROR, extension, write_files
-from tests.install.stopping import stopped_at_each_step
 from tests.support.elf import make_library
 from tests.support.environments import snapshot, torch_files, versions
+from tests.support.stopping import stopped_at_each_step
 from tests.support.wheels import make_wheel, write_wheel
 
 CUDNN = "nvidia/cudnn/lib/libcudnn.so.9"

@@ -54,7 +54,7 @@ def test_an_environment_is_translated(write, read):
 
 
 @pytest.mark.parametrize(
-    ("spec", "wishes", "variant"),
+    ("spec", "reqs", "variant"),
     [
         ("pytorch=1.10", ["torch==1.10.*"], None),
         ("PyTorch = 1.10", ["torch==1.10.*"], None),

@@ -234,7 +234,7 @@ def test_a_missing_folder_of_the_authors_own_is_not_taken_from_the_index(read, p
 
 
 @pytest.mark.parametrize("marker", ['os_name ~= "nt"', '"a" in extras', '"a" == "b"'])
-@pytest.mark.parametrize("wish", ["tool", "tool @ https://example.org/tool.zip"])
+@pytest.mark.parametrize("req", ["tool", "tool @ https://example.org/tool.zip"])
 def test_a_marker_that_cannot_be_evaluated_is_bad_input(read, req, marker):
     with pytest.raises(InputError, match=r"txt:1: .* is not an environment marker"):
         read(f"{req} ; {marker}")

@@ -6,7 +6,7 @@ import pytest
 
 from gpuenv.hardware.local.system import this_platform
 from gpuenv.model.target import Platform
-from tests.install.test_verify import A100, NO_KERNEL, P40, RIGHT, put_torch
+from tests.doctor.test_verify import A100, NO_KERNEL, P40, RIGHT, put_torch
 from tests.support.environments import versions
 from tests.support.nvml import FakeGpu, computer, driver_libraries  # noqa: F401
 

@@ -1,4 +1,4 @@
-"""Builds within an install. The compiler's side is tested in tests/build."""
+"""Builds within an install. The compiler's side is tested in tests/builder."""
 
 import hashlib
 import re

@@ -13,6 +13,8 @@ from gpuenv.settings.tools import run_uv
 from tests.support.servers import redirect, refusing_url, serve, status
 from tests.support.wheels import make_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 DEMO = make_wheel("demo", "1.0")
 LOGIN = "alice:s3cret/#@é"
 

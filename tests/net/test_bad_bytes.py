@@ -10,6 +10,8 @@ from gpuenv.operations import cache
 from tests.support.servers import JSON_PAGE, status, trickle, without_length
 from tests.support.wheels import make_wheel, metadata_text
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 NAME = "demo-1.0-py3-none-any.whl"
 METADATA = metadata_text("demo", "1.0", ["a", "b"]).encode()
 CUT = METADATA[: METADATA.index(b"Requires-Dist: b")]

@@ -10,6 +10,8 @@ import pytest
 from gpuenv.base.errors import NetworkError
 from tests.support.servers import cut_after, hang, sign_in_page, status
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 DATA = b"PK" + random.Random(0).randbytes(500_000)
 HASH = hashlib.sha256(DATA).hexdigest()
 DOWNLOAD = """

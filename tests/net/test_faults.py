@@ -11,6 +11,8 @@ from gpuenv.index.pages import MAX_PAGE_BYTES
 from tests.support.servers import cut_after, hang, redirect, refusing_url, sign_in_page, status, trickle
 from tests.support.wheels import make_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 FAULTS = {
     "500": (status(500), "500 Internal Server Error"),
     "502": (status(502), "502 Bad Gateway"),

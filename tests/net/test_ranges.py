@@ -12,6 +12,8 @@ from gpuenv.net.ranges import MAX_WHOLE_FILE_BYTES
 from tests.support.servers import cut_after, redirect, sign_in_page, status
 from tests.support.wheels import make_wheel, metadata_text, write_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 NAME = "demo-1.0-py3-none-any.whl"
 DECLARED = Metadata(("numpy>=1", "torch==2.7.1"), ">=3.9")
 DATA = b"PK" + random.Random(0).randbytes(600_000)

@@ -5,10 +5,7 @@ import tarfile
 import pytest
 
 from tests.support.elf import make_library
-from tests.support.indexes import indexes
 from tests.support.wheels import make_wheel
-
-__all__ = ["indexes"]
 
 LINUX = "manylinux2014_x86_64"
 CXX_SYMBOL = "_ZN3c105ErrorC2Ev"

@@ -13,7 +13,7 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize(("wish", "gpu", "driver", "python", "expected"), CASES)
+@pytest.mark.parametrize(("req", "gpu", "driver", "python", "expected"), CASES)
 def test_real_releases(req, gpu, driver, python, expected, gpuenv):
     target = ["--gpu", gpu, "--driver", driver, "--python-version", python, "--platform", "linux-x86_64"]
 

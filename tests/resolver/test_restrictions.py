@@ -169,7 +169,7 @@ def test_limits_hold_for_torch_and_for_ordinary_packages(resolve, add, monkeypat
     assert (versions["torch"].partition("+")[0], versions["alpha"]) == ("2.6.0", "1.0")
 
 
-@pytest.mark.parametrize("wish", ["torch==2.7.1", "alpha==2.0"])
+@pytest.mark.parametrize("req", ["torch==2.7.1", "alpha==2.0"])
 def test_the_users_cutoff_holds_for_pins_and_under_a_later_option(resolve, add, monkeypatch, req):
     add("alpha", "2.0", day="2025-06-01")
     monkeypatch.setenv("UV_EXCLUDE_NEWER", "2025-03-01")
@@ -282,7 +282,7 @@ def test_one_hash_requires_those_of_the_dependencies(install, add, source):
     assert installed("env") == {"top": "1.0", "alpha": "1.0"}
 
 
-@pytest.mark.parametrize("wish", ["torch==2.6.0", "alpha==1.0"])
+@pytest.mark.parametrize("req", ["torch==2.6.0", "alpha==1.0"])
 def test_a_hash_that_matches_no_file_is_an_error(gpuenv, resolve, add, req):
     add("alpha", source=True)
     Path("in.txt").write_text(f"{req} --hash=sha256:{'0' * 64}\n")

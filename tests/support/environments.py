@@ -101,3 +101,13 @@ class Shop:
     def install(self, *packages, variant=None, **options):
         with installing(self.plan(*packages, variant=variant), self.env, self.client, **options) as swap:
             return swap.changes
+
+
+@pytest.fixture
+def env(tmp_path):
+    return make_venv(tmp_path / "my env")
+
+
+@pytest.fixture
+def shop(tmp_path, env):
+    return Shop(tmp_path / "wheels", env)

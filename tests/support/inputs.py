@@ -1,10 +1,11 @@
+"""Fixtures for tests that read requirement files and write locks."""
+
 from pathlib import Path
 
 import pytest
 
 from gpuenv.formats.read.inputs import read_inputs
-from tests.support.indexes import indexes, serve_indexes  # noqa: F401
-from tests.support.servers import server  # noqa: F401
+from tests.support.indexes import serve_indexes
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ from gpuenv.install.installer import installing
 from gpuenv.model.plan import Package
 from gpuenv.model.request import Location
 from tests.doctor.sites import Site, extension, write_files
-from tests.install.test_command import A100, install, pytestmark  # noqa: F401
+from tests.operations.test_install import A100, install, pytestmark  # noqa: F401
 from tests.support.environments import output_of, snapshot, torch_files, versions
 from tests.support.wheels import make_wheel, write_wheel
 

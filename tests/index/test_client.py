@@ -11,6 +11,8 @@ from gpuenv.index.client import IncompleteListingError
 from tests.support.servers import redirect, sign_in_page, status
 from tests.support.wheels import make_wheel, write_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 DEMO = make_wheel("demo", "1.0")
 LINK = f'<a href="{DEMO[0]}">'
 

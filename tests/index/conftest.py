@@ -4,11 +4,10 @@ from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.model.target import Platform
 from gpuenv.settings.model import IndexSettings
-from tests.support.indexes import indexes  # noqa: F401
 
 
 @pytest.fixture
-def catalog(indexes):  # noqa: F811
+def catalog(indexes):
     """Makes a catalog of the loopback indexes; keywords change its sources."""
 
     def make(platform=Platform.LINUX_X86_64, **settings):

@@ -11,6 +11,8 @@ from gpuenv.index.uv.stubs import stub_wheel
 from tests.support.servers import status
 from tests.support.wheels import make_wheel, write_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 
 def files_in(folder):
     return sorted(str(path.relative_to(folder)) for path in Path(folder).rglob("*") if path.is_file())

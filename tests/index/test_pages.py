@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 from gpuenv.index.pages import MAX_BASE, NotAnIndexError, name_and_version, parse_page
 from gpuenv.model.links import DistFile
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 PAGE = "https://index.test/whl/cu126/demo/"
 WHEEL = "demo-1.0-py3-none-any.whl"
 HASH = "ab" * 32

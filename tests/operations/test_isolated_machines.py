@@ -12,7 +12,7 @@ import pytest
 from tests.support.indexes import indexes  # noqa: F401
 from tests.support.wheels import make_wheel
 
-pytestmark = pytest.mark.cluster
+pytestmark = [pytest.mark.cluster, pytest.mark.usefixtures("no_user_settings")]
 
 TARGET = ["--gpu", "A100", "--driver", "580.95"]
 GPUENV = [sys.executable, "-m", "gpuenv"]

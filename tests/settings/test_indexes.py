@@ -14,6 +14,8 @@ from gpuenv.settings.installers import pip_config_files
 from gpuenv.settings.model import TORCH_INDEX, IndexSettings
 from gpuenv.settings.tools import run_uv, uv_executable
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 
 def write(path, text):
     path = Path(path)

@@ -17,9 +17,9 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.environment.discovery import find_environment
 from gpuenv.index.client import IndexClient
 from gpuenv.install.wheelhouse import wheelhouse_settings
-from tests.install.stopping import stopped_at_each_step
 from tests.support.environments import make_venv, snapshot, versions
 from tests.support.servers import cut_after, hang, serve, sign_in_page, status
+from tests.support.stopping import stopped_at_each_step
 from tests.support.wheels import make_wheel
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="uses POSIX signals")

@@ -19,6 +19,8 @@ from tests.support.locks import PYTHON, install_with, installed, run
 from tests.support.servers import Answer
 from tests.support.wheels import make_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 SECRET = "Zq7s3cr3tXw9"
 TARGET = ("--gpu", "T4", "--driver", "580.95", "--platform", "linux-x86_64", "--python-version", PYTHON)
 LOCKS = ["lock.txt", "pylock.toml", "env.yml", "Dockerfile", "pyproject.toml"]

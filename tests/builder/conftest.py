@@ -5,25 +5,8 @@ import tempfile
 
 import pytest
 
-from gpuenv.base.reporting import Reporter
 from gpuenv.builder.toolchain import compilers
-from gpuenv.index.client import IndexClient
-from gpuenv.settings.model import IndexSettings
 from tests.support.builds import DEMO, fake_toolkit_files, fake_torch_environment, write_tree
-from tests.support.servers import server  # noqa: F401
-
-
-class Listener(Reporter):
-    def __init__(self):
-        self.warnings = []
-
-    def warn(self, message):
-        self.warnings.append(message)
-
-
-@pytest.fixture
-def client():
-    return IndexClient(IndexSettings(index_url=None, torch_index=None, companion_indexes=False), Listener())
 
 
 @pytest.fixture

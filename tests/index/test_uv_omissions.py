@@ -10,6 +10,8 @@ from gpuenv.settings.tools import run_uv
 from tests.support.servers import serve, sign_in_page, status, without_length
 from tests.support.wheels import make_wheel, write_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 
 @pytest.fixture(autouse=True)
 def releases(server):

@@ -16,7 +16,7 @@ SHA = "ab" * 32
 
 
 @pytest.mark.parametrize(
-    ("text", "wish"),
+    ("text", "req"),
     [
         ("Torch", InstallRequirement("torch")),
         ("torch == 2.1.0+CU118", InstallRequirement("torch", "==2.1.0+cu118")),

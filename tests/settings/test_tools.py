@@ -13,6 +13,8 @@ from gpuenv.settings.tools import pip_environment, run_uv
 from tests.support.servers import status
 from tests.support.wheels import make_wheel, write_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 
 def compiled(client, requirement="demo", *options):
     command = ["pip", "compile", "-", "--no-header", "--python", sys.executable, *options]

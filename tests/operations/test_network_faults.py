@@ -8,6 +8,8 @@ import pytest
 from tests.support.servers import cut_after, serve, sign_in_page, status
 from tests.support.wheels import make_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 
 @pytest.mark.parametrize(
     ("path", "fault"),

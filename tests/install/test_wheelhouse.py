@@ -21,6 +21,8 @@ from gpuenv.settings.tools import uv_executable
 from tests.support.servers import cut_after, status
 from tests.support.wheels import make_wheel, write_wheel
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 HOUSE = Path("wheel house")
 PYTHON = PythonVersion(*sys.version_info[:2])
 # Builds whatever wheel its sdist carries, and only where its own wheel is installed.

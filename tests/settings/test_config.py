@@ -7,6 +7,8 @@ from gpuenv.base.errors import InputError
 from gpuenv.settings.config import Config, load_config
 from gpuenv.settings.indexes import load_index_settings
 
+pytestmark = pytest.mark.usefixtures("no_user_settings")
+
 # Frozen: files like this one are in use, and must always be read.
 VERSION_1 = """\
 version = 1

@@ -1,3 +1,5 @@
+"""Fixtures for tests that talk to a loopback server."""
+
 import os
 import shutil
 
@@ -6,10 +8,11 @@ import pytest
 from gpuenv.base.reporting import Reporter
 from gpuenv.index.client import IndexClient
 from gpuenv.settings.indexes import load_index_settings
-from tests.support.servers import make_certificates, serve, server  # noqa: F401
+from gpuenv.settings.model import IndexSettings
+from tests.support.servers import make_certificates, serve
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def no_user_settings(isolated, monkeypatch, tmp_path_factory):
     """These tests talk to loopback only, so the machine's proxies, certificates and indexes are set aside."""
     for name in list(os.environ):
@@ -36,7 +39,7 @@ class Recorder(Reporter):
 
 
 @pytest.fixture
-def connect(server):  # noqa: F811
+def connect(server):
     """Makes a client, as a new run of gpuenv would, with `server` as its index unless told otherwise."""
 
     def new_client(**options):
@@ -56,3 +59,9 @@ def certificates(tmp_path_factory):
     if not shutil.which("openssl"):
         pytest.skip("needs the openssl program")
     return make_certificates(tmp_path_factory.mktemp("certificates"))
+
+
+@pytest.fixture
+def client():
+    """A client without any index."""
+    return IndexClient(IndexSettings(index_url=None, torch_index=None, companion_indexes=False), Recorder())

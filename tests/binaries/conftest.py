@@ -1,3 +1,0 @@
-from tests.support.servers import server
-
-__all__ = ["server"]

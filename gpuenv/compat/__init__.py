@@ -2,6 +2,7 @@
 
 from gpuenv.compat.drivers import Driver, Support, Toolkit, Toolkits, runtime_support
 from gpuenv.compat.kernels import GpuCode, Runs, judge
+from gpuenv.compat.variants import Variant
 from gpuenv.compat.versions import Arch, Capability, CudaVersion, DriverVersion
 
 __all__ = [
@@ -15,6 +16,7 @@ __all__ = [
     "Support",
     "Toolkit",
     "Toolkits",
+    "Variant",
     "judge",
     "runtime_support",
 ]

@@ -1,0 +1,60 @@
+"""What a wheel is built for: `cu126`, `rocm7.2`, `xpu` or `cpu`."""
+
+from __future__ import annotations
+
+import re
+from functools import cache
+
+from gpuenv.compat.versions import CudaVersion
+
+_NAME = re.compile(r"cu(?P<major>\d{1,2})(?P<minor>\d)|rocm(?P<rocm>\d+(?:\.\d+)*)|cpu|xpu", re.ASCII)
+
+
+class Variant(str):
+    """An accelerator and the version of its toolkit. Like a `StrEnum` member, it is also its own name."""
+
+    accelerator: str
+    """`cuda`, `rocm`, `xpu` or `cpu`; empty for `ANY` and `UNREAD`."""
+    version: tuple[int, ...]
+    cuda: CudaVersion | None
+    """`version`, for a CUDA variant."""
+
+    def __new__(cls, name: str) -> Variant:
+        """Parse a name; raise `ValueError` if it is not a variant's."""
+        match = _NAME.fullmatch(name)
+        if not match and name not in ("any", "unread"):
+            raise ValueError(f"not a variant: {name!r}")
+        self = super().__new__(cls, name)
+        self.accelerator, self.version, self.cuda = name if match else "", (), None
+        if match and match["major"]:
+            self.cuda = CudaVersion(int(match["major"]), int(match["minor"]))
+            self.accelerator, self.version = "cuda", self.cuda
+        elif match and match["rocm"]:
+            self.accelerator, self.version = "rocm", tuple(map(int, match["rocm"].split(".")))
+        return self
+
+    @staticmethod
+    @cache
+    def named(text: str | None) -> Variant | None:
+        """Return the variant with exactly this name, or None for any other text."""
+        return Variant(text) if text and _NAME.fullmatch(text) else None
+
+    @staticmethod
+    def in_label(label: str) -> Variant | None:
+        """Return `cu118` for `2.0.1+cu118` and `cpu` for `2.0.1+cpu.cxx11.abi`, but None for `2.5+nv24`."""
+        local = label.partition("+")[2].lower()
+        match = _NAME.match(local)
+        if match and local[match.end() : match.end() + 1] in ("", ".", "_", "-"):
+            return Variant.named(match[0])
+        return None
+
+    @staticmethod
+    def of_cuda(cuda: CudaVersion) -> Variant:
+        return Variant(f"cu{cuda.major}{cuda.minor}")
+
+
+CPU = Variant("cpu")
+ANY = Variant("any")
+"""Of a wheel that holds no GPU code, and so goes with every variant."""
+UNREAD = Variant("unread")
+"""Of a wheel whose name does not tell, until the file is read."""

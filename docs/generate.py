@@ -55,7 +55,12 @@ def reference():
 
 
 def commands_page():
-    return (DOCS / "commands.md").read_text(encoding="utf-8").partition(MARK)[0] + MARK + "\n" + reference()
+    return (
+        (DOCS / "reference/commands.md").read_text(encoding="utf-8").partition(MARK)[0]
+        + MARK
+        + "\n"
+        + reference()
+    )
 
 
 def picture():
@@ -83,6 +88,6 @@ def picture():
 
 
 if __name__ == "__main__":
-    (DOCS / "commands.md").write_text(commands_page(), encoding="utf-8")
+    (DOCS / "reference/commands.md").write_text(commands_page(), encoding="utf-8")
     if "picture" in sys.argv:
         (DOCS / "run.svg").write_text(picture(), encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Choose, lock and install a PyTorch stack that runs on your GPUs. docs/api.md describes what is exported."""
+"""Choose, lock and install a PyTorch stack that runs on your GPUs. See docs/reference/api.md."""
 
 from gpuenv._version import __version__
 

@@ -41,7 +41,9 @@ def test_a_number_is_not_taken_for_a_version(number):
 
 def test_the_documented_example_is_well_typed_and_a_mistake_is_not():
     root = Path(__file__).parents[1]
-    [example] = re.findall(r"```python\n(.*?)```", (root / "docs/api.md").read_text("utf-8"), re.DOTALL)
+    [example] = re.findall(
+        r"```python\n(.*?)```", (root / "docs/reference/api.md").read_text("utf-8"), re.DOTALL
+    )
     script = Path("example.py").absolute()
     script.write_text(f"{example}\ngpuenv.resolve(driver=535)")
     command = [sys.executable, "-m", "mypy", script]

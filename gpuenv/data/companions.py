@@ -180,7 +180,7 @@ class _Table:
     def error(self, problem: str) -> InputError:
         return InputError(
             f"in gpuenv's settings, [companions.{self.title}] {problem}",
-            hints=["docs/companions.md describes each key"],
+            hints=["docs/reference/companions.md describes each key"],
         )
 
     def take(self, key: str, kind: type[T], check: Callable[[Any], object] | None = None) -> T | None:

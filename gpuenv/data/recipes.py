@@ -47,7 +47,7 @@ _KIND_NAMES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """docs/building.md describes each field."""
+    """docs/reference/companions.md describes each field."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
@@ -100,7 +100,9 @@ def _settings(table: Any, cuda: CudaVersion | None, torch: str, origin: str) -> 
     """A table's settings, with those of each `when` that holds added."""
 
     def refuse(reason: str) -> InputError:
-        return InputError(f"{origin}: {reason}", hints=["docs/building.md lists the settings of a recipe"])
+        return InputError(
+            f"{origin}: {reason}", hints=["docs/reference/companions.md lists the settings of a recipe"]
+        )
 
     sections = table.get("when", []) if isinstance(table, Mapping) else None
     if not isinstance(sections, list) or not all(isinstance(section, Mapping) for section in sections):

@@ -1,4 +1,4 @@
-"""The torch-family tables of `index_cache/`, as values. docs/data.md describes their columns."""
+"""The torch-family tables of `index_cache/`, as values. docs/internals/data.md describes their columns."""
 
 from __future__ import annotations
 

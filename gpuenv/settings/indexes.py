@@ -52,7 +52,7 @@ def load_index_settings(
     third_party_indexes: Sequence[str] = (),
     offline: bool = False,
 ) -> IndexSettings:
-    """The arguments are the command line's options; docs/configuration.md gives the order of the rest."""
+    """Merge the command line's options with other settings, as docs/reference/configuration.md says."""
     given = {
         "index-url": index_url and _existing(index_url, "--index-url"),
         "extra-index-url": [_existing(url, "--extra-index-url") for url in extra_index_urls],

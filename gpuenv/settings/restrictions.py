@@ -1,4 +1,4 @@
-"""Reads the restrictions in pip's and uv's settings. docs/configuration.md lists them."""
+"""Reads the restrictions in pip's and uv's settings. docs/reference/configuration.md lists them."""
 
 from __future__ import annotations
 

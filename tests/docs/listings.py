@@ -64,10 +64,10 @@ def spreadsheet(gpuenv, text):
 
 
 CHECKS = {
-    ("api.md", "python"): api_example,
-    ("building.md", "toml"): recipe,
-    ("companions.md", "toml"): companion,
-    ("configuration.md", "toml"): config,
-    ("machines.md", "toml"): machine_file,
-    ("machines.md", "csv"): spreadsheet,
+    ("reference/api.md", "python"): api_example,
+    ("concepts/builds.md", "toml"): recipe,
+    ("concepts/companions.md", "toml"): companion,
+    ("reference/configuration.md", "toml"): config,
+    ("concepts/machines.md", "toml"): machine_file,
+    ("concepts/machines.md", "csv"): spreadsheet,
 }

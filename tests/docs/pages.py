@@ -6,7 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+DOCS = ROOT / "docs"
+PAGES = {
+    "README.md": ROOT / "README.md",
+    **{page.relative_to(DOCS).as_posix(): page for page in sorted(DOCS.rglob("*.md"))},
+}
 _BLOCK_OR_ROW = re.compile(
     r"^ *(?P<fence>```+|~~~+)(?P<info>[^\n]*)\n(?P<text>.*?)^ *(?P=fence)$"
     r"|^\| [^|\n]+ \| (?P<tick>``?)(?P<row>(?:gpuenv|eval) (?:(?!(?P=tick))[^\n])+)(?P=tick) \|$",

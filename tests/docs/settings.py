@@ -72,9 +72,9 @@ def doctor(computer):
 
 SETTINGS = {
     "README.md": readme,
-    "binaries.md": binaries,
-    "doctor.md": doctor,
-    "install.md": install,
-    "labs.md": labs,
-    "locks.md": locks,
+    "concepts/gpu-code.md": binaries,
+    "guides/repairing.md": doctor,
+    "concepts/installing.md": install,
+    "guides/labs.md": labs,
+    "concepts/locks.md": locks,
 }

@@ -22,4 +22,4 @@ def test_links_lead_somewhere(page):
 def test_the_reference_is_current():
     expected = runpy.run_path(str(ROOT / "docs/generate.py"))["commands_page"]()
 
-    assert text_of("commands.md") == expected, "run `python docs/generate.py`"
+    assert text_of("reference/commands.md") == expected, "run `python docs/generate.py`"

@@ -41,10 +41,10 @@ NOT_RUN = {
 # The commands that match exit with 1, and all others with 0.
 FINDS_A_PROBLEM = {
     "README.md": "gpuenv explain",
-    "binaries.md": "gpuenv inspect",
-    "choosing.md": "gpuenv resolve",
-    "doctor.md": "gpuenv explain|gpuenv doctor(?! --python)",
-    "locks.md": "gpuenv check",
+    "concepts/gpu-code.md": "gpuenv inspect",
+    "concepts/choosing.md": "gpuenv resolve",
+    "guides/repairing.md": "gpuenv explain|gpuenv doctor(?! --python)",
+    "concepts/locks.md": "gpuenv check",
 }
 # Output that a page quotes in its prose.
 QUOTED = {

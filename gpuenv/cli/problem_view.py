@@ -7,12 +7,12 @@ from typing import Any
 from gpuenv.base.masking import mask
 from gpuenv.base.text import printable
 from gpuenv.cli.output import OutputOptions, print_json, say, styled, width_of, wrap
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic
 
 _WIDEST = 110
 
 
-def print_problems(problems: Sequence[Problem], *, error: bool = False) -> None:
+def print_problems(problems: Sequence[Diagnostic], *, error: bool = False) -> None:
     """Each problem as a paragraph. The fix is never wrapped, so that it can be pasted."""
     stream = sys.stderr if error else sys.stdout
     width = min(width_of(stream), _WIDEST)
@@ -25,7 +25,7 @@ def print_problems(problems: Sequence[Problem], *, error: bool = False) -> None:
 
 
 def show_problems(
-    problems: Sequence[Problem],
+    problems: Sequence[Diagnostic],
     warnings: Sequence[str],
     output: OutputOptions,
     *,

@@ -6,19 +6,18 @@ from collections.abc import Sequence
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import command_line
-from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.stack import is_catalogued, is_out_of_reach, name_to_request, source_of, stack_members
 from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.locations import location_text
-from gpuenv.model.plan import Problem
 
 _NEW_VENV = ".venv-gpuenv"
 # `install` keeps what its name and version say is right, so these need `doctor --fix`.
 _ONLY_THE_FILES_SHOW = ("damaged-file", "interrupted-install")
 
 
-def why_left_alone(finding: Finding, inventory: Inventory) -> str | None:
+def why_left_alone(finding: Diagnostic, inventory: Inventory) -> str | None:
     """Why gpuenv will not make this change in the environment itself."""
     if finding.remedy.manual:
         return None
@@ -35,7 +34,7 @@ def why_left_alone(finding: Finding, inventory: Inventory) -> str | None:
     return None
 
 
-def needs_its_source(finding: Finding, inventory: Inventory) -> bool:
+def needs_its_source(finding: Diagnostic, inventory: Inventory) -> bool:
     package = inventory.packages.get(finding.package or "")
     return package is not None and finding.remedy.moves_stack and is_out_of_reach(package)
 
@@ -55,11 +54,11 @@ def _may_be_shared(inventory: Inventory) -> bool:
     return False
 
 
-def _is_beyond_install(finding: Finding) -> bool:
+def _is_beyond_install(finding: Diagnostic) -> bool:
     return finding.from_run or finding.code in _ONLY_THE_FILES_SHOW
 
 
-def _is_unknown(finding: Finding, inventory: Inventory) -> bool:
+def _is_unknown(finding: Diagnostic, inventory: Inventory) -> bool:
     """Whether gpuenv has neither data on the builds of the package at fault nor its source."""
     package = inventory.packages.get(finding.package or "")
     if package is None or _is_beyond_install(finding) or package.name not in finding.remedy.reinstall:
@@ -67,7 +66,7 @@ def _is_unknown(finding: Finding, inventory: Inventory) -> bool:
     return not (is_catalogued(package.name) or is_gpu_runtime(package.name) or source_of(package))
 
 
-def _install_reaches(finding: Finding, inventory: Inventory, members: Sequence[str]) -> bool:
+def _install_reaches(finding: Diagnostic, inventory: Inventory, members: Sequence[str]) -> bool:
     """Whether a plain `gpuenv install` of the stack makes the change."""
     packages = [inventory.packages[name] for name in members if name in inventory.packages]
     return (
@@ -86,13 +85,13 @@ def _without(options: Sequence[str], *flags: str) -> list[str]:
     return [word for before, word in pairs if word not in flags and before not in flags]
 
 
-def problem_of(finding: Finding, inventory: Inventory, options: Sequence[str]) -> Problem:
-    code, package, message, remedy, from_run, gpus, outside = finding
+def with_fix(finding: Diagnostic, inventory: Inventory, options: Sequence[str]) -> Diagnostic:
+    """Return the problem with the command that carries out its remedy."""
+    package, message, remedy = finding.package, finding.message, finding.remedy
     if remedy.manual:
-        return Problem(code, package, message, remedy.manual, gpus, outside)
+        return finding._replace(fix=remedy.manual)
     if remedy.mend:
-        fix = command_line(["gpuenv", "doctor", "--fix", *options])
-        return Problem(code, package, message, fix, gpus, outside)
+        return finding._replace(fix=command_line(["gpuenv", "doctor", "--fix", *options]))
     members = stack_members(inventory, [finding])
     where = [*options, *["--system"] * _may_be_shared(inventory)]
     if needs_its_source(finding, inventory):
@@ -114,10 +113,12 @@ def problem_of(finding: Finding, inventory: Inventory, options: Sequence[str]) -
     elif _install_reaches(finding, inventory, members):
         command = ["install", *members, *where]
     else:
-        command = ["doctor", *["--run"] * from_run, "--fix", *options]
+        command = (
+            ["doctor", "--run", "--fix", *options] if finding.from_run else ["doctor", "--fix", *options]
+        )
         if _is_unknown(finding, inventory):
             message += (
                 f". gpuenv knows no builds of {package}, so the fix can only try its newest release; "
                 "to compile it for this stack, give `gpuenv install` its folder or git URL"
             )
-    return Problem(code, package, message, command_line(["gpuenv", *command]), gpus, outside)
+    return finding._replace(message=message, fix=command_line(["gpuenv", *command]))

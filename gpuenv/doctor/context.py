@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from gpuenv.compat import Driver
-from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.torch_import import TorchImport, import_torch
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform, Target
 
-Results = Iterator[Finding | str]
+Results = Iterator[Diagnostic | str]
 
 
 @dataclass

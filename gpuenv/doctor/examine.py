@@ -9,12 +9,11 @@ from typing import TYPE_CHECKING
 from gpuenv.base.errors import BrokenDriverError
 from gpuenv.base.text import listing
 from gpuenv.doctor.checks import extensions, gpu_code, system, torch_libraries, versions
-from gpuenv.doctor.commands import problem_of
+from gpuenv.doctor.commands import with_fix
 from gpuenv.doctor.context import CheckContext
-from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.discovery import Environment
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 from gpuenv.model.target import Machine, Platform, Target
 
 if TYPE_CHECKING:
@@ -45,9 +44,9 @@ _CHECKS = (
 
 @dataclass(frozen=True)
 class Report:
-    problems: list[Problem]
+    problems: list[Diagnostic]
     warnings: list[str]
-    findings: list[Finding]
+    findings: list[Diagnostic]
     """The problems again, each with the change that removes it."""
     context: CheckContext
     options: list[str]
@@ -63,14 +62,16 @@ class Report:
         return f"{read}. {self.verification.summary}" if self.verification else f"{read}; nothing was run"
 
 
-def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, Finding]:
+def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, Diagnostic]:
     """This machine as if it had no GPU, and its broken driver as a finding."""
     from gpuenv.hardware.local.system import this_glibc
 
     machine = Machine("this machine", env.platform or Platform.LINUX_X86_64, glibc=this_glibc(), local=True)
     message = "; ".join([error.message, *error.details])
     remedy = Remedy(manual=next(iter(error.hints), "nvidia-smi"))
-    return Target((machine,), env.python), Finding("driver-broken", None, message, remedy, outside=True)
+    return Target((machine,), env.python), Diagnostic(
+        "driver-broken", None, message, remedy=remedy, outside=True
+    )
 
 
 def _narrowed(env: Environment, target: Target) -> Target:
@@ -84,7 +85,7 @@ def _narrowed(env: Environment, target: Target) -> Target:
     return replace(target, notes=(*target.notes, note))
 
 
-def _run(context: CheckContext, known: Sequence[Finding]) -> tuple[Verification, list[Finding]]:
+def _run(context: CheckContext, known: Sequence[Diagnostic]) -> tuple[Verification, list[Diagnostic]]:
     """Import and launch. A failure that the files already explained is not told twice."""
     from gpuenv.doctor.verify import gpus_here, verify
 
@@ -93,13 +94,12 @@ def _run(context: CheckContext, known: Sequence[Finding]) -> tuple[Verification,
     verification = verify(inventory.env, names, gpus_here(context.target, inventory.variant))
     explained = {finding.package for finding in known}
     findings = []
-    for code, package, message, fix, gpus, outside in verification.problems:
+    for problem in verification.problems:
+        package, fix = problem.package, problem.fix
         if package not in explained and "torch" not in explained:
             is_manual = not fix.startswith("gpuenv ")
             remedy = Remedy(manual=fix) if is_manual else Remedy(reinstall=(package or "torch",))
-            findings.append(
-                Finding(code, package, message, remedy, from_run=True, gpus=gpus, outside=outside)
-            )
+            findings.append(problem._replace(remedy=remedy, from_run=True))
     return verification, findings
 
 
@@ -109,7 +109,7 @@ def examine(
     *,
     strict: bool = False,
     run: bool = False,
-    known: Sequence[Finding] = (),
+    known: Sequence[Diagnostic] = (),
     options: Sequence[str] | None = None,
 ) -> Report:
     """Nothing in `env` is imported unless `run` is set.
@@ -119,7 +119,7 @@ def examine(
     """
     context = CheckContext(Inventory(env), _narrowed(env, target), strict)
     results = list(dict.fromkeys([*known, *(result for check in _CHECKS for result in check(context))]))
-    findings = [result for result in results if isinstance(result, Finding)]
+    findings = [result for result in results if isinstance(result, Diagnostic)]
     warnings = [*context.target.notes, *(result for result in results if isinstance(result, str))]
     verification = None
     if run:
@@ -131,5 +131,5 @@ def examine(
             f._replace(remedy=Remedy(other_python=True)) if f.remedy.moves_stack else f for f in findings
         ]
     words = ["--python", str(env.executable)] if options is None else list(options)
-    problems = [problem_of(finding, context.inventory, words) for finding in findings]
+    problems = [with_fix(finding, context.inventory, words) for finding in findings]
     return Report(problems, warnings, findings, context, words, verification)

@@ -8,11 +8,11 @@ from collections.abc import Iterable
 
 from gpuenv.base.urls import local_path
 from gpuenv.data.companions import load_companions
-from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.builds import FAMILY
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Location
 
 _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
@@ -52,7 +52,7 @@ def is_out_of_reach(package: Installed) -> bool:
     return not source_of(package) and (bool(package.direct_url) or package.info.suffix != ".dist-info")
 
 
-def stack_members(inventory: Inventory, findings: Iterable[Finding]) -> list[str]:
+def stack_members(inventory: Inventory, findings: Iterable[Diagnostic]) -> list[str]:
     """torch, the compiled packages around it, and the packages at fault."""
     at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
     tied = {*FAMILY, *(package.name for package in inventory.extensions)}

@@ -19,7 +19,7 @@ from gpuenv.compat import Capability, CudaVersion
 from gpuenv.doctor.symbols import TORCH_LIBRARY
 from gpuenv.environment.discovery import SCRIPTS, Environment, script_results
 from gpuenv.environment.distributions import Installed
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Gpu, Target
 
 VERIFY_SECONDS = 600
@@ -58,7 +58,7 @@ class Verification:
     """The names of the packages."""
     launched: list[Gpu] = field(default_factory=list)
     """Each GPU on which kernels ran and gave the right result."""
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[Diagnostic] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     why_no_launch: str = "no GPU is present"
 
@@ -170,11 +170,11 @@ def _how_it_ended(code: int) -> str:
     return f"exited with code {code}"
 
 
-def _problem(package: str, doing: str, error: str, otherwise: str, fix: str) -> Problem:
+def _problem(package: str, doing: str, error: str, otherwise: str, fix: str) -> Diagnostic:
     code = next((code for text, code in _CODES.items() if text in error), otherwise)
     message = f"{doing} failed: {' '.join(error.split())[:500]}"
     outside = code in ("missing-library", otherwise) and _is_lack_of_the_system(error)
-    return Problem(code, package, message, fix, outside=outside)
+    return Diagnostic(code, package, message, fix, outside=outside)
 
 
 def _is_lack_of_the_system(error: str) -> bool:
@@ -200,7 +200,7 @@ def _judge_import(
     elif file and installed and not installed.editable and (folder := _shadowing_folder(file, installed)):
         message = f"`import {step['subject']}` finds {file}, not the {name} that is installed"
         fix = f"take {folder} out of PYTHONPATH"
-        result.problems.append(Problem("shadowed-package", name, message, fix, outside=True))
+        result.problems.append(Diagnostic("shadowed-package", name, message, fix, outside=True))
     else:
         result.imported.append(name)
 
@@ -235,7 +235,7 @@ def _judge_driver(
         result.why_no_launch = "torch finds no GPU here"
 
 
-def _start_problem(error: str, doctor: str) -> Problem:
+def _start_problem(error: str, doctor: str) -> Diagnostic:
     """No kernel has run yet, so another torch helps only if this one is too new for the driver."""
     from gpuenv.doctor.logs.explain import explain
 

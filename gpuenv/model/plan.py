@@ -89,19 +89,3 @@ class Plan:
             "warnings": list(self.warnings),
             "notes": list(self.notes),
         }
-
-
-class Problem(NamedTuple):
-    """Something that `doctor`, `explain` or `check` found."""
-
-    code: str
-    package: str | None
-    message: str
-    fix: str
-    gpus: tuple[Gpu, ...] = ()
-    """Those that the package's code was found not to run on."""
-    outside: bool = False
-    """Whether the packages are sound, and the cause is in the system or the shell around them."""
-
-    def to_json(self) -> dict[str, Any]:
-        return {"code": self.code, "package": self.package, "message": self.message, "fix": self.fix}

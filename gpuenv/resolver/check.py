@@ -14,9 +14,10 @@ from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
 from gpuenv.model.binaries import Verdict
 from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.links import DistFile
-from gpuenv.model.plan import GpuVerdict, Package, Problem
+from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Location
 from gpuenv.model.target import Device, Machine, Target
 from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
@@ -47,7 +48,7 @@ _LOCK_AGAIN = "give this file to `gpuenv lock --relax -r`, with the same target 
 
 
 class Findings(NamedTuple):
-    problems: list[Problem]
+    problems: list[Diagnostic]
     warnings: list[str]
     gpus: tuple[GpuVerdict, ...]
 
@@ -77,7 +78,7 @@ class _Check:
         self.target = policy.target
         self.packages = {package.name: package for package in packages if package.source != "bundled"}
         self.versions = {name: package.version for name, package in self.packages.items()}
-        self.problems: list[Problem] = []
+        self.problems: list[Diagnostic] = []
         self.warnings: list[str] = []
         self.runs: list[dict[Device, Runs]] = []
         self.builds: dict[str, Build] = {}
@@ -173,7 +174,7 @@ class _Check:
             fix = "install this file with `gpuenv install -r`, which mends it; pip does not"
         elif issue.needs and not self.context.stack_name(issue.needs.name):
             culprit, fix = issue.needs.name, f"pin `{issue.needs}`"
-        self.problems.append(Problem(issue.code, culprit, describe_issue(issue, torch, devices), fix))
+        self.problems.append(Diagnostic(issue.code, culprit, describe_issue(issue, torch, devices), fix))
 
     def _follower(self, package: Package, torch: Build | None) -> None:
         build = self._build(package)
@@ -188,10 +189,10 @@ class _Check:
         wanted = self.family.catalog.torch_specifier(build)
         if wanted.contains(torch.version, prereleases=True):
             message = f"{describe(build)} and {describe(torch)} are different variants"
-            self.problems.append(Problem("variant-mismatch", build.name, message, fix))
+            self.problems.append(Diagnostic("variant-mismatch", build.name, message, fix))
         else:
             message = f"{describe(build)} goes with torch{wanted}, not with {torch.version}"
-            self.problems.append(Problem("torch-mismatch", build.name, message, fix))
+            self.problems.append(Diagnostic("torch-mismatch", build.name, message, fix))
 
     def _companion(self, package: Package, torch: Build | None) -> None:
         companion, companions = self.context.companions.find(package.name), self.policy.companions
@@ -316,7 +317,9 @@ class _Check:
         return Rejection("source", f"{label} has no wheel for {target_python.platform} on the indexes in use")
 
     def _reject(self, package: Package, rejection: Rejection) -> None:
-        self.problems.append(Problem(_CODES[rejection.aspect], package.name, rejection.reason, _LOCK_AGAIN))
+        self.problems.append(
+            Diagnostic(_CODES[rejection.aspect], package.name, rejection.reason, _LOCK_AGAIN)
+        )
         self.runs.append(dict.fromkeys(self.target.devices, Runs.NO))
 
     def _unknown(self, package: Package, reason: str) -> None:
@@ -331,7 +334,7 @@ class _Check:
             if verdict.runs is Runs.NO:
                 kind = code or ("driver-too-old" if verdict.driver_at_fault else "no-kernel")
                 message = f"{label} does not run on {device.gpu} in {describe_group(self._owners(device))}"
-                self.problems.append(Problem(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN))
+                self.problems.append(Diagnostic(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN))
             elif warning := verdict_warning(label, device, verdict):
                 self.warnings.append(warning)
 

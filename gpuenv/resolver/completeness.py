@@ -11,7 +11,8 @@ from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.index.client import IndexClient
 from gpuenv.model.dependencies import Unmet, reachable, unmet
-from gpuenv.model.plan import Package, Problem
+from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.plan import Package
 from gpuenv.model.target_python import TargetPython
 
 _LOCK_AGAIN = "run the command in the lock's header again"
@@ -37,7 +38,7 @@ def lock_problems(
     target_python: TargetPython,
     client: IndexClient,
     read: Callable[[Package], Sequence[str]],
-) -> tuple[list[Problem], list[str]]:
+) -> tuple[list[Diagnostic], list[str]]:
     """Return a lock's unmet requirements, and the packages whose `Requires-Dist` could not be `read`.
 
     A lock that passes is remembered, since its files cannot change.
@@ -61,7 +62,7 @@ def lock_problems(
         lambda name, extras: target_python.applicable(name, lines.get(name, ()), extras),
     )
     problems = [
-        Problem(
+        Diagnostic(
             "conflict" if each.found else "incomplete",
             each.package,
             _describe(each, versions, "the lock"),

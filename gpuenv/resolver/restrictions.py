@@ -10,8 +10,9 @@ from gpuenv.base.urls import file_name
 from gpuenv.data.companions import admits
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import FAMILY
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
-from gpuenv.model.plan import Package, Problem
+from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.model.target import Target
@@ -45,7 +46,7 @@ def _applying(reqs: Sequence[InstallRequirement], target_python: TargetPython) -
 
 def forbidden(
     packages: Sequence[Package], target: Target, client: IndexClient, request: Request | None
-) -> list[Problem]:
+) -> list[Diagnostic]:
     """Return what `check` reports: the wrong hashes, and whatever the restrictions forbid."""
     judge = Judge(Context(client), target, request)
     faults: dict[str | None, str] = {}
@@ -60,7 +61,7 @@ def forbidden(
             faults[req.name] = f"no file of {req} has the hash that {req.origin} gives for it"
     for package, fault in judge.faults(packages):
         faults.setdefault(package.name, fault)
-    return [Problem("forbidden", name, message, _WAY_OUT) for name, message in faults.items()]
+    return [Diagnostic("forbidden", name, message, _WAY_OUT) for name, message in faults.items()]
 
 
 def allowed(

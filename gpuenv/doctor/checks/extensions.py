@@ -12,7 +12,6 @@ from typing import NamedTuple
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.data.roles import Necessity, listed_role
 from gpuenv.doctor.context import CheckContext, Results
-from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory, alternatives, links_torch
 from gpuenv.doctor.loader import Missing
 from gpuenv.doctor.stack import is_catalogued
@@ -25,6 +24,7 @@ from gpuenv.doctor.symbols import (
 )
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.binaries import Library, NotABinaryError
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 
 # cuDNN, NCCL, cuTENSOR and TensorRT are left out: CuPy and its kin have optional modules for those.
 _CORE_CUDA = re.compile(r"lib(?:cudart|cublas|nvrtc|cufft|curand|cusparse\.|cusolver)")
@@ -192,7 +192,7 @@ def _check_package(context: CheckContext, package: Installed) -> Results:
             if need is Necessity.REQUIRED and _depends_on(inventory, package, tied):
                 remedy = Remedy(reinstall=(package.name,)) if fault.certain else _ADD_TO_LIBRARY_PATH
                 cause = f"{title} cannot load: {fault.cause}"
-                yield Finding(code, package.name, cause, remedy, outside=not fault.certain)
+                yield Diagnostic(code, package.name, cause, remedy=remedy, outside=not fault.certain)
             elif context.target.gpus:
                 yield f"{title} cannot load a part of its code: {fault.cause}"
 
@@ -219,7 +219,7 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
         library = next((each for each in foreign if each and links_torch(each)), None)
         if library and _need_of(library) is Necessity.REQUIRED:
             cause = f"{title} was compiled for another Python than {inventory.env.python}: {library.filename}"
-            yield Finding("python-version", package.name, cause, remedy)
+            yield Diagnostic("python-version", package.name, cause, remedy=remedy)
     for path in paths:
         error = inventory.unreadable.get(path)
         if error is None or not os.path.isfile(path):
@@ -229,7 +229,7 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
         if not has_changed and isinstance(error, NotABinaryError):
             continue
         if has_changed and (package.name == "torch" or inventory.requirement(package, "torch")):
-            yield Finding("damaged-file", package.name, f"{title}: {cause}", remedy)
+            yield Diagnostic("damaged-file", package.name, f"{title}: {cause}", remedy=remedy)
         else:
             yield f"{title} was not fully checked: {cause}"
         return

@@ -11,28 +11,30 @@ from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.context import CheckContext, Results
-from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
 from gpuenv.model.binaries import Library
 from gpuenv.model.dependencies import allows
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 from gpuenv.model.target import Device, Machine
 
 _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
 
-def _cannot_run(context: CheckContext, code: str, name: str, cause: str) -> Finding:
+def _cannot_run(context: CheckContext, code: str, name: str, cause: str) -> Diagnostic:
     """For torch, with the nearest build that can."""
     inventory, version = context.inventory, context.inventory.torch_version
     if name != "torch" or inventory.vendor:
-        return Finding(code, name, cause, _remedy(name))
+        return Diagnostic(code, name, cause, remedy=_remedy(name))
     needs = [(device.capability, device.driver) for device in context.target.devices]
     build = nearest_build(version, needs, context.platform, inventory.env.python)
     if build is None:
         last = newest_for(inventory.env.python, context.platform)
         later = nearest_build(version, needs, context.platform, None)
         if last and later and later.version > last:
-            return Finding(code, name, f"{cause}. {advice_on(later, version)}", Remedy(other_python=True))
-    return Finding(code, name, f"{cause}. {advice_on(build, version)}")
+            return Diagnostic(
+                code, name, f"{cause}. {advice_on(later, version)}", remedy=Remedy(other_python=True)
+            )
+    return Diagnostic(code, name, f"{cause}. {advice_on(build, version)}")
 
 
 def check_variant(context: CheckContext) -> Results:
@@ -70,12 +72,12 @@ def check_other_makes(context: CheckContext) -> Results:
     if gpus := listing(dict.fromkeys(served)):
         cause = f"{inventory.torch_name} {_WORDING[Runs.UNKNOWN]} {gpus}: gpuenv reads only NVIDIA's GPU code"
         launch = Remedy(manual=command_line(["gpuenv", "doctor", "--run", "--python", inventory.env.prefix]))
-        yield Finding("no-kernel", "torch", cause, launch) if context.strict else cause
+        yield Diagnostic("no-kernel", "torch", cause, remedy=launch) if context.strict else cause
 
 
 def _too_old(
     context: CheckContext, name: str, cuda: CudaVersion, *, whole_major: bool = False
-) -> Finding | None:
+) -> Diagnostic | None:
     behind = [
         (device.gpu, device.driver)
         for device in context.target.devices
@@ -120,7 +122,7 @@ def _judge(
         if runs is Runs.NO:
             yield _cannot_run(context, code, name, cause)._replace(gpus=gpus)
         elif context.strict:
-            yield Finding(code, name, cause, _remedy(name))
+            yield Diagnostic(code, name, cause, remedy=_remedy(name))
         else:
             yield cause
 
@@ -161,7 +163,7 @@ def _judge_by_table(context: CheckContext, cuda: CudaVersion) -> Results:
             gpus=tuple(lacking)
         )
     elif context.strict:
-        yield Finding("no-kernel", "torch", unread, Remedy(reinstall=("torch",)))
+        yield Diagnostic("no-kernel", "torch", unread, remedy=Remedy(reinstall=("torch",)))
     else:
         yield f"{unread}, so its kernels were not judged"
 

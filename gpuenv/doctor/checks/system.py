@@ -10,7 +10,6 @@ from gpuenv.base.text import command_line, listing
 from gpuenv.compat import CudaVersion
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.context import CheckContext, Results
-from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import alternatives
 from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
 from gpuenv.doctor.torch_import import start_python
@@ -19,6 +18,7 @@ from gpuenv.environment.distributions import Installed
 from gpuenv.environment.transaction import is_interrupted
 from gpuenv.install.mending import FIXED_STACK_FROM, can_mend
 from gpuenv.model.binaries import Library
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 
 NVCC_SECONDS = 20
 _LIBSTDCXX = "libstdc++.so.6"
@@ -28,7 +28,7 @@ _LEGACY_TAGS = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
 def check_interrupted(context: CheckContext) -> Results:
     if is_interrupted(context.inventory.env):
         cause = "an install was killed while it was moving files, so the environment is half old and half new"
-        yield Finding("interrupted-install", None, cause)
+        yield Diagnostic("interrupted-install", None, cause)
 
 
 def _tag_admits(package: Installed, glibc: tuple[int, int]) -> bool:
@@ -69,7 +69,7 @@ def check_glibc(context: CheckContext) -> Results:
         if assumed and not context.strict:
             yield f"{cause}, which is only assumed; state it with `--glibc`"
         else:
-            yield Finding("glibc", name, cause, Remedy(reinstall=(name,)))
+            yield Diagnostic("glibc", name, cause, remedy=Remedy(reinstall=(name,)))
 
 
 def check_libstdcxx(context: CheckContext) -> Results:
@@ -94,7 +94,7 @@ def check_libstdcxx(context: CheckContext) -> Results:
             cause = (
                 f"{inventory.title(package.name)} needs {lacking[-1]}, and {loaded.path} is too old for that"
             )
-            yield Finding("glibc", package.name, cause, remedy)
+            yield Diagnostic("glibc", package.name, cause, remedy=remedy)
 
 
 def check_executable_stack(context: CheckContext) -> Results:
@@ -122,9 +122,9 @@ def check_executable_stack(context: CheckContext) -> Results:
         owner = inventory.packages[name]
         is_ours = inventory.env.owns(owner) and not inventory.env.externally_managed
         if is_ours and can_mend(owner, library.path):
-            yield Finding("glibc", name, cause, Remedy(mend=True))
+            yield Diagnostic("glibc", name, cause, remedy=Remedy(mend=True))
         else:
-            yield Finding("glibc", name, cause, Remedy(manual=ALLOW_EXECUTABLE_STACK))
+            yield Diagnostic("glibc", name, cause, remedy=Remedy(manual=ALLOW_EXECUTABLE_STACK))
 
 
 def _linked(libraries: list[Library]) -> list[Library]:

@@ -12,11 +12,11 @@ from typing import NamedTuple
 from gpuenv.base.text import listing
 from gpuenv.binaries.abi import is_cuda_library
 from gpuenv.doctor.context import CheckContext, Results
-from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.loader import LIBRARY_PATH, PRELOAD, Loaded, library_path_setting, split_library_path
 from gpuenv.doctor.symbols import TORCH_LIBRARY
 from gpuenv.doctor.torch_import import TorchImport, import_torch
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 
 _DRIVER = "libcuda.so.1"
 _SHOWN = 4
@@ -136,7 +136,7 @@ def _report_shadows(inventory: Inventory, imported: TorchImport, shadows: Sequen
         name = os.path.basename(shadow.own)
         cause = f"{name} is taken from {_source(shadow)}, not from {inventory.title(owner)}. {shadow.harm}"
         fix = f"unset {PRELOAD}" if _is_preloaded(shadow) else setting
-        yield Finding("shadowed-library", "torch", cause, Remedy(manual=fix), outside=True)
+        yield Diagnostic("shadowed-library", "torch", cause, remedy=Remedy(manual=fix), outside=True)
     harmless: dict[str, list[str]] = {}
     for shadow in shadows:
         if shadow.entry is not None and shadow.entry not in {each.entry for each in harmful}:
@@ -164,7 +164,7 @@ def _report_missing(inventory: Inventory, imported: TorchImport, explained: set[
     cause = f"{inventory.torch_name} cannot load {listing(names)}"
     if absent:
         cause += f"; it needs {listing(absent[:_SHOWN])}{' and more' * (len(absent) > _SHOWN)}, not installed"
-    yield Finding("missing-library", "torch", cause, Remedy(reinstall=tuple(sorted(reinstall))))
+    yield Diagnostic("missing-library", "torch", cause, remedy=Remedy(reinstall=tuple(sorted(reinstall))))
 
 
 def check_torch_libraries(context: CheckContext) -> Results:
@@ -180,7 +180,9 @@ def check_torch_libraries(context: CheckContext) -> Results:
             owner = inventory.owner(provider.path)
             origin = f"{provider.library.filename} of {inventory.title(owner)}" if owner else provider.path
             cause = f"{user.library.filename} needs {symbol}, and {origin} lacks it"
-            yield Finding("undefined-symbol", "torch", cause, Remedy(reinstall=(owner,) if owner else ()))
+            yield Diagnostic(
+                "undefined-symbol", "torch", cause, remedy=Remedy(reinstall=(owner,) if owner else ())
+            )
 
 
 def check_driver_library(context: CheckContext) -> Results:
@@ -193,4 +195,4 @@ def check_driver_library(context: CheckContext) -> Results:
         cause = f"{_DRIVER} is taken from the {LIBRARY_PATH} entry {found.entry}, and is the toolkit's stub"
         kept = [entry for entry in process.library_path if entry and entry != found.entry]
         remedy = Remedy(manual=library_path_setting(kept))
-        yield Finding("shadowed-library", None, f"{cause}, not the driver", remedy, outside=True)
+        yield Diagnostic("shadowed-library", None, f"{cause}, not the driver", remedy=remedy, outside=True)

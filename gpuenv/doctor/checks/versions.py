@@ -15,13 +15,13 @@ from gpuenv.compat import CudaVersion
 from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
 from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.doctor.context import CheckContext, Results
-from gpuenv.doctor.findings import Finding, Remedy
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.dependencies import needs
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.builds import FAMILY
 from gpuenv.model.dependencies import allows, parse_version
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 from gpuenv.model.variants import fits_any_variant, public_version
 
 _NUMPY_2_MODULE = b"numpy._core._multiarray_umath"
@@ -49,7 +49,7 @@ def check_torch_pins(context: CheckContext) -> Results:
         cause = f"{inventory.title(package.name)} was made for torch{limit}, not {inventory.torch_name}"
         compiled = package.name in FAMILY or package in inventory.extensions
         if compiled:
-            yield Finding("torch-mismatch", package.name, cause)
+            yield Diagnostic("torch-mismatch", package.name, cause)
         else:
             yield cause
 
@@ -82,7 +82,7 @@ def check_variants(context: CheckContext) -> Results:
         major, minor = built
         cuda = f"CUDA {major}{'' if minor is None else f'.{minor}'}" if major else "the CPU"
         cause = f"{inventory.title(name)} was built for {cuda}, and does not go with {inventory.torch_name}"
-        finding = Finding("variant-mismatch", name, cause, Remedy(reinstall=(name,)))
+        finding = Diagnostic("variant-mismatch", name, cause, remedy=Remedy(reinstall=(name,)))
         if torch_cuda is None:
             yield from [finding] * bool(major)
         elif not major:
@@ -104,7 +104,7 @@ def check_runtime_pins(context: CheckContext) -> Results:
         wanted, found = parse_version(next(iter(pin.specifier)).version), parse_version(package.version)
         if "cudnn" in pin.name and wanted and found and found.release[:2] < wanted.release[:2]:
             cause = f"{inventory.torch_name} refuses a cuDNN older than {wanted}, and {found} is installed"
-            yield Finding("torch-mismatch", pin.name, cause, Remedy(reinstall=(pin.name,)))
+            yield Diagnostic("torch-mismatch", pin.name, cause, remedy=Remedy(reinstall=(pin.name,)))
         else:
             changed.append(f"{pin.name} {package.version} (not {pin.specifier})")
     if changed:
@@ -141,7 +141,9 @@ def check_overwritten(context: CheckContext) -> Results:
         cause = f"{inventory.title(winner)} overwrote {filename} of {inventory.title(loser)}"
         if loser in inventory.torch_needs:
             remedy = Remedy(reinstall=(loser,), remove=(winner,))
-            yield Finding("variant-mismatch", loser, f"{cause}, which {inventory.torch_name} needs", remedy)
+            yield Diagnostic(
+                "variant-mismatch", loser, f"{cause}, which {inventory.torch_name} needs", remedy=remedy
+            )
         elif (winner, loser) not in overlaps or winner not in inventory.torch_needs:
             yield f"{cause}; uninstalling either one deletes the other's files too"
 
@@ -190,22 +192,26 @@ def _files_know_better(issue: Issue, inventory: Inventory) -> bool:
     return issue.effect is Effect.MENDABLE or is_gpu_runtime(other)
 
 
-def _result(issue: Issue, context: CheckContext) -> Finding | str:
+def _result(issue: Issue, context: CheckContext) -> Diagnostic | str:
     inventory = context.inventory
     title = inventory.torch_name if issue.package == "torch" else inventory.title(issue.package)
     if issue.needs is None:
         gpus = listing(gpu for gpu in context.target.gpus if issue.strikes(gpu.capability))
         if issue.effect is Effect.NOTE:
             return f"on {gpus}, {issue.problem}"
-        finding = Finding(issue.code, issue.package, f"{title} runs only in part on {gpus}: {issue.problem}")
+        finding = Diagnostic(
+            issue.code, issue.package, f"{title} runs only in part on {gpus}: {issue.problem}"
+        )
     else:
         cause = f"{title} needs {issue.needs}, not {issue.found}: {issue.problem}"
         if issue.package == "torch":
-            finding = Finding(issue.code, issue.needs.name, cause, Remedy(requirement=str(issue.needs)))
+            finding = Diagnostic(
+                issue.code, issue.needs.name, cause, remedy=Remedy(requirement=str(issue.needs))
+            )
         elif _is_edited(inventory.packages[issue.package]):
             return cause
         else:
-            finding = Finding(issue.code, issue.package, cause, _way_out(issue))
+            finding = Diagnostic(issue.code, issue.package, cause, remedy=_way_out(issue))
     is_problem = issue.effect is Effect.FAILS or (issue.effect is Effect.PARTIAL and context.strict)
     return finding if is_problem else finding.message
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gpuenv.doctor.logs import gpu_errors, import_errors, install_errors
 from gpuenv.doctor.logs.cleaning import clean_log
 from gpuenv.doctor.logs.facts import Facts, read_facts
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Target
 
 MAX_PROBLEMS = 20
@@ -18,7 +18,7 @@ _RULES = (*gpu_errors.RULES, *import_errors.RULES, *install_errors.RULES)
 
 
 class Explanation(NamedTuple):
-    problems: list[Problem]
+    problems: list[Diagnostic]
     warnings: list[str]
     facts: Facts
 
@@ -40,12 +40,12 @@ def explain(text: str, target: Target | None = None) -> Explanation:
     facts = read_facts(log)
     if target is not None:
         facts = _completed(facts, target)
-    found: dict[tuple[str, str | None], tuple[int, Problem]] = {}
+    found: dict[tuple[str, str | None], tuple[int, Diagnostic]] = {}
     warnings: list[str] = []
     for rule in _RULES:
         for seen in rule.sightings(log, facts):
             result = rule.explain(seen)
-            if isinstance(result, Problem):
+            if isinstance(result, Diagnostic):
                 found.setdefault((result.code, result.package), (seen.match.start(), result))
             elif result and result not in warnings:
                 warnings.append(result)

@@ -10,7 +10,7 @@ from gpuenv.doctor.logs.blame import importing_package, launching_extension
 from gpuenv.doctor.logs.facts import Facts, gpu_in_warning
 from gpuenv.doctor.logs.rules import DOCTOR_FIX, LogMatch, replace_torch, rule
 from gpuenv.doctor.torch_builds import table_code
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform
 
 _ADA, _CUDA_WITHOUT_ADA_FFT = Capability(8, 9), CudaVersion(11, 7)
@@ -26,7 +26,7 @@ def _torch_runs(facts: Facts) -> bool | None:
     return judge(code, facts.capability, None) is not Runs.NO
 
 
-def _torch_lacks_kernels(facts: Facts) -> Problem:
+def _torch_lacks_kernels(facts: Facts) -> Diagnostic:
     holds = f": it holds {facts.torch_code}" if facts.torch_code else ""
     cause = f"{facts.torch_name} has no kernels for {facts.gpu or 'this GPU'}{holds}"
     return replace_torch("no-kernel", cause, facts)
@@ -36,7 +36,7 @@ def _torch_lacks_kernels(facts: Facts) -> Problem:
     r"with CUDA capability sm_([1-9]\d{1,2}) is not compatible",
     r"which is of (?:cuda|compute) capability (?:\(CC\) )?([1-9]\d?\.\d)",
 )
-def capability_warning(seen: LogMatch) -> Problem | str:
+def capability_warning(seen: LogMatch) -> Diagnostic | str:
     gpu = gpu_in_warning(seen.log, seen.match)
     facts = replace(seen.facts, gpu=gpu)
     # torch compares with its newest architecture, though 12.0 code also runs on 12.1.
@@ -55,12 +55,12 @@ def capability_warning(seen: LogMatch) -> Problem | str:
     r"named symbol not found",
     r"this function is for sm\d+(?:-sm\d+)?, but was built for",
 )
-def no_kernel(seen: LogMatch) -> Problem | None:
+def no_kernel(seen: LogMatch) -> Diagnostic | None:
     facts = seen.facts
     if "HIP error" in seen.before(20):
         return None
     warning = next(capability_warning.sightings(seen.log, facts), None)
-    if warning and isinstance(capability_warning.explain(warning), Problem):
+    if warning and isinstance(capability_warning.explain(warning), Diagnostic):
         return None  # that says more
     torch_runs = _torch_runs(facts)
     if torch_runs is False:
@@ -68,34 +68,36 @@ def no_kernel(seen: LogMatch) -> Problem | None:
     gpu = facts.gpu or "this GPU"
     if extension := launching_extension(seen.log, seen.match.start()):
         cause = f"{extension} was compiled for other GPUs and has no kernels for {gpu}"
-        return Problem("no-kernel", extension, f"{cause}; it must be replaced or rebuilt for it", DOCTOR_FIX)
+        return Diagnostic(
+            "no-kernel", extension, f"{cause}; it must be replaced or rebuilt for it", DOCTOR_FIX
+        )
     if torch_runs:
         cause = f"{facts.torch_name} has kernels for {gpu}, so a compiled extension lacks them"
-        return Problem("no-kernel", None, f"{cause}; the log does not show which", DOCTOR_FIX)
+        return Diagnostic("no-kernel", None, f"{cause}; the log does not show which", DOCTOR_FIX)
     in_torch = importing_package(seen.log, seen.match.start()) == "torch"
     cause = f"torch, or an extension that ran just before, has no kernels for {gpu}"
     if not re.search("(?i)torch|CUDA_LAUNCH_BLOCKING|RuntimeError: ?CUDA", seen.log):
         cause = f"the program, or a library of it, has no kernels for {gpu}; the log does not show which"
-    return Problem("no-kernel", "torch" if in_torch else None, cause, DOCTOR_FIX)
+    return Diagnostic("no-kernel", "torch" if in_torch else None, cause, DOCTOR_FIX)
 
 
 @rule(r"FlashAttention only supports (?:Ampere|Turing) GPUs or newer")
-def flash_attention_floor(seen: LogMatch) -> Problem:
+def flash_attention_floor(seen: LogMatch) -> Diagnostic:
     gpu = seen.facts.gpu or "this one"
     cause = f"flash-attn needs an Ampere (8.0) GPU or newer, and no build of it runs on {gpu}"
     advice = "Without it, most models use torch's own attention"
-    return Problem("no-kernel", "flash-attn", f"{cause}. {advice}", "python -m pip uninstall flash-attn")
+    return Diagnostic("no-kernel", "flash-attn", f"{cause}. {advice}", "python -m pip uninstall flash-attn")
 
 
 @rule(r"invalid value for --gpu-architecture")
-def old_nvrtc(seen: LogMatch) -> Problem:
+def old_nvrtc(seen: LogMatch) -> Diagnostic:
     facts = seen.facts
     cause = f"the run-time compiler (NVRTC) of {facts.torch_name} does not know {facts.gpu or 'this GPU'}"
     return replace_torch("no-kernel", f"{cause}, so fused and scripted kernels fail", facts)
 
 
 @rule(r"CUFFT_INTERNAL_ERROR")
-def old_cufft(seen: LogMatch) -> Problem | str | None:
+def old_cufft(seen: LogMatch) -> Diagnostic | str | None:
     facts = seen.facts
     if facts.capability not in (None, _ADA) or facts.torch_cuda not in (None, _CUDA_WITHOUT_ADA_FFT):
         return None
@@ -106,17 +108,17 @@ def old_cufft(seen: LogMatch) -> Problem | str | None:
 
 
 @rule(r"Value 'sm_([1-9]\d{1,2})a?' is not defined for option 'gpu-name'")
-def old_ptxas(seen: LogMatch) -> Problem:
+def old_ptxas(seen: LogMatch) -> Diagnostic:
     capability = Capability.parse(seen.match[1])
     first = toolkits().first_for(capability)
     needed = f"; that takes CUDA {first.version} or newer" if first else ""
     package = "triton" if "triton" in seen.log else None
     cause = f"the ptxas that {package or 'the compiler'} runs cannot compile for a {capability} GPU{needed}"
-    return Problem("no-kernel", package, cause, "gpuenv install --upgrade torch")
+    return Diagnostic("no-kernel", package, cause, "gpuenv install --upgrade torch")
 
 
 @rule(r"is not compatible with devices with SM < 7\.5")
-def new_cudnn(seen: LogMatch) -> Problem:
+def new_cudnn(seen: LogMatch) -> Diagnostic:
     cause = f"cuDNN 9.11 and later have no kernels for {seen.facts.gpu or 'GPUs below 7.5'}"
     return replace_torch("no-kernel", cause, seen.facts)
 
@@ -127,7 +129,7 @@ def new_cudnn(seen: LogMatch) -> Problem:
     r"cudaErrorInsufficientDriver",
     r"API call is not supported in the installed CUDA driver",
 )
-def old_driver(seen: LogMatch) -> Problem:
+def old_driver(seen: LogMatch) -> Diagnostic:
     facts = seen.facts
     driver = f"the driver, which supports CUDA {facts.driver.cuda}," if facts.driver else "the driver"
     package = importing_package(seen.log, seen.match.start())
@@ -136,14 +138,14 @@ def old_driver(seen: LogMatch) -> Problem:
         cause = f"{driver} is too old for {cuda} that {facts.torch_name} was built with"
         return replace_torch("driver-too-old", cause, facts)
     cause = f"{driver} is older than the CUDA runtime of {package or 'the program'}, or is not loaded at all"
-    return Problem("driver-too-old", package, cause, DOCTOR_FIX)
+    return Diagnostic("driver-too-old", package, cause, DOCTOR_FIX)
 
 
 @rule(r"unsatisfied condition: cuda>=")
-def new_image(seen: LogMatch) -> Problem:
+def new_image(seen: LogMatch) -> Diagnostic:
     cause = "the container's image asks for a newer CUDA than the host's driver supports"
     fix = "use an image for the CUDA that `nvidia-smi` shows on the host, or update the host's driver"
-    return Problem("driver-too-old", None, cause, fix)
+    return Diagnostic("driver-too-old", None, cause, fix)
 
 
 @rule(
@@ -152,7 +154,7 @@ def new_image(seen: LogMatch) -> Problem:
     r"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
     r"Triton Error \[CUDA\]: device kernel image is invalid",
 )
-def new_ptx(seen: LogMatch) -> Problem:
+def new_ptx(seen: LogMatch) -> Diagnostic:
     start = seen.match.start()
     package = "triton" if "Triton" in seen.match[0] else launching_extension(seen.log, start)
     cause = (
@@ -160,7 +162,7 @@ def new_ptx(seen: LogMatch) -> Problem:
         f"stands in for it is from a newer CUDA than {seen.facts.driver or 'the driver'} supports. "
         "It takes a build for an older CUDA, or a newer driver"
     )
-    return Problem("driver-too-old", package, cause, DOCTOR_FIX)
+    return Diagnostic("driver-too-old", package, cause, DOCTOR_FIX)
 
 
 @rule(
@@ -170,30 +172,32 @@ def new_ptx(seen: LogMatch) -> Problem:
     r"Cannot initialize CUDA without ATen_cuda library",
     r"with CUDA \d+ \(you have [\d.]{1,12}\+cpu",
 )
-def cpu_build(seen: LogMatch) -> Problem:
+def cpu_build(seen: LogMatch) -> Diagnostic:
     torch = seen.facts.torch
     if seen.facts.platform is Platform.MACOS_ARM64:
         cause = "the program asks for CUDA, and no build of torch for macOS has it"
-        return Problem(
+        return Diagnostic(
             "cpu-build", "torch", cause, 'in the program, use the device "mps" or "cpu" for "cuda"'
         )
     if torch and torch.local == "xpu":
         cause = f"the program asks for CUDA, and {seen.facts.torch_name} is built for Intel's GPUs"
-        return Problem("variant-mismatch", "torch", cause, 'in the program, use the device "xpu" for "cuda"')
+        return Diagnostic(
+            "variant-mismatch", "torch", cause, 'in the program, use the device "xpu" for "cuda"'
+        )
     cause = (
         f"{seen.facts.torch_name} is the CPU build, which is what PyPI has for Windows and, before 2.11, ARM"
     )
     advice = "pip counts it as `already satisfied`, so it must be replaced by name"
     pin = f"torch=={torch.public}" if torch else "torch"
-    return Problem("cpu-build", "torch", f"{cause}. {advice}", command_line(["gpuenv", "install", pin]))
+    return Diagnostic("cpu-build", "torch", f"{cause}. {advice}", command_line(["gpuenv", "install", pin]))
 
 
-def _broken_driver(cause: str, fix: str) -> Problem:
-    return Problem("driver-broken", None, cause, fix)
+def _broken_driver(cause: str, fix: str) -> Diagnostic:
+    return Diagnostic("driver-broken", None, cause, fix)
 
 
 @rule(r"Driver/library version mismatch", r"unsupported display driver / cuda driver combination")
-def half_updated_driver(seen: LogMatch) -> Problem:
+def half_updated_driver(seen: LogMatch) -> Diagnostic:
     cause = "the driver's libraries and its loaded kernel module are different versions, as after an update"
     return _broken_driver(
         f"{cause}; in a container, a `compat` folder of its own can do the same", "sudo reboot"
@@ -201,7 +205,7 @@ def half_updated_driver(seen: LogMatch) -> Problem:
 
 
 @rule(r"forward compatibility was attempted on non supported HW")
-def forward_compatibility(seen: LogMatch) -> Problem:
+def forward_compatibility(seen: LogMatch) -> Diagnostic:
     cause = (
         "a libcuda newer than the kernel module was loaded, which only data-centre GPUs allow: either the "
         "driver was updated without a reboot, or a container's `/usr/local/cuda/compat` is in use"
@@ -210,19 +214,19 @@ def forward_compatibility(seen: LogMatch) -> Problem:
 
 
 @rule(r"Error 802: system not yet initialized")
-def no_fabric_manager(seen: LogMatch) -> Problem:
+def no_fabric_manager(seen: LogMatch) -> Diagnostic:
     cause = "these GPUs are joined by NVSwitch, and NVIDIA's fabric manager is not running"
     return _broken_driver(cause, "sudo systemctl start nvidia-fabricmanager")
 
 
 @rule(r"CUDA driver is a stub library")
-def stub_driver(seen: LogMatch) -> Problem:
+def stub_driver(seen: LogMatch) -> Diagnostic:
     cause = "the libcuda that was loaded is the toolkit's stub, which is only for linking against"
     return _broken_driver(cause, "take the toolkit's `stubs` folder out of LD_LIBRARY_PATH")
 
 
 @rule(r"(libcuda\.so): cannot open shared object file", r"(libnvidia-ml\.so): cannot open shared object file")
-def unversioned_driver_library(seen: LogMatch) -> Problem:
+def unversioned_driver_library(seen: LogMatch) -> Diagnostic:
     """The loader's cache has only the name with `.1`, so this fails under a sound driver too."""
     name = seen.match[1]
     cause = (
@@ -232,7 +236,7 @@ def unversioned_driver_library(seen: LogMatch) -> Problem:
     fix = (
         f"put a folder that holds {name} on LD_LIBRARY_PATH: /usr/lib/wsl/lib, or one with a link to {name}.1"
     )
-    return Problem("missing-library", None, cause, fix)
+    return Diagnostic("missing-library", None, cause, fix)
 
 
 @rule(
@@ -242,7 +246,7 @@ def unversioned_driver_library(seen: LogMatch) -> Problem:
     r"libcuda\.so\.1: cannot open shared object file",
     r"libnvidia-ml\.so\.1: cannot open shared object file",
 )
-def no_driver(seen: LogMatch) -> Problem | None:
+def no_driver(seen: LogMatch) -> Diagnostic | None:
     if "dlerror" in seen.before(12):  # TensorFlow notes it and goes on
         return None
     cause = (

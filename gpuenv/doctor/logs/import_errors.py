@@ -20,7 +20,7 @@ from gpuenv.doctor.symbols import (
     nvidia_library_of,
     readable,
 )
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic
 
 _SONAME_BEFORE = re.compile(r"lib[\w+-]{1,60}\.so[\d.]{0,12}$")
 # The versions of numpy 1's interface, which ended at 0x11.
@@ -33,17 +33,17 @@ def _failing_package(seen: LogMatch) -> str | None:
     return library_owner(seen.log, start) or importing_package(seen.log, start)
 
 
-def _shadowed(library: str, evidence: str) -> Problem:
+def _shadowed(library: str, evidence: str) -> Diagnostic:
     cause = (
         f"{evidence}: another {library} was loaded in place of the one that came with torch, usually "
         "from an entry of LD_LIBRARY_PATH (a CUDA module or toolkit). `gpuenv doctor` names the entry "
         "and the corrected value, and finds a package that overwrote it"
     )
-    return Problem("shadowed-library", "torch", cause, _UNSET_LIBRARY_PATH)
+    return Diagnostic("shadowed-library", "torch", cause, _UNSET_LIBRARY_PATH)
 
 
 @rule(r"undefined symbol: (\w{1,600})", r"Symbol not found: _(_Z\w{1,600})")
-def undefined_symbol(seen: LogMatch) -> Problem | None:
+def undefined_symbol(seen: LogMatch) -> Diagnostic | None:
     symbol = seen.match[1]
     package = _failing_package(seen)
     if library := nvidia_library_of(symbol):
@@ -52,23 +52,23 @@ def undefined_symbol(seen: LogMatch) -> Problem | None:
                 f"{symbol} is missing, so the NCCL that was loaded is older than {package or 'torch'} needs: "
                 "another nvidia-nccl package overwrote it, or a copy outside the environment comes first"
             )
-            return Problem("shadowed-library", package or "torch", cause, DOCTOR_FIX)
+            return Diagnostic("shadowed-library", package or "torch", cause, DOCTOR_FIX)
         if package in (None, "torch") or library != "libcudart":
             return _shadowed(library, f"{symbol} is missing")
         cause = (
             f"{package} was compiled with a newer CUDA than the runtime that was loaded, which lacks {symbol}"
         )
-        return Problem("undefined-symbol", package, cause, DOCTOR_FIX)
+        return Diagnostic("undefined-symbol", package, cause, DOCTOR_FIX)
     if symbol.startswith("iJIT_"):
         cause = "conda's torch needs iJIT_NotifyEvent, which MKL 2024.1 removed"
-        return Problem("undefined-symbol", "torch", cause, 'conda install "mkl<2024.1"')
+        return Diagnostic("undefined-symbol", "torch", cause, 'conda install "mkl<2024.1"')
     if not is_torch_symbol(symbol):
         return None
     if package == "torch":
         cause = (
             f"torch's own libraries disagree about {readable(symbol)}: another libtorch is on LD_LIBRARY_PATH"
         )
-        return Problem("shadowed-library", "torch", f"{cause}, or two installs are mixed", DOCTOR_FIX)
+        return Diagnostic("shadowed-library", "torch", f"{cause}, or two installs are mixed", DOCTOR_FIX)
     cause = (
         f"{package or 'an extension'} was compiled against another torch: it needs {readable(symbol)}, which "
         f"{seen.facts.torch_name} does not have"
@@ -76,37 +76,37 @@ def undefined_symbol(seen: LogMatch) -> Problem | None:
     if "__cxx11" in symbol or re.search(r"(?:E|RK)Ss", symbol):
         abi = "new" if "__cxx11" in symbol else "old"
         cause += f". It uses the {abi} C++ ABI, which can differ even between variants of one torch release"
-    return Problem("undefined-symbol", package, cause, DOCTOR_FIX)
+    return Diagnostic("undefined-symbol", package, cause, DOCTOR_FIX)
 
 
 @rule(
     r"cuDNN version incompatibility: PyTorch was compiled against "
     r"\(([\d,\x20]{1,20})\) but[a-z\x20]{1,30}\(([\d,\x20]{1,20})\)"
 )
-def wrong_cudnn(seen: LogMatch) -> Problem:
+def wrong_cudnn(seen: LogMatch) -> Diagnostic:
     built, found = (".".join(re.findall(r"\d+", numbers)) for numbers in seen.match.groups())
     return _shadowed("cuDNN", f"torch was built with cuDNN {built} and found {found}")
 
 
 @rule(r"CUDNN_STATUS_SUBLIBRARY_VERSION_MISMATCH")
-def mixed_cudnn(seen: LogMatch) -> Problem:
+def mixed_cudnn(seen: LogMatch) -> Diagnostic:
     return _shadowed("cuDNN", "the parts of cuDNN are of different versions")
 
 
-def _missing(seen: LogMatch, soname: str) -> Problem | None:
+def _missing(seen: LogMatch, soname: str) -> Diagnostic | None:
     package = importing_package(seen.log, seen.match.start())
     who = package or "a package"
     if DRIVER_LIBRARY.match(soname):
         return None
     if soname in ("libtorch_cuda_cu.so", "libtorch_cuda_cpp.so"):
         cause = f"{who} was compiled against a torch 1.x build that had {soname}; the installed one does not"
-        return Problem("torch-mismatch", package, cause, DOCTOR_FIX)
+        return Diagnostic("torch-mismatch", package, cause, DOCTOR_FIX)
     if TORCH_CUDA_LIBRARY.match(soname):
         cause = f"{who} needs {soname}: the installed torch is the CPU build, or was not imported first"
-        return Problem("cpu-build", "torch", cause, DOCTOR_FIX)
+        return Diagnostic("cpu-build", "torch", cause, DOCTOR_FIX)
     if TORCH_LIBRARY.match(soname):
         cause = f"{who} needs torch's {soname}: `import torch` must come first, and torch must be installed"
-        return Problem("missing-library", package, cause, DOCTOR_FIX)
+        return Diagnostic("missing-library", package, cause, DOCTOR_FIX)
     if not is_cuda_library(soname):
         return None
     major, torch_cuda = cuda_major_of(soname), seen.facts.torch_cuda
@@ -119,11 +119,11 @@ def _missing(seen: LogMatch, soname: str) -> Problem | None:
     else:
         built = f"was built for CUDA {major} and " if major else ""
         cause = f"{who} {built}needs {soname}, which cannot be found; usually torch is for another CUDA"
-    return Problem("missing-library", package, cause, DOCTOR_FIX)
+    return Diagnostic("missing-library", package, cause, DOCTOR_FIX)
 
 
 @rule(r": cannot open shared object file", r" not found in the system path")
-def missing_library(seen: LogMatch) -> Problem | None:
+def missing_library(seen: LogMatch) -> Diagnostic | None:
     before = seen.before(90).removesuffix(".*[0-9]")
     soname = _SONAME_BEFORE.search(before)
     # TensorFlow lists every optional library that it lacks.
@@ -134,12 +134,12 @@ def missing_library(seen: LogMatch) -> Problem | None:
     r"Unable to load any of \{(libcudnn\w{0,60}\.so[\d.]{0,12})",
     r"Library (lib\w{1,60}\.so[\d.]{0,12}) is not found",
 )
-def missing_plugin(seen: LogMatch) -> Problem | None:
+def missing_plugin(seen: LogMatch) -> Diagnostic | None:
     return _missing(seen, seen.match[1])
 
 
 @rule(r"DLL load failed while importing (\w{1,100}): The specified (procedure|module) could not be found")
-def windows_extension(seen: LogMatch) -> Problem | None:
+def windows_extension(seen: LogMatch) -> Diagnostic | None:
     module, package = seen.match[1], importing_package(seen.log, seen.match.start())
     if not re.search(r"^_C|^_ext$|cuda", module) or package == "torch":
         return None
@@ -147,34 +147,34 @@ def windows_extension(seen: LogMatch) -> Problem | None:
     cause = (
         f"{package or module} cannot load its extension, which usually means it was built for another torch"
     )
-    return Problem(code, package, f"{cause} or CUDA", DOCTOR_FIX)
+    return Diagnostic(code, package, f"{cause} or CUDA", DOCTOR_FIX)
 
 
 @rule(r"WinError 126\].{0,120}?Error loading .{0,400}?torch/lib/(\w{1,60}\.dll)")
-def windows_torch(seen: LogMatch) -> Problem:
+def windows_torch(seen: LogMatch) -> Diagnostic:
     """Windows words the error in the user's language, and does not say which DLL it lacks."""
     name, torch = seen.match[1], seen.facts.torch
     runtime = "Microsoft's Visual C++ Redistributable"
     if name == "fbgemm.dll" and (torch is None or torch.base_version == "2.4.0"):
         cause = "the fbgemm.dll of torch 2.4.0 needs libomp140.x86_64.dll, which is in neither it nor Windows"
         if torch:
-            return Problem("missing-library", "torch", cause, 'gpuenv install "torch==2.4.1"')
+            return Diagnostic("missing-library", "torch", cause, 'gpuenv install "torch==2.4.1"')
         cause += f". 2.4.1 does not. With any other release, the usual cause is that {runtime} is missing"
-        return Problem("missing-library", "torch", cause, 'gpuenv install "torch!=2.4.0"')
+        return Diagnostic("missing-library", "torch", cause, 'gpuenv install "torch!=2.4.0"')
     cause = (
         f"torch's {name} needs a DLL that Windows cannot find. Usually {runtime} is missing; "
         "if it is there, a file of torch or of the GPU's driver is gone"
     )
-    return Problem("missing-library", "torch", cause, f"install {runtime} (vc_redist.x64.exe)")
+    return Diagnostic("missing-library", "torch", cause, f"install {runtime} (vc_redist.x64.exe)")
 
 
 @rule(r"WinError 127\] The specified procedure could not be found")
-def windows_operators(seen: LogMatch) -> Problem | None:
+def windows_operators(seen: LogMatch) -> Diagnostic | None:
     package = importing_package(seen.log, seen.match.start())
     if package is None or "load_library" not in seen.before(2000):
         return None
     cause = f"{package} needs a function that torch's libraries do not have: it was built for another torch"
-    return Problem("undefined-symbol", package, cause, DOCTOR_FIX)
+    return Diagnostic("undefined-symbol", package, cause, DOCTOR_FIX)
 
 
 @rule(
@@ -182,11 +182,11 @@ def windows_operators(seen: LogMatch) -> Problem | None:
     rf"(?:\. PyTorch has CUDA [Vv]ersion=? ({CUDA}) "
     rf"(?:whereas|and) \w{{1,30}}? has CUDA [Vv]ersion=? ({CUDA}))?"
 )
-def different_cuda(seen: LogMatch) -> Problem:
+def different_cuda(seen: LogMatch) -> Diagnostic:
     package = distribution_of(seen.match[1])
     ours, theirs = (f"CUDA {version}" for version in seen.match.groups()[1:])
     cause = f"for {theirs} and torch for {ours}" if seen.match[2] else "for another CUDA than torch"
-    return Problem(
+    return Diagnostic(
         "variant-mismatch", package, f"{package} was built {cause}", _install_together(seen, package)
     )
 
@@ -197,14 +197,14 @@ def _install_together(seen: LogMatch, package: str) -> str:
 
 
 @rule(r"Could not run '(torch(?:vision|audio))::\w{1,100}' with arguments from the 'CUDA' backend")
-def cpu_companion(seen: LogMatch) -> Problem:
+def cpu_companion(seen: LogMatch) -> Diagnostic:
     package = seen.match[1]
     cause = f"{package} is the CPU build, beside a torch that is built for CUDA"
-    return Problem("variant-mismatch", package, cause, _install_together(seen, package))
+    return Diagnostic("variant-mismatch", package, cause, _install_together(seen, package))
 
 
 @rule(rf"xFormers was built for: `? `?PyTorch ({VERSION}) with CUDA (\d+|None) \(you have ({VERSION})")
-def xformers_build(seen: LogMatch) -> Problem | None:
+def xformers_build(seen: LogMatch) -> Diagnostic | None:
     built, installed = Version(seen.match[1]), Version(seen.match[3])
     if installed.local == "cpu":
         return None
@@ -213,7 +213,7 @@ def xformers_build(seen: LogMatch) -> Problem | None:
     cause = f"xformers was built for torch {built} and cannot load beside torch {installed}"
     if built == installed:
         cause = f"xformers cannot load beside torch {installed}, though built for it: Python or CUDA differ"
-    return Problem(code, "xformers", cause, DOCTOR_FIX)
+    return Diagnostic(code, "xformers", cause, DOCTOR_FIX)
 
 
 @rule(
@@ -221,31 +221,31 @@ def xformers_build(seen: LogMatch) -> Problem | None:
     r"Couldn't load custom C\+\+ ops()",
     r"partially initialized module '(torchvision)' [^.]{0,200}has no attribute 'extension'",
 )
-def unloaded_operators(seen: LogMatch) -> Problem:
+def unloaded_operators(seen: LogMatch) -> Diagnostic:
     package = (seen.match[1] or "torchvision").replace("_", "-")
     cause = (
         f"{package}'s compiled operators did not load: it was built for another release or variant of torch"
     )
-    return Problem("torch-mismatch", package, cause, _install_together(seen, package))
+    return Diagnostic("torch-mismatch", package, cause, _install_together(seen, package))
 
 
 @rule(r"Could not load this library: [^\x20]{1,400}?\.(?:so|pyd|dll)")
-def unloaded_library(seen: LogMatch) -> Problem | None:
+def unloaded_library(seen: LogMatch) -> Diagnostic | None:
     if re.search("undefined ?symbol|cannot ?open ?shared|GLIBC", seen.log):  # the cause itself is shown
         return None
     package = library_owner(seen.log, seen.match.end())
     if package == "torchcodec":  # it fails alike without FFmpeg
         return None
     cause = f"torch could not load {package or 'an extension'}, probably built for another torch or CUDA"
-    return Problem("torch-mismatch", package, cause, DOCTOR_FIX)
+    return Diagnostic("torch-mismatch", package, cause, DOCTOR_FIX)
 
 
 @rule(r"Failed to initialize NumPy: module compiled against API version")
-def old_numpy(seen: LogMatch) -> Problem | None:
+def old_numpy(seen: LogMatch) -> Diagnostic | None:
     if not _OLD_NUMPY.search(seen.log):
         return None
     cause = "the installed numpy is older than the one that torch was built with"
-    return Problem("numpy-abi", "torch", cause, 'gpuenv install --upgrade "numpy<2"')
+    return Diagnostic("numpy-abi", "torch", cause, 'gpuenv install --upgrade "numpy<2"')
 
 
 def _may_need_numpy_1(seen: LogMatch) -> bool:
@@ -260,50 +260,50 @@ def _may_need_numpy_1(seen: LogMatch) -> bool:
     r"numpy\.dtype size changed, may indicate binary incompatibility\. Expected 96",
     r"Numpy is not available",
 )
-def numpy_abi(seen: LogMatch) -> Problem | None:
+def numpy_abi(seen: LogMatch) -> Diagnostic | None:
     in_torch = re.search("Failed ?to ?initialize ?NumPy|Numpy ?is ?not ?available", seen.log)
     package = "torch" if in_torch else importing_package(seen.log, seen.match.start())
     if re.search("No ?module ?named ?'numpy'", seen.log):
-        return Problem("numpy-abi", "torch", "numpy is not installed", "gpuenv install torch numpy")
+        return Diagnostic("numpy-abi", "torch", "numpy is not installed", "gpuenv install torch numpy")
     # torch says that numpy is not available whatever kept it from loading.
     if "available" in seen.match[0] and (_OLD_NUMPY.search(seen.log) or not _may_need_numpy_1(seen)):
         return None
     cause = f"{package or 'a compiled module'} was built for numpy 1, and numpy 2 is installed"
     if in_torch:
         cause += ". torch works with numpy 2 from 2.3, and on Windows from 2.4.1"
-    return Problem("numpy-abi", package, cause, 'gpuenv install "numpy<2"')
+    return Diagnostic("numpy-abi", package, cause, 'gpuenv install "numpy<2"')
 
 
 @rule(r"version [`']GLIBC_([\d.]{1,10})' not found(?: \(required by ([^)]{1,400}))?")
-def old_glibc(seen: LogMatch) -> Problem:
+def old_glibc(seen: LogMatch) -> Diagnostic:
     package = library_owner(seen.log, seen.match.end()) if seen.match[2] else _failing_package(seen)
     cause = (
         f"{package or 'a library'} needs glibc {seen.match[1]}, newer than this system's. glibc cannot be "
         "upgraded on its own: it takes an older wheel, or a container with a newer system"
     )
-    return Problem("glibc", package, cause, DOCTOR_FIX)
+    return Diagnostic("glibc", package, cause, DOCTOR_FIX)
 
 
 @rule(r"version [`']((?:GLIBCXX|CXXABI)_[\d.]{1,10})' not found(?: \(required by ([^)]{1,400}))?")
-def old_libstdcxx(seen: LogMatch) -> Problem:
+def old_libstdcxx(seen: LogMatch) -> Diagnostic:
     package = library_owner(seen.log, seen.match.end()) if seen.match[2] else _failing_package(seen)
     cause = f"{package or 'a library'} needs {seen.match[1]}, and the libstdc++ that was loaded is older"
     if "conda" in seen.log:
-        return Problem("glibc", package, cause, "conda install -c conda-forge libstdcxx-ng")
-    return Problem("glibc", package, cause, DOCTOR_FIX)
+        return Diagnostic("glibc", package, cause, "conda install -c conda-forge libstdcxx-ng")
+    return Diagnostic("glibc", package, cause, DOCTOR_FIX)
 
 
 @rule(r": cannot enable executable stack as shared object requires(: Permission denied)?")
-def executable_stack(seen: LogMatch) -> Problem:
+def executable_stack(seen: LogMatch) -> Diagnostic:
     package = _failing_package(seen)
     cause = f"{package or 'a package'} loads a library that asks for an executable stack"
     if seen.match[1]:
         cause += ", which a security policy such as SELinux's forbids"
-        return Problem("glibc", package, cause, "patchelf --clear-execstack THAT_LIBRARY")
+        return Diagnostic("glibc", package, cause, "patchelf --clear-execstack THAT_LIBRARY")
     cause += ", which glibc 2.41 and later refuse"
     if "libtorch_cpu" in seen.before(30):
         cause += ". PyPI's torch does not ask for one from 1.13.1"
-    return Problem("glibc", package, cause, DOCTOR_FIX)
+    return Diagnostic("glibc", package, cause, DOCTOR_FIX)
 
 
 RULES = (

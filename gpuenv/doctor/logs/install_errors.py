@@ -14,7 +14,7 @@ from gpuenv.doctor.logs.rules import LogMatch, rule
 from gpuenv.doctor.stack import is_catalogued
 from gpuenv.doctor.torch_builds import newest_for, pythons_of, releases, variants_of
 from gpuenv.index.pages import normalize
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform, PythonVersion
 
 _STACK = r"torch(?:vision|audio|text)?|xformers|vllm|triton"
@@ -25,36 +25,36 @@ _NOT_FROM_AN_INDEX = re.compile(r"Processing ?(?:[./]|\w:/)|file://|git\+\w+://"
 _OWN_COMPILER = "gpuenv builds it with a compiler that fits, which needs no root"
 
 
-def _build_problem(seen: LogMatch, cause: str, code: str = "nvcc-mismatch") -> Problem:
+def _build_problem(seen: LogMatch, cause: str, code: str = "nvcc-mismatch") -> Diagnostic:
     package = package_being_built(seen.log)
     if package is None:
-        return Problem(
+        return Diagnostic(
             code, None, f"{cause}. Run in the package's folder, {_OWN_COMPILER}", "gpuenv install ."
         )
     if _NOT_FROM_AN_INDEX.search(seen.log) and not is_catalogued(package):
         # On PyPI the name may be somebody else's.
-        return Problem(code, package, f"{cause}. {_OWN_COMPILER}", "gpuenv install ITS_FOLDER_OR_GIT_URL")
+        return Diagnostic(code, package, f"{cause}. {_OWN_COMPILER}", "gpuenv install ITS_FOLDER_OR_GIT_URL")
     advice = f"{_OWN_COMPILER}; name its folder or git URL if it is not on PyPI"
-    return Problem(code, package, f"{cause}. {advice}", command_line(["gpuenv", "install", package]))
+    return Diagnostic(code, package, f"{cause}. {advice}", command_line(["gpuenv", "install", package]))
 
 
 @rule(
     rf"The detected CUDA version \(({CUDA})\) mismatches [a-z\x20]{{1,40}}PyTorch \(({CUDA})",
     rf"Installed CUDA version ({CUDA}) does not match the version torch was compiled with ({CUDA})",
 )
-def other_nvcc(seen: LogMatch) -> Problem:
+def other_nvcc(seen: LogMatch) -> Diagnostic:
     return _build_problem(
         seen, f"nvcc is from CUDA {seen.match[1]}, and torch was built with {seen.match[2]}"
     )
 
 
 @rule(r"version of Cuda that does not match the version used to compile Pytorch")
-def other_nvcc_minor(seen: LogMatch) -> Problem:
+def other_nvcc_minor(seen: LogMatch) -> Diagnostic:
     return _build_problem(seen, "nvcc is not from the very CUDA release that torch was built with")
 
 
 @rule(r"Unsupported gpu architecture '(?:compute|sm)_([1-9]\d{1,2})[af]?'")
-def unknown_architecture(seen: LogMatch) -> Problem:
+def unknown_architecture(seen: LogMatch) -> Diagnostic:
     capability = Capability.parse(seen.match[1])
     able = [toolkit.version for toolkit in toolkits() if capability in toolkit.capabilities]
     nvcc = f"nvcc {seen.facts.nvcc}" if seen.facts.nvcc else "this nvcc"
@@ -67,9 +67,9 @@ def unknown_architecture(seen: LogMatch) -> Problem:
 
 
 @rule(r"Unknown CUDA arch \(([\d.]{1,5})[a-zA-Z+]{0,5}\) or GPU not supported")
-def architecture_unknown_to_torch(seen: LogMatch) -> Problem:
+def architecture_unknown_to_torch(seen: LogMatch) -> Diagnostic:
     cause = f"{seen.facts.torch_name} is too old to build extensions for a {seen.match[1]} GPU"
-    return Problem("no-kernel", "torch", cause, "gpuenv doctor --fix")
+    return Diagnostic("no-kernel", "torch", cause, "gpuenv doctor --fix")
 
 
 @rule(
@@ -78,7 +78,7 @@ def architecture_unknown_to_torch(seen: LogMatch) -> Problem:
     r"No such file or directory: '[^']{0,300}nvcc'",
     r"nvcc: (?:command )?not found",
 )
-def no_nvcc(seen: LogMatch) -> Problem | None:
+def no_nvcc(seen: LogMatch) -> Diagnostic | None:
     if re.search(r"nvcc ?(?:--version|-V) ?\W?\w{0,3}sh: ?$", seen.before(30)):  # typed, to show the system
         return None
     return _build_problem(seen, "the build needs nvcc, which torch's wheels do not hold, and found none")
@@ -89,49 +89,49 @@ def no_nvcc(seen: LogMatch) -> Problem | None:
     r"unsupported Microsoft Visual Studio version",
     r"is greater than the maximum required version by CUDA",
 )
-def new_host_compiler(seen: LogMatch) -> Problem:
+def new_host_compiler(seen: LogMatch) -> Diagnostic:
     return _build_problem(seen, "the C++ compiler is newer than this nvcc accepts")
 
 
 @rule(r"(C\+\+\d\d) or later compatible compiler is required to use (?:PyTorch|ATen)")
-def old_standard(seen: LogMatch) -> Problem:
+def old_standard(seen: LogMatch) -> Diagnostic:
     cause = f"torch's headers need {seen.match[1]}, and the package or its compiler uses an older standard"
     return _build_problem(seen, cause, "torch-mismatch")
 
 
 @rule(r"arch_list\[-1\] \+= '\+PTX' [~^\x20]{0,60}IndexError")
-def no_gpu_to_build_for(seen: LogMatch) -> Problem:
+def no_gpu_to_build_for(seen: LogMatch) -> Diagnostic:
     cause = "the build saw no GPU, so torch did not know which architectures to compile for"
     package = package_being_built(seen.log)
     fix = command_line(["gpuenv", "install", package or ".", "--gpu", seen.facts.capability or "YOUR_GPU"])
-    return Problem("no-kernel", package, cause, fix)
+    return Diagnostic("no-kernel", package, cause, fix)
 
 
 @rule(r"cannot import name 'packaging' from 'pkg_resources'", r"No module named 'pkg_resources'")
-def new_setuptools(seen: LogMatch) -> Problem | None:
+def new_setuptools(seen: LogMatch) -> Diagnostic | None:
     if "packaging" not in seen.match[0] and "torch" not in seen.log:
         return None
     package = "torch" if "cpp_extension" in seen.log else package_being_built(seen.log)
     cause = f"{package or 'a package'} uses a part of pkg_resources that newer setuptools no longer have"
-    return Problem("setuptools", package, cause, 'gpuenv install "setuptools==69.5.1"')
+    return Diagnostic("setuptools", package, cause, 'gpuenv install "setuptools==69.5.1"')
 
 
-def _wrong_python(name: str, version: Version | None, seen: LogMatch) -> Problem:
+def _wrong_python(name: str, version: Version | None, seen: LogMatch) -> Diagnostic:
     pythons = pythons_of(version, seen.facts.platform) if version and name == "torch" else []
     pin = f"{name}=={version.public}" if version else name
     cause = f"{pin} has no wheel for {f'Python {seen.facts.python}' if seen.facts.python else 'this Python'}"
     if not pythons:
-        return Problem("python-version", name, cause, command_line(["gpuenv", "resolve", pin]))
+        return Diagnostic("python-version", name, cause, command_line(["gpuenv", "resolve", pin]))
     fix = ["gpuenv", "install", pin, "--venv", ".venv-torch", "--python-version", pythons[-1]]
-    return Problem(
+    return Diagnostic(
         "python-version", name, f"{cause}: it has wheels for {listing(pythons)}", command_line(fix)
     )
 
 
-def _wrong_glibc(name: str, version: Version | None) -> Problem:
+def _wrong_glibc(name: str, version: Version | None) -> Diagnostic:
     cause = f"{name}{f' {version}' if version else ''} has wheels only for a newer glibc than this system's"
     advice = "gpuenv picks the newest release that fits; a newer one takes a container with a newer system"
-    return Problem("glibc", name, f"{cause}. {advice}", command_line(["gpuenv", "install", name]))
+    return Diagnostic("glibc", name, f"{cause}. {advice}", command_line(["gpuenv", "install", name]))
 
 
 def _wrong_index(name: str, version: Version, offered: list[Version], platform: Platform) -> str | None:
@@ -161,7 +161,7 @@ def _was_skipped(version: Version) -> bool:
     rf"Could not find a version that satisfies the requirement {_PIN}[^(]{{0,80}}"
     r"(?:\(from(?! versions)[^)]{0,80}\) )?(?:\(from versions: ([^)]{0,20000})\))?"
 )
-def pip_found_nothing(seen: LogMatch) -> Problem | None:
+def pip_found_nothing(seen: LogMatch) -> Diagnostic | None:
     if re.search("NewConnectionError|ProxyError|SSLError|ConnectTimeout", seen.log):
         return None
     name, facts = seen.match[1], seen.facts
@@ -172,12 +172,12 @@ def pip_found_nothing(seen: LogMatch) -> Problem | None:
     pythons = pythons_of(version, facts.platform) if version and known else []
     if version and known and _was_skipped(version):
         cause = f"there is no torch {version.public}: no such release was published"
-        return Problem("no-such-build", name, cause, command_line(["gpuenv", "resolve", name]))
+        return Diagnostic("no-such-build", name, cause, command_line(["gpuenv", "resolve", name]))
     if facts.python and pythons and facts.python not in pythons:
         return _wrong_python(name, version, seen)
     if version and (elsewhere := _wrong_index(name, version, offered, facts.platform)):
         fix = command_line(["gpuenv", "install", f"{name}=={version.public}"])
-        return Problem("no-such-build", name, elsewhere, fix)
+        return Diagnostic("no-such-build", name, elsewhere, fix)
     if version and offered and Version(version.public) < min(offered):
         return _wrong_python(name, version, seen)
     if version and offered and version > max(offered):
@@ -190,7 +190,7 @@ def pip_found_nothing(seen: LogMatch) -> Problem | None:
         code = (
             "glibc" if re.search(r"CentOS ?7|glibc ?2\.17|manylinux_2_17|el7", seen.log) else "python-version"
         )
-        return Problem(code, name, cause, command_line(["gpuenv", "resolve", f"{name}=={version.public}"]))
+        return Diagnostic(code, name, cause, command_line(["gpuenv", "resolve", f"{name}=={version.public}"]))
     if offered:
         return None
     cause = (
@@ -199,13 +199,13 @@ def pip_found_nothing(seen: LogMatch) -> Problem | None:
     if pythons:
         cause += f". This release has wheels for Python {listing(pythons)}"
     pin = f"{name}=={version.public}" if version else name
-    return Problem("python-version", name, cause, command_line(["gpuenv", "resolve", pin]))
+    return Diagnostic("python-version", name, cause, command_line(["gpuenv", "resolve", pin]))
 
 
 @rule(
     rf"{_PIN}[^\x20]{{0,40}} ha(?:s|ve) no wheels with a matching Python (?:ABI|implementation|version) tag"
 )
-def uv_found_no_python(seen: LogMatch) -> Problem:
+def uv_found_no_python(seen: LogMatch) -> Diagnostic:
     if tag := re.match(r" ?\(e\.g\., ?`cp3(\d+)", seen.log[seen.match.end() :][:30]):
         seen = seen._replace(facts=replace(seen.facts, python=PythonVersion(3, int(tag[1]))))
     return _wrong_python(seen.match[1], Version(seen.match[2]) if seen.match[2] else None, seen)
@@ -215,7 +215,7 @@ def uv_found_no_python(seen: LogMatch) -> Problem:
     rf"{_PIN}[^\x20]{{0,40}} ha(?:s|ve) no wheels with a matching platform tag \(e\.g\., `manylinux_2_(\d+)",
     rf"You're on Linux \(`manylinux_2_\w{{1,20}}`\), but `({_STACK})` \(v({VERSION})\) only has wheels for()",
 )
-def uv_found_no_platform(seen: LogMatch) -> Problem | None:
+def uv_found_no_platform(seen: LogMatch) -> Diagnostic | None:
     ours = re.search(r"manylinux_2_(\d+)_(x86_64|aarch64)", seen.log[seen.match.start() :][:400])
     if ours is None:
         return None
@@ -226,13 +226,13 @@ def uv_found_no_platform(seen: LogMatch) -> Problem | None:
 
 
 @rule(rf"requires torch(==[\d.]{{1,12}})[^,]{{0,80}}, but you have torch ({VERSION}) which is incompatible")
-def pip_conflict(seen: LogMatch) -> Problem | None:
+def pip_conflict(seen: LogMatch) -> Diagnostic | None:
     before = re.search(r"([\w-]+) [\w.+]+ ?$", seen.before(90))
     if before is None:
         return None
     package = normalize(before[1])
     cause = f"{package} was made for torch{seen.match[1]}, and an install replaced that with {seen.match[2]}"
-    return Problem("torch-mismatch", package, cause, "gpuenv doctor --fix")
+    return Diagnostic("torch-mismatch", package, cause, "gpuenv doctor --fix")
 
 
 RULES = (

@@ -12,7 +12,7 @@ from gpuenv.base.text import command_line
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import Facts
 from gpuenv.doctor.torch_builds import advice_on, nearest_build
-from gpuenv.model.plan import Problem
+from gpuenv.model.diagnostics import Diagnostic
 
 MAX_SIGHTINGS = 30
 """For each message, not counting repeats: every process of a distributed job prints the same error."""
@@ -34,7 +34,7 @@ class LogMatch(NamedTuple):
         return self.log[max(0, self.match.start() - length) : self.match.start()]
 
 
-Explainer = Callable[[LogMatch], Problem | str | None]
+Explainer = Callable[[LogMatch], Diagnostic | str | None]
 """Gives the problem, a warning where the log does not settle it, or None for a false lead."""
 
 
@@ -59,19 +59,19 @@ def rule(*messages: str) -> Callable[[Explainer], Rule]:
     return lambda explain: Rule(messages, explain)
 
 
-def replace_torch(code: str, cause: str, facts: Facts) -> Problem:
+def replace_torch(code: str, cause: str, facts: Facts) -> Diagnostic:
     """A problem that another build of torch solves, naming that build where the log shows enough."""
     if facts.capability is None and facts.driver is None:
-        return Problem(code, "torch", cause, DOCTOR_FIX)
+        return Diagnostic(code, "torch", cause, DOCTOR_FIX)
     build = nearest_build(facts.torch, [(facts.capability, facts.driver)], facts.platform, facts.python)
     if build and facts.torch and build == (Version(facts.torch.base_version), facts.torch_cuda):
         # That is the build which failed, so the fault is in what is installed around it.
-        return Problem(code, "torch", cause, DOCTOR_FIX)
+        return Diagnostic(code, "torch", cause, DOCTOR_FIX)
     message = f"{cause}. {advice_on(build, facts.torch)}"
     if build is None:
-        return Problem(code, "torch", message, "gpuenv resolve torch")
+        return Diagnostic(code, "torch", message, "gpuenv resolve torch")
     if facts.capability is None:  # the GPU may rule that build out, and `doctor` can see it
-        return Problem(code, "torch", f"{message}, if it has kernels for the GPU", DOCTOR_FIX)
+        return Diagnostic(code, "torch", f"{message}, if it has kernels for the GPU", DOCTOR_FIX)
     pin = f"torch=={build.version}" if facts.torch else "torch"
     variant = ["--variant", build.cuda.variant] if facts.torch and facts.driver else []
-    return Problem(code, "torch", message, command_line(["gpuenv", "install", pin, *variant]))
+    return Diagnostic(code, "torch", message, command_line(["gpuenv", "install", pin, *variant]))

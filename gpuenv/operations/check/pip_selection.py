@@ -18,7 +18,8 @@ from gpuenv.formats.gpu_urls import torch_url, variant_in
 from gpuenv.formats.read.collector import Collector
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import FAMILY, Build
-from gpuenv.model.plan import Package, Problem
+from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Platform, Target
@@ -39,9 +40,9 @@ class PipChoice:
     def __init__(self, reading: Collector, target: Target, client: IndexClient) -> None:
         self._reading, self._target, self._client = reading, target, client
         self._view, self._companions = PipView(reading, target, client), load_companions()
-        self.problems: list[Problem] = []
+        self.problems: list[Diagnostic] = []
         self.warnings: list[str] = []
-        self.guesses: list[Problem] = []
+        self.guesses: list[Diagnostic] = []
         """One for each member of the torch family whose version had to be worked out."""
         self._unchecked: dict[str, list[str]] = defaultdict(list)
         self._requirements = self._by_name(
@@ -109,7 +110,7 @@ class PipChoice:
         if pin := self._pin("torch"):
             for name in (n for n, limit in firm.items() if n not in FAMILY and not admits(str(limit), pin)):
                 message = f"{name} {self._pin(name)} needs torch{firm[name]}, and the file pins {pin}"
-                self.problems.append(Problem("torch-mismatch", name, message, f"{_LOCK_IT} --relax"))
+                self.problems.append(Diagnostic("torch-mismatch", name, message, f"{_LOCK_IT} --relax"))
             return self._package("torch", None)
         for limits in (wanted, firm):
             allowed = SpecifierSet(
@@ -125,7 +126,7 @@ class PipChoice:
         pin, location = self._pin(name), self._location(name)
         if pin and not location and not admits(str(self._specifier(name)), pin):
             message = f"no version of {name} satisfies all of {self._specifier(name)}"
-            self.problems.append(Problem("conflict", name, message, "keep one of those requirements"))
+            self.problems.append(Diagnostic("conflict", name, message, "keep one of those requirements"))
             return None
         if name in FAMILY and not location:
             return self._pinned(name, pin) if pin else self._newest(name, self._specifier(name), torch)
@@ -134,7 +135,7 @@ class PipChoice:
         if not (pin or location):
             if companion or links_to_torch:
                 message = f"{name} is built for one torch and CUDA, and without a pin it cannot be checked"
-                self.problems.append(Problem("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
+                self.problems.append(Diagnostic("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
             else:
                 self._unchecked["not pinned"].append(name)
             return None
@@ -143,7 +144,7 @@ class PipChoice:
         elif not companion and release and not release.installable and self._has_no_other_home(release):
             message = f"{name} {pin} has no file for Python {self._target.python} on {self._target.platform}"
             self.problems.append(
-                Problem("no-wheel", name, message, "pin a version that has one, or add a marker")
+                Diagnostic("no-wheel", name, message, "pin a version that has one, or add a marker")
             )
         elif not companion and release and not release.installable:
             self._unchecked["no file for this Python and platform was found"].append(f"{name}=={pin}")
@@ -200,7 +201,7 @@ class PipChoice:
         for name, limit in self._view.declared(build).items():
             if name.startswith(GPU_RUNTIME) and (pin := self._pin(name)) and not admits(str(limit), pin):
                 message = f"{build.name} {build.label} needs {name}{limit}, and the file pins {pin}"
-                self.problems.append(Problem("conflict", name, message, f"remove that pin, or {_LOCK_IT}"))
+                self.problems.append(Diagnostic("conflict", name, message, f"remove that pin, or {_LOCK_IT}"))
 
     def _pinned(self, name: str, pin: str) -> Package | None:
         reading = self._reading
@@ -217,7 +218,7 @@ class PipChoice:
             message = (
                 f"there is no {tag} build of {name} {release} for this Python; there are {listing(variants)}"
             )
-            self.problems.append(Problem("no-wheel", name, message, _LOCK_IT))
+            self.problems.append(Diagnostic("no-wheel", name, message, _LOCK_IT))
             return None
         if existing and tag and not reading.preferred:
             self.warnings.append(f"pip finds {name}=={pin} only if it is also given the index that has it")
@@ -233,11 +234,11 @@ class PipChoice:
             message = (
                 f"no wheel of {name}{allowed} fits Python {self._target.python} and the rest of the file"
             )
-            self.problems.append(Problem("no-wheel", name, message, _LOCK_IT))
+            self.problems.append(Diagnostic("no-wheel", name, message, _LOCK_IT))
             return None
         package = self._of(build)
         message = f"{name} is not pinned: checked {package.version}, {_TODAY}"
-        self.guesses.append(Problem("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
+        self.guesses.append(Diagnostic("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
         return package
 
     def _of(self, build: Build) -> Package:
@@ -275,7 +276,7 @@ class PipChoice:
         else:
             return
         message = f"by its tag, {name} {pin} was not built for torch {torch.version}"
-        self.problems.append(Problem(code, name, message, _LOCK_IT))
+        self.problems.append(Diagnostic(code, name, message, _LOCK_IT))
 
     def _compare_pages(self, torch: Package | None) -> None:
         for page in self._reading.companion_pages:

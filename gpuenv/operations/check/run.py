@@ -15,8 +15,9 @@ from gpuenv.formats.read.inputs import collect
 from gpuenv.formats.read.lockfile import Lock, describe_machine, lock_for, read_locks
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import FAMILY
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group, group_machines
-from gpuenv.model.plan import GpuVerdict, Package, Problem
+from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Request
 from gpuenv.model.target import Machine, PythonVersion, Target
 from gpuenv.resolver.check import check_packages
@@ -40,7 +41,7 @@ class PinnedFile:
 
 @dataclass
 class CheckResult:
-    problems: list[Problem] = field(default_factory=list)
+    problems: list[Diagnostic] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     gpus: list[GpuVerdict] = field(default_factory=list)
     stack: list[str] = field(default_factory=list)
@@ -76,7 +77,7 @@ def check_file(file: PinnedFile, target: Target, client: IndexClient, *, strict:
     for gpu, runs in result.gpus if strict else ():
         if runs not in (Runs.NATIVE, Runs.NO):
             message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
-            result.problems.append(Problem("no-kernel", None, message, "lock again with `--strict`"))
+            result.problems.append(Diagnostic("no-kernel", None, message, "lock again with `--strict`"))
     return CheckResult(
         _once(result.problems), _once(result.warnings), _once(result.gpus), _once(result.stack)
     )
@@ -147,7 +148,7 @@ def _check_locks(file: PinnedFile, target: Target, client: IndexClient, result: 
     if str(target.python) != str(locks[0].python):
         message = f"{file.path} is for Python {locks[0].python}, not {target.python}"
         result.problems.append(
-            Problem("python-version", None, message, f"lock again with `--python-version {target.python}`")
+            Diagnostic("python-version", None, message, f"lock again with `--python-version {target.python}`")
         )
         return
     served: dict[Path, list[Machine]] = defaultdict(list)
@@ -155,7 +156,7 @@ def _check_locks(file: PinnedFile, target: Target, client: IndexClient, result: 
         lock = lock_for(locks, group[0]) if len(locks) > 1 else locks[0]
         if lock is None or group[0].platform not in lock.platforms:
             message = f"{file.path} has nothing for {describe_group(group)}: {describe_machine(group[0])}"
-            result.problems.append(Problem("not-locked", None, message, _LOCK_AGAIN))
+            result.problems.append(Diagnostic("not-locked", None, message, _LOCK_AGAIN))
         else:
             served[lock.path] += group
     for lock in locks:

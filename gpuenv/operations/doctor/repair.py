@@ -10,7 +10,6 @@ from gpuenv.base.errors import NoSolutionError
 from gpuenv.data.companions import load_companions
 from gpuenv.doctor.commands import needs_its_source, why_left_alone
 from gpuenv.doctor.examine import Report
-from gpuenv.doctor.findings import Finding
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.stack import is_catalogued, name_to_request, source_of, stack_members
 from gpuenv.environment.changes import Changes, is_gpu_runtime
@@ -21,6 +20,7 @@ from gpuenv.environment.distributions import Installed
 from gpuenv.environment.transaction import Stamp
 from gpuenv.index.client import IndexClient
 from gpuenv.install.installer import Swap, installing, preview
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
@@ -61,7 +61,7 @@ def _held(inventory: Inventory, name: str) -> InstallRequirement:
     return InstallRequirement(name, f"=={public_version(inventory.packages[name].version)}")
 
 
-def _requests(inventory: Inventory, findings: Sequence[Finding], *, strict: bool) -> Iterator[Request]:
+def _requests(inventory: Inventory, findings: Sequence[Diagnostic], *, strict: bool) -> Iterator[Request]:
     """From the least disturbing on: leave torch as it is, then let it move."""
     limits = tuple(parse_requirement(f.remedy.requirement) for f in findings if f.remedy.requirement)
     at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
@@ -94,7 +94,7 @@ def _requests(inventory: Inventory, findings: Sequence[Finding], *, strict: bool
         yield Request((*reqs(members), *limits), variant=variant, strict=strict)
 
 
-def _unwanted(inventory: Inventory, findings: Sequence[Finding]) -> frozenset[str]:
+def _unwanted(inventory: Inventory, findings: Sequence[Diagnostic]) -> frozenset[str]:
     """The packages to remove, but for those that something else may need."""
     names = {name for finding in findings for name in finding.remedy.remove}
     users = [package for name, package in inventory.packages.items() if not is_gpu_runtime(name)]

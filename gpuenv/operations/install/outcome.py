@@ -13,7 +13,8 @@ from gpuenv.environment.changes import Changes, is_gpu_runtime
 from gpuenv.environment.destination import Destination
 from gpuenv.environment.discovery import Environment, installed_variant
 from gpuenv.install.installer import Swap
-from gpuenv.model.plan import GpuVerdict, Plan, Problem
+from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.plan import GpuVerdict, Plan
 from gpuenv.model.target import Gpu, Target
 
 
@@ -26,7 +27,7 @@ class Outcome:
     pip_command: str | None = None
     verification: Verification | None = None
     """None where nothing was run: a dry run, or `--no-verify`."""
-    problems: tuple[Problem, ...] = ()
+    problems: tuple[Diagnostic, ...] = ()
     warnings: tuple[str, ...] = ()
     """Those that the plan and the changes do not hold."""
     rolled_back: bool = False
@@ -46,10 +47,10 @@ class Outcome:
         }
 
 
-def new_faults(after: Iterable[Problem], before: Iterable[Problem]) -> list[Problem]:
+def new_faults(after: Iterable[Diagnostic], before: Iterable[Diagnostic]) -> list[Diagnostic]:
     """Return the problems that a change brought about, and that taking it back would remove."""
 
-    def faults(problem: Problem) -> set[object]:
+    def faults(problem: Diagnostic) -> set[object]:
         return {(problem.code, problem.package, gpu and gpu.capability) for gpu in problem.gpus or [None]}
 
     known = {fault for problem in before for fault in faults(problem)}
@@ -79,7 +80,7 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap |
     found += from_run
     agreed_to = outcome.changes.at_risk - planned
     suspects = [p for p in found if not p.outside and p.package not in agreed_to]
-    new: list[Problem] = []
+    new: list[Diagnostic] = []
     if swap and suspects:
         # Only now are the old packages examined, so that an install that goes well does not pay for it.
         swap.undo()
@@ -102,7 +103,7 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap |
     )
 
 
-def _problems_of(env: Environment, target: Target, to_run: Sequence[str]) -> list[Problem]:
+def _problems_of(env: Environment, target: Target, to_run: Sequence[str]) -> list[Diagnostic]:
     from gpuenv.doctor.examine import examine
 
     installed = env.distributions()
@@ -111,13 +112,13 @@ def _problems_of(env: Environment, target: Target, to_run: Sequence[str]) -> lis
     return [*examine(env, target).problems, *ran]
 
 
-def _corrected(verdict: GpuVerdict, problems: Iterable[Problem]) -> GpuVerdict:
+def _corrected(verdict: GpuVerdict, problems: Iterable[Diagnostic]) -> GpuVerdict:
     """The plan's verdict covers only the packages that were read before the download."""
     fails = any(_rules_out(problem, verdict.gpu) for problem in problems)
     return verdict._replace(runs=Runs.NO) if fails else verdict
 
 
-def _rules_out(problem: Problem, gpu: Gpu) -> bool:
+def _rules_out(problem: Diagnostic, gpu: Gpu) -> bool:
     if problem.code == "no-kernel":  # by capability, as torch's name for a card need not be the user's
         return any(failed.capability == gpu.capability for failed in problem.gpus)
     return problem.code == "driver-too-old" and gpu in problem.gpus

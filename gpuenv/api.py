@@ -14,6 +14,7 @@ from gpuenv.base.masking import mask, mask_json
 from gpuenv.base.reporting import Reporter
 from gpuenv.environment.discovery import find_environment
 from gpuenv.formats.read.inputs import parse_variant, read_inputs
+from gpuenv.formats.read.restrictions import with_restrictions
 from gpuenv.hardware.selection import MachineQuery, find_machines, parse_python
 from gpuenv.index.client import IndexClient
 from gpuenv.model import plan as internal
@@ -133,7 +134,9 @@ def resolve(
     """Choose the stack, as `gpuenv resolve` does with the options of the same names."""
     reporter = _Collector()
     _require_text(driver, cuda, python_version, glibc)
-    settings = load_index_settings(index_url=index_url, torch_index=torch_index, offline=offline)
+    settings = with_restrictions(
+        load_index_settings(index_url=index_url, torch_index=torch_index, offline=offline)
+    )
     inputs = read_inputs(
         _texts(requirements), _paths(requirement_files), _paths(constraint_files), settings=settings
     )

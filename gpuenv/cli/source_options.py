@@ -60,9 +60,10 @@ class SourceOptions:
     ] = False
 
     def settings(self) -> "IndexSettings":
+        from gpuenv.formats.read.restrictions import with_restrictions
         from gpuenv.settings.indexes import load_index_settings
 
-        return load_index_settings(
+        settings = load_index_settings(
             index_url=self.index_url,
             extra_index_urls=self.extra_index_url or (),
             find_links=self.find_links or (),
@@ -73,6 +74,7 @@ class SourceOptions:
             third_party_indexes=self.third_party_index or (),
             offline=self.offline,
         )
+        return with_restrictions(settings)
 
     def arguments(self) -> list[str]:
         """The options as they were given, without credentials."""

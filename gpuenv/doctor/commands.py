@@ -45,7 +45,7 @@ def _requirement(name: str, inventory: Inventory) -> str:
 
 
 def _may_be_shared(inventory: Inventory) -> bool:
-    from gpuenv.environment.destination import require_own_environment
+    from gpuenv.environment.discovery import require_own_environment
 
     try:
         require_own_environment(inventory.env)

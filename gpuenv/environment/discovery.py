@@ -264,3 +264,17 @@ def installed_variant(env: Environment) -> str | None:
     """`cu126`, `cpu`, `rocm7.2` or `xpu`, whatever the version's label says; None without a torch."""
     torch = env.distributions().get("torch")
     return torch.variant if torch else None
+
+
+def require_own_environment(env: Environment) -> None:
+    is_conda_base = env.kind == "conda" and (env.prefix / "condabin").is_dir()
+    if env.kind == "system" or is_conda_base:
+        what = "conda's base environment" if is_conda_base else "a system Python, not a virtual environment"
+        raise InputError(
+            f"{env.executable} is {what}",
+            details=["the system's package manager looks after it"] if env.externally_managed else [],
+            hints=[
+                "add `--venv .venv` to make a new environment, or activate one",
+                "to install there anyway, as in a container, add `--system`",
+            ],
+        )

@@ -12,8 +12,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
 from gpuenv.base.urls import local_path
-from gpuenv.index.pages import normalize
 
 _MAY_BE_LIBRARY = re.compile(r"\.(so|dll|pyd|dylib)(\.\d+)*\b")
 LIBRARY = re.compile(_MAY_BE_LIBRARY.pattern + "$")
@@ -229,7 +230,9 @@ def _load(info: Path, *, develop: bool, conda_prefix: Path | None) -> Installed 
     if not fields.get("name") or not fields.get("version"):
         return None
     declared = tuple(value for key, value in headers if key == "requires-dist")
-    return Installed(normalize(fields["name"]), fields["version"], info, declared, develop, conda_prefix)
+    return Installed(
+        canonicalize_name(fields["name"]), fields["version"], info, declared, develop, conda_prefix
+    )
 
 
 def _added_folders(site: Path, names: Iterable[str]) -> Iterator[Path]:

@@ -15,7 +15,6 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.environment.discovery import Environment, describe, python_in
 from gpuenv.environment.pythons import BasePython
 from gpuenv.environment.transaction import StalePlanError
-from gpuenv.index.client import IndexClient
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import run_uv
 
@@ -56,12 +55,14 @@ def _making(folder: Path, reporter: Reporter) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def new_venv(folder: Path, base: BasePython, client: IndexClient, *, with_pip: bool) -> Iterator[Environment]:
+def new_venv(
+    folder: Path, base: BasePython, settings: IndexSettings, reporter: Reporter, *, with_pip: bool = False
+) -> Iterator[Environment]:
     """Make a venv that is deleted again unless the block ends normally."""
-    with _making(folder, client.reporter):
+    with _making(folder, reporter):
         if _finished_venv(folder):  # by the process that we waited for
             raise StalePlanError(folder)
-        with _created(folder, base, client.settings, with_pip=with_pip) as env:
+        with _created(folder, base, settings, with_pip=with_pip) as env:
             yield env
 
 

@@ -24,10 +24,18 @@ from gpuenv.model.declared import for_variant, torch_requirement
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.releases import Batch, Releases
 from gpuenv.model.target import Platform
-from gpuenv.model.variants import folder_of, is_variant, public_version, read_variant, variant_in_requirements
+from gpuenv.model.variants import (
+    folder_of,
+    is_variant,
+    public_version,
+    variant_in_requirements,
+    variant_in_version_file,
+)
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
+
+_MAX_VERSION_FILE_BYTES = 64 * 2**10
 
 
 class Catalog:
@@ -222,3 +230,24 @@ class Catalog:
         if variant is None and (namesake := self._project(build.name).namesake(file)):
             return namesake.variant
         return variant or ("cpu" if build.name == "torch" else None)
+
+
+def read_variant(client: IndexClient, name: str, file: DistFile) -> str | None:
+    """Return the variant that a wheel states for itself, read without downloading it whole."""
+    import zipfile
+    import zlib
+
+    try:
+        with (
+            client.open(file.url, file.size) as wheel,
+            zipfile.ZipFile(wheel) as archive,
+            archive.open(f"{name}/version.py") as member,
+        ):
+            return variant_in_version_file(member.read(_MAX_VERSION_FILE_BYTES).decode(errors="replace"))
+    except KeyError:
+        return None
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        raise NetworkError(
+            f"{file.filename} is not a readable wheel: {error}",
+            hints=["replace the file, or check that no proxy answers in its place"],
+        ) from error

@@ -10,13 +10,15 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from packaging.utils import canonicalize_name
+
 from gpuenv.base import cache, tasks
 from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.base.text import redact
 from gpuenv.base.urls import as_url, is_local, local_path, project_page
 from gpuenv.index.page_cache import ACCEPT, FRESH_SECONDS, Page, load_page, read_local_page
-from gpuenv.index.pages import MAX_PAGE_BYTES, normalize
+from gpuenv.index.pages import MAX_PAGE_BYTES
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.net import faults
 from gpuenv.net.faults import FetchError
@@ -71,7 +73,7 @@ class IndexClient:
 
     def project(self, name: str) -> list[DistFile]:
         """A project's files on the user's find-links and indexes, yanked ones too, each file name once."""
-        name = normalize(name)
+        name = canonicalize_name(name)
         return list(self.once(("project", name), self._project, name))
 
     def routed_files(self, route: PackageIndex) -> list[DistFile]:
@@ -90,7 +92,7 @@ class IndexClient:
     def page(self, url: str, project: str | None = None, *, quick: bool = False) -> list[DistFile] | None:
         """The files on a page or in a folder; None if there is no such page. `quick` gives up in seconds."""
         page = self._page(url, quick)
-        return page.files(project and normalize(project)) if page.status == 200 else None
+        return page.files(project and canonicalize_name(project)) if page.status == 200 else None
 
     def refresh(self, url: str) -> Page:
         """Ask the server about a page now, whatever the age of the cached copy."""

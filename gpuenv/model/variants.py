@@ -5,17 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 from functools import cache
-from typing import TYPE_CHECKING
 
 from packaging.version import InvalidVersion, Version
-
-from gpuenv.base.errors import NetworkError
-from gpuenv.model.links import DistFile
-
-if TYPE_CHECKING:
-    from gpuenv.index.client import IndexClient
-
-MAX_VERSION_FILE_BYTES = 64 * 2**10
 
 _VARIANT = re.compile(r"cu\d{2,3}|rocm\d+(?:\.\d+)*|cpu|xpu", re.ASCII)
 _CUDA_RUNTIME_PIN = re.compile(
@@ -80,24 +71,3 @@ def variant_in_version_file(text: str) -> str | None:
     if assigned("xpu"):
         return "xpu"
     return "cpu" if assigned("cuda") == "" else None
-
-
-def read_variant(client: IndexClient, name: str, file: DistFile) -> str | None:
-    """The variant that a wheel states for itself, read without downloading it whole."""
-    import zipfile
-    import zlib
-
-    try:
-        with (
-            client.open(file.url, file.size) as wheel,
-            zipfile.ZipFile(wheel) as archive,
-            archive.open(f"{name}/version.py") as member,
-        ):
-            return variant_in_version_file(member.read(MAX_VERSION_FILE_BYTES).decode(errors="replace"))
-    except KeyError:
-        return None
-    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
-        raise NetworkError(
-            f"{file.filename} is not a readable wheel: {error}",
-            hints=["replace the file, or check that no proxy answers in its place"],
-        ) from error

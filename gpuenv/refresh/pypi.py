@@ -10,11 +10,12 @@ from packaging.version import Version
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.base.tasks import Once
 from gpuenv.data.torch_tables import ANY, DIGEST_LENGTH, PypiWheel, platform_tag_of, platforms_of
+from gpuenv.index.catalog import read_variant
 from gpuenv.model.builds import FAMILY
 from gpuenv.model.declared import torch_requirement
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.target import Platform
-from gpuenv.model.variants import fits_any_variant, read_variant
+from gpuenv.model.variants import fits_any_variant
 from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import WheelName, write_pypi
 

@@ -3,21 +3,17 @@
 import os
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from functools import partial
 from typing import Any
 
 from gpuenv.base import masking
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing, redact
 from gpuenv.base.urls import absolute_path, as_url, is_local, local_path, split_login
-from gpuenv.model.restrictions import Restrictions
 from gpuenv.settings import installers
 from gpuenv.settings.config import load_config
 from gpuenv.settings.defaults import pypi_url
 from gpuenv.settings.installers import Settings
 from gpuenv.settings.model import TORCH_INDEX, IndexSettings
-from gpuenv.settings.restrictions import load_restrictions
 
 CHANNELS = ("stable", "test", "nightly")
 _STRATEGIES = ("first-index", "unsafe-first-match", "unsafe-best-match")
@@ -87,7 +83,7 @@ def load_index_settings(
             layer.pop("extra-index-url", None)
     strategy = _choice(layers, "index-strategy", _STRATEGIES)
     companions = _choice(layers, "companion-indexes", ("default", "none"))
-    settings = IndexSettings(
+    return IndexSettings(
         index_url=(_first(layers, "index-url") or pypi_url()) if indexed else None,
         extra_index_urls=_joined(layers, "extra-index-url") if indexed else (),
         find_links=_joined(layers, "find-links"),
@@ -108,7 +104,6 @@ def load_index_settings(
         retries=int(_number(layers, "retries", _DEFAULTS.retries, lowest=0)),
         notes=tuple(notes),
     )
-    return replace(settings, restrictions=load_restrictions(partial(_read_constraints, settings)))
 
 
 def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
@@ -119,16 +114,6 @@ def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
         urls += [*layer.get("extra-index-url", ()), *layer.get("find-links", ())]
     for url in urls:
         masking.hide_setting(url)
-
-
-def _read_constraints(settings: IndexSettings, name: str, setting: str) -> Restrictions:
-    from gpuenv.formats.read.collector import located
-    from gpuenv.formats.read.inputs import collect
-
-    masking.hide_setting(name)
-    with located(setting):
-        reading = collect((), (), [name], settings=settings)
-    return reading.restrictions | Restrictions(constraints=tuple(reading.constraints))
 
 
 def _own_variables() -> Settings:

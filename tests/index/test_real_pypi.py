@@ -4,11 +4,10 @@ import random
 
 import pytest
 
-from gpuenv.index.catalog import Catalog
+from gpuenv.index.catalog import Catalog, read_variant
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import FAMILY
 from gpuenv.model.target import Platform
-from gpuenv.model.variants import read_variant
 from gpuenv.settings.model import IndexSettings
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.formats.read.restrictions import with_restrictions
 from gpuenv.settings.indexes import load_index_settings
 from tests.resolver.conftest import make_sdist, target_options
 from tests.support.locks import PYTHON, installed, make_project, uv
@@ -184,7 +185,9 @@ def test_the_users_cutoff_holds_for_pins_and_under_a_later_option(resolve, add, 
 def test_a_cutoff_can_be_an_age(monkeypatch, age):
     monkeypatch.setenv("UV_EXCLUDE_NEWER", age)
 
-    moment = datetime.fromisoformat(load_index_settings().restrictions.cutoff("alpha").moment)
+    moment = datetime.fromisoformat(
+        with_restrictions(load_index_settings()).restrictions.cutoff("alpha").moment
+    )
 
     assert round((datetime.now(timezone.utc) - moment) / timedelta(hours=1)) == 168
 

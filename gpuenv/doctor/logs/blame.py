@@ -3,8 +3,9 @@
 import re
 from itertools import takewhile
 
+from packaging.utils import canonicalize_name
+
 from gpuenv.doctor.logs.cleaning import pattern
-from gpuenv.index.pages import normalize
 
 _SITE = re.compile(r"(?:site|dist)-packages/(?:[\w.+-]{1,100}\.egg/)?(?!\.\./)([A-Za-z_]\w*)")
 _FRAME = re.compile(r"(?:site|dist)-packages/(?:[\w.+-]{1,100}\.egg/)?([A-Za-z_]\w*)[\w/]{0,200}\.py")
@@ -81,4 +82,4 @@ def launching_extension(log: str, end: int) -> str | None:
 def package_being_built(log: str) -> str | None:
     """The one whose build failed, and not another that was built beside it."""
     found = next(filter(None, (each.search(log) for each in _FAILED_BUILDS)), None)
-    return normalize(found[1]) if found and found[1][0].isalnum() else None
+    return canonicalize_name(found[1]) if found and found[1][0].isalnum() else None

@@ -18,6 +18,7 @@ from gpuenv.formats.header import read_header
 from gpuenv.formats.read.collector import Collector, located
 from gpuenv.formats.read.poetry import Poetry
 from gpuenv.formats.read.requirements import logical_lines, read_index_option
+from gpuenv.formats.read.restrictions import from_uv_table
 from gpuenv.formats.read.uv_indexes import read_index_source
 from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at, unknown_choice
 from gpuenv.model.locations import parse_location
@@ -25,7 +26,6 @@ from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import all_of, parse_requirement
 from gpuenv.model.target import PythonVersion
 from gpuenv.settings.installers import for_uv_pip
-from gpuenv.settings.restrictions import from_uv_table
 
 MAX_GROUP_DEPTH = 32
 MAX_EXTRAS = 1000

@@ -12,10 +12,10 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.masking import quoted_as_written
 from gpuenv.base.urls import as_url, project_page
 from gpuenv.formats.read.collector import Collector, located
+from gpuenv.formats.read.restrictions import with_pip_option
 from gpuenv.model.locations import is_url, written_path
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.settings.model import PackageIndex
-from gpuenv.settings.restrictions import with_pip_option
 
 MAX_LINE_LENGTH = 100_000
 

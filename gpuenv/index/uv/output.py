@@ -3,10 +3,11 @@
 import re
 from collections.abc import Collection
 
+from packaging.utils import canonicalize_name
+
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.urls import project_page
 from gpuenv.index.client import IndexClient
-from gpuenv.index.pages import normalize
 from gpuenv.net.faults import CutShortError, InterceptedError, TimedOutError, TransientError, status_error
 
 UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug,uv_client::cached_client=debug"}
@@ -65,7 +66,7 @@ def look_for_drips(client: IndexClient, log: str) -> None:
 def _check_pages(client: IndexClient, name: str) -> None:
     settings = client.settings
     for index in filter(None, (*settings.extra_index_urls, settings.index_url)):
-        if client.has_whole_page(project_page(index, normalize(name))) and settings.first_index:
+        if client.has_whole_page(project_page(index, canonicalize_name(name))) and settings.first_index:
             break
 
 
@@ -73,7 +74,7 @@ def _ask_every_index(client: IndexClient, name: str) -> None:
     """To uv, a 401, a 403 and a sign-in page all mean that the project has no releases."""
     settings = client.settings
     for index in filter(None, (*settings.extra_index_urls, settings.index_url)):
-        page = client.refresh(project_page(index, normalize(name)))
+        page = client.refresh(project_page(index, canonicalize_name(name)))
         if settings.first_index and page.status == 200:
             break
         if settings.first_index and page.status == 403 and index != settings.index_url:
@@ -84,10 +85,10 @@ def _ask_rivals(client: IndexClient, name: str) -> None:
     """Where one source fails uv takes another's release. What no other has came from the main index."""
     settings = client.settings
     pages = [
-        *(project_page(index, normalize(name)) for index in settings.extra_index_urls),
+        *(project_page(index, canonicalize_name(name)) for index in settings.extra_index_urls),
         *settings.find_links,
     ]
-    if any(client.refresh(page).files(normalize(name)) for page in pages):
+    if any(client.refresh(page).files(canonicalize_name(name)) for page in pages):
         _ask_every_index(client, name)
 
 

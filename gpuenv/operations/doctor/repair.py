@@ -14,7 +14,6 @@ from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.stack import is_catalogued, name_to_request, source_of, stack_members
 from gpuenv.environment.changes import Changes, is_gpu_runtime
 from gpuenv.environment.dependencies import mentions
-from gpuenv.environment.destination import Destination, narrow_target
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.transaction import Stamp
@@ -26,6 +25,7 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
+from gpuenv.operations.install.destination import Destination, narrow_target
 from gpuenv.operations.install.planning import plan_for
 from gpuenv.resolver.core import resolve_request
 

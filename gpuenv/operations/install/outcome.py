@@ -10,12 +10,12 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.compat import Runs
 from gpuenv.doctor.verify import Verification, gpus_here, verify
 from gpuenv.environment.changes import Changes, is_gpu_runtime
-from gpuenv.environment.destination import Destination
 from gpuenv.environment.discovery import Environment, installed_variant
 from gpuenv.install.installer import Swap
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import GpuVerdict, Plan
 from gpuenv.model.target import Gpu, Target
+from gpuenv.operations.install.destination import Destination
 
 
 @dataclass(frozen=True)

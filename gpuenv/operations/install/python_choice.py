@@ -10,7 +10,6 @@ from packaging.specifiers import SpecifierSet
 
 from gpuenv.base.errors import InputError, NetworkError, NoSolutionError
 from gpuenv.base.text import listing
-from gpuenv.environment.destination import first_available
 from gpuenv.environment.pythons import BasePython, Pythons
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import FAMILY
@@ -19,6 +18,7 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.request import Request
 from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import PythonVersion, Target
+from gpuenv.operations.install.destination import first_available
 from gpuenv.resolver.core import usable_pythons
 
 

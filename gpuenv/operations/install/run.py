@@ -15,14 +15,7 @@ from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.base.text import listing
 from gpuenv.compat import Runs
 from gpuenv.environment.changes import Changes
-from gpuenv.environment.destination import (
-    Destination,
-    find_destination,
-    narrow_target,
-    require_own_environment,
-    with_python,
-)
-from gpuenv.environment.discovery import Environment
+from gpuenv.environment.discovery import Environment, require_own_environment
 from gpuenv.environment.pythons import Pythons, same_python
 from gpuenv.environment.transaction import Stamp, is_interrupted, recover, stamp_of
 from gpuenv.environment.vendor import vendor_of
@@ -37,6 +30,7 @@ from gpuenv.model.fleet import require_gpu_choice
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Request
 from gpuenv.model.target import PythonVersion, Target
+from gpuenv.operations.install.destination import Destination, find_destination, narrow_target, with_python
 from gpuenv.operations.install.outcome import Outcome, checked
 from gpuenv.operations.install.planning import Fitted, plan_for
 from gpuenv.settings.model import IndexSettings
@@ -134,7 +128,7 @@ class InstallJob:
         assert venv is not None
         assert base is not None
         self.client.reporter.status(f"Creating {venv} with {base}")
-        return new_venv(venv, base, self.client, with_pip=with_pip)
+        return new_venv(venv, base, self.client.settings, self.client.reporter, with_pip=with_pip)
 
 
 TargetFor = Callable[[PythonVersion], Target]

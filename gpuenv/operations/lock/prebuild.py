@@ -32,11 +32,14 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
             f"compiling {builds[0].name} needs Python {plan.target.python}, which is not here",
             hints=[f"install it, for example with `uv python install {plan.target.python}`"],
         )
-    with work_folder() as work, new_venv(work / "venv", python, client, with_pip=False) as empty:
+    with work_folder() as work, new_venv(work / "venv", python, client.settings, client.reporter) as empty:
         check_buildable(here, client, empty)
     fill_wheelhouse(_without_builds(plan), folder, client)
     # The temporary folder may have no room for torch.
-    with work_folder(folder) as work, new_venv(work / "venv", python, client, with_pip=False) as env:
+    with (
+        work_folder(folder) as work,
+        new_venv(work / "venv", python, client.settings, client.reporter) as env,
+    ):
         install_plan(from_wheelhouse(_without_builds(here), folder), env, client)
         built = [build_wheel(as_copy(package), env, here.target, client) for package in builds]
     fill_wheelhouse(plan, folder, client, built)

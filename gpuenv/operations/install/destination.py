@@ -48,20 +48,6 @@ def find_destination(python: str | None, venv: Path | None, reporter: Reporter) 
     return Destination(venv=venv, base=BasePython(named.python, named.executable) if named else None)
 
 
-def require_own_environment(env: Environment) -> None:
-    is_conda_base = env.kind == "conda" and (env.prefix / "condabin").is_dir()
-    if env.kind == "system" or is_conda_base:
-        what = "conda's base environment" if is_conda_base else "a system Python, not a virtual environment"
-        raise InputError(
-            f"{env.executable} is {what}",
-            details=["the system's package manager looks after it"] * env.externally_managed,
-            hints=[
-                "add `--venv .venv` to make a new environment, or activate one",
-                "to install there anyway, as in a container, add `--system`",
-            ],
-        )
-
-
 def with_python(
     destination: Destination, wanted: PythonVersion, origin: str, pythons: Pythons
 ) -> Destination:

@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime, timedelta, timezone
 from pathlib import Path
 from typing import Any
 
+from packaging.utils import canonicalize_name
+
+from gpuenv.base import masking
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import read_text
-from gpuenv.index.pages import normalize
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.restrictions import ALL, Cutoff, Restrictions
 from gpuenv.settings.installers import is_true, pip_layers, uv_config_tables
-
-ReadFile = Callable[[str, str], Restrictions]
-"""Reads a constraints file, given its path or URL and the setting that names it."""
+from gpuenv.settings.model import IndexSettings
 
 _PIP_OPPOSITES = {
     "only-binary": "no-binary",
@@ -44,8 +44,9 @@ _DURATION_PART = (
 )
 
 
-def load_restrictions(read_file: ReadFile) -> Restrictions:
-    return _from_pip(read_file) | _from_uv(read_file)
+def with_restrictions(settings: IndexSettings) -> IndexSettings:
+    """Return `settings` with the restrictions of the user's pip and uv settings."""
+    return replace(settings, restrictions=_from_pip(settings) | _from_uv(settings))
 
 
 def with_pip_option(found: Restrictions, key: str, value: str, setting: str) -> Restrictions | None:
@@ -58,7 +59,7 @@ def with_pip_option(found: Restrictions, key: str, value: str, setting: str) -> 
     elif key in _PIP_OPPOSITES:
         own, opposite = key.replace("-", "_"), _PIP_OPPOSITES[key].replace("-", "_")
         names, others = dict(getattr(found, own)), dict(getattr(found, opposite))
-        for name in map(normalize, re.findall(r"[^\s,]+", value)):
+        for name in map(canonicalize_name, re.findall(r"[^\s,]+", value)):
             if name == ALL:
                 names, others = {ALL: setting}, {}
             elif name == ":none:":
@@ -72,7 +73,7 @@ def with_pip_option(found: Restrictions, key: str, value: str, setting: str) -> 
     return replace(found, **changes)
 
 
-def _from_pip(read_file: ReadFile) -> Restrictions:
+def _from_pip(settings: IndexSettings) -> Restrictions:
     found, files = Restrictions(), {}
     for place, texts in pip_layers():
         for key, value in texts.items():
@@ -81,14 +82,20 @@ def _from_pip(read_file: ReadFile) -> Restrictions:
                 files[key] = value, setting
             found = with_pip_option(found, key, value, setting) or found
     for key, (value, setting) in files.items():
-        found |= _from_files(key, value, setting, read_file)
+        found |= _from_files(key, value, setting, settings)
     return found
 
 
-def _from_files(kind: str, names: str, setting: str, read_file: ReadFile) -> Restrictions:
+def _from_files(kind: str, names: str, setting: str, settings: IndexSettings) -> Restrictions:
+    from gpuenv.formats.read.collector import located
+    from gpuenv.formats.read.inputs import collect  # which imports this module
+
     found = Restrictions()
     for name in [names] if os.path.isfile(names) else names.split():
-        file = read_file(name, setting)
+        masking.hide_setting(name)
+        with located(setting):
+            reading = collect((), (), [name], settings=settings)
+        file = reading.restrictions | Restrictions(constraints=tuple(reading.constraints))
         found |= file if kind == "constraint" else _from_requirements(kind, file.constraints, setting)
     return found
 
@@ -103,7 +110,7 @@ def _from_requirements(kind: str, reqs: tuple[InstallRequirement, ...], setting:
     return Restrictions(constraints=reqs)
 
 
-def _from_uv(read_file: ReadFile) -> Restrictions:
+def _from_uv(settings: IndexSettings) -> Restrictions:
     """As in uv, lists add up, and any other value comes from the most important place that has one."""
     found = Restrictions()
     settled: set[str] = set()
@@ -112,7 +119,7 @@ def _from_uv(read_file: ReadFile) -> Restrictions:
         if not (text := os.environ.get(name, "").strip()):
             continue
         if key in _UV_REQUIREMENTS:
-            found |= _from_files(key, text, name, read_file)
+            found |= _from_files(key, text, name, settings)
         else:
             value = is_true(text) if key in _UV_FLAGS else text.split() if key.endswith("-package") else text
             found |= _from_uv_setting(key, value, name)
@@ -131,7 +138,9 @@ def from_uv_table(table: Mapping[str, Any], path: Path, edits: Mapping[str, Sequ
         setting, kind = f"`{key}` in {path}", key.removesuffix("-dependencies")
         try:
             if kind != key and kind in _UV_REQUIREMENTS:
-                found |= _from_requirements(kind, _users_wishes(value, edits.get(key, ()), path), setting)
+                found |= _from_requirements(
+                    kind, _users_requirements(value, edits.get(key, ()), path), setting
+                )
             else:
                 found |= _from_uv_setting(key, value, setting)
         except (AttributeError, KeyError, TypeError) as error:
@@ -148,7 +157,9 @@ def _edits(table: Mapping[str, Any], path: Path) -> Mapping[str, Sequence[str]]:
     return header.edits if header else {}
 
 
-def _users_wishes(entries: Iterable[Any], ours: Sequence[str], path: Path) -> tuple[InstallRequirement, ...]:
+def _users_requirements(
+    entries: Iterable[Any], ours: Sequence[str], path: Path
+) -> tuple[InstallRequirement, ...]:
     from gpuenv.model.requirements import parse_requirement
 
     if not isinstance(entries, list):
@@ -168,7 +179,7 @@ def _from_uv_setting(key: str, value: Any, setting: str) -> Restrictions:
             return {ALL: setting} if value else {}
         if not isinstance(value, list):
             raise TypeError(value)
-        listed = [normalize(name) for name in value]
+        listed = [canonicalize_name(name) for name in value]
         while ":none:" in listed:
             del listed[0]
         return dict.fromkeys(listed, setting)
@@ -188,13 +199,19 @@ def _from_uv_setting(key: str, value: Any, setting: str) -> Restrictions:
         return Restrictions(only_final={ALL: setting})
     if key == "prerelease-package":
         return Restrictions(
-            only_final={normalize(name): setting for name, mode in value.items() if mode == "disallow"},
-            all_releases={normalize(name): setting for name, mode in value.items() if mode != "disallow"},
+            only_final={
+                canonicalize_name(name): setting for name, mode in value.items() if mode == "disallow"
+            },
+            all_releases={
+                canonicalize_name(name): setting for name, mode in value.items() if mode != "disallow"
+            },
         )
     if key == "exclude-newer":
         return Restrictions(cutoffs=(cutoff(ALL, value),))
     if key == "exclude-newer-package":
-        return Restrictions(cutoffs=tuple(cutoff(normalize(name), when) for name, when in value.items()))
+        return Restrictions(
+            cutoffs=tuple(cutoff(canonicalize_name(name), when) for name, when in value.items())
+        )
     if key == "index":  # one index's cut-off is applied to all of them
         dates = (index.get("exclude-newer") for index in value)
         return Restrictions(cutoffs=tuple(cutoff(ALL, when) for when in dates if when))

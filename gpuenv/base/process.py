@@ -80,7 +80,9 @@ def run_spooled(command: Command, *, stdin: str, env: Mapping[str, str], timeout
                 raise TimeLimitError(command, timeout)
         output.seek(0)
         log.seek(0)
-        return Result(process.returncode, _text(output.read(MAX_SPOOLED_BYTES)), redact(_text(log.read(2**16))))
+        return Result(
+            process.returncode, _text(output.read(MAX_SPOOLED_BYTES)), redact(_text(log.read(2**16)))
+        )
 
 
 def stream(

@@ -7,7 +7,6 @@ lies outside it.
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from packaging.markers import Marker
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from gpuenv.base import process
 from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.text import listing
 from gpuenv.builder.toolchain.compilers import ask
@@ -79,13 +79,7 @@ class Sandbox:
         self._folder, self._env, self._client = folder, env, client
         self._arriving = {package.name: package.version for package in arriving}
         self._wanted: list[str] = []
-        made = subprocess.run(
-            [env.executable, "-IB", "-m", "venv", "--without-pip", folder],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
+        made = process.run([env.executable, "-IB", "-m", "venv", "--without-pip", folder])
         python = python_in(folder)
         if made.returncode or python is None:
             raise ToolError(

@@ -1,15 +1,15 @@
 """Shell completion: typer's, for a shell that can be named, with a script of our own for PowerShell."""
 
-import codecs
+import os
+import re
 import shutil
-import subprocess
 from pathlib import Path
 from typing import Any
 
 from typer import completion
 
+from gpuenv.base import process
 from gpuenv.base.errors import InputError, ToolError
-from gpuenv.base.files import decode_text, write_atomic
 from gpuenv.cli.output import say
 
 POWERSHELLS = ("powershell", "pwsh")
@@ -36,34 +36,38 @@ Register-ArgumentCompleter -Native -CommandName gpuenv -ScriptBlock {
     }
 }
 """
-_POWERSHELL_FILE = "gpuenv-completion.ps1"
-# As numbers, because the console's encoding may lack a letter of the user's name.
-_PRINT_PROFILE = "[Text.Encoding]::UTF8.GetBytes($PROFILE)"
-
-
-def _powershell_profile(shell: str) -> Path:
-    program = shutil.which(shell) or shutil.which("pwsh")
-    if program:
-        command = [program, "-NoProfile", "-NonInteractive", "-Command", _PRINT_PROFILE]
-        done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True)
-        numbers = done.stdout.split()
-        if done.returncode == 0 and numbers and all(number.isdigit() for number in numbers):
-            return Path(bytes(map(int, numbers)).decode())
-    raise ToolError(
-        f"`{program}` did not say where its profile is" if program else f"`{shell}` is not on PATH",
-        hints=[f"add the output of `gpuenv --show-completion {shell}` to the file in `$PROFILE`"],
-    )
+# `Add-Content` keeps the encoding that the profile has. The path comes back as hex digits, because the
+# console's encoding may lack a letter of the user's name.
+_POWERSHELL_INSTALLER = """\
+$ErrorActionPreference = 'Stop'
+$folder = [IO.Directory]::CreateDirectory((Split-Path $PROFILE)).FullName
+[IO.File]::WriteAllText((Join-Path $folder 'gpuenv-completion.ps1'), $Env:_GPUENV_SCRIPT)
+$line = '. (Join-Path $PSScriptRoot gpuenv-completion.ps1)'
+if (-not ([IO.File]::Exists($PROFILE) -and [IO.File]::ReadAllText($PROFILE) -match 'gpuenv-completion.ps1')) {
+    Add-Content -LiteralPath $PROFILE -Value '', $line
+}
+[BitConverter]::ToString([Text.Encoding]::UTF8.GetBytes($PROFILE))
+"""
 
 
 def _install_for_powershell(shell: str) -> Path:
-    """Not typer's way, which lifts the execution policy, rebinds Tab and adds one more copy each time."""
-    profile = _powershell_profile(shell)
-    write_atomic(profile.with_name(_POWERSHELL_FILE), _POWERSHELL_SCRIPT)
-    old = profile.read_bytes() if profile.exists() else b""
-    if _POWERSHELL_FILE not in decode_text(old):
-        encoding = "utf-16-le" if old.startswith(codecs.BOM_UTF16_LE) else "ascii"  # as `>` writes in 5.1
-        write_atomic(profile, old + f'\n. "$PSScriptRoot/{_POWERSHELL_FILE}"\n'.encode(encoding))
-    return profile
+    """Have PowerShell add a line to its profile, and return the profile's path.
+
+    typer's installer lifts the execution policy, rebinds Tab and adds one more copy each time.
+    """
+    hints = [f"add the output of `gpuenv --show-completion {shell}` to the file in `$PROFILE`"]
+    program = shutil.which(shell) or shutil.which("pwsh")
+    if program is None:
+        raise ToolError(f"`{shell}` is not on PATH", hints=hints)
+    command = [program, "-NoProfile", "-NonInteractive", "-Command", _POWERSHELL_INSTALLER]
+    done = process.run(command, env=os.environ | {"_GPUENV_SCRIPT": _POWERSHELL_SCRIPT, "NO_COLOR": "1"})
+    path = re.search(r"(?m)^[0-9A-F]{2}(-[0-9A-F]{2})+$", done.stdout)
+    if done.returncode or path is None:
+        details = done.stderr.strip().splitlines()[-3:]
+        raise ToolError(
+            f"`{program}` did not say where it installed the completion", details=details, hints=hints
+        )
+    return Path(bytes.fromhex(path[0].replace("-", "")).decode())
 
 
 def set_up(option: str, named: list[str]) -> int:

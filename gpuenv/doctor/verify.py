@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import subprocess
 import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from gpuenv.base import process
 from gpuenv.base.errors import GpuenvError
 from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import is_cuda_library
@@ -140,21 +140,13 @@ def _module(name: str, installed: Installed | None) -> str:
 def _run(env: Environment, modules: list[str]) -> list[dict[str, Any]]:
     """Each step with its outcome. The step that a crash or a hang cut short gets that as its error."""
     try:
-        finished = subprocess.run(
-            [env.executable, SCRIPTS / "launch.py", *modules],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            timeout=VERIFY_SECONDS,
-        )
-        output, last_words = (
-            finished.stdout,
-            finished.stderr.decode(errors="replace").strip().splitlines()[-1:],
-        )
+        finished = process.run([env.executable, SCRIPTS / "launch.py", *modules], timeout=VERIFY_SECONDS)
+        output, last_words = finished.stdout, finished.stderr.strip().splitlines()[-1:]
         ending = ": ".join([f"Python {_how_it_ended(finished.returncode)}", *last_words])
-    except subprocess.TimeoutExpired as error:
-        output, ending = error.stdout or b"", f"it had not finished after {VERIFY_SECONDS} s"
+    except process.TimeLimitError as error:
+        output, ending = error.stdout, f"it had not finished after {VERIFY_SECONDS} s"
     steps: list[dict[str, Any]] = []
-    for record in script_results(output.decode(errors="replace")):
+    for record in script_results(output):
         if "step" in record:
             steps.append({**record, "error": ending})
         elif steps:

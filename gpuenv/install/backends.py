@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -14,6 +14,7 @@ from typing import Protocol
 
 from packaging.specifiers import SpecifierSet
 
+from gpuenv.base import process
 from gpuenv.base.errors import GpuenvError, InputError, NetworkError, ToolError
 from gpuenv.base.text import listing, redact
 from gpuenv.base.urls import is_local
@@ -245,27 +246,15 @@ class _Pip:
             "PIP_BREAK_SYSTEM_PACKAGES": "1"
         }
         variables.pop("PYTHONPATH", None)
-        output = []
-        with subprocess.Popen(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            env=variables,
-            cwd=self._stage.parent,
-        ) as process:
-            try:
-                for line in process.stdout or ():
-                    output.append(line)
-                    is_step = re.match(r"\s*(Downloading|Building wheel for|Installing collected)", line)
-                    (self._client.reporter.status if is_step else self._client.reporter.detail)(line.rstrip())
-            except BaseException:
-                process.kill()
-                raise
-        if process.returncode:
-            raise _failure("pip", "".join(output), self._client.settings)
+        output, reporter = [], self._client.reporter
+
+        def show(line: str) -> None:
+            output.append(line)
+            is_step = re.match(r"\s*(Downloading|Building wheel for|Installing collected)", line)
+            (reporter.status if is_step else reporter.detail)(line)
+
+        if process.stream(command, show, cwd=self._stage.parent, env=variables):
+            raise _failure("pip", "\n".join(output), self._client.settings)
 
     def trees(self) -> list[tuple[Path, Path]]:
         root = self._env.scripts_dir.parent
@@ -309,10 +298,7 @@ class _Pip:
         return None
 
     def _bundled_pip(self) -> Path | None:
-        asked = subprocess.run(
-            [self._env.executable, "-I", "-c", "import os; print(os.path.dirname(os.__file__))"],
-            capture_output=True,
-        )
-        library = Path(os.fsdecode(asked.stdout.strip()))
+        question = "import json, os; print(json.dumps(os.path.dirname(os.__file__)))"
+        library = Path(json.loads(process.run([self._env.executable, "-I", "-c", question]).stdout))
         folders = [library / "ensurepip" / "_bundled", Path("/usr/share/python-wheels")]
         return next((wheel for folder in folders for wheel in sorted(folder.glob("pip-*.whl"))[-1:]), None)

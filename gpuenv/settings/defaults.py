@@ -25,13 +25,12 @@ def pypi_url() -> str:
 
 
 def _ask_uv() -> str:
-    import subprocess
-
     from uv import find_uv_bin
 
+    from gpuenv.base import process
+
     for question in _QUESTIONS:
-        command = [find_uv_bin(), "pip", "compile", *question]
-        answer = subprocess.run(command, input="", capture_output=True, encoding="utf-8", check=False).stdout
+        answer = process.run([find_uv_bin(), "pip", "compile", *question]).stdout
         if found := re.search(r"(?:default:\s+<|^--index-url )(https://[^\s>]+)", answer, re.MULTILINE):
             return found[1]
     raise ToolError("uv does not name its default index", hints=["install gpuenv again"])

@@ -1,7 +1,6 @@
 """Running uv and pip with exactly gpuenv's sources, whatever the user's own settings would make them do."""
 
 import os
-import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterable, Mapping
@@ -9,6 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from gpuenv.base import process
 from gpuenv.base.cache import cache_dir
 from gpuenv.base.errors import ToolError
 from gpuenv.base.folders import cache_home, is_writable
@@ -69,7 +69,7 @@ def run_uv(
     show_output: bool = False,
     environment: Mapping[str, str] | None = None,
     watch: Callable[[str], None] | None = None,
-) -> "subprocess.CompletedProcess[str]":
+) -> process.Result:
     """Run uv, and return its redacted output whatever its exit code.
 
     With `show_output`, uv draws on our standard error, and `stderr` is empty. `environment` adds variables.
@@ -96,42 +96,16 @@ def run_uv(
         if settings and settings.cert:
             variables |= _authority_variable(settings.cert, Path(folder))
         variables |= {"UV_CONFIG_FILE": str(config), **(environment or {})}
-        try:
-            process = subprocess.Popen(
-                command,
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=None if show_output else subprocess.PIPE,
-                cwd=cwd,
-                env=variables,
-                encoding="utf-8",
-                errors="replace",
-            )
-        except OSError as error:
-            raise ToolError(f"cannot run uv: {error}", hints=["install gpuenv again"]) from error
-        with process:
-            try:
-                output, log = _watched(
-                    process, stdin, watch, settings.timeout if settings and watch else None
-                )
-            finally:
-                process.kill()
-    return subprocess.CompletedProcess(command, process.returncode, redact(output), redact(log or ""))
-
-
-def _watched(
-    process: "subprocess.Popen[str]",
-    stdin: str | None,
-    watch: Callable[[str], None] | None,
-    seconds: float | None,
-) -> tuple[str, str]:
-    while True:
-        try:
-            return process.communicate(stdin, seconds)
-        except subprocess.TimeoutExpired as running:
-            stdin = None
-            if watch:
-                watch((running.stderr or b"").decode(errors="replace"))
+        finished = process.run(
+            command,
+            stdin=stdin,
+            cwd=cwd,
+            env=variables,
+            stderr="show" if show_output else "capture",
+            timeout=settings.timeout if settings and watch else None,
+            watch=watch,
+        )
+    return finished._replace(stdout=redact(finished.stdout))
 
 
 def may_download_python(variables: Mapping[str, str]) -> bool:

@@ -6,11 +6,10 @@ import json
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-from gpuenv.base import cache
+from gpuenv.base import cache, process
 from gpuenv.base.archives import MAX_FILES, is_inside
 from gpuenv.base.errors import InputError
 from gpuenv.sources.project import Project
@@ -160,10 +159,8 @@ def copy_tree(tree: Path, copy: Path) -> None:
             twin.chmod(path.stat().st_mode | 0o600)
     if (tree / ".git").exists() and shutil.which("git"):
         # setup.py may ask git for its version. It gets a clone, in which it can do no harm.
-        with contextlib.suppress(OSError, subprocess.CalledProcessError):
+        with contextlib.suppress(OSError, process.StartError):
             clone = copy.with_name(f"{copy.name}.clone")
-            subprocess.run(
-                ["git", "clone", "-qn", "--shared", "--", tree, clone], check=True, capture_output=True
-            )
-            (clone / ".git").rename(copy / ".git")
-            subprocess.run(["git", "--git-dir=.git", "read-tree", "HEAD"], cwd=copy, capture_output=True)
+            if process.run(["git", "clone", "-qn", "--shared", "--", tree, clone]).returncode == 0:
+                (clone / ".git").rename(copy / ".git")
+                process.run(["git", "--git-dir=.git", "read-tree", "HEAD"], cwd=copy)

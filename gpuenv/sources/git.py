@@ -4,10 +4,10 @@ import itertools
 import os
 import re
 import shutil
-import subprocess
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from gpuenv.base import process
 from gpuenv.base.errors import InputError, NetworkError, ToolError
 from gpuenv.base.masking import mask
 from gpuenv.base.text import redact, redact_argument
@@ -66,21 +66,10 @@ class Git:
         self._offline = settings.offline
         self._variables = _environment(url, settings)
 
-    def _run(
-        self, *arguments: str, cwd: Path | None = None, timeout: float | None = None
-    ) -> subprocess.CompletedProcess[str]:
+    def _run(self, *arguments: str, cwd: Path | None = None, timeout: float | None = None) -> process.Result:
         try:
-            return subprocess.run(
-                ["git", *arguments],
-                cwd=cwd,
-                env=self._variables,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                encoding="utf-8",
-                errors="replace",
-                timeout=timeout,
-            )
-        except subprocess.TimeoutExpired as error:
+            return process.run(["git", *arguments], cwd=cwd, env=self._variables, timeout=timeout)
+        except process.TimeLimitError as error:
             raise self._unreachable(f"no answer in {timeout} s") from error
 
     def _change(self, *arguments: str, cwd: Path) -> None:

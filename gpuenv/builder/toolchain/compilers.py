@@ -6,13 +6,13 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuenv.base import process
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data.tables import toolkits
 from gpuenv.model.target import Platform
@@ -70,19 +70,12 @@ def this_platform() -> Platform | None:
 
 
 def ask(*command: str | Path) -> str:
-    """All that a program prints; nothing where it cannot run."""
+    """Return all that a program prints, or nothing where it cannot run."""
     try:
-        return subprocess.run(
-            command,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            encoding="utf-8",
-            errors="replace",
-            timeout=ASK_SECONDS,
-            env=os.environ | {"LC_ALL": "C"},
+        return process.run(
+            command, env=os.environ | {"LC_ALL": "C"}, stderr="merge", timeout=ASK_SECONDS
         ).stdout
-    except (OSError, subprocess.TimeoutExpired):
+    except (process.StartError, process.TimeLimitError):
         return ""
 
 

@@ -1,11 +1,10 @@
 """The headers and libraries that a build needs besides its compilers: found, else fetched."""
 
 import re
-import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 
-from gpuenv.base import store
+from gpuenv.base import process, store
 from gpuenv.base.errors import ToolError
 from gpuenv.builder.toolchain import providers
 from gpuenv.builder.toolchain.compilers import Gcc, ask, this_platform
@@ -46,11 +45,11 @@ def _driver_stub(header: Path, gcc: Gcc, client: IndexClient) -> Path:
     def fill(folder: Path) -> None:
         source = "".join(f"void {name}(void) {{}}\n" for name in names)
         flags = ["-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1", "-o", "libcuda.so", "-xc", "-"]
-        made = subprocess.run([str(gcc.cc), *flags], input=source.encode(), cwd=folder, capture_output=True)
+        made = process.run([gcc.cc, *flags], stdin=source, cwd=folder)
         if made.returncode:
             raise ToolError(
                 f"{gcc.cc} cannot link a library",
-                details=made.stderr.decode(errors="replace").splitlines()[:3],
+                details=made.stderr.splitlines()[:3],
                 hints=["check the free space in the cache and in TMPDIR"],
             )
 
@@ -63,7 +62,7 @@ def _compiles(gcc: Gcc, header: str, flags: Iterable[str], link: str | None) -> 
     with store.work_folder() as work:
         (work / "probe.cpp").write_text(f"#include <{header}>\nint main() {{}}\n", encoding="utf-8")
         command = [str(gcc.cxx), "probe.cpp", *flags, f"-l{link}" if link else "-E"]
-        return not subprocess.run(command, cwd=work, stdin=subprocess.DEVNULL, capture_output=True).returncode
+        return not process.run(command, cwd=work).returncode
 
 
 def add_others(

@@ -1,13 +1,12 @@
 """Choosing compilers for a torch and a target, fetching what is missing, and trying them out."""
 
 import platform
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuenv.base import cache, store
+from gpuenv.base import cache, process, store
 from gpuenv.base.errors import NoSolutionError, ToolError
 from gpuenv.base.text import listing
 from gpuenv.builder.architectures import Architectures, choose_architectures
@@ -212,14 +211,8 @@ def _fault(toolchain: Toolchain) -> list[str]:
         write_stand_in(work / "cuda", toolchain, Corrections(), Path(sys.executable))
         for (compiler, *flags), source, code in _TRIALS[: 2 if toolchain.cuda else 1]:
             (work / source).write_text(code, encoding="utf-8")
-            finished = subprocess.run(
-                [work / "cuda" / "bin" / compiler, *flags, source],
-                cwd=work,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                encoding="utf-8",
-                errors="replace",
+            finished = process.run(
+                [work / "cuda" / "bin" / compiler, *flags, source], cwd=work, stderr="merge"
             )
             if finished.returncode:
                 return [f"{toolchain} fail together:", *first_error(finished.stdout.splitlines())[:2]]

@@ -4,13 +4,12 @@ import json
 import os
 import platform
 import re
-import subprocess
 import sys
 import sysconfig
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from gpuenv.base import archives, store
+from gpuenv.base import archives, process, store
 from gpuenv.base.errors import NetworkError, ToolError
 from gpuenv.base.text import listing, redact
 from gpuenv.builder.toolchain.compilers import Cuda, Gcc, inspect_cuda, inspect_gcc, this_platform
@@ -56,19 +55,12 @@ def _from_conda(specs: Sequence[str], what: object, folder: Path, final: Path, c
         variables |= {"HTTPS_PROXY": settings.proxy, "HTTP_PROXY": settings.proxy}
     if settings.cert:
         variables["SSL_CERT_DIR" if os.path.isdir(settings.cert) else "SSL_CERT_FILE"] = settings.cert
-    finished = subprocess.run(
-        [sys.executable, SCRIPTS / "conda_install.py", folder, final, *specs],
-        input=channel,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.STDOUT,
-        encoding="utf-8",
-        errors="replace",
-        env=variables,
-    )
+    command: process.Command = [sys.executable, SCRIPTS / "conda_install.py", folder, final, *specs]
+    finished = process.run(command, stdin=channel, env=variables, stderr="merge")
     if finished.returncode:
         raise NetworkError(
             f"cannot fetch {specs[0]} from {redact(channel)}",
-            details=redact(finished.stdout).strip().splitlines()[-4:],
+            details=finished.stdout.strip().splitlines()[-4:],
             hints=[mirror_hint],
         )
     # The folder's name has been written into g++'s specs, where a space ends a word and `%` starts a rule.

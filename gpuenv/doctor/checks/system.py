@@ -142,16 +142,14 @@ def _find_nvcc() -> str | None:
 
 
 def _nvcc_version(nvcc: str) -> CudaVersion | None:
-    import subprocess
+    from gpuenv.base import process
 
     try:
-        answer = subprocess.run(
-            [nvcc, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=NVCC_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired):
+        answer = process.run([nvcc, "--version"], timeout=NVCC_SECONDS)
+    except (process.StartError, process.TimeLimitError):
         return None
-    release = re.search(rb"release (\d\d?\.\d\d?)", answer.stdout)
-    return CudaVersion.parse(release[1].decode()) if release else None
+    release = re.search(r"release (\d\d?\.\d\d?)", answer.stdout)
+    return CudaVersion.parse(release[1]) if release else None
 
 
 def check_nvcc(context: CheckContext) -> Results:

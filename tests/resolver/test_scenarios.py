@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.base.files import parse_toml
+from tests.support.snapshots import wording
 
 SCENARIOS = {
     f"{path.stem}/{name}": scenario
@@ -16,7 +17,7 @@ KEYS |= {"warnings", "no_warnings", "error", "hints", "evidence", "oldest_driver
 
 
 @pytest.mark.parametrize("name", SCENARIOS)
-def test_scenario(name, resolve, publish):
+def test_scenario(name, resolve, publish, snapshot):
     scenario = SCENARIOS[name]
     assert set(scenario) <= KEYS
     for package in scenario.get("publish", []):
@@ -26,6 +27,7 @@ def test_scenario(name, resolve, publish):
 
     result = resolve(*scenario["request"].split(), **scenario["target"])
 
+    assert wording(result.json) == snapshot
     if "error" in scenario:
         assert result.code == 1, result.out
         error = result.json["error"]

@@ -34,8 +34,8 @@ class TargetPython:
         return f"Python {self.version} on {self.platform}"
 
     def rank(self, file: DistFile) -> int | None:
-        """Lower is better; None where the wheel cannot be installed."""
-        tags = "-".join(file.filename.rsplit("-", 3)[1:])
+        """Return how well a wheel suits, lower being better, or None if it cannot be installed."""
+        tags = file.wheel.tags if file.is_wheel else ""
         if tags not in self._known:
             self._known[tags] = file.rank(self._ranks)
         return self._known[tags] if self.has_python(file.requires_python) else None

@@ -4,18 +4,20 @@ from urllib.parse import unquote
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import redact
-from gpuenv.model.links import DistFile
+from gpuenv.model.links import DistFile, WheelName
 from gpuenv.model.request import Location
 
 
 def file_at(location: Location, name: str) -> DistFile:
+    """Return the wheel at a location; raise `InputError` if something else is there."""
     filename = unquote(location.url.partition("?")[0].rpartition("/")[2])
-    if location.kind != "wheel" or filename.count("-") not in (4, 5):
+    try:
+        return DistFile(filename, location.url, WheelName.parse(filename).version, location.sha256)
+    except ValueError as error:
         raise InputError(
             f"gpuenv takes {name} only as a wheel, and {redact(location.url)} is not one",
             hints=[f"ask for a release, as in `{name}` or `{name}==VERSION`, or give a wheel's path or URL"],
-        )
-    return DistFile(filename, location.url, filename.split("-")[1], location.sha256)
+        ) from error
 
 
 def location_of(file: DistFile) -> Location:

@@ -9,6 +9,7 @@ from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Runs
+from gpuenv.compat.pairing import Aspect, Rejection
 from gpuenv.data.known_issues import Effect, Issue, has_issues, judge
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
@@ -28,7 +29,7 @@ from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.completeness import lock_problems
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
-from gpuenv.resolver.model import Aspect, Constraint, Query, Rejection, Release, describe
+from gpuenv.resolver.model import Constraint, Query, Release, describe
 from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import issues_of

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date
 from enum import IntEnum
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import Specifier, SpecifierSet
@@ -189,22 +189,6 @@ class Selection:
 
     def __str__(self) -> str:
         return f"{self.distribution} {self.label}".rstrip()
-
-
-Aspect = Literal["torch", "source", "python", "glibc", "cuda", "dependency", "driver", "gpu"]
-"""In the order in which they are checked."""
-
-
-class Rejection(NamedTuple):
-    """Why a release cannot go with a torch build on the target."""
-
-    aspect: Aspect
-    reason: str
-
-    @property
-    def depth(self) -> int:
-        """The later a check, the closer the release came to fitting, and the more its reason tells."""
-        return get_args(Aspect).index(self.aspect)
 
 
 @dataclass(frozen=True)

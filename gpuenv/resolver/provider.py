@@ -17,21 +17,12 @@ from packaging.version import Version
 from resolvelib import AbstractProvider, BaseReporter, ResolutionImpossible, ResolutionTooDeep, Resolver
 from resolvelib.structs import RequirementInformation
 
+from gpuenv.compat.pairing import Rejection
 from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.candidates.companions import CompanionFinder, rules_for
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash
-from gpuenv.resolver.model import (
-    Compromise,
-    Constraint,
-    Cost,
-    Query,
-    Rejection,
-    Release,
-    Selection,
-    Stack,
-    unsettled,
-)
+from gpuenv.resolver.model import Compromise, Constraint, Cost, Query, Release, Selection, Stack, unsettled
 
 Candidate = Build | Release
 _MAX_ROUNDS = 2000

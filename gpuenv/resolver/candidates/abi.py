@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from gpuenv.base import cache
+from gpuenv.compat.pairing import Rejection
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer, upload_date, uses_cxx11_abi
@@ -15,7 +16,7 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.variants import variant_in_label
 from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.context import split_local
-from gpuenv.resolver.model import Cost, Rejection, Selection, describe
+from gpuenv.resolver.model import Cost, Selection, describe
 
 _TORCH_IN_TAG = re.compile(r"(?:torch|pt)\.?([12])\.(\d+)|pt([12])(\d+)(?:cu|cpu)")
 _CUDA_IN_TAG = re.compile(r"(?<![a-z])cu\.?(\d\d)")

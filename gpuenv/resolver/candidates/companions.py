@@ -12,6 +12,7 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import Runs
+from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import Rules, admits
 from gpuenv.data.torch_tables import platform_tag_of, platforms_of
 from gpuenv.index.companion_files import Offer
@@ -25,7 +26,7 @@ from gpuenv.resolver.candidates.abi import tag_against, tied_by_abi
 from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
 from gpuenv.resolver.candidates.verdicts import costs, is_unreadable, measured_verdicts, refusal
 from gpuenv.resolver.context import Context, split_local
-from gpuenv.resolver.model import Compromise, Cost, Rejection, Release, Selection, describe
+from gpuenv.resolver.model import Compromise, Cost, Release, Selection, describe
 
 _LATEST = Version("9999")
 

@@ -11,6 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpuenv.compat import Runs
+from gpuenv.compat.pairing import Rejection
 from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.variants import public_version
@@ -18,16 +19,7 @@ from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
 from gpuenv.resolver.candidates.verdicts import costs, measured_verdicts, refusal
 from gpuenv.resolver.issues import describe_issue
-from gpuenv.resolver.model import (
-    ANY_VERSION,
-    Constraint,
-    Cost,
-    Query,
-    Rejection,
-    Release,
-    Selection,
-    describe,
-)
+from gpuenv.resolver.model import ANY_VERSION, Constraint, Cost, Query, Release, Selection, describe
 
 
 @cache

@@ -12,13 +12,14 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.text import listing
 from gpuenv.compat import Runs, judge
+from gpuenv.compat.pairing import Rejection
 from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.target import Device
 from gpuenv.model.variants import is_variant
 from gpuenv.resolver.candidates.framework import carries_tag, cuda_of
 from gpuenv.resolver.candidates.verdicts import refusal
-from gpuenv.resolver.model import Constraint, Query, Rejection, Release, describe
+from gpuenv.resolver.model import Constraint, Query, Release, describe
 from gpuenv.resolver.policy import Policy
 
 _RELEASES_TRIED = 40

@@ -13,6 +13,7 @@ from packaging.version import Version
 
 from gpuenv.base.text import listing
 from gpuenv.compat import Support, runtime_support
+from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import admits, third_party_indexes
 from gpuenv.index.companion_files import upload_date
 from gpuenv.model.builds import FAMILY, Build
@@ -24,7 +25,7 @@ from gpuenv.resolver.classify import variant_in_tag
 from gpuenv.resolver.context import MOST_LARGE_READS, Context
 from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.issues import issue_warning
-from gpuenv.resolver.model import Constraint, Rejection, Release, Selection, Stack, describe
+from gpuenv.resolver.model import Constraint, Release, Selection, Stack, describe
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
 

@@ -14,7 +14,7 @@ from gpuenv.binaries.abi import cuda_major_of
 from gpuenv.compat import CudaVersion, GpuCode
 from gpuenv.data.tables import DATA_DIR
 from gpuenv.model.binaries import Library, Linkage, Unit
-from gpuenv.model.links import DistFile
+from gpuenv.model.links import DistFile, WheelName
 
 MEASURED_DIR = DATA_DIR / "measured_wheels"
 
@@ -91,7 +91,9 @@ class MeasuredWheels:
     def files(self, project: str) -> list[DistFile]:
         """The measured wheels of a project, without addresses."""
         rows = self._load(_file_for(self._folder, project.replace("-", "_")))["wheels"]
-        return [DistFile(name, "", name.split("-")[1], row[0], row[1]) for name, row in rows.items()]
+        return [
+            DistFile(name, "", WheelName.parse(name).version, row[0], row[1]) for name, row in rows.items()
+        ]
 
     def save(self, measured: dict[DistFile, Measurement]) -> None:
         """Replace the file of one project. Each table has a row a line, and what repeats is stored once."""

@@ -21,6 +21,7 @@ from gpuenv.builder.toolchain.cuda_home import Toolchain, write_stand_in
 from gpuenv.builder.toolchain.providers import SCRIPTS
 from gpuenv.builder.verify import prove
 from gpuenv.index.client import IndexClient
+from gpuenv.model.links import WheelName
 from gpuenv.sources import folders
 from gpuenv.sources.project import Project
 
@@ -58,7 +59,7 @@ def _failed(spec: BuildSpec, log: Path, status: int, project: Project) -> ToolEr
 
 
 def _project_of(wheel: Path) -> str:
-    return canonicalize_name(wheel.name.partition("-")[0])
+    return WheelName.parse(wheel.name).project
 
 
 def _make_wheels(

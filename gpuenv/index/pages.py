@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from gpuenv.base.urls import escaped, is_local
-from gpuenv.model.links import DistFile
+from gpuenv.model.links import DistFile, WheelName
 
 MAX_PAGE_BYTES = 128 * 2**20
 MAX_FILENAME = 255
@@ -73,8 +73,10 @@ def name_and_version(filename: str) -> tuple[str, str] | None:
     if not match:
         return None
     if match[2] == "whl":
-        parts = match[1].split("-")
-        name, version = parts[:2] if len(parts) in (5, 6) else ("", "")
+        try:
+            name, version = WheelName.parse(filename)[:2]
+        except ValueError:
+            return None
     else:
         name, _, version = match[1].rpartition("-")
     return (normalize(name), version) if name and _is_version(version) else None

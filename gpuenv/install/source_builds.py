@@ -12,6 +12,7 @@ from gpuenv.environment.changes import Changes
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.venvs import make_bare_venv
 from gpuenv.index.client import IndexClient
+from gpuenv.model.links import WheelName
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 
@@ -28,7 +29,7 @@ def built_wheels(
         if package.source == "build":
             wheel = build_wheel(package, env, plan.target, client)
             location = Location("wheel", wheel.absolute().as_uri())
-            yield Package(package.name, wheel.name.split("-")[1], location=location)
+            yield Package(package.name, WheelName.parse(wheel.name).version, location=location)
 
 
 def _preview(changes: Changes, env: Environment, staged_site: Path, folder: Path) -> Environment:

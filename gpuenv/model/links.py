@@ -70,14 +70,14 @@ class DistFile(NamedTuple):
         return self.filename.endswith(".whl")
 
     @property
-    def wheel(self) -> WheelName:
+    def wheel_name(self) -> WheelName:
         return WheelName.parse(self.filename)
 
     def rank(self, tag_ranks: Mapping[str, int]) -> int | None:
         """Return the wheel's best rank in `tags.wheel_tag_ranks`, or None if it cannot be installed."""
         if not self.is_wheel:
             return None
-        wheel = self.wheel
+        wheel = self.wheel_name
         pythons, abis, platforms = (part.split(".") for part in (wheel.python, wheel.abi, wheel.platform))
         tags = (f"{python}-{abi}-{platform}" for python in pythons for abi in abis for platform in platforms)
         return min((tag_ranks[tag] for tag in tags if tag in tag_ranks), default=None)

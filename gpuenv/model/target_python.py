@@ -35,7 +35,7 @@ class TargetPython:
 
     def rank(self, file: DistFile) -> int | None:
         """Return how well a wheel suits, lower being better, or None if it cannot be installed."""
-        tags = file.wheel.tags if file.is_wheel else ""
+        tags = file.wheel_name.tags if file.is_wheel else ""
         if tags not in self._known:
             self._known[tags] = file.rank(self._ranks)
         return self._known[tags] if self.has_python(file.requires_python) else None

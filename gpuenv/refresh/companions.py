@@ -12,7 +12,7 @@ from packaging.version import Version
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries import members
 from gpuenv.binaries.records import MEASURED_DIR, MeasuredWheels
-from gpuenv.data.torch_tables import platform_tag_of, platforms_of
+from gpuenv.data.torch_tables import platforms_of
 from gpuenv.index.remote_wheels import open_wheel
 from gpuenv.model.links import DistFile
 from gpuenv.model.target import Platform
@@ -21,7 +21,7 @@ from gpuenv.refresh.job import RefreshJob
 
 def _releases(files: Sequence[DistFile], platform: Platform) -> dict[DistFile, Version]:
     """The wheels that an installer would choose without being asked for them."""
-    wheels = (f for f in files if f.is_wheel and platform in platforms_of(platform_tag_of(f.filename)))
+    wheels = (f for f in files if f.is_wheel and platform in platforms_of(f.wheel_name.platform))
     return {f: version for f in wheels if not (f.yanked or (version := Version(f.version)).is_prerelease)}
 
 

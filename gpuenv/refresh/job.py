@@ -8,7 +8,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from gpuenv.data.torch_tables import Tables, platform_tag_of, platforms_of
+from gpuenv.data.torch_tables import Tables, platforms_of
 from gpuenv.index.client import IndexClient
 from gpuenv.model.links import DistFile
 from gpuenv.model.variants import public_version
@@ -49,7 +49,7 @@ class RefreshJob:
     def wants(self, project: str, file: DistFile) -> bool:
         if not file.is_wheel or any(tag in file.filename for tag in _IGNORED):
             return False
-        return bool(platforms_of(platform_tag_of(file.filename))) and self.covers(project, file.version)
+        return bool(platforms_of(file.wheel_name.platform)) and self.covers(project, file.version)
 
     def count(self, number: int, what: str) -> None:
         if number:

@@ -145,7 +145,7 @@ class Dependents:
         context, by = self.context, f"{name} {node.version}".rstrip()
         location, file = node.location, self._file(name, node)
         if file and file.is_wheel:
-            if not children and not file.filename.endswith("-none-any.whl"):
+            if not children and not file.wheel_name.is_pure:
                 adopt(context, name, needs_torch=False)
             elif self._links_to_torch(name, node, file):
                 adopt(context, name)
@@ -174,11 +174,7 @@ class Dependents:
         )
 
     def _links_to_torch(self, name: str, node: Node, file: DistFile) -> bool:
-        if (
-            file.filename.endswith("-none-any.whl")
-            and (file.size or 0) < 2**20
-            and not file.url.startswith("file:")
-        ):
+        if file.wheel_name.is_pure and (file.size or 0) < 2**20 and not file.url.startswith("file:"):
             return False
         try:
             linkage = self.context.reader.linkage(file)

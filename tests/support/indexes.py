@@ -27,9 +27,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.compat import CudaVersion
-from gpuenv.data.torch_tables import ANY, ROOT, platform_tag_of, shipped_tables
+from gpuenv.data.torch_tables import ANY, ROOT, shipped_tables
 from gpuenv.model.declared import for_variant
-from gpuenv.model.links import Metadata
+from gpuenv.model.links import Metadata, WheelName
 from gpuenv.model.variants import is_variant
 from tests.support.wheels import make_wheel
 
@@ -108,8 +108,8 @@ def _tag(filename):
 def _tags_by(wheels, key):
     tags = defaultdict(dict)
     for wheel in wheels:
-        tags[key(wheel), platform_tag_of(wheel.filename)][_tag(wheel.filename)] = None
-    return lambda wheel: tuple(tags[key(wheel), platform_tag_of(wheel.filename)])
+        tags[key(wheel), WheelName.parse(wheel.filename).platform][_tag(wheel.filename)] = None
+    return lambda wheel: tuple(tags[key(wheel), WheelName.parse(wheel.filename).platform])
 
 
 def _pypi_family(name):

@@ -18,14 +18,9 @@ def best_first(files: Iterable[DistFile], version: str, target: Target) -> list[
     ranks = wheel_tag_ranks(target.python, target.platform, target.glibc)
     wanted = Version(version) if version else None
     same = [file for file in files if wanted is None or Version(file.version) == wanted]
-    # Of equally good wheels, installers take the highest build number.
-    wheels = sorted((file for file in same if file.rank(ranks) is not None), key=_build_number, reverse=True)
-    return sorted(wheels, key=lambda file: file.rank(ranks) or 0) + [f for f in same if not f.is_wheel]
-
-
-def _build_number(wheel: DistFile) -> tuple[int, str]:
-    tag = "".join(wheel.filename.split("-")[2:-3])
-    return len(tag), tag
+    wheels = [file for file in same if file.rank(ranks) is not None]
+    wheels.sort(key=lambda file: (file.rank(ranks), -file.wheel_name.build_number))
+    return wheels + [file for file in same if not file.is_wheel]
 
 
 def torch_of(plan: Plan, package: Package) -> str | None:

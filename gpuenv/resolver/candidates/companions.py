@@ -14,7 +14,7 @@ from gpuenv.base.text import listing, redact
 from gpuenv.compat import Runs
 from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import Rules, admits
-from gpuenv.data.torch_tables import platform_tag_of, platforms_of
+from gpuenv.data.torch_tables import platforms_of
 from gpuenv.index.companion_files import Offer
 from gpuenv.model.binaries import DamagedFileError, Linkage, Verdict
 from gpuenv.model.builds import Build
@@ -192,9 +192,7 @@ class CompanionFinder:
                 return Rejection(
                     "glibc", f"the wheel of {release} needs glibc {needed}, not {target_python.glibc_text}"
                 )
-        if any(
-            target_python.platform in platforms_of(platform_tag_of(offer.file.filename)) for offer in offers
-        ):
+        if any(target_python.platform in platforms_of(offer.file.wheel_name.platform) for offer in offers):
             return Rejection("python", f"{release} has no wheel for Python {target_python.version}")
         return None
 
@@ -382,7 +380,7 @@ class CompanionFinder:
         self, release: Release, lines: tuple[str, ...], wheel: DistFile | None
     ) -> tuple[Requirement, ...]:
         name = release.companion.name
-        distribution = wheel.filename.partition("-")[0] if wheel else name
+        distribution = wheel.wheel_name.distribution if wheel else name
         found = self.target_python.applicable(
             distribution, (*lines, *release.companion.also_requires), release.extras
         )

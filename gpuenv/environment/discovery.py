@@ -223,25 +223,20 @@ def script_results(output: str) -> list[dict[str, Any]]:
 
 
 def _ask(executable: Path) -> dict[str, Any]:
-    import subprocess
+    from gpuenv.base import process
 
+    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     try:
-        finished = subprocess.run(
-            [executable, "-B", SCRIPTS / "describe.py"],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=DESCRIBE_SECONDS,
-            env={name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+        finished = process.run(
+            [executable, "-B", SCRIPTS / "describe.py"], env=variables, timeout=DESCRIBE_SECONDS
         )
-    except subprocess.TimeoutExpired as error:
+    except process.TimeLimitError as error:
         raise InputError(
             f"{executable} did not answer in {DESCRIBE_SECONDS} s", hints=[_CHOOSE_ANOTHER]
         ) from error
-    except OSError as error:
-        is_dangling = isinstance(error, FileNotFoundError) and os.path.islink(executable)
-        cause = "the Python that it links to is gone" if is_dangling else error.strerror
+    except process.StartError as error:
+        is_dangling = isinstance(error.error, FileNotFoundError) and os.path.islink(executable)
+        cause = "the Python that it links to is gone" if is_dangling else error.error.strerror
         raise InputError(f"cannot run {executable}: {cause}", hints=[_CHOOSE_ANOTHER]) from error
     if results := script_results(finished.stdout):
         return results[-1]

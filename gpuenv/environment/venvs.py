@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
+from gpuenv.base import process
 from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.locks import lock_file_for, locked
 from gpuenv.base.reporting import Reporter
@@ -116,7 +116,7 @@ def _empty(folder: Path) -> None:
 def _run_venv_module(executable: Path, folder: Path, *options: str) -> bool:
     """Fails on Debian without python3-venv."""
     command = [str(executable), "-I", "-m", "venv", *options, str(folder.absolute())]
-    return subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True).returncode == 0
+    return process.run(command).returncode == 0
 
 
 def _run_uv_venv(base: BasePython, folder: Path, settings: IndexSettings | None) -> None:

@@ -70,7 +70,7 @@ def test_a_broken_python_on_path_is_passed_over(env, tmp_path, monkeypatch):
 
 
 def test_a_warm_call_starts_no_process(env, monkeypatch):
-    monkeypatch.delattr(subprocess, "run")
+    monkeypatch.delattr(subprocess, "Popen")
     assert find_environment(str(env.prefix)) == env
 
 

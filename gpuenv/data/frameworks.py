@@ -1,0 +1,51 @@
+"""torch and the packages that follow it, from `index_cache/frameworks.toml`, which explains each field."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from packaging.version import Version
+
+from gpuenv.base.files import parse_toml
+from gpuenv.data.tables import DATA_DIR
+
+
+class Member(NamedTuple):
+    considered_from: Version = Version("0.dev0")
+    variants_from: Version | None = None
+    indexed_from: Version | None = None
+    bundled_from: Version | None = None
+
+
+class Framework:
+    def __init__(self, table: Mapping[str, Any]) -> None:
+        self.members = {
+            name: Member(**{key: Version(version) for key, version in versions.items()})
+            for name, versions in table["members"].items()
+        }
+        """By name: the framework, then its followers."""
+        self.followers = tuple(self.members)[1:]
+        self.indexed = {name: m.indexed_from for name, m in self.members.items() if m.indexed_from}
+        """The members that its own index has for each variant, with the first release that the data covers."""
+        self.cxx11_abi_from = Version(table["cxx11_abi_from"])
+        self.shares_libraries_from = Version(table["shares_libraries_from"])
+        self.runtime_packages = "|".join(table["runtime_packages"])
+        self.only_on_its_index = "|".join(table["only_on_its_index"])
+        self.variant_pages: list[str] = table["variant_pages"]
+
+    def fits_any_variant(self, name: str, version: Version) -> bool:
+        """Whether a member's release holds no GPU code, so that one wheel serves every variant."""
+        if name not in self.members:
+            return False
+        first = self.members[name].variants_from
+        return first is None or version < first
+
+
+TORCH = Framework(parse_toml((DATA_DIR / "frameworks.toml").read_text("utf-8"), "frameworks.toml")["torch"])
+
+
+def is_gpu_runtime(name: str) -> bool:
+    """Whether a normalized name is that of a library package which comes and goes with a framework's build."""
+    return re.fullmatch(TORCH.runtime_packages, name) is not None

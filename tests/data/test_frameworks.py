@@ -1,0 +1,46 @@
+import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
+from gpuenv.data.torch_tables import shipped_tables
+
+
+def test_every_gpu_library_that_a_torch_requires_is_a_runtime_package():
+    lines = {
+        line
+        for (project, *_), metadata in shipped_tables().requires.items()
+        for line in metadata.requires_dist
+        if project == "torch"
+    }
+    names = {canonicalize_name(Requirement(line).name) for line in lines}
+    libraries = {name for name in names if name.startswith(("nvidia", "cuda", "triton"))}
+    assert len(libraries) > 20
+    assert set(filter(is_gpu_runtime, names)) == libraries
+
+
+@pytest.mark.parametrize("name", ["pytorch-triton-rocm", "triton-xpu", "rocm-sdk-core", "cuda-pathfinder"])
+def test_other_makes_have_runtime_packages_too(name):
+    assert is_gpu_runtime(name)
+
+
+@pytest.mark.parametrize(
+    "name", ["nvidia-ml-py", "nvidia-dali-cuda120", "cuda-python", "tritonclient", "triton-windows"]
+)
+def test_a_package_that_users_choose_for_themselves_is_not_a_runtime_package(name):
+    assert not is_gpu_runtime(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "version", "fits"),
+    [
+        ("torch", "0.4.1", False),
+        ("torchaudio", "0.9.1", True),
+        ("torchaudio", "0.10.0", False),
+        ("torchtext", "0.18.0", True),
+        ("xformers", "0.0.1", False),
+    ],
+)
+def test_releases_without_gpu_code_fit_any_variant(name, version, fits):
+    assert TORCH.fits_any_variant(name, Version(version)) is fits

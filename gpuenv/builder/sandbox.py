@@ -20,6 +20,7 @@ from gpuenv.base.text import listing
 from gpuenv.builder.toolchain.compilers import ask
 from gpuenv.builder.toolchain.cuda_home import write_launcher
 from gpuenv.builder.torch_build import TorchBuild
+from gpuenv.data.frameworks import TORCH
 from gpuenv.environment.discovery import Environment, python_in
 from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package
@@ -29,7 +30,7 @@ from gpuenv.model.target import Platform
 from gpuenv.settings.tools import pip_environment, run_uv
 from gpuenv.sources.project import Project
 
-_ALWAYS_THE_USERS = ("torch", "torchvision", "torchaudio", "triton")
+_ALWAYS_THE_USERS = (*TORCH.indexed, "triton")
 _THE_USERS_IF_PRESENT = {"numpy": "numpy", "oldest-supported-numpy": "numpy"}
 _UNDECLARED_IMPORTS = {
     "Cython": "cython",

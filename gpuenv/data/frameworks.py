@@ -28,7 +28,7 @@ class Framework:
         """By name: the framework, then its followers."""
         self.followers = tuple(self.members)[1:]
         self.indexed = {name: m.indexed_from for name, m in self.members.items() if m.indexed_from}
-        """The members that its own index has for each variant, with the first release that the data covers."""
+        """The members that its index has for each variant, with the first release that the data covers."""
         self.cxx11_abi_from = Version(table["cxx11_abi_from"])
         self.shares_libraries_from = Version(table["shares_libraries_from"])
         self.runtime_packages = "|".join(table["runtime_packages"])
@@ -47,5 +47,5 @@ TORCH = Framework(parse_toml((DATA_DIR / "frameworks.toml").read_text("utf-8"), 
 
 
 def is_gpu_runtime(name: str) -> bool:
-    """Whether a normalized name is that of a library package which comes and goes with a framework's build."""
+    """Whether a normalized name is that of a GPU library which comes and goes with a build of torch."""
     return re.fullmatch(TORCH.runtime_packages, name) is not None

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import command_line
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.stack import is_catalogued, is_out_of_reach, name_to_request, source_of, stack_members
-from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.locations import location_text
 

@@ -21,8 +21,8 @@ from gpuenv.binaries.reader import (
     undefined_symbols,
 )
 from gpuenv.compat import CudaVersion
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.symbols import TORCH_LIBRARY, nvidia_library_of
-from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.dependencies import closure, needs
 from gpuenv.environment.discovery import Environment, installed_variant
 from gpuenv.environment.distributions import Installed

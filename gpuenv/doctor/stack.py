@@ -8,10 +8,9 @@ from collections.abc import Iterable
 
 from gpuenv.base.urls import local_path
 from gpuenv.data.companions import load_companions
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.distributions import Installed
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Location
 
@@ -20,7 +19,7 @@ _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 
 def is_catalogued(name: str) -> bool:
     """Whether gpuenv's data says which builds of it go with which torch."""
-    return name in FAMILY or load_companions().find(name) is not None
+    return name in TORCH.members or load_companions().find(name) is not None
 
 
 def name_to_request(name: str) -> str:
@@ -55,7 +54,7 @@ def is_out_of_reach(package: Installed) -> bool:
 def stack_members(inventory: Inventory, findings: Iterable[Diagnostic]) -> list[str]:
     """torch, the compiled packages around it, and the packages at fault."""
     at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
-    tied = {*FAMILY, *(package.name for package in inventory.extensions)}
+    tied = {*TORCH.members, *(package.name for package in inventory.extensions)}
     compiled = {name for name in inventory.packages if is_catalogued(name) and inventory.paths(name)}
     names = [name for name in inventory.packages if name != "torch" and name in tied | compiled | at_fault]
     with_torch = inventory.torch is not None or any(name in tied for name in names)

@@ -3,26 +3,20 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
+from gpuenv.compat import Variant
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.environment.dependencies import closure, mentions
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.vendor import vendor_of
 from gpuenv.model.dependencies import parse_version
 from gpuenv.model.plan import Package, Plan
-from gpuenv.model.variants import public_version, variant_in_label
-
-_GPU_RUNTIME = re.compile(r"(nvidia|cuda|rocm)-.*|(pytorch-)?triton(-.*)?")
-
-
-def is_gpu_runtime(name: str) -> bool:
-    """Whether this is one of the library packages that come and go with a build of torch."""
-    return _GPU_RUNTIME.fullmatch(name) is not None
+from gpuenv.model.variants import public_version
 
 
 @dataclass(frozen=True)
@@ -149,7 +143,7 @@ def _is_same_build(package: Package, old: Installed, plan: Plan, torch_stays: bo
     """One version number can stand for a CPU build and for several CUDA builds."""
     if public_version(package.version) != public_version(old.version):
         return False
-    variant = variant_in_label(package.version) or plan.variant
+    variant = Variant.in_label(package.version) or plan.variant
     if package.name == "torch":
         return old.variant == variant if old.variant else old.version == package.version
     labels = {package.version.partition("+")[2], old.version.partition("+")[2]}

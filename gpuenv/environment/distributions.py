@@ -15,6 +15,7 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from gpuenv.base.urls import local_path
+from gpuenv.compat import Variant
 
 _MAY_BE_LIBRARY = re.compile(r"\.(so|dll|pyd|dylib)(\.\d+)*\b")
 LIBRARY = re.compile(_MAY_BE_LIBRARY.pattern + "$")
@@ -136,9 +137,9 @@ class Installed:
     @property
     def variant(self) -> str | None:
         """`cu126`, `cpu` and so on, where its `version.py` or its version's label says."""
-        from gpuenv.model.variants import variant_in_label, variant_in_version_file
+        from gpuenv.model.variants import variant_in_version_file
 
-        return variant_in_version_file(self.version_file) or variant_in_label(self.version)
+        return variant_in_version_file(self.version_file) or Variant.in_label(self.version)
 
     def files(self) -> list[Path]:
         """The absolute path of each file that it installed, and of an editable one's source modules."""

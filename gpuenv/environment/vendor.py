@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from gpuenv.base.errors import ProblemError
+from gpuenv.compat import Variant
 from gpuenv.environment.distributions import Installed
-from gpuenv.model.variants import variant_in_label
 
 _PACKAGE_MANAGERS = {"conda": "conda", "debian": "the system", "rpm": "the system", "spack": "Spack"}
 
@@ -22,9 +22,9 @@ def vendor_of(installed: Installed) -> str | None:
         return "the system"
     if installed.name != "torch":
         return None
-    if installed.editable or (public.endswith("a0") and not variant_in_label(installed.version)):
+    if installed.editable or (public.endswith("a0") and not Variant.in_label(installed.version)):
         return "a build from source"
-    if local and not variant_in_label(installed.version):
+    if local and not Variant.in_label(installed.version):
         return f"a build labelled `{local}`"
     # JetPack's newer wheels carry plain versions. Unlike PyTorch's, they use the system's CUDA libraries.
     is_cuda = (installed.variant or "").startswith("cu")

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 from urllib.parse import unquote
 
+from gpuenv.compat import Variant
 from gpuenv.data.companions import load_companions
-from gpuenv.model.variants import is_variant
 from gpuenv.settings.indexes import is_torch_index
 from gpuenv.settings.model import IndexSettings
 
@@ -42,7 +42,7 @@ def torch_url(url: str, settings: IndexSettings) -> TorchUrl | None:
         return None
     address = _address(page)
     folders = address.split("/")[1:]
-    variant = next(filter(is_variant, (re.split("[-_]", folder)[0] for folder in reversed(folders))), None)
+    variant = next(filter(Variant.named, (re.split("[-_]", folder)[0] for folder in reversed(folders))), None)
     channel = next((folder for folder in folders[-4:] if folder in ("nightly", "test")), "stable")
     known = re.match(r"download(-r2)?\.pytorch\.org/", address) or (
         settings.torch_index and is_below(page, [settings.torch_index])

@@ -10,13 +10,15 @@ from functools import cache, cached_property, partial
 from packaging.version import Version
 
 from gpuenv.base.urls import project_page
+from gpuenv.compat import Variant
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.releases import Batch
 from gpuenv.model.target import Platform
-from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
+from gpuenv.model.variants import folder_of, public_version
 
 
 @cache
@@ -24,9 +26,9 @@ def _describe(name: str, label: str, variant: str | None, macos: bool) -> tuple[
     version = public_version(label)
     if version is None:
         return None
-    if name not in FAMILY:
+    if name not in TORCH.members:
         return version, variant
-    if fits_any_variant(name, version):
+    if TORCH.fits_any_variant(name, version):
         return version, None
     return version, variant or ("cpu" if macos else "")
 
@@ -39,7 +41,7 @@ class BuildLister:
 
     def namesake(self, file: DistFile) -> PypiWheel | None:
         """The row of PyPI's own file of that name."""
-        if self._name not in FAMILY:
+        if self._name not in TORCH.members:
             return None
         return self._tables.pypi_release(self._name, file.version, self._platform).get(file.filename)
 
@@ -101,18 +103,18 @@ class BuildLister:
     def _variant_by_name(self, file: DistFile) -> str | None:
         """The user's own sources may hold anybody's build, under any name."""
         if "+" in file.version:
-            return variant_in_label(file.version)
+            return Variant.in_label(file.version)
         namesake = self.namesake(file)
         if namesake is None:
             return None
-        if not self.proven(file) and (file.url.startswith("file:") or is_variant(folder_of(file.url))):
+        if not self.proven(file) and (file.url.startswith("file:") or Variant.named(folder_of(file.url))):
             return None
         # A whole mirror without hashes is too much to read now; `variant_of` checks the file that is chosen.
         return namesake.variant
 
     @cached_property
     def _root_files(self) -> set[str]:
-        wheels = self._tables.index_wheels(self._name, self._platform) if self._name in FAMILY else []
+        wheels = self._tables.index_wheels(self._name, self._platform) if self._name in TORCH.members else []
         return {wheel.filename for wheel in wheels if wheel.folder == ROOT}
 
     def _variant_in_root(self, file: DistFile) -> str | None:

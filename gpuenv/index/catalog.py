@@ -14,23 +14,18 @@ from packaging.version import Version
 from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import redact
-from gpuenv.compat import GpuCode
+from gpuenv.compat import GpuCode, Variant
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.builds import BuildLister, as_batches, in_batches
 from gpuenv.index.client import IncompleteListingError, IndexClient
 from gpuenv.index.torch_index import torch_index_of
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.declared import for_variant, torch_requirement
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.releases import Batch, Releases
 from gpuenv.model.target import Platform
-from gpuenv.model.variants import (
-    folder_of,
-    is_variant,
-    public_version,
-    variant_in_requirements,
-    variant_in_version_file,
-)
+from gpuenv.model.variants import folder_of, public_version, variant_in_requirements, variant_in_version_file
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -82,7 +77,7 @@ class Catalog:
         if (build.name, str(build.version)) not in self._tables.release_dates:
             return False
         if "+" in build.label:
-            return is_variant(build.label.partition("+")[2])
+            return Variant.named(build.label.partition("+")[2]) is not None
         return not build.from_user_index or self._project(build.name).namesake(build.file) is not None
 
     def variant_of(self, build: Build) -> str | None:
@@ -134,7 +129,7 @@ class Catalog:
         if known := self._tables.release_dates.get((name, str(version))):
             return known
         files = (build.file for build in self.releases(name).get(version, ()) if build.from_user_index)
-        times = (f.upload_time for f in files if f.upload_time and not is_variant(folder_of(f.url)))
+        times = (f.upload_time for f in files if f.upload_time and not Variant.named(folder_of(f.url)))
         day = re.match(r"(\d{4})-?(\d\d)-?(\d\d)", min(times, default=str(version.dev)))
         try:
             return date(*map(int, day.groups())) if day else None
@@ -146,9 +141,9 @@ class Catalog:
         restrictions, version = self.client.settings.restrictions, public_version(file.version)
         if restrictions.cutoff(name) is None:
             return None
-        uploaded = None if is_variant(folder_of(file.url)) else file.upload_time
+        uploaded = None if Variant.named(folder_of(file.url)) else file.upload_time
         if uploaded is None and version and not file.url.startswith("file:"):
-            if name in FAMILY:
+            if name in TORCH.members:
                 day = self.released(name, version)
                 uploaded = f"{day}T23:59:59" if day else None
             else:
@@ -180,7 +175,7 @@ class Catalog:
         try:
             return in_batches(self._user_pages[name].result(), project.from_user_sources)
         except IncompleteListingError as error:
-            if name not in FAMILY or settings.index_url is None:
+            if name not in TORCH.members or settings.index_url is None:
                 raise
             self.pypi_error = self.pypi_error or error
             reached = project.from_user_sources(error.files)
@@ -200,7 +195,7 @@ class Catalog:
             self.torch_index_error = self.torch_index_error or error
             is_stable = self.client.settings.channel == "stable"
             return as_batches(project.shipped_for_torch_index(root)) if is_stable else []
-        if not files and name in ("torchvision", "torchaudio"):
+        if not files and name != "torch" and name in TORCH.indexed:
             self.client.reporter.warn(
                 f"{root} lists torch but no {name}, so only PyPI's builds of it are seen"
             )

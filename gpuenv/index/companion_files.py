@@ -16,14 +16,13 @@ from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import CudaVersion
 from gpuenv.data.companions import Companion, WheelIndex, third_party_indexes
+from gpuenv.data.frameworks import TORCH
 from gpuenv.index.catalog import Catalog
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
 from gpuenv.model.target import Platform, PythonVersion
 from gpuenv.model.variants import public_version
-
-_CXX11_ABI_FROM = Version("2.7")
 
 
 class Offer(NamedTuple):
@@ -42,7 +41,7 @@ class Offer(NamedTuple):
 
 def uses_cxx11_abi(torch: Build) -> bool:
     """PyTorch's Linux wheels switched with 2.7; in 2.6 only the manylinux_2_28 ones had."""
-    return torch.version >= _CXX11_ABI_FROM or "manylinux_2_28" in torch.file.filename
+    return torch.version >= TORCH.cxx11_abi_from or "manylinux_2_28" in torch.file.filename
 
 
 def upload_date(file: DistFile) -> date | None:

@@ -11,9 +11,11 @@ from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import redact
 from gpuenv.base.urls import as_url, is_local, local_path
+from gpuenv.compat import Variant
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import INDEX_WHEELS, shipped_tables
 from gpuenv.model.links import DistFile
-from gpuenv.model.variants import folder_of, is_special_folder, is_variant, variant_in_label
+from gpuenv.model.variants import folder_of, is_special_folder
 from gpuenv.net.faults import FetchError, TransientError
 
 if TYPE_CHECKING:
@@ -26,8 +28,6 @@ MAX_VARIANTS = 200
 
 _ONE_PAGE = "{project}/"
 _FLAT_PAGE = "torch_stable.html"
-# PyTorch's own pages, those of repository managers, and one flat page for each variant.
-_VARIANT_PAGES = ("{variant}/{project}/", "{variant}/simple/{project}/", "{variant}/")
 _LINKED_FOLDER = re.compile(r"""href=["']?(?:[^"'\s>=]*/)?([\w.]+)/?["'\s>]""", re.IGNORECASE)
 
 
@@ -45,14 +45,14 @@ def with_variants(files: Iterable[DistFile]) -> list[Listed]:
         if not file.url.startswith(prefix):
             name, folder = file.filename.partition("-")[0], folder_of(file.url)
             prefix = f"{file.url.partition('?')[0].rpartition('/')[0]}/{name}-"
-            special, variant = is_special_folder(folder), folder if is_variant(folder) else None
+            special, variant = is_special_folder(folder), folder if Variant.named(folder) else None
         if not special:
-            listed.append((file, variant or variant_in_label(file.version)))
+            listed.append((file, variant or Variant.in_label(file.version)))
     return listed
 
 
 def _has_variants(files: list[DistFile]) -> bool:
-    return any(is_variant(folder_of(file.url)) or variant_in_label(file.version) for file in files)
+    return any(Variant.named(folder_of(file.url)) or Variant.in_label(file.version) for file in files)
 
 
 class TorchIndex:
@@ -107,7 +107,7 @@ class TorchIndex:
         if _has_variants(one_page or []):
             return [_ONE_PAGE]
         variants = self._variants()
-        for template in _VARIANT_PAGES:
+        for template in TORCH.variant_pages:
             pages = [template.replace("{variant}", variant) for variant in variants]
             futures = [(page, self._client.submit(self._page, page, "torch")) for page in pages]
             if found := [page for page, future in futures if future.result()]:
@@ -125,7 +125,7 @@ class TorchIndex:
     def _variants(self) -> list[str]:
         """The folders that the root links to; where it has no listing, those that the data knows."""
         if is_local(url := as_url(self.root)):
-            return sorted(folder.name for folder in local_path(url).glob("*/") if is_variant(folder.name))
+            return sorted(folder.name for folder in local_path(url).glob("*/") if Variant.named(folder.name))
         key = redact(self.root)
         offline = self._client.settings.offline
         variants: list[str] | None = cache.load("variant-folders", key, None if offline else 600)
@@ -138,7 +138,7 @@ class TorchIndex:
                     f"{error.message}; only the variants in gpuenv's data are looked for"
                 )
         known = (name for row in shipped_tables().rows(INDEX_WHEELS) for name in row["folders"].split())
-        return variants or sorted(set(filter(is_variant, known)))
+        return variants or sorted(set(filter(Variant.named, known)))
 
     def _linked_variants(self) -> list[str]:
         try:
@@ -147,7 +147,7 @@ class TorchIndex:
             raise
         except FetchError:  # many mirrors list no folders
             return []
-        return sorted(set(filter(is_variant, _LINKED_FOLDER.findall(listing))))[:MAX_VARIANTS]
+        return sorted(set(filter(Variant.named, _LINKED_FOLDER.findall(listing))))[:MAX_VARIANTS]
 
 
 def torch_index_of(client: IndexClient) -> TorchIndex | None:

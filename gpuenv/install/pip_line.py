@@ -5,7 +5,7 @@ from __future__ import annotations
 from urllib.parse import unquote
 
 from gpuenv.base.text import command_line, redact
-from gpuenv.environment.changes import is_gpu_runtime
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.model.locations import location_text
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location

@@ -12,11 +12,11 @@ from packaging.requirements import InvalidRequirement, Requirement
 from gpuenv.base.errors import GpuenvError, InputError
 from gpuenv.base.text import listing
 from gpuenv.cli.output import ConsoleReporter, print_error, say
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.tables import DATA_DIR
 from gpuenv.data.torch_tables import PAIRS
 from gpuenv.index.client import IndexClient
 from gpuenv.index.torch_index import TorchIndex
-from gpuenv.model.builds import FAMILY
 from gpuenv.refresh.companions import refresh_companions
 from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.kernels import refresh_kernels
@@ -34,8 +34,8 @@ def _requirement(text: str) -> Requirement:
 
 
 def _release(text: str) -> Requirement:
-    if (release := _requirement(text)).name not in FAMILY:
-        raise argparse.ArgumentTypeError(f"{release.name} is none of {listing(FAMILY)}")
+    if (release := _requirement(text)).name not in TORCH.members:
+        raise argparse.ArgumentTypeError(f"{release.name} is none of {listing(TORCH.members)}")
     return release
 
 
@@ -72,7 +72,7 @@ def _refresh(options: argparse.Namespace) -> RefreshJob:
     reporter = ConsoleReporter(quiet=False, verbose=False)
     client = IndexClient(IndexSettings(index_url=options.index_url, torch_index=root), reporter, fresh=True)
     index = TorchIndex(client, root, quick=False) if root else None
-    releases = options.releases or list(map(Requirement, FAMILY))
+    releases = options.releases or list(map(Requirement, TORCH.members))
     job = RefreshJob(client, options.folder, releases, options.reread, options.prune)
     refresh_pypi(job)
     if index:

@@ -9,13 +9,12 @@ from packaging.version import Version
 
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.base.tasks import Once
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import ANY, DIGEST_LENGTH, PypiWheel, platform_tag_of, platforms_of
 from gpuenv.index.catalog import read_variant
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.declared import torch_requirement
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.target import Platform
-from gpuenv.model.variants import fits_any_variant
 from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import WheelName, write_pypi
 
@@ -28,7 +27,7 @@ class _Refresh:
         self.job = job
         self._once = Once()
         self.pairs = tables.pairs
-        self.wheels = {wheel.filename: wheel for name in FAMILY for wheel in tables.pypi_wheels(name)}
+        self.wheels = {wheel.filename: wheel for name in TORCH.members for wheel in tables.pypi_wheels(name)}
         self.requires = dict(tables.requires)
 
     def project(self, name: str) -> None:
@@ -74,7 +73,7 @@ class _Refresh:
         if not file.sha256:
             raise NetworkError("the index gives no hash for it")
         metadata = self.job.client.metadata(file)
-        if fits_any_variant(name, Version(file.version)):
+        if TORCH.fits_any_variant(name, Version(file.version)):
             return metadata, ANY
         tags = WheelName.parse(file.filename)
         build = name, file.version, tags.build, tags.platform_tag  # its Pythons come from one pipeline
@@ -119,7 +118,7 @@ class _Refresh:
 
 def refresh_pypi(job: RefreshJob) -> None:
     refresh = _Refresh(job)
-    for name in filter(job.covers, FAMILY):
+    for name in filter(job.covers, TORCH.members):
         job.client.reporter.status(f"Reading {name} on PyPI")
         try:
             refresh.project(name)

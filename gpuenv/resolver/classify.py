@@ -12,13 +12,13 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import redact
+from gpuenv.compat import Variant
 from gpuenv.data.companions import Companion
-from gpuenv.model.builds import FAMILY
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.model.request import InstallRequirement, Location, Request
 from gpuenv.model.target_python import TargetPython
-from gpuenv.model.variants import is_variant, public_version, variant_in_label
+from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
-from gpuenv.resolver.candidates.runtime import is_runtime_package
 from gpuenv.resolver.context import Context, split_local
 from gpuenv.resolver.model import Constraint, Query
 
@@ -55,20 +55,20 @@ def classify(context: Context, target_python: TargetPython, request: Request) ->
         name = req.name and context.stack_name(req.name)
         if name:
             constraint = _constraint(context, name, req, required)
-            if constraint.local and (req.origin or name not in FAMILY):
+            if constraint.local and (req.origin or name not in TORCH.members):
                 dropped_tags.append(req)
                 constraint = constraint._replace(local=None)
             constraints.append(constraint)
             if req.hashes:
                 hashed[name] = req
-        elif req.name and req.origin and not req.location and is_runtime_package(req.name):
+        elif req.name and req.origin and not req.location and is_gpu_runtime(req.name):
             runtime[req] = runtime.get(req, False) or required
         else:
             (ordinary if required else ordinary_constraints).append(req)
             if req.name and req.specifier:
                 specifiers[req.name] = specifiers.get(req.name, SpecifierSet()) & req.specifier
     tagged = (
-        constraint.local for constraint in constraints if constraint.local and is_variant(constraint.local)
+        constraint.local for constraint in constraints if constraint.local and Variant.named(constraint.local)
     )
     hinted = (variant_in_tag(req.specifier) for req in sorted(dropped_tags, key=lambda w: w.name != "torch"))
     query = Query(
@@ -102,14 +102,14 @@ def applies(req: InstallRequirement, target_python: TargetPython) -> bool:
 def variant_in_tag(specifier: str) -> str | None:
     """`cu117` for `==1.13.1+cu117` and for `==2.1.0+pt113cu117`."""
     found = re.search(r"\+.*?(cu\d{3}|cu92|cpu)", specifier.lower())
-    return variant_in_label(specifier) or (found[1] if found else None)
+    return Variant.in_label(specifier) or (found[1] if found else None)
 
 
 def _constraint(context: Context, name: str, req: InstallRequirement, required: bool) -> Constraint:
     specifier, local = split_local(SpecifierSet(req.specifier))
     companion = context.companions.find(name)
     preferred_name = req.name if companion and companion.distributions and req.name != name else None
-    if req.location and name not in FAMILY:
+    if req.location and name not in TORCH.members:
         version = _version_at(context, companion, req.location)
         specifier, local = SpecifierSet(f"=={version}" if version else ""), None
     extras = frozenset(req.extras)

@@ -14,10 +14,10 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import GpuenvError
 from gpuenv.data.companions import load_companions
+from gpuenv.data.frameworks import TORCH
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import CompanionFiles
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.links import DistFile
 from gpuenv.model.releases import Releases
 from gpuenv.model.request import Location
@@ -104,7 +104,7 @@ class Context:
     def stack_name(self, distribution: str) -> str | None:
         """The name under which a distribution belongs to the GPU stack; None for an ordinary one."""
         name = canonicalize_name(distribution)
-        if name in FAMILY:
+        if name in TORCH.members:
             return name
         companion = self.companions.find(name)
         return companion.name if companion else None

@@ -16,9 +16,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue, judge
 from gpuenv.index.uv.compile import CompileInput, Stub, Tree, Uv, UvFailure, requirement_line
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.request import Request
 from gpuenv.model.restrictions import ALL
 from gpuenv.resolver.candidates import runtime
@@ -157,7 +157,7 @@ class Solver:
         raise Conflict(self, replace(query, rejected={}), self.first_failure if self.rejected else None)
 
     def _job(self, classified: Classified, query: Query, stack: Stack | None) -> CompileInput:
-        names = [*FAMILY, *(name for companion in self.context.companions for name in companion.names)]
+        names = [*TORCH.members, *(name for companion in self.context.companions for name in companion.names)]
         stubs = dict.fromkeys(names, Stub())
         selections = (
             [selection for selection in stack.selections.values() if selection.source != "bundled"]
@@ -271,9 +271,9 @@ class Solver:
     ) -> Iterator[Version | None]:
         """The next releases that clash with the other companions too. Each would cost a wheel's reading."""
         limits = limits_of(
-            other for other in selections if other is not selection and other.name not in FAMILY
+            other for other in selections if other is not selection and other.name not in TORCH.members
         )
-        if selection.name in FAMILY or not clash(selection, selection.requires, limits):
+        if selection.name in TORCH.members or not clash(selection, selection.requires, limits):
             return
         constraints = [constraint for constraint in query.constraints if constraint.name == selection.name]
         for release in self.policy.search(query).releases(selection.name, constraints):
@@ -305,7 +305,7 @@ class Solver:
         for selection in stack.selections.values() if stack else ():
             constraints = (
                 self.context.constraints_in(selection.requires, str(selection))
-                if selection.name not in FAMILY
+                if selection.name not in TORCH.members
                 else []
             )
             if unmet := [

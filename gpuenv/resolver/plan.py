@@ -8,10 +8,10 @@ from dataclasses import replace
 from gpuenv.base.text import listing
 from gpuenv.compat import CudaVersion, DriverVersion, Runs
 from gpuenv.data.companions import admits
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
 from gpuenv.data.tables import toolkits
 from gpuenv.index.uv.compile import Node
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Device, Gpu, Platform, Target
@@ -102,7 +102,7 @@ def _hashes_apply(policy: Policy, solution: Solution, req: InstallRequirement, s
     file = selection.file or selection.location
     if req.location or (file and f"sha256:{file.sha256}" in req.hashes):
         return True
-    if selection.name in FAMILY:
+    if selection.name in TORCH.members:
         listed = [build.file for build in policy.family.catalog.builds(selection.name)]
     else:
         listed = policy.context.client.project(selection.distribution)

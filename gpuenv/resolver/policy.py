@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
-from gpuenv.model.builds import FAMILY
+from gpuenv.data.frameworks import TORCH
 from gpuenv.model.target import Target
 from gpuenv.resolver.candidates.companions import CompanionFinder
 from gpuenv.resolver.candidates.followers import with_requirements
@@ -32,7 +32,9 @@ class Policy:
 
     def prefetch(self, query: Query) -> None:
         names = [constraint.name for constraint in query.constraints if constraint.required]
-        self.family.catalog.prefetch(["torch", *(name for name in names if name in FAMILY)] if names else [])
+        self.family.catalog.prefetch(
+            ["torch", *(name for name in names if name in TORCH.members)] if names else []
+        )
         for name in names:
             if companion := self.context.companions.find(name):
                 self.companions.files.prefetch(companion)
@@ -81,7 +83,7 @@ class Policy:
         same = [
             exactly(p.name, p.version)
             for p in stack.selections.values()
-            if p.version and p.name not in FAMILY
+            if p.version and p.name not in TORCH.members
         ]
         query = replace(
             query, constraints=(*query.constraints, *same), torch_since=released - WORTH_NOT_COMPILING

@@ -9,10 +9,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
-from gpuenv.model.builds import FAMILY
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.variants import public_version
-from gpuenv.resolver.candidates.runtime import is_runtime_package
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.explain.conflicts import minimal_core
 from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
@@ -61,7 +60,7 @@ class Relaxer:
             name: version
             for req in self.pins
             if (name := req.name) and (version := _exact(req))
-            if not (self.context.stack_name(name) or is_runtime_package(name))
+            if not (self.context.stack_name(name) or is_gpu_runtime(name))
         }
         """The ordinary packages that are pinned to one version."""
 
@@ -146,7 +145,7 @@ class Relaxer:
 
     def _importance(self, name: str) -> tuple[bool, bool, bool, str]:
         """torch's pin is the one most worth keeping; its followers go where it goes."""
-        return name != "torch", name in FAMILY, self.context.stack_name(name) is None, name
+        return name != "torch", name in TORCH.members, self.context.stack_name(name) is None, name
 
     def _blamed(self, conflict: Conflict) -> set[str]:
         pinned = self._pinned_names()
@@ -191,7 +190,7 @@ class Relaxer:
         wanted, local = split_local(SpecifierSet(reqs[0].specifier))
         if self.context.stack_name(name) is None:
             return self._nearest_ordinary(name, wanted, changes, loose)
-        if name in FAMILY[1:] and loose.stack and "torch" in self._pinned_names():
+        if name in TORCH.followers and loose.stack and "torch" in self._pinned_names():
             return (
                 f"=={loose.stack.selections[name].version}" if name in loose.stack.selections else "",
                 loose,
@@ -209,12 +208,12 @@ class Relaxer:
     def _tag(self, name: str, stack: Stack) -> str:
         """What a pin that had a `+variant` gets in its place. No one tag suits several platforms."""
         selection, tag = stack.selections.get(name), f"+{stack.torch.variant}"
-        if not (selection and selection.file and name in FAMILY[:3]) or len(self.policies) > 1:
+        if not (selection and selection.file and name in TORCH.indexed) or len(self.policies) > 1:
             return ""
         return tag if name == "torch" or selection.label.endswith(tag) else ""
 
     def _versions(self, name: str) -> Iterable[Version]:
-        if name in FAMILY:
+        if name in TORCH.members:
             builds = self.policy.family.installable(name)
             return (v for v in builds if not v.is_prerelease and not all(b.file.yanked for b in builds[v]))
         search = self.policy.search(Query((), variant=self.request.variant))

@@ -8,8 +8,8 @@ from dataclasses import replace
 from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.base.urls import file_name
 from gpuenv.data.companions import admits
+from gpuenv.data.frameworks import TORCH
 from gpuenv.index.client import IndexClient
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package
@@ -171,7 +171,7 @@ class Judge:
         is_direct = any(req.location and req.location.url == file.url for req in self.reqs)
         if is_direct or (package.location and not package.in_stack):  # as in uv, a URL needs no date
             return None
-        if package.in_stack or name in FAMILY:
+        if package.in_stack or name in TORCH.members:
             return self.context.catalog(self.target.platform).against_upload(name, file)
         return restrictions.against_upload(name, file.url, file.upload_time)
 

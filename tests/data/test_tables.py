@@ -7,9 +7,9 @@ from packaging.utils import parse_wheel_filename
 
 from gpuenv.compat import CudaVersion
 from gpuenv.data import torch_tables
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.tables import DATA_DIR, toolkits
 from gpuenv.data.torch_tables import platform_tag_of, platforms_of, shipped_tables
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.declared import torch_requirement
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import public_version, variant_in_requirements
@@ -36,14 +36,16 @@ def test_every_row_has_a_source_and_a_confidence(table):
 
 
 def test_writing_what_was_read_changes_nothing(tmp_path):
-    write_pypi(tmp_path, [wheel for name in FAMILY for wheel in TABLES.pypi_wheels(name)], TABLES.requires)
-    write_index(tmp_path, [wheel for name in FAMILY for wheel in TABLES.index_wheels(name)])
+    write_pypi(
+        tmp_path, [wheel for name in TORCH.members for wheel in TABLES.pypi_wheels(name)], TABLES.requires
+    )
+    write_index(tmp_path, [wheel for name in TORCH.members for wheel in TABLES.index_wheels(name)])
     for table in (torch_tables.PYPI_WHEELS, torch_tables.PYPI_REQUIRES, torch_tables.INDEX_WHEELS):
         assert (tmp_path / table).read_text() == (DATA_DIR / table).read_text()
 
 
 def test_names_and_requirements_parse():
-    for name in FAMILY:
+    for name in TORCH.members:
         for wheel in TABLES.pypi_wheels(name):
             assert parse_wheel_filename(wheel.filename)[:2] == (name, public_version(wheel.version))
     assert all(

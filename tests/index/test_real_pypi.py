@@ -4,9 +4,9 @@ import random
 
 import pytest
 
+from gpuenv.data.frameworks import TORCH
 from gpuenv.index.catalog import Catalog, read_variant
 from gpuenv.index.client import IndexClient
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.target import Platform
 from gpuenv.settings.model import IndexSettings
 
@@ -16,7 +16,7 @@ from gpuenv.settings.model import IndexSettings
 def test_a_sample_of_wheels_is_described_exactly_and_without_requests(platform):
     client = IndexClient(IndexSettings(torch_index=None))
     catalog = Catalog(client, platform)
-    known = [build for name in FAMILY for build in catalog.builds(name) if catalog.describes(build)]
+    known = [build for name in TORCH.members for build in catalog.builds(name) if catalog.describes(build)]
     assert catalog.pypi_error is None
     requests = client.traffic.requests
     answers = {build: (catalog.metadata(build), catalog.variant_of(build)) for build in known}

@@ -1,6 +1,7 @@
 import pytest
 
-from gpuenv.model.variants import variant_in_label, variant_in_requirements, variant_in_version_file
+from gpuenv.compat import Variant
+from gpuenv.model.variants import variant_in_requirements, variant_in_version_file
 
 
 @pytest.mark.parametrize(
@@ -17,7 +18,7 @@ from gpuenv.model.variants import variant_in_label, variant_in_requirements, var
     ],
 )
 def test_label(label, variant):
-    assert variant_in_label(label) == variant
+    assert Variant.in_label(label) == variant
 
 
 @pytest.mark.parametrize(

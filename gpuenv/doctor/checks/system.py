@@ -8,12 +8,12 @@ import shutil
 
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import CudaVersion
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.inventory import alternatives
 from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
 from gpuenv.doctor.torch_import import start_python
-from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.transaction import is_interrupted
 from gpuenv.install.mending import FIXED_STACK_FROM, can_mend

@@ -12,24 +12,23 @@ from packaging.version import Version
 from gpuenv.base.text import listing
 from gpuenv.binaries.abi import cuda_major_of
 from gpuenv.compat import CudaVersion
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
 from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.environment.changes import is_gpu_runtime
 from gpuenv.environment.dependencies import needs
 from gpuenv.environment.distributions import Installed
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.dependencies import allows, parse_version
 from gpuenv.model.diagnostics import Diagnostic, Remedy
-from gpuenv.model.variants import fits_any_variant, public_version
+from gpuenv.model.variants import public_version
 
 _NUMPY_2_MODULE = b"numpy._core._multiarray_umath"
 _NAMED_FOR_GPU = re.compile(r"-(?:gpu|cu(?:da)?\d+x?)$")
 
 
 def _torch_limit(inventory: Inventory, package: Installed) -> SpecifierSet | None:
-    if corrected := package.name in FAMILY and shipped_tables().pairs.get(
+    if corrected := package.name in TORCH.members and shipped_tables().pairs.get(
         (package.name, package.version.partition("+")[0])
     ):
         return SpecifierSet(corrected)
@@ -47,7 +46,7 @@ def check_torch_pins(context: CheckContext) -> Results:
         if limit is None or allows(limit, version.public) or allows(limit, version.base_version):
             continue
         cause = f"{inventory.title(package.name)} was made for torch{limit}, not {inventory.torch_name}"
-        compiled = package.name in FAMILY or package in inventory.extensions
+        compiled = package.name in TORCH.members or package in inventory.extensions
         if compiled:
             yield Diagnostic("torch-mismatch", package.name, cause)
         else:
@@ -57,17 +56,17 @@ def check_torch_pins(context: CheckContext) -> Results:
 def _built_for(inventory: Inventory, package: Installed) -> tuple[int, int | None] | None:
     """The CUDA major and, where known, minor of a package; (0, None) for a CPU build of torch's family."""
     label = package.version.partition("+")[2]
-    variant = package.variant if package.name in FAMILY else None
+    variant = package.variant if package.name in TORCH.members else None
     if cuda := CudaVersion.of_variant(variant or ""):
         return cuda
     if tag := re.search(r"cu(1\d)(\d)?(?!\d)", label):
         return int(tag[1]), int(tag[2]) if tag[2] else None
     version = parse_version(package.version)
-    if variant == "cpu" and version and not fits_any_variant(package.name, version):
+    if variant == "cpu" and version and not TORCH.fits_any_variant(package.name, version):
         return 0, None
     needed = (name for library in inventory.libraries(package.name) for name in library.needed)
     majors = set(filter(None, map(cuda_major_of, needed)))
-    return (majors.pop(), None) if len(majors) == 1 and package.name in FAMILY else None
+    return (majors.pop(), None) if len(majors) == 1 and package.name in TORCH.members else None
 
 
 def check_variants(context: CheckContext) -> Results:
@@ -76,7 +75,11 @@ def check_variants(context: CheckContext) -> Results:
         return
     for package in inventory.others():
         name = package.name
-        built = _built_for(inventory, package) if name in FAMILY or package in inventory.extensions else None
+        built = (
+            _built_for(inventory, package)
+            if name in TORCH.members or package in inventory.extensions
+            else None
+        )
         if built is None:
             continue
         major, minor = built

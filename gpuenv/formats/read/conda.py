@@ -13,9 +13,9 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from gpuenv.base.errors import InputError
 from gpuenv.base.urls import file_name
 from gpuenv.data.conda_names import conda_name, is_public_channel
+from gpuenv.data.frameworks import TORCH
 from gpuenv.formats.read.collector import MAX_REQUIREMENTS, Collector, located
 from gpuenv.formats.read.requirements import Include, logical_lines, read_line
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.requirements import MAX_REQUIREMENT_LENGTH
 from gpuenv.model.target import PythonVersion
@@ -66,7 +66,7 @@ def _specifier(version: str, name: str) -> str | None:
         if not number:
             continue
         # To conda, `=4.6.0` means any 4.6.0.x, which is how opencv-python's 4.6.0.66 is found.
-        whole = name in FAMILY and number.count(".") == 2
+        whole = name in TORCH.members and number.count(".") == 2
         series = (starred or operator == "=") and re.fullmatch(r"[\d.]+", number) and not whole
         operator = "==" if operator in ("", "=") else operator
         clauses.append(f"{operator}{number}{'.*' if series and operator in ('==', '!=') else ''}")
@@ -122,10 +122,10 @@ def _read_spec(
     else:
         if spec.channel and not is_public_channel(spec.channel):
             _check_private(spec, reading)
-        reading.from_conda |= known.pypi in FAMILY
+        reading.from_conda |= known.pypi in TORCH.members
         if known.pypi != re.sub(r"[-_.]+", "-", spec.name):
             reading.note("conda's names on PyPI", f"{spec.name} is {known.pypi}")
-        if known.pypi in FAMILY and (variant := _variant_of_build(spec)):
+        if known.pypi in TORCH.members and (variant := _variant_of_build(spec)):
             reading.variants.insert(0, variant)  # torch's own build says more than the toolkit beside it
         specifier = _specifier(spec.version, known.pypi)
         if specifier is None:

@@ -12,13 +12,13 @@ from urllib.parse import urljoin
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import decode_text, read_text
+from gpuenv.compat import Variant
 from gpuenv.formats.gpu_urls import torch_url
 from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.requirements import logical_lines, read_line
 from gpuenv.model.locations import written_path
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import PythonVersion
-from gpuenv.model.variants import is_variant
 from gpuenv.settings.model import IndexSettings
 
 __all__ = ["Inputs", "parse_cutoff", "parse_variant", "read_inputs"]
@@ -243,7 +243,7 @@ def parse_variant(text: str) -> str:
     variant = re.sub(
         r"^(?:cu|cuda)?[ -]?(\d{1,2})\.?(\d)$", r"cu\1\2", text.strip().lower().removeprefix("+")
     )
-    if not is_variant(variant):
+    if not Variant.named(variant):
         raise InputError(f"`{text}` is not a variant", hints=["write it like cu126, cpu, rocm7.2 or xpu"])
     return variant
 

@@ -16,7 +16,7 @@ from gpuenv.base.errors import InputError, NoSolutionError
 from gpuenv.base.files import read_text
 from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name
-from gpuenv.compat import DriverVersion
+from gpuenv.compat import DriverVersion, Variant
 from gpuenv.formats.header import Header, read_header
 from gpuenv.formats.pins import on_platform, recorded_package, requirement_lines
 from gpuenv.formats.read.collector import Collector, check_count, located
@@ -25,7 +25,6 @@ from gpuenv.model.locations import parse_location
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.requirements import checked_version, parse_marker, wheel_identity
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
-from gpuenv.model.variants import variant_in_label
 from gpuenv.settings.model import IndexSettings
 
 __all__ = ["Lock", "read_lock", "requirement_lines", "select_lock"]
@@ -70,7 +69,7 @@ class Lock:
         """What to install on a machine. Whether it runs there is still to be checked."""
         packages = self.packages_for(target.platform)
         # The header has one variant, and each platform of a mixed fleet may have its own.
-        tagged = (variant_in_label(package.version) for package in packages if package.name == "torch")
+        tagged = (Variant.in_label(package.version) for package in packages if package.name == "torch")
         variant = next(tagged, None) or self.variant
         return Plan(
             target,

@@ -13,11 +13,11 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml
 from gpuenv.base.urls import file_name
+from gpuenv.data.frameworks import TORCH
 from gpuenv.formats.gpu_urls import torch_url
 from gpuenv.formats.read.collector import Collector, located
 from gpuenv.formats.read.requirements import read_index_option
 from gpuenv.formats.tables import unknown_choice
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.locations import parse_location
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Location
@@ -119,7 +119,7 @@ def _chosen(kind: str, names: Sequence[str], declared: Sequence[str]) -> set[str
 def _read_origins(entry: pylock.Package, path: Path, reading: Collector) -> None:
     """The index, folder or torch variant that a package's files came from."""
     files = list(filter(None, [*(entry.wheels or ()), entry.sdist]))
-    if entry.name in FAMILY:
+    if entry.name in TORCH.members:
         on_index = (torch_url(file.url, reading.settings) for file in files if file.url)
         reading.variants += [found.variant for found in on_index if found and found.variant][:1]
     if (

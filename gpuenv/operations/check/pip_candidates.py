@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import limited_packages
 from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.formats.gpu_urls import torch_url
@@ -16,16 +17,13 @@ from gpuenv.formats.read.collector import Collector
 from gpuenv.index.builds import BuildLister
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import expand
 from gpuenv.model.links import Metadata
 from gpuenv.model.tags import marker_environment, wheel_tag_ranks
 from gpuenv.model.target import Target
 from gpuenv.model.target_python import TargetPython
 from gpuenv.settings.model import TORCH_INDEX
-
-GPU_RUNTIME = ("nvidia", "cuda", "triton")
-"""How the names start of the packages that hold the libraries which torch was built with."""
 
 
 class PipCandidate(NamedTuple):
@@ -58,7 +56,7 @@ class PipView:
     def all_builds(self, name: str) -> list[Build]:
         """The target's wheels on any index. The shipped data stands in for a PyTorch index that is off."""
         builds = list(self._catalog.builds(name))
-        if self._client.settings.torch_index is None and name in FAMILY:
+        if self._client.settings.torch_index is None and name in TORCH.members:
             builds += BuildLister(name, self._platform, shipped_tables()).shipped_for_torch_index(TORCH_INDEX)
         return [build for build in builds if build.file.rank(self._ranks) is not None]
 
@@ -91,7 +89,7 @@ class PipView:
 
     def release(self, name: str, allowed: SpecifierSet, extras: Iterable[str] = ()) -> PipCandidate:
         public = _public(allowed)
-        if name in FAMILY:
+        if name in TORCH.members:
             builds = list(public.filter(self.all_builds(name), key=lambda build: build.version))
             newest = max(builds, key=lambda build: (build.version, build.from_user_index), default=None)
             return PipCandidate(
@@ -119,7 +117,7 @@ class PipView:
         limits: dict[str, SpecifierSet] = {}
         for requirement in expand(package, metadata.requires_dist, extras, self.environment):
             name = requirement.name
-            if name.startswith(("torch", *GPU_RUNTIME)) or name in limited_packages():
+            if name.startswith("torch") or is_gpu_runtime(name) or name in limited_packages():
                 limits[name] = limits.get(name, SpecifierSet()) & _public(requirement.specifier)
         return limits
 

@@ -11,20 +11,21 @@ from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
 
 from gpuenv.base.text import listing
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import CudaVersion, Variant
 from gpuenv.data.companions import admits, load_companions
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Setting, has_issues, judge
 from gpuenv.formats.gpu_urls import torch_url, variant_in
 from gpuenv.formats.read.collector import Collector
 from gpuenv.index.client import IndexClient
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Platform, Target
-from gpuenv.model.variants import is_variant, public_version, variant_in_label
-from gpuenv.operations.check.pip_candidates import GPU_RUNTIME, PipCandidate, PipView
+from gpuenv.model.variants import public_version
+from gpuenv.operations.check.pip_candidates import PipCandidate, PipView
 
 _MOST_NAMES_SHOWN = 7
 _TODAY = (
@@ -108,7 +109,9 @@ class PipChoice:
         # pip goes back to an older release of an unpinned package, so that one yields to any other limit.
         firm = {name: limit for name, limit in wanted.items() if self._pin(name)}
         if pin := self._pin("torch"):
-            for name in (n for n, limit in firm.items() if n not in FAMILY and not admits(str(limit), pin)):
+            for name in (
+                n for n, limit in firm.items() if n not in TORCH.members and not admits(str(limit), pin)
+            ):
                 message = f"{name} {self._pin(name)} needs torch{firm[name]}, and the file pins {pin}"
                 self.problems.append(Diagnostic("torch-mismatch", name, message, f"{_LOCK_IT} --relax"))
             return self._package("torch", None)
@@ -128,7 +131,7 @@ class PipChoice:
             message = f"no version of {name} satisfies all of {self._specifier(name)}"
             self.problems.append(Diagnostic("conflict", name, message, "keep one of those requirements"))
             return None
-        if name in FAMILY and not location:
+        if name in TORCH.members and not location:
             return self._pinned(name, pin) if pin else self._newest(name, self._specifier(name), torch)
         companion, release = self._companions.find(name), self._releases.get(name)
         links_to_torch = bool(release and release.compiled and release.torch is not None)
@@ -199,7 +202,7 @@ class PipChoice:
         if not build.listed:  # its metadata may be another build's
             return
         for name, limit in self._view.declared(build).items():
-            if name.startswith(GPU_RUNTIME) and (pin := self._pin(name)) and not admits(str(limit), pin):
+            if is_gpu_runtime(name) and (pin := self._pin(name)) and not admits(str(limit), pin):
                 message = f"{build.name} {build.label} needs {name}{limit}, and the file pins {pin}"
                 self.problems.append(Diagnostic("conflict", name, message, f"remove that pin, or {_LOCK_IT}"))
 
@@ -214,7 +217,7 @@ class PipChoice:
             build for build in self._view.all_builds(name) if build.version == public_version(release)
         ]
         variants = sorted({build.variant for build in existing if build.variant})
-        if variants and is_variant(tag) and tag not in variants:
+        if variants and Variant.named(tag) and tag not in variants:
             message = (
                 f"there is no {tag} build of {name} {release} for this Python; there are {listing(variants)}"
             )
@@ -280,6 +283,6 @@ class PipChoice:
 
     def _compare_pages(self, torch: Package | None) -> None:
         for page in self._reading.companion_pages:
-            ours, theirs = torch and variant_in_label(torch.version), variant_in(page)
+            ours, theirs = torch and Variant.in_label(torch.version), variant_in(page)
             if ours and theirs and theirs != ours:
                 self.warnings.append(f"{page} is for {theirs}, and the file's torch is for {ours}")

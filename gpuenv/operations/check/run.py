@@ -10,11 +10,11 @@ from typing import TypeVar
 
 from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.compat import Runs
+from gpuenv.data.frameworks import TORCH
 from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.inputs import collect
 from gpuenv.formats.read.lockfile import Lock, describe_machine, lock_for, read_locks
 from gpuenv.index.client import IndexClient
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.plan import GpuVerdict, Package
@@ -101,7 +101,9 @@ def _judge(
     result.warnings += findings.warnings
     result.gpus += findings.gpus
     judged = (
-        p for p in packages if p.source != "bundled" and (p.in_stack or p.companion or p.name in FAMILY)
+        p
+        for p in packages
+        if p.source != "bundled" and (p.in_stack or p.companion or p.name in TORCH.members)
     )
     result.stack += [f"{package.name} {package.version}".strip() for package in judged]
 

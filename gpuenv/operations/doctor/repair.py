@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 from gpuenv.base.errors import NoSolutionError
 from gpuenv.data.companions import load_companions
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.commands import needs_its_source, why_left_alone
 from gpuenv.doctor.examine import Report
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.stack import is_catalogued, name_to_request, source_of, stack_members
-from gpuenv.environment.changes import Changes, is_gpu_runtime
+from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import mentions
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed

@@ -5,12 +5,12 @@ from __future__ import annotations
 import shutil
 
 from gpuenv.base.text import command_line, redact
+from gpuenv.compat import Variant
 from gpuenv.doctor.stack import source_of
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.locations import location_text
-from gpuenv.model.variants import variant_in_label
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import uv_executable
 
@@ -27,7 +27,7 @@ def _source_options(old: Installed, settings: IndexSettings, *, for_pip: bool) -
     """Nothing for the user's own default."""
     # uv takes `--index-url` too, but lets UV_DEFAULT_INDEX overrule it.
     index_option = "--index-url" if for_pip else "--default-index"
-    variant = variant_in_label(old.version)
+    variant = Variant.in_label(old.version)
     if variant and settings.torch_index and not old.direct_url:
         return index_option, f"{settings.torch_index.rstrip('/')}/{variant}"
     options = []

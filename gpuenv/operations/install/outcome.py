@@ -8,8 +8,9 @@ from typing import Any
 
 from gpuenv.base.reporting import Reporter
 from gpuenv.compat import Runs
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.verify import Verification, gpus_here, verify
-from gpuenv.environment.changes import Changes, is_gpu_runtime
+from gpuenv.environment.changes import Changes
 from gpuenv.environment.discovery import Environment, installed_variant
 from gpuenv.install.installer import Swap
 from gpuenv.model.diagnostics import Diagnostic

@@ -11,13 +11,13 @@ from packaging.specifiers import SpecifierSet
 
 from gpuenv.base.errors import InputError, NetworkError, NoSolutionError
 from gpuenv.compat import Runs
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import has_issues
-from gpuenv.environment.changes import Changes, find_changes, is_gpu_runtime, without_torchs_own
+from gpuenv.environment.changes import Changes, find_changes, without_torchs_own
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.vendor import vendor_of, vendor_refusal
 from gpuenv.install.breakage import unmet_requirements
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.dependencies import allows
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.request import InstallRequirement, Request
@@ -103,13 +103,13 @@ def _is_cpu_by_default(plan: Plan, request: Request, target: Target) -> bool:
     """As in an image being built, or under a broken driver: the GPUs may only be out of sight."""
     reqs = (*request.requirements, *request.constraints)
     is_asked_for = request.variant or any(
-        "+cpu" in w.specifier or w.location for w in reqs if w.name in FAMILY
+        "+cpu" in w.specifier or w.location for w in reqs if w.name in TORCH.members
     )
     return plan.variant == "cpu" and not is_asked_for and all(machine.local for machine in target.machines)
 
 
 def _preferring(request: Request, installed: Mapping[str, Installed], *, upgrade: bool) -> Request:
-    moving = {*FAMILY, *(req.name for req in request.requirements)} if upgrade else set()
+    moving = {*TORCH.members, *(req.name for req in request.requirements)} if upgrade else set()
     versions = {name: old.version for name, old in installed.items() if name not in moving}
     variant = installed["torch"].variant if "torch" in versions else None
     return replace(
@@ -165,12 +165,12 @@ def _limits(changes: Changes, plan: Plan, env: Environment) -> tuple[InstallRequ
             found.unmet.name, str(found.unmet.specifier), origin=f"the installed {found.package}"
         )
         for found in unmet_requirements(changes, plan, env)
-        if found.unmet and found.package not in FAMILY[1:]
+        if found.unmet and found.package not in TORCH.followers
     )
 
 
 def _followers(changes: Changes, plan: Plan) -> list[str]:
-    left_out = (changes.before.get(name) for name in FAMILY[1:] if plan.package(name) is None)
+    left_out = (changes.before.get(name) for name in TORCH.followers if plan.package(name) is None)
     return [old.name for old in left_out if changes.replaces_torch and old and not old.editable]
 
 
@@ -198,9 +198,9 @@ def _around_vendor(
     """Resolve with PyTorch's build of the same release standing in, then put the vendor's packages back."""
     torch = installed["torch"]
     release = (version := public_version(torch.version)) and version.base_version
-    theirs = {name for name in FAMILY if name in installed}
+    theirs = {name for name in TORCH.members if name in installed}
     for req in (*request.requirements, *request.constraints):
-        if req.name in theirs and not _satisfies(installed[req.name], req):
+        if req.name and req.name in theirs and not _satisfies(installed[req.name], req):
             raise vendor_refusal(
                 torch, f"{req} is not the installed {req.name} {installed[req.name].version}"
             )
@@ -261,12 +261,12 @@ def _with_vendors_packages(
     packages, left_alone = [], set()
     for package in without_torchs_own(plan.packages, needed=()):
         old = installed.get(package.name)
-        is_tied = package.name in FAMILY or bool(package.companion) or is_gpu_runtime(package.name)
+        is_tied = package.name in TORCH.members or bool(package.companion) or is_gpu_runtime(package.name)
         reqs = [req for req in (*request.requirements, *request.constraints) if req.name == package.name]
-        if old and (package.name in FAMILY or (is_tied and all(_satisfies(old, req) for req in reqs))):
+        if old and (package.name in TORCH.members or (is_tied and all(_satisfies(old, req) for req in reqs))):
             left_alone.add(package.name)
             package = Package(old.name, old.version, in_stack=package.in_stack, reason="already installed")
-        elif package.source == "wheel" and not is_same_build and package.name in FAMILY:
+        elif package.source == "wheel" and not is_same_build and package.name in TORCH.members:
             raise vendor_refusal(torch, f"the wheels of {package.name} are built for PyTorch's own torch")
         elif package.source == "wheel" and not is_same_build and package.companion:
             warnings.append(f"{package.name} {package.version} was chosen for PyTorch's own build of torch")

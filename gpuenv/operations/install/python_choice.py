@@ -10,9 +10,9 @@ from packaging.specifiers import SpecifierSet
 
 from gpuenv.base.errors import InputError, NetworkError, NoSolutionError
 from gpuenv.base.text import listing
+from gpuenv.data.frameworks import TORCH
 from gpuenv.environment.pythons import BasePython, Pythons
 from gpuenv.index.client import IndexClient
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.dependencies import allows
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Request
@@ -96,7 +96,7 @@ def _pinned_wheels(request: Request, client: IndexClient) -> dict[str, list[Dist
     lookups = {
         req: client.submit(client.project, req.name)
         for req in request.requirements
-        if req.name and req.name not in FAMILY and not (req.location or req.marker)
+        if req.name and req.name not in TORCH.members and not (req.location or req.marker)
         if re.search("==|<|~=", req.specifier)
     }
     pinned = {}

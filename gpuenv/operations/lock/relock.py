@@ -14,16 +14,17 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.files import read_text
 from gpuenv.base.masking import mask
 from gpuenv.base.text import redact_argument
+from gpuenv.compat import Variant
+from gpuenv.data.frameworks import TORCH
 from gpuenv.formats.header import NewerLockError
 from gpuenv.formats.read.inputs import collect
 from gpuenv.formats.read.lockfile import Lock, read_locks
 from gpuenv.index.client import IndexClient
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Target
-from gpuenv.model.variants import public_version, variant_in_label
+from gpuenv.model.variants import public_version
 
 _LIKE_A_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[\w.+%!]*)")
 
@@ -57,15 +58,19 @@ def earlier_pins(path: Path, client: IndexClient) -> tuple[PreviousLock, list[Lo
         client.reporter.warn(f"{error.message}; the pins that can still be read there are kept")
         return _salvaged(read_text(path)), []
     pins = ((req.name, exact_version(req)) for req in reading.requirements)
-    packages = [Package(name, version, in_stack=name in FAMILY) for name, version in pins if name and version]
-    tagged = (variant_in_label(package.version) for package in packages if package.name == "torch")
+    packages = [
+        Package(name, version, in_stack=name in TORCH.members) for name, version in pins if name and version
+    ]
+    tagged = (Variant.in_label(package.version) for package in packages if package.name == "torch")
     return PreviousLock(packages, next(tagged, None) or reading.file_variant), []
 
 
 def _salvaged(text: str) -> PreviousLock:
     pins = ((canonicalize_name(name), unquote(version)) for name, version in _LIKE_A_PIN.findall(text))
     packages = [
-        Package(name, version, in_stack=name in FAMILY) for name, version in pins if public_version(version)
+        Package(name, version, in_stack=name in TORCH.members)
+        for name, version in pins
+        if public_version(version)
     ]
     variant = re.search(r'(?m)^# variant = "([\w.]+)"', text)
     return PreviousLock(packages, variant[1] if variant else None)
@@ -74,10 +79,10 @@ def _salvaged(text: str) -> PreviousLock:
 def keeping(request: Request, earlier: PreviousLock, upgrades: Sequence[InstallRequirement]) -> Request:
     """`request`, preferring what was pinned before, except for `upgrades`."""
     names = {req.name for req in upgrades}
-    moves_torch = not names.isdisjoint(FAMILY)
+    moves_torch = not names.isdisjoint(TORCH.members)
     if moves_torch:  # the rest of the stack is tied to torch, and would hold it where it is
         names |= {
-            *FAMILY,
+            *TORCH.members,
             *request.preferred,
             *(package.name for package in earlier.packages if package.in_stack),
         }

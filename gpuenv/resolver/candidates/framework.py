@@ -8,7 +8,8 @@ from itertools import takewhile
 
 from packaging.version import Version
 
-from gpuenv.compat import CudaVersion, Runs, Support, runtime_support
+from gpuenv.compat import CudaVersion, Runs, Support, Variant, runtime_support
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
 from gpuenv.model.binaries import Verdict
 from gpuenv.model.builds import Build
@@ -17,7 +18,7 @@ from gpuenv.model.releases import Releases
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
 from gpuenv.model.target_python import TargetPython
-from gpuenv.model.variants import public_version, variant_in_label
+from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.verdicts import (
     Verdicts,
@@ -29,9 +30,6 @@ from gpuenv.resolver.candidates.verdicts import (
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint, Query
 
-FUNCTORCH_BUNDLED_FROM = Version("1.13")
-# Earlier releases are used only when asked for: torch's are not in the data, and the others accept any torch.
-_FIRST_CONSIDERED = {"torch": Version("1.7"), "torchtext": Version("0.7"), "torchvision": Version("0.3")}
 _cuda_of_variant = cache(CudaVersion.of_variant)
 
 
@@ -95,7 +93,7 @@ class FrameworkFinder:
         ).items():
             if (
                 not location
-                and version < _FIRST_CONSIDERED.get(name, version)
+                and version < TORCH.members[name].considered_from
                 and self._admit_later(name, constraints)
             ):
                 return
@@ -115,7 +113,8 @@ class FrameworkFinder:
                 yield usable
 
     def _admit_later(self, name: str, constraints: Sequence[Constraint]) -> bool:
-        later = takewhile(lambda version: version >= _FIRST_CONSIDERED[name], self.catalog.releases(name))
+        first = TORCH.members[name].considered_from
+        later = takewhile(lambda version: version >= first, self.catalog.releases(name))
         return any(all(constraint.admits(version) for constraint in constraints) for version in later)
 
     def torches(self, constraints: Sequence[Constraint], query: Query) -> Iterator[Build]:
@@ -226,7 +225,8 @@ class FrameworkFinder:
     @staticmethod
     def bundles(name: str, constraints: Sequence[Constraint], torch: Build) -> bool:
         """Whether torch itself meets the needs. A package that lists functorch wants the distribution."""
-        if name != "functorch" or torch.version < FUNCTORCH_BUNDLED_FROM:
+        first = TORCH.members[name].bundled_from
+        if first is None or torch.version < first:
             return False
         return all(
             constraint.by is None and constraint.location is None and constraint.admits(torch.version)
@@ -240,7 +240,7 @@ class FrameworkFinder:
             return {}
         return {
             version: [
-                Build(name, version, file.version, variant_in_label(file.version) or "", file, False, True)
+                Build(name, version, file.version, Variant.in_label(file.version) or "", file, False, True)
             ]
         }
 

@@ -7,21 +7,12 @@ from collections.abc import Iterable, Iterator
 
 from packaging.utils import canonicalize_name
 
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
 from gpuenv.resolver.model import Selection, Stack
-
-_RUNTIME = re.compile(
-    r"nvidia-(cublas|cuda-(cupti|nvrtc|runtime)|cudnn|cufft|cufile|curand|cusolver|cusparse(lt)?|nccl|nvjitlink"
-    r"|nvshmem|nvtx)(-cu\d+)?|cuda-(toolkit|bindings)|(pytorch-)?triton(-rocm|-xpu)?"
-)
-_ONLY_ON_TORCH_INDEX = re.compile(r"pytorch-triton.*|triton-(rocm|xpu)|rocm.*")
-
-
-def is_runtime_package(name: str) -> bool:
-    return _RUNTIME.fullmatch(name) is not None
 
 
 def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> list[str]:
@@ -30,7 +21,7 @@ def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> lis
         return [str(req) for req in pins]
     cuda = cuda_of(stack.torch)
     brings_its_own = any(
-        is_runtime_package(canonicalize_name(r.name)) for r in stack.selections["torch"].requires
+        is_gpu_runtime(canonicalize_name(r.name)) for r in stack.selections["torch"].requires
     )
     if cuda is None or brings_its_own:
         return []
@@ -60,7 +51,7 @@ def from_torch_index(family: FrameworkFinder, stack: Stack) -> Iterator[Selectio
         special = name == "triton" and (
             nightly or "+" in str(requirement.specifier) or not cuda_of(stack.torch)
         )
-        if not (special or _ONLY_ON_TORCH_INDEX.fullmatch(name)) or name in seen:
+        if not (special or re.fullmatch(TORCH.only_on_its_index, name)) or name in seen:
             continue
         seen.add(name)
         builds = [

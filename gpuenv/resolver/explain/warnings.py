@@ -15,8 +15,9 @@ from gpuenv.base.text import listing
 from gpuenv.compat import Support, runtime_support
 from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import admits, third_party_indexes
+from gpuenv.data.frameworks import TORCH
 from gpuenv.index.companion_files import upload_date
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import parse_version
 from gpuenv.model.target import Platform
 from gpuenv.resolver.candidates.framework import cuda_of
@@ -30,7 +31,6 @@ from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
 
 LONG_BEHIND = timedelta(days=365)
-_FIRST_TORCH_TO_SHARE_LIBRARIES = Version("2.2")
 _SUIT_LESS_WELL = "the newer ones suit this target, or the other packages, less well"
 
 
@@ -105,7 +105,7 @@ class Explainer:
         rejections = [result for result in results if isinstance(result, Rejection)]
         if len(rejections) == len(results):
             return "the newest that runs here" if rejections[0].aspect == "gpu" else rejections[0].reason
-        others = [str(selection) for selection in self.selections if selection.name not in FAMILY]
+        others = [str(selection) for selection in self.selections if selection.name not in TORCH.members]
         others = others or [selection.name for selection in self.selections if selection.name != "torch"]
         return f"the newest that suits {listing(others)}" if others else "the best that runs here"
 
@@ -178,7 +178,7 @@ class Explainer:
             selection = stack.selections.get(self.policy.context.stack_name(req.name or "") or "")
             same = (
                 selection
-                and selection.name in FAMILY
+                and selection.name in TORCH.members
                 and variant_in_tag(req.specifier) in (stack.torch.variant, wanted)
             )
             if selection and not same and not req.specifier.lower().endswith(selection.label.lower()):
@@ -200,7 +200,7 @@ class Explainer:
         for selection in self.selections:
             label = describe(stack.torch) if selection.name == "torch" else str(selection)
             for device, verdict in selection.verdicts.items():
-                repeats = selection.name in FAMILY[1:] and torch_verdicts.get(device) == verdict
+                repeats = selection.name in TORCH.followers and torch_verdicts.get(device) == verdict
                 if not repeats and (warning := verdict_warning(label, device, verdict)):
                     yield warning
             yield from filter(None, selection.compromises.values())
@@ -218,7 +218,7 @@ class Explainer:
         if tree is None or not (selection.unbundled or extra) or not cuda_of(stack.torch):
             return
         has_torch = any(other.name == "torch" for other in self.selections)
-        if has_torch and stack.torch.version >= _FIRST_TORCH_TO_SHARE_LIBRARIES:
+        if has_torch and stack.torch.version >= TORCH.shares_libraries_from:
             return
         if not any(name.startswith(("nvidia-cuda-runtime", "nvidia-cuda-nvrtc")) for name in tree):
             missing = listing(selection.unbundled) or "CUDA's libraries"

@@ -17,9 +17,10 @@ from packaging.version import Version
 from gpuenv.base.errors import NoSolutionError
 from gpuenv.compat import Runs
 from gpuenv.data.companions import Companion
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
 from gpuenv.model.binaries import Verdict
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
 from gpuenv.model.request import InstallRequirement, Location, Request
@@ -96,7 +97,7 @@ class Constraint(NamedTuple):
 
     @property
     def in_family(self) -> bool:
-        return self.name in FAMILY
+        return self.name in TORCH.members
 
     @property
     def pinned(self) -> bool:

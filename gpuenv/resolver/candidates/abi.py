@@ -6,6 +6,7 @@ import re
 from dataclasses import replace
 
 from gpuenv.base import cache
+from gpuenv.compat import Variant
 from gpuenv.compat.pairing import Rejection
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
@@ -13,7 +14,6 @@ from gpuenv.index.companion_files import Offer, upload_date, uses_cxx11_abi
 from gpuenv.model.binaries import Linkage
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
-from gpuenv.model.variants import variant_in_label
 from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.model import Cost, Selection, describe
@@ -41,7 +41,7 @@ def tied_by_abi(
     selection: Selection, offer: Offer, linkage: Linkage, torch: Build, catalog: Catalog
 ) -> Selection | Rejection:
     """A wheel that imports torch's C++ symbols fits the one release series that it was built with."""
-    official = "+" not in torch.label or variant_in_label(torch.label)
+    official = "+" not in torch.label or Variant.in_label(torch.label)
     if catalog.platform.is_linux and official and linkage.cxx11_abi not in (None, uses_cxx11_abi(torch)):
         return Rejection("cuda", f"the wheel of {selection} uses another C++ ABI than {describe(torch)}")
     if offer.made_for_torch or _TORCH_IN_TAG.search(selection.label.partition("+")[2]):

@@ -12,8 +12,9 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.compat import Runs
 from gpuenv.compat.pairing import Rejection
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
@@ -55,7 +56,7 @@ class FollowerFinder:
     def selections(self, torch: Build, constraints: Sequence[Constraint]) -> dict[str, Selection] | Rejection:
         """torch and its needed followers. Their dependencies are left out until `with_requirements`."""
         selections = {"torch": self._torch(torch, constraints)}
-        for name in FAMILY[1:]:
+        for name in TORCH.followers:
             own = [constraint for constraint in constraints if constraint.name == name]
             if any(constraint.required for constraint in own) and isinstance(selections["torch"], Selection):
                 selections[name] = self._follower(name, own, torch, selections["torch"])

@@ -19,7 +19,6 @@ from gpuenv.builder.sandbox import Sandbox, build_requirements
 from gpuenv.builder.spec import BuildSpec, compiler_prefixes, cuda_to_use, target_here
 from gpuenv.builder.toolchain import libraries, planning
 from gpuenv.builder.toolchain.compilers import this_platform
-from gpuenv.compat import CudaVersion
 from gpuenv.data.recipes import load_recipe
 from gpuenv.environment.discovery import Environment
 from gpuenv.index.client import IndexClient
@@ -198,7 +197,7 @@ def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = N
     """Fetch and try each source's compilers and build requirements, before torch is downloaded."""
     torch = plan.package("torch")
     version = torch.version if torch else "0"
-    torch_cuda = CudaVersion.of_variant(plan.variant or "")
+    torch_cuda = plan.variant.cuda if plan.variant else None
     prefixes = compiler_prefixes(env) if env else []
     for package in (package for package in plan.packages if package.source == "build"):
         target = target_here(package.name, plan.target)

@@ -33,6 +33,10 @@ class Variant(str):
             self.accelerator, self.version = "rocm", tuple(map(int, match["rocm"].split(".")))
         return self
 
+    def __bool__(self) -> bool:
+        """Whether it names an accelerator."""
+        return bool(self.accelerator)
+
     @staticmethod
     @cache
     def named(text: str | None) -> Variant | None:

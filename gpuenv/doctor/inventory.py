@@ -20,7 +20,7 @@ from gpuenv.binaries.reader import (
     read_library,
     undefined_symbols,
 )
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import CudaVersion, Variant
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.symbols import TORCH_LIBRARY, nvidia_library_of
 from gpuenv.environment.dependencies import closure, needs
@@ -68,12 +68,12 @@ class Inventory:
         self._real_folder = cache(os.path.realpath)
 
     @cached_property
-    def variant(self) -> str | None:
+    def variant(self) -> Variant | None:
         return installed_variant(self.env) or (self.torch.variant if self.torch else None)
 
     @property
     def torch_cuda(self) -> CudaVersion | None:
-        return CudaVersion.of_variant(self.variant or "")
+        return self.variant.cuda if self.variant else None
 
     @property
     def torch_version(self) -> Version | None:

@@ -134,7 +134,7 @@ def import_torch(inventory: Inventory, variables: Mapping[str, str]) -> TorchImp
     process, folder = start_python(inventory, variables), inventory.torch_folder
     if folder is None:
         return TorchImport(process, process, [], [])
-    if (inventory.variant or "").startswith("rocm"):
+    if inventory.variant and inventory.variant.accelerator == "rocm":
         _preload_rocm(inventory, process)
     missing = _load_global_deps(inventory, process, folder)
     own = [path for path in inventory.paths("torch") if inventory.is_for_this_python(path)]

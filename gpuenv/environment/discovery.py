@@ -14,6 +14,7 @@ from gpuenv._version import __version__
 from gpuenv.base import cache
 from gpuenv.base.errors import InputError
 from gpuenv.base.folders import folders_upwards
+from gpuenv.compat import Variant
 from gpuenv.environment.distributions import Installed, scan
 from gpuenv.model.target import Platform, PythonVersion
 
@@ -255,7 +256,7 @@ def torch_facts(env: Environment) -> dict[str, str | None]:
     return {name: value or None for name, value in assignments}
 
 
-def installed_variant(env: Environment) -> str | None:
+def installed_variant(env: Environment) -> Variant | None:
     """`cu126`, `cpu`, `rocm7.2` or `xpu`, whatever the version's label says; None without a torch."""
     torch = env.distributions().get("torch")
     return torch.variant if torch else None

@@ -135,7 +135,7 @@ class Installed:
         return _read((self.source_dir or self.root) / self.name.replace("-", "_") / "version.py")
 
     @property
-    def variant(self) -> str | None:
+    def variant(self) -> Variant | None:
         """`cu126`, `cpu` and so on, where its `version.py` or its version's label says."""
         from gpuenv.model.variants import variant_in_version_file
 

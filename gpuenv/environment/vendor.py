@@ -27,7 +27,7 @@ def vendor_of(installed: Installed) -> str | None:
     if local and not Variant.in_label(installed.version):
         return f"a build labelled `{local}`"
     # JetPack's newer wheels carry plain versions. Unlike PyTorch's, they use the system's CUDA libraries.
-    is_cuda = (installed.variant or "").startswith("cu")
+    is_cuda = installed.variant and installed.variant.cuda
     brings_cuda = any(line.startswith(("nvidia", "cuda")) for line in installed.requires)
     if is_cuda and not local and not brings_cuda and "linux_aarch64" in installed.platform_tags:
         return "NVIDIA (an NGC container or JetPack)"

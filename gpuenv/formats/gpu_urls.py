@@ -24,7 +24,7 @@ _FORMER_COMPANION_ROOTS = (
 class TorchUrl(NamedTuple):
     """A page or a file on PyTorch's index."""
 
-    variant: str | None
+    variant: Variant | None
     channel: str
     mirror: str | None
     """The root of a copy of the index that gpuenv was not told to use."""
@@ -42,7 +42,9 @@ def torch_url(url: str, settings: IndexSettings) -> TorchUrl | None:
         return None
     address = _address(page)
     folders = address.split("/")[1:]
-    variant = next(filter(Variant.named, (re.split("[-_]", folder)[0] for folder in reversed(folders))), None)
+    variant = next(
+        filter(None, (Variant.named(re.split("[-_]", folder)[0]) for folder in reversed(folders))), None
+    )
     channel = next((folder for folder in folders[-4:] if folder in ("nightly", "test")), "stable")
     known = re.match(r"download(-r2)?\.pytorch\.org/", address) or (
         settings.torch_index and is_below(page, [settings.torch_index])
@@ -62,9 +64,9 @@ def is_below(url: str, roots: Iterable[str]) -> bool:
     return _address(url).startswith(tuple(map(_address, roots)))
 
 
-def variant_in(name: str) -> str | None:
+def variant_in(name: str) -> Variant | None:
     """The variant in the URL of a companion's page or wheel, or in its local tag."""
     match = re.search(
         r"cu\d{3}(?!\d)|cu9\d(?!\d)|(?<![a-z])cpu(?![a-z])", _address(name).split("/", "://" in name)[-1]
     )
-    return match[0] if match else None
+    return Variant.named(match[0] if match else None)

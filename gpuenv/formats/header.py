@@ -9,7 +9,7 @@ from typing import Any
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml
-from gpuenv.compat import Capability, CudaVersion, DriverVersion
+from gpuenv.compat import Capability, CudaVersion, DriverVersion, Variant
 from gpuenv.data.tables import toolkits
 from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion
 
@@ -33,7 +33,7 @@ class Header:
     """The lock's format, or `split` for the file that lists several locks."""
     command: str
     python: PythonVersion
-    variant: str | None = None
+    variant: Variant | None = None
     oldest_driver: str | None = None
     machines: tuple[Machine, ...] = ()
     """One of each kind."""
@@ -188,7 +188,7 @@ def _from_table(table: Mapping[str, Any]) -> Header:
         kind=_text(table["format"]),
         command=_text(table["command"]),
         python=PythonVersion(int(python[1]), int(python[2]), None, bool(python[3])),
-        variant=optional.get("variant"),
+        variant=Variant.named(optional.get("variant")),
         oldest_driver=optional.get("oldest-driver"),
         machines=tuple(map(_machine, table["machines"])),
         root=optional.get("root"),

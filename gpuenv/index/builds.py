@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from gpuenv.base.urls import project_page
 from gpuenv.compat import Variant
+from gpuenv.compat.variants import ANY, CPU, UNREAD
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
@@ -22,15 +23,15 @@ from gpuenv.model.variants import folder_of, public_version
 
 
 @cache
-def _describe(name: str, label: str, variant: str | None, macos: bool) -> tuple[Version, str | None] | None:
+def _describe(name: str, label: str, variant: Variant | None, macos: bool) -> tuple[Version, Variant] | None:
     version = public_version(label)
     if version is None:
         return None
     if name not in TORCH.members:
-        return version, variant
+        return version, variant or ANY
     if TORCH.fits_any_variant(name, version):
-        return version, None
-    return version, variant or ("cpu" if macos else "")
+        return version, ANY
+    return version, variant or (CPU if macos else UNREAD)
 
 
 class BuildLister:
@@ -72,7 +73,7 @@ class BuildLister:
                 requires_python=self._tables.metadata(wheel).requires_python,
                 yanked=wheel.yanked,
             )
-            entries.append((file, wheel.variant))
+            entries.append((file, Variant.named(wheel.variant)))
         return self._builds(entries, from_user_index=True, listed=False)
 
     def shipped_for_torch_index(self, root: str) -> list[Build]:
@@ -80,7 +81,9 @@ class BuildLister:
         entries = []
         for wheel in self._tables.index_wheels(self._name, self._platform):
             if wheel.confidence != "inferred" or self._name != "torch":
-                folder, variant = ("", "cpu") if wheel.folder == ROOT else (f"/{wheel.folder}", wheel.folder)
+                folder, variant = (
+                    ("", CPU) if wheel.folder == ROOT else (f"/{wheel.folder}", Variant(wheel.folder))
+                )
                 url = f"{root}{folder}/{wheel.filename.replace('+', '%2B')}"
                 entries.append((DistFile(wheel.filename, url, wheel.label), variant))
         return self._builds(entries, from_user_index=False, listed=False)
@@ -100,7 +103,7 @@ class BuildLister:
         ]
         return _without_superseded(builds)
 
-    def _variant_by_name(self, file: DistFile) -> str | None:
+    def _variant_by_name(self, file: DistFile) -> Variant | None:
         """The user's own sources may hold anybody's build, under any name."""
         if "+" in file.version:
             return Variant.in_label(file.version)
@@ -110,17 +113,17 @@ class BuildLister:
         if not self.proven(file) and (file.url.startswith("file:") or Variant.named(folder_of(file.url))):
             return None
         # A whole mirror without hashes is too much to read now; `variant_of` checks the file that is chosen.
-        return namesake.variant
+        return Variant.named(namesake.variant)
 
     @cached_property
     def _root_files(self) -> set[str]:
         wheels = self._tables.index_wheels(self._name, self._platform) if self._name in TORCH.members else []
         return {wheel.filename for wheel in wheels if wheel.folder == ROOT}
 
-    def _variant_in_root(self, file: DistFile) -> str | None:
+    def _variant_in_root(self, file: DistFile) -> Variant | None:
         """The root's own aarch64 builds are for the CPU. Any other file without a variant has to be read."""
         known = self._platform is Platform.LINUX_AARCH64 and file.filename in self._root_files
-        return "cpu" if known else None
+        return CPU if known else None
 
 
 def in_batches(files: Iterable[DistFile], make: Callable[[list[DistFile]], list[Build]]) -> list[Batch]:

@@ -15,6 +15,7 @@ from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import redact
 from gpuenv.compat import GpuCode, Variant
+from gpuenv.compat.variants import ANY, CPU, UNREAD
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.builds import BuildLister, as_batches, in_batches
@@ -50,7 +51,7 @@ class Catalog:
         self._user_pages: dict[str, Future[list[DistFile]]] = {}
         self._index_pages: dict[str, Future[list[DistFile]]] = {}
         self._releases: dict[str, Releases] = {}
-        self._read_variants: dict[str, str | None] = {}
+        self._read_variants: dict[str, Variant] = {}
 
     def prefetch(self, names: Iterable[str]) -> None:
         """Start fetching the pages that `releases` will need."""
@@ -80,16 +81,18 @@ class Catalog:
             return Variant.named(build.label.partition("+")[2]) is not None
         return not build.from_user_index or self._project(build.name).namesake(build.file) is not None
 
-    def variant_of(self, build: Build) -> str | None:
+    def variant_of(self, build: Build) -> Variant:
         """The variant for certain: a file that may not be the one that the data describes is read.
 
-        None for a follower that does not say.
+        `ANY` for a follower that does not say.
         """
         by_name_alone = (
             build.variant and build.from_user_index and "+" not in build.label and not self._row(build)
         )
-        if build.variant != "" and not (by_name_alone and self.platform is not Platform.MACOS_ARM64):
-            return build.variant
+        if build.variant not in (UNREAD, "") and not (
+            by_name_alone and self.platform is not Platform.MACOS_ARM64
+        ):
+            return build.variant or ANY
         if build.file.url not in self._read_variants:
             self._read_variants[build.file.url] = self._read_variant(build)
         return self._read_variants[build.file.url]
@@ -102,7 +105,7 @@ class Catalog:
         namesake = self._project("torch").namesake(build.file) if build.from_user_index else None
         if variant == "cpu":
             return TableCode(GpuCode(), "read", {})
-        if variant is None or (namesake and namesake.variant != variant) or not self.describes(build):
+        if not variant or (namesake and namesake.variant != variant) or not self.describes(build):
             return None
         found = self._tables.code(str(build.version), variant, self.platform)
         if found and found.confidence == "measured" and not self._row(build):
@@ -122,7 +125,7 @@ class Catalog:
         nearest = self._nearest_row(build)
         if nearest is None:
             return Metadata()
-        return for_variant(self._tables.metadata(nearest), nearest.variant, build.variant or nearest.variant)
+        return for_variant(self._tables.metadata(nearest), nearest.variant, build.variant)
 
     def released(self, name: str, version: Version) -> date | None:
         """By PyPI's dates: PyTorch's index shows when a file was last touched, often years later."""
@@ -160,10 +163,10 @@ class Catalog:
         reference = self._tables.reference_wheel(build.name, version) if self.describes(build) else None
         return torch_requirement(self._tables.metadata(reference) if reference else self.metadata(build))
 
-    def fits_variant(self, build: Build, variant: str | None) -> bool:
+    def fits_variant(self, build: Build, variant: Variant) -> bool:
         """Whether a follower can be used with that variant of torch."""
         only = self._tables.paired_variants.get((build.name, str(build.version)))
-        return build.variant in (None, variant) and (only is None or variant in only)
+        return build.variant in (ANY, variant) and (only is None or variant in only)
 
     def _project(self, name: str) -> BuildLister:
         if name not in self._projects:
@@ -214,20 +217,20 @@ class Catalog:
         alike = (wheel for wheel in same if wheel.filename.split("-")[-3:-1] == python)
         return next(alike, same[-1] if same else self._tables.reference_wheel(build.name, version))
 
-    def _read_variant(self, build: Build) -> str | None:
+    def _read_variant(self, build: Build) -> Variant:
         file = build.file
         stated: list[str | None] | None = cache.load("variants", file.sha256) if file.sha256 else None
         if stated is None:
             stated = [read_variant(self.client, build.name, file)]
             if file.sha256:
                 cache.store("variants", file.sha256, stated)
-        variant = stated[0] or variant_in_requirements(self.metadata(build).requires_dist)
+        variant = Variant.named(stated[0]) or variant_in_requirements(self.metadata(build).requires_dist)
         if variant is None and (namesake := self._project(build.name).namesake(file)):
-            return namesake.variant
-        return variant or ("cpu" if build.name == "torch" else None)
+            return Variant(namesake.variant)
+        return variant or (CPU if build.name == "torch" else ANY)
 
 
-def read_variant(client: IndexClient, name: str, file: DistFile) -> str | None:
+def read_variant(client: IndexClient, name: str, file: DistFile) -> Variant | None:
     """Return the variant that a wheel states for itself, read without downloading it whole."""
     import zipfile
     import zlib

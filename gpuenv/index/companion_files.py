@@ -128,7 +128,7 @@ class CompanionFiles:
         preferred_name: str | None = None,
     ) -> Iterator[list[Offer]]:
         """Place by place, in order of trust, the wheels for every Python. A place is asked when reached."""
-        cuda = CudaVersion.of_variant(torch.variant or "")
+        cuda = torch.variant.cuda
         names = sorted(nearest_distribution(companion, cuda), key=lambda name: name != preferred_name)
         if distribution:
             names = [
@@ -231,7 +231,7 @@ class CompanionFiles:
         return lookups
 
     def _fill(self, template: str, companion: Companion, version: Version | None, torch: Build) -> str:
-        cuda = CudaVersion.of_variant(torch.variant or "")
+        cuda = torch.variant.cuda
         cpu = "aarch64" if self.catalog.platform is Platform.LINUX_AARCH64 else "x86_64"
         namesakes = self.user_files(companion, version) if version and "{pypi_tags}" in template else []
         tags = (

@@ -21,7 +21,7 @@ from gpuenv.net.faults import FetchError, TransientError
 if TYPE_CHECKING:
     from gpuenv.index.client import IndexClient
 
-Listed = tuple[DistFile, str | None]
+Listed = tuple[DistFile, Variant | None]
 """A file and its variant; None where neither its folder nor its name tells."""
 
 MAX_VARIANTS = 200
@@ -45,7 +45,7 @@ def with_variants(files: Iterable[DistFile]) -> list[Listed]:
         if not file.url.startswith(prefix):
             name, folder = file.filename.partition("-")[0], folder_of(file.url)
             prefix = f"{file.url.partition('?')[0].rpartition('/')[0]}/{name}-"
-            special, variant = is_special_folder(folder), folder if Variant.named(folder) else None
+            special, variant = is_special_folder(folder), Variant.named(folder)
         if not special:
             listed.append((file, variant or Variant.in_label(file.version)))
     return listed

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from gpuenv.compat import Variant
 from gpuenv.model.links import DistFile
 
 FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "functorch")
@@ -19,8 +20,8 @@ class Build(NamedTuple):
     """Without its local part."""
     label: str
     """The file's own version."""
-    variant: str | None
-    """None: it fits any torch or, outside `FAMILY`, does not say. Empty: ask `Catalog.variant_of`."""
+    variant: Variant
+    """`ANY` also for a package outside torch's family that does not say; `UNREAD` until it is read."""
     file: DistFile
     from_user_index: bool
     """From the user's own indexes or find-links, as opposed to PyTorch's index."""

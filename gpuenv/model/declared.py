@@ -6,6 +6,7 @@ import re
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
+from gpuenv.compat import Variant
 from gpuenv.model.links import Metadata
 
 _TORCH = re.compile(r"torch(?![\w.-])(?:\[[^]]*\])?\(?([^;)]*)\)?(;.*)?", re.IGNORECASE)
@@ -26,12 +27,11 @@ def torch_requirement(metadata: Metadata) -> SpecifierSet:
     return specifiers
 
 
-def for_variant(metadata: Metadata, built_for: str, variant: str | None) -> Metadata:
+def for_variant(metadata: Metadata, built_for: str, variant: Variant) -> Metadata:
     """The part of one variant's requirements that holds for another: each pins its own GPU libraries."""
-    if variant == built_for:
+    if not variant or variant == built_for:
         return metadata
-    keeps_triton = (variant or "").startswith("cu")
     lines = (line for line in metadata.requires_dist if not _CUDA_PACKAGE.match(line))
     return metadata._replace(
-        requires_dist=tuple(line for line in lines if keeps_triton or not _TRITON.match(line))
+        requires_dist=tuple(line for line in lines if variant.cuda or not _TRITON.match(line))
     )

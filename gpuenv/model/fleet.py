@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
+from gpuenv.compat import Variant
 from gpuenv.model.target import Gpu, Machine, Target
 
 
@@ -53,7 +54,7 @@ def other_vendor_notes(machines: Iterable[Machine]) -> list[str]:
     ]
 
 
-def require_gpu_choice(target: Target, variant: str | None) -> None:
+def require_gpu_choice(target: Target, variant: Variant | None) -> None:
     """On a login node the CPU build is rarely what was meant, so it is not locked or installed unasked."""
     if variant is None and not target.gpus and any(machine.login_node for machine in target.machines):
         raise InputError(

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from gpuenv.compat import Runs
+from gpuenv.compat import Runs, Variant
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
 from gpuenv.model.target import Device, Gpu, Target
@@ -59,7 +59,7 @@ class Plan:
     """A stack that runs on `target`, with every package that it needs."""
 
     target: Target
-    variant: str | None
+    variant: Variant | None
     """`cu126`, `cpu`...; None where nothing asked for involves torch."""
     packages: tuple[Package, ...]
     gpus: tuple[GpuVerdict, ...] = ()

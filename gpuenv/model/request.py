@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Literal, NamedTuple
 
+from gpuenv.compat import Variant
+
 
 class Location(NamedTuple):
     """A package's files, named directly."""
@@ -46,9 +48,9 @@ class InstallRequirement(NamedTuple):
 class Request:
     requirements: tuple[InstallRequirement, ...]
     constraints: tuple[InstallRequirement, ...] = ()
-    variant: str | None = None
+    variant: Variant | None = None
     """Forced by the user, and still checked."""
-    file_variant: str | None = None
+    file_variant: Variant | None = None
     """The variant of the author's machine, from a file's index URL or conda pin: kept only if it runs."""
     pre: bool = False
     strict: bool = False
@@ -60,7 +62,7 @@ class Request:
     exclude_newer: datetime | None = None
     preferred: Mapping[str, str] = field(default_factory=dict)
     """Versions to keep where they fit, from an installed environment or an earlier lock."""
-    preferred_variant: str | None = None
+    preferred_variant: Variant | None = None
     """The variant of the preferred torch."""
     notes: tuple[str, ...] = ()
     """What reading the files changed or left out; the user must be told."""

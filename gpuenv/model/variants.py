@@ -8,6 +8,9 @@ from functools import cache
 
 from packaging.version import InvalidVersion, Version
 
+from gpuenv.compat import Variant
+from gpuenv.compat.variants import CPU
+
 _VARIANT = re.compile(r"cu\d{2,3}|rocm\d+(?:\.\d+)*|cpu|xpu", re.ASCII)
 _CUDA_RUNTIME_PIN = re.compile(
     r"(?:nvidia[-_]cuda[-_]runtime(?:[-_]cu\d+)?|cuda[-_]toolkit(?:\[[^]]*\])?)[\s(]*==\s*(\d+)\.(\d)"
@@ -22,18 +25,16 @@ def is_variant(text: str) -> bool:
 def is_special_folder(folder: str) -> bool:
     """`cu128_full`, `cpu-cxx11-abi` and the like: repackaged builds that nothing else is matched to."""
     head, *rest = re.split("[-_]", folder, maxsplit=1)
-    return bool(rest) and is_variant(head)
+    return bool(rest) and Variant.named(head) is not None
 
 
 def folder_of(url: str) -> str:
     return url.partition("?")[0].rsplit("/", 2)[-2]
 
 
-def variant_in_label(label: str) -> str | None:
+def variant_in_label(label: str) -> Variant | None:
     """`cu118` for `2.0.1+cu118`, `cpu` for `2.0.1+cpu.cxx11.abi`; None for `2.5.0a0+872d972e41.nv24.08`."""
-    local = label.partition("+")[2].lower()
-    match = _VARIANT.match(local)
-    return match[0] if match and local[match.end() : match.end() + 1] in ("", ".", "_", "-") else None
+    return Variant.in_label(label)
 
 
 @cache
@@ -51,23 +52,23 @@ def fits_any_variant(name: str, version: Version) -> bool:
     return name in ("torchtext", "functorch")
 
 
-def variant_in_requirements(requires_dist: Iterable[str]) -> str | None:
+def variant_in_requirements(requires_dist: Iterable[str]) -> Variant | None:
     pins = filter(None, map(_CUDA_RUNTIME_PIN.match, requires_dist))
-    return next((f"cu{pin[1]}{pin[2]}" for pin in pins), None)
+    return next((Variant.named(f"cu{pin[1]}{pin[2]}") for pin in pins), None)
 
 
-def variant_in_version_file(text: str) -> str | None:
+def variant_in_version_file(text: str) -> Variant | None:
     """From the `version.py` that the build of torch, torchvision or torchaudio writes."""
 
     def assigned(name: str) -> str | None:
         match = re.search(rf"^{name}\b[^=\n]*= *(?:None|['\"]([^'\"\n]*)['\"])", text, re.MULTILINE)
         return (match[1] or "") if match else None
 
-    if tagged := variant_in_label(assigned("__version__") or ""):
+    if tagged := Variant.in_label(assigned("__version__") or ""):
         return tagged
     for name, spelling in (("cuda", "cu{}{}"), ("hip", "rocm{}.{}")):
         if release := re.match(r"(\d+)\.(\d+)", assigned(name) or "", re.ASCII):
-            return spelling.format(*release.groups())
+            return Variant.named(spelling.format(*release.groups()))
     if assigned("xpu"):
-        return "xpu"
-    return "cpu" if assigned("cuda") == "" else None
+        return Variant("xpu")
+    return CPU if assigned("cuda") == "" else None

@@ -67,9 +67,7 @@ def classify(context: Context, target_python: TargetPython, request: Request) ->
             (ordinary if required else ordinary_constraints).append(req)
             if req.name and req.specifier:
                 specifiers[req.name] = specifiers.get(req.name, SpecifierSet()) & req.specifier
-    tagged = (
-        constraint.local for constraint in constraints if constraint.local and Variant.named(constraint.local)
-    )
+    tagged = filter(None, (Variant.named(constraint.local) for constraint in constraints))
     hinted = (variant_in_tag(req.specifier) for req in sorted(dropped_tags, key=lambda w: w.name != "torch"))
     query = Query(
         constraints=tuple(constraints),
@@ -99,10 +97,10 @@ def applies(req: InstallRequirement, target_python: TargetPython) -> bool:
         ) from error
 
 
-def variant_in_tag(specifier: str) -> str | None:
+def variant_in_tag(specifier: str) -> Variant | None:
     """`cu117` for `==1.13.1+cu117` and for `==2.1.0+pt113cu117`."""
     found = re.search(r"\+.*?(cu\d{3}|cu92|cpu)", specifier.lower())
-    return Variant.in_label(specifier) or (found[1] if found else None)
+    return Variant.in_label(specifier) or Variant.named(found and found[1])
 
 
 def _constraint(context: Context, name: str, req: InstallRequirement, required: bool) -> Constraint:

@@ -23,7 +23,6 @@ from gpuenv.model.request import Request
 from gpuenv.model.restrictions import ALL
 from gpuenv.resolver.candidates import runtime
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash, limits_of
-from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.classify import Classified, adopt, classify
 from gpuenv.resolver.model import Constraint, Query, Selection, Stack, is_pin, unsettled
 from gpuenv.resolver.policy import Policy
@@ -383,7 +382,7 @@ class Solver:
         versions = {name: job.stubs.get(name, node).version for name, node in self.tree.items()}
         issues = list(self.dependents.issues(self.tree, job, versions))
         if stack and "torch" in self.tree:
-            setting = self.policy.family.setting._replace(cuda=cuda_of(stack.torch))
+            setting = self.policy.family.setting._replace(cuda=stack.torch.variant.cuda)
             issues += judge("torch", stack.torch.version, setting, beside=versions)
         return tuple(issues)
 

@@ -15,7 +15,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
-from gpuenv.compat import Runs
+from gpuenv.compat import Runs, Variant
 from gpuenv.data.companions import Companion
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
@@ -130,10 +130,10 @@ class Query:
     constraints: tuple[Constraint, ...]
     ordinary: Mapping[str, SpecifierSet] = field(default_factory=dict)
     """The user's limits on ordinary packages, which the stack's own dependencies must allow."""
-    variant: str | None = None
-    file_variant: str | None = None
+    variant: Variant | None = None
+    file_variant: Variant | None = None
     preferred: Mapping[str, str] = field(default_factory=dict)
-    preferred_variant: str | None = None
+    preferred_variant: Variant | None = None
     rejected: Mapping[tuple[str, Version | None], str] = field(default_factory=dict)
     """Releases whose dependencies uv could not complete, each with uv's reason."""
     prebuilt: frozenset[str] = frozenset()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from gpuenv.base.text import listing
-from gpuenv.compat import CudaVersion, DriverVersion, Runs
+from gpuenv.compat import CudaVersion, DriverVersion, Runs, Variant
 from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
@@ -17,7 +17,6 @@ from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Device, Gpu, Platform, Target
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
-from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.candidates.verdicts import oldest_driver
 from gpuenv.resolver.completeness import insist_on_complete
 from gpuenv.resolver.explain.warnings import Explainer
@@ -60,7 +59,7 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
         insist_on_complete(
             packages, {**solution.requires, **{p.distribution: p.requires for p in selections}}
         )
-    cuda = stack and cuda_of(stack.torch)
+    cuda = stack and stack.torch.variant.cuda
     unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
     runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)
     gpus = gpu_verdicts(target, runs) if stack else ()
@@ -152,7 +151,7 @@ def gpu_verdicts(target: Target, verdicts: Iterable[Mapping[Device, Runs]]) -> t
     )
 
 
-def other_gpu_verdicts(target: Target, variant: str | None) -> tuple[GpuVerdict, ...]:
+def other_gpu_verdicts(target: Target, variant: Variant | None) -> tuple[GpuVerdict, ...]:
     others = dict.fromkeys(gpu for machine in target.machines for gpu in machine.other_gpus)
     return tuple(
         GpuVerdict(Gpu(name, None), Runs.UNKNOWN if variant.startswith(kind) else Runs.NO)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
+from gpuenv.compat.variants import ANY
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.target import Target
 from gpuenv.resolver.candidates.companions import CompanionFinder
@@ -121,7 +122,7 @@ class Policy:
         wrong = {
             build.file.url: variant.result()
             for build, variant in found
-            if variant.result() not in (None, build.variant)
+            if variant.result() not in (ANY, build.variant)
         }
         self.family.corrections.update(wrong)
         return bool(wrong)

@@ -11,7 +11,6 @@ from packaging.version import Version
 
 from gpuenv.base.text import listing
 from gpuenv.binaries.abi import cuda_major_of
-from gpuenv.compat import CudaVersion
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
 from gpuenv.data.torch_tables import shipped_tables
@@ -57,7 +56,7 @@ def _built_for(inventory: Inventory, package: Installed) -> tuple[int, int | Non
     """The CUDA major and, where known, minor of a package; (0, None) for a CPU build of torch's family."""
     label = package.version.partition("+")[2]
     variant = package.variant if package.name in TORCH.members else None
-    if cuda := CudaVersion.of_variant(variant or ""):
+    if variant and (cuda := variant.cuda):
         return cuda
     if tag := re.search(r"cu(1\d)(\d)?(?!\d)", label):
         return int(tag[1]), int(tag[2]) if tag[2] else None

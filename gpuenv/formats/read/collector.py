@@ -13,6 +13,7 @@ from gpuenv.base import masking
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing, redact
 from gpuenv.base.urls import file_name
+from gpuenv.compat import Variant
 from gpuenv.formats.gpu_urls import TorchUrl, companion_roots, is_below, torch_url, variant_in
 from gpuenv.model.locations import MissingPathError
 from gpuenv.model.request import InstallRequirement
@@ -83,14 +84,14 @@ class Collector:
     build_urls: dict[str, str] = field(default_factory=dict)
     """By package, each wheel's URL that was read as a version pin."""
     companion_pages: list[str] = field(default_factory=list)
-    variants: list[str] = field(default_factory=list)
+    variants: list[Variant] = field(default_factory=list)
     """The variants that index URLs and conda pins name, in the order read."""
     from_conda: bool = False
     pre: bool = False
     python: PythonVersion | None = None
     requires_python: str | None = None
     preferred: dict[str, str] = field(default_factory=dict)
-    preferred_variant: str | None = None
+    preferred_variant: Variant | None = None
     kept_from_uv: set[str] = field(default_factory=set)
     """The dependencies that gpuenv's edits to a project tell uv not to install."""
     paths: list[Path] = field(default_factory=list)
@@ -203,7 +204,7 @@ class Collector:
         return True
 
     @property
-    def file_variant(self) -> str | None:
+    def file_variant(self) -> Variant | None:
         return next(filter(None, [*self.variants, *map(variant_in, self.companion_pages)]), None)
 
     def merged_settings(self) -> IndexSettings:

@@ -12,6 +12,8 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.urls import file_name
+from gpuenv.compat import Variant
+from gpuenv.compat.variants import CPU
 from gpuenv.data.conda_names import conda_name, is_public_channel
 from gpuenv.data.frameworks import TORCH
 from gpuenv.formats.read.collector import MAX_REQUIREMENTS, Collector, located
@@ -76,10 +78,10 @@ def _specifier(version: str, name: str) -> str | None:
         return None
 
 
-def _variant_of_build(spec: MatchSpec) -> str | None:
+def _variant_of_build(spec: MatchSpec) -> Variant | None:
     if cuda := re.search(r"cu(?:da)?_?(\d{1,2})\.?(\d)(?!\d)", spec.build):
-        return f"cu{cuda[1]}{cuda[2]}"
-    return "cpu" if "cpu" in spec.build or spec.name.endswith("-cpu") else None
+        return Variant(f"cu{cuda[1]}{cuda[2]}")
+    return CPU if "cpu" in spec.build or spec.name.endswith("-cpu") else None
 
 
 def _check_private(spec: MatchSpec, reading: Collector) -> None:
@@ -113,7 +115,7 @@ def _read_spec(
     elif spec.name == "pip":
         pass  # a file lists it only to have its `pip:` block installed
     elif known.kind in ("cuda", "cpu"):
-        variant = "cpu" if known.kind == "cpu" else series and f"cu{series[1]}{series[2]}"
+        variant = CPU if known.kind == "cpu" else Variant.named(series and f"cu{series[1]}{series[2]}")
         reading.variants += filter(None, [variant])
         kept = f" ({variant} is kept if it runs on your GPUs)" if variant else ""
         reading.note(f"left out, because torch's wheels bring their own CUDA{kept}", spec.name)

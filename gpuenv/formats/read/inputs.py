@@ -238,12 +238,10 @@ class _FileReader:
         return True
 
 
-def parse_variant(text: str) -> str:
+def parse_variant(text: str) -> Variant:
     """`cu126` from that, `+CU126`, `cuda12.6` or `12.6`."""
-    variant = re.sub(
-        r"^(?:cu|cuda)?[ -]?(\d{1,2})\.?(\d)$", r"cu\1\2", text.strip().lower().removeprefix("+")
-    )
-    if not Variant.named(variant):
+    name = re.sub(r"^(?:cu|cuda)?[ -]?(\d{1,2})\.?(\d)$", r"cu\1\2", text.strip().lower().removeprefix("+"))
+    if not (variant := Variant.named(name)):
         raise InputError(f"`{text}` is not a variant", hints=["write it like cu126, cpu, rocm7.2 or xpu"])
     return variant
 

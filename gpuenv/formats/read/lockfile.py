@@ -47,7 +47,7 @@ class Lock:
     warnings: tuple[str, ...] = ()
 
     @property
-    def variant(self) -> str | None:
+    def variant(self) -> Variant | None:
         return self.header.variant
 
     @property

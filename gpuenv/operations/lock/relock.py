@@ -34,7 +34,7 @@ class PreviousLock:
     """What an earlier lock pinned."""
 
     packages: Sequence[Package] = ()
-    variant: str | None = None
+    variant: Variant | None = None
     commits: Sequence[Mapping[str, str]] = ()
 
     @classmethod
@@ -73,7 +73,7 @@ def _salvaged(text: str) -> PreviousLock:
         if public_version(version)
     ]
     variant = re.search(r'(?m)^# variant = "([\w.]+)"', text)
-    return PreviousLock(packages, variant[1] if variant else None)
+    return PreviousLock(packages, Variant.named(variant and variant[1]))
 
 
 def keeping(request: Request, earlier: PreviousLock, upgrades: Sequence[InstallRequirement]) -> Request:

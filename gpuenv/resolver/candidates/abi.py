@@ -14,7 +14,6 @@ from gpuenv.index.companion_files import Offer, upload_date, uses_cxx11_abi
 from gpuenv.model.binaries import Linkage
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
-from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.model import Cost, Selection, describe
 
@@ -25,7 +24,7 @@ _LIBRARY_FOR_ONE_TORCH = re.compile(r"torch[-_]?([12]\.?\d+)[^/]*\.(?:so|dll|pyd
 
 def tag_against(label: str, file: DistFile, torch: Build) -> Rejection | None:
     """Local tags such as `+pt28cu126` or `+cu12torch2.6` say what a wheel was built with."""
-    local, cuda = file.version.partition("+")[2].lower(), cuda_of(torch)
+    local, cuda = file.version.partition("+")[2].lower(), torch.variant.cuda
     if named := _TORCH_IN_TAG.search(local):
         series = tuple(int(part) for part in named.groups() if part)
         if series != torch.version.release[:2]:

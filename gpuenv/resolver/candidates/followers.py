@@ -12,12 +12,13 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.compat import Runs
 from gpuenv.compat.pairing import Rejection
+from gpuenv.compat.variants import ANY
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import location_of
-from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
+from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.candidates.verdicts import costs, measured_verdicts, refusal
 from gpuenv.resolver.issues import describe_issue
 from gpuenv.resolver.model import ANY_VERSION, Constraint, Cost, Query, Release, Selection, describe
@@ -82,7 +83,7 @@ class FollowerFinder:
         ]
 
     def _torch(self, torch: Build, constraints: Sequence[Constraint]) -> Selection | Rejection:
-        family, query, cuda = self.family, self.query, cuda_of(torch)
+        family, query, cuda = self.family, self.query, torch.variant.cuda
         verdicts, evidence = family.verdicts(torch)
         # Only a user's explicit wish lets a build without CUDA get this far on a machine with GPUs.
         if (cuda or query.strict) and (refused := refusal(verdicts, strict=query.strict)):
@@ -137,12 +138,12 @@ class FollowerFinder:
         if bridges := family.bridges_minors(build, torch):
             reason = f"built for {build.variant}; it accepts any torch of that CUDA major"
             selection = replace(selection, reason=reason, compromises={Cost.MIXED_MINORS: ""})
-        if build.variant is None or cuda_of(torch) is None or not family.devices:
+        if build.variant == ANY or torch.variant.cuda is None or not family.devices:
             return replace(selection, evidence="table")
         described = family.catalog.code(torch) is not None and family.catalog.describes(build)
         if build.listed and (bridges or not described):
             verdicts, evidence = measured_verdicts(
-                family.context, name, build.file, family.devices, cuda_of(torch)
+                family.context, name, build.file, family.devices, torch.variant.cuda
             )
             if refused := refusal(verdicts, strict=self.query.strict):
                 return Rejection(

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from functools import cache
 from itertools import takewhile
 
 from packaging.version import Version
 
 from gpuenv.compat import CudaVersion, Runs, Support, Variant, runtime_support
+from gpuenv.compat.variants import CPU, UNREAD
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
 from gpuenv.model.binaries import Verdict
@@ -30,11 +30,9 @@ from gpuenv.resolver.candidates.verdicts import (
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint, Query
 
-_cuda_of_variant = cache(CudaVersion.of_variant)
-
 
 def cuda_of(build: Build) -> CudaVersion | None:
-    return _cuda_of_variant(build.variant or "")
+    return build.variant.cuda
 
 
 def carries_tag(build: Build, constraint: Constraint) -> bool:
@@ -53,7 +51,7 @@ class FrameworkFinder:
         self.target_python = TargetPython(target)
         self.devices = target.devices
         self.setting = Setting.of(target)
-        self.corrections: dict[str, str | None] = {}
+        self.corrections: dict[str, Variant] = {}
         """By URL: the true variant of a file whose name suggested another."""
         self._installable = context.installable.setdefault((target.python, target.platform, target.glibc), {})
         self._verdicts: dict[str, tuple[Verdicts, Evidence]] = {}
@@ -72,10 +70,10 @@ class FrameworkFinder:
 
     def issues(self, torch: Build) -> list[Issue]:
         """Return torch's known issues, including each limit that its metadata forgot."""
-        return judge("torch", torch.version, self.setting._replace(cuda=cuda_of(torch)))
+        return judge("torch", torch.version, self.setting._replace(cuda=torch.variant.cuda))
 
     def settled(self, build: Build) -> Build:
-        if build.variant == "" or build.file.url in self.corrections:
+        if build.variant == UNREAD or build.file.url in self.corrections:
             return build._replace(
                 variant=self.corrections.get(build.file.url) or self.catalog.variant_of(build)
             )
@@ -133,7 +131,7 @@ class FrameworkFinder:
             from_user_index = {
                 build.variant for build in builds if build.from_user_index and "+" not in build.label
             }
-            by_variant: dict[str | None, Build] = {}
+            by_variant: dict[Variant, Build] = {}
             for build in sorted(
                 builds, key=lambda b: (_tag(b) not in tags - {""}, not b.listed, not b.from_user_index)
             ):
@@ -150,14 +148,14 @@ class FrameworkFinder:
     def _is_wanted(self, build: Build, constraints: Sequence[Constraint], query: Query) -> bool:
         if query.variant:
             return build.variant == query.variant
-        if cuda_of(build) or any(constraint.local or constraint.location for constraint in constraints):
+        if build.variant.cuda or any(constraint.local or constraint.location for constraint in constraints):
             return True
         named = (query.file_variant, query.preferred_variant)
         return not self.devices and (build.variant == "cpu" or build.variant in named)
 
     def _variant_rank(self, build: Build, from_user_index: bool) -> tuple[int, int, int]:
         """PyPI's if the drivers support it in full, else the newest that they do, else the lowest."""
-        cuda = cuda_of(build)
+        cuda = build.variant.cuda
         if cuda is None:
             return (-1, 0, 0)
         if all(runtime_support(d.driver, cuda) is Support.FULL for d in self.devices if d.driver):
@@ -170,9 +168,9 @@ class FrameworkFinder:
         return self._verdicts[torch.file.url]
 
     def _judge(self, torch: Build) -> tuple[Verdicts, Evidence]:
-        cuda = cuda_of(torch)
+        cuda = torch.variant.cuda
         if cuda is None:
-            return foreign_verdicts(torch.variant or "cpu", self.devices), "none"
+            return foreign_verdicts(torch.variant or CPU, self.devices), "none"
         if table := self.catalog.code(torch):
             return table_verdicts(
                 table, self.devices
@@ -217,7 +215,7 @@ class FrameworkFinder:
     @staticmethod
     def bridges_minors(build: Build, torch: Build) -> bool:
         """Whether a follower is built for another minor of torch's CUDA, and accepts that."""
-        own, torchs = cuda_of(build), cuda_of(torch)
+        own, torchs = build.variant.cuda, torch.variant.cuda
         if not (own and torchs) or own == torchs or own.major != torchs.major:
             return False
         return accepts_any_minor(build.name, build.version)
@@ -240,7 +238,9 @@ class FrameworkFinder:
             return {}
         return {
             version: [
-                Build(name, version, file.version, Variant.in_label(file.version) or "", file, False, True)
+                Build(
+                    name, version, file.version, Variant.in_label(file.version) or UNREAD, file, False, True
+                )
             ]
         }
 

@@ -11,7 +11,7 @@ from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.wheels import location_of
-from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
+from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.model import Selection, Stack
 
 
@@ -19,7 +19,7 @@ def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> lis
     """The names worth asking for: torch brings its own, and those for another CUDA would clash."""
     if stack is None:
         return [str(req) for req in pins]
-    cuda = cuda_of(stack.torch)
+    cuda = stack.torch.variant.cuda
     brings_its_own = any(
         is_gpu_runtime(canonicalize_name(r.name)) for r in stack.selections["torch"].requires
     )
@@ -49,7 +49,7 @@ def from_torch_index(family: FrameworkFinder, stack: Stack) -> Iterator[Selectio
         requirement = waiting.pop()
         name = canonicalize_name(requirement.name)
         special = name == "triton" and (
-            nightly or "+" in str(requirement.specifier) or not cuda_of(stack.torch)
+            nightly or "+" in str(requirement.specifier) or not stack.torch.variant.cuda
         )
         if not (special or re.fullmatch(TORCH.only_on_its_index, name)) or name in seen:
             continue

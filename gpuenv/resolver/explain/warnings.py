@@ -20,7 +20,6 @@ from gpuenv.index.companion_files import upload_date
 from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import parse_version
 from gpuenv.model.target import Platform
-from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.candidates.verdicts import verdict_warning
 from gpuenv.resolver.classify import variant_in_tag
 from gpuenv.resolver.context import MOST_LARGE_READS, Context
@@ -77,7 +76,7 @@ class Explainer:
         stack = self.solution.stack
         if stack is None:
             return
-        cuda = cuda_of(stack.torch)
+        cuda = stack.torch.variant.cuda
         drivers = {d.driver: None for d in self.target.devices if d.driver and cuda}
         if cuda and (older := [d for d in drivers if runtime_support(d, cuda) is Support.MINOR]):
             yield f"CUDA {cuda} runs on {listing(older)} by minor-version compatibility, so without PTX"
@@ -121,8 +120,8 @@ class Explainer:
             return "the newest release"
         if all(self.catalog.against_upload("torch", build.file) for build in later):
             return "the newest before the cut-off in your settings"
-        kind = query.variant or ("CUDA" if cuda_of(torch) else torch.variant)
-        later = [b for b in later if (cuda_of(b) if kind == "CUDA" else b.variant == kind)]
+        kind = query.variant or ("CUDA" if torch.variant.cuda else torch.variant)
+        later = [b for b in later if (b.variant.cuda if kind == "CUDA" else b.variant == kind)]
         if not later or any(target_python.rank(build.file) is not None for build in later):
             return f"the newest {kind} build"
         if any(target_python.glibc_needed(build.file) for build in later):
@@ -150,18 +149,18 @@ class Explainer:
             yield f"prebuilt wheels on {host} were not considered: {error.message}"
 
     def _machine(self, stack: Stack) -> Iterator[str]:
-        variant = stack.torch.variant or ""
+        variant = stack.torch.variant
         if self.target.devices:
             return
         others = dict.fromkeys(gpu for machine in self.target.machines for gpu in machine.other_gpus)
-        unused = [(name, kind) for name, kind in others if not variant.startswith(kind)]
+        unused = [(name, kind) for name, kind in others if variant.accelerator != kind]
         for name, kind in unused if self.query.variant != "cpu" else ():
-            builds = [b for b in self.catalog.builds("torch") if (b.variant or "").startswith(kind)]
-            newest = max(builds, key=lambda b: (b.version, _numbers(b.variant or "")), default=None)
+            builds = [b for b in self.catalog.builds("torch") if b.variant.accelerator == kind]
+            newest = max(builds, key=lambda b: (b.version, b.variant.version), default=None)
             option = f"`--variant {newest.variant}`" if newest else f"a `--variant` that starts with `{kind}`"
             build = "CPU" if variant == "cpu" else variant
             yield f"{name} is not an NVIDIA GPU, and the {build} build does not use it: ask for {option}"
-        if cuda_of(stack.torch):
+        if stack.torch.variant.cuda:
             yield f"there is no NVIDIA GPU, so {stack} was checked against none; name one with `--gpu`"
         elif variant != "cpu":
             if not others or len(unused) < len(others):
@@ -215,7 +214,7 @@ class Explainer:
         """Newer builds of torch bring NVIDIA's library wheels, which others can use; older ones do not."""
         companion, tree = self.policy.context.companions.find(selection.name), self.solution.tree
         extra = companion and companion.libraries_extra
-        if tree is None or not (selection.unbundled or extra) or not cuda_of(stack.torch):
+        if tree is None or not (selection.unbundled or extra) or not stack.torch.variant.cuda:
             return
         has_torch = any(other.name == "torch" for other in self.selections)
         if has_torch and stack.torch.version >= TORCH.shares_libraries_from:
@@ -352,7 +351,3 @@ def _version(release: Release) -> Version:
 
 def _telling(constraints: list[Constraint]) -> list[Constraint]:
     return [constraint for constraint in constraints if constraint.specifier] or constraints
-
-
-def _numbers(text: str) -> list[int]:
-    return [int(part) for part in text.removeprefix("rocm").split(".") if part.isdigit()]

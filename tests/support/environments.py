@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.base.reporting import Reporter
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import CudaVersion, Variant
 from gpuenv.environment.discovery import find_environment
 from gpuenv.hardware.local.system import this_platform
 from gpuenv.index.client import IndexClient
@@ -96,7 +96,9 @@ class Shop:
         return self.wheel("torch", version, requires=requires, files=files, url_in=variant, in_stack=True)
 
     def plan(self, *packages, variant=None):
-        return Plan(Target((Machine("here", this_platform()),), self.env.python), variant, packages)
+        return Plan(
+            Target((Machine("here", this_platform()),), self.env.python), Variant.named(variant), packages
+        )
 
     def install(self, *packages, variant=None, **options):
         with installing(self.plan(*packages, variant=variant), self.env, self.client, **options) as swap:

@@ -26,11 +26,10 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import Variant
 from gpuenv.data.torch_tables import ANY, ROOT, shipped_tables
 from gpuenv.model.declared import for_variant
 from gpuenv.model.links import Metadata, WheelName
-from gpuenv.model.variants import is_variant
 from tests.support.wheels import make_wheel
 
 FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "functorch")
@@ -84,7 +83,7 @@ class Request(NamedTuple):
 
 @cache
 def _archive(name, label, variant, metadata, tags):
-    cuda = CudaVersion.of_variant(variant)
+    cuda = Variant(variant).cuda
     version = label if "+" in label or variant == ANY else f"{label}+{variant}"
     files = {
         f"{name}/__init__.py": "from . import version\nfrom .version import __version__\n",
@@ -132,7 +131,7 @@ def _index_metadata(name, version, variant, windows):
     if reference is None:
         return Metadata()
     metadata = tables.requires[name, version, reference.requires]
-    metadata = for_variant(metadata, reference.variant, "cpu" if windows else variant)
+    metadata = for_variant(metadata, reference.variant, Variant("cpu" if windows else variant))
     if windows and variant.startswith("cu"):
         pin = re.compile(r"torch ?\(?==(2\.[5-8]\.\d)\)?")
         lines = (pin.sub(rf"torch==\1+{variant}", line) for line in metadata.requires_dist)
@@ -266,7 +265,7 @@ class Indexes:
 
     def _torch_page(self, parts):
         channel = parts.pop(0) if parts[:1] in (["nightly"], ["test"]) else ""
-        variant = parts.pop(0) if parts and is_variant(parts[0]) else None
+        variant = parts.pop(0) if parts and Variant.named(parts[0]) else None
 
         def listed(name):
             for file in self._files(name):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,16 +11,12 @@ from typing import Any
 
 from gpuenv.base.errors import GpuenvError, InputError, from_os_error
 from gpuenv.base.masking import mask, mask_json
-from gpuenv.base.reporting import Reporter
-from gpuenv.environment.discovery import find_environment
-from gpuenv.formats.read.inputs import parse_variant, read_inputs
-from gpuenv.formats.read.restrictions import with_restrictions
-from gpuenv.hardware.selection import MachineQuery, find_machines, parse_python
-from gpuenv.index.client import IndexClient
+from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.model import plan as internal
 from gpuenv.model import target
-from gpuenv.resolver.core import resolve_request
-from gpuenv.settings.indexes import load_index_settings
+from gpuenv.operations.detect import detect as detect_machines
+from gpuenv.operations.options import RequestOptions, SourceOptions, TargetOptions
+from gpuenv.operations.resolve import resolve as resolve_stack
 
 StrPath = str | os.PathLike[str]
 
@@ -99,7 +95,7 @@ def _own_errors() -> Iterator[None]:
 @_own_errors()
 def detect(*, machine_files: StrPath | Iterable[StrPath] = ()) -> list[Machine]:
     """This machine, or those that the files describe."""
-    fleet = find_machines(MachineQuery(files=_paths(machine_files)))
+    fleet = detect_machines(TargetOptions(machine=_paths(machine_files)), SILENT)
     return [
         Machine(
             machine.name,
@@ -134,21 +130,25 @@ def resolve(
     """Choose the stack, as `gpuenv resolve` does with the options of the same names."""
     reporter = _Collector()
     _require_text(driver, cuda, python_version, glibc)
-    settings = with_restrictions(
-        load_index_settings(index_url=index_url, torch_index=torch_index, offline=offline)
+    request = RequestOptions(
+        _texts(requirements),
+        list(map(str, _paths(requirement_files))),
+        list(map(str, _paths(constraint_files))),
+        variant=variant or None,
+        strict=strict,
     )
-    inputs = read_inputs(
-        _texts(requirements), _paths(requirement_files), _paths(constraint_files), settings=settings
+    machines = TargetOptions(
+        _texts(gpus),
+        driver,
+        cuda,
+        _paths(machine_files),
+        python_version=python_version or None,
+        platform=platform,
+        glibc=glibc,
+        use_config=False,
     )
-    if not inputs.request.requirements:
-        raise InputError("no package was named", hints=["pass requirements, or requirement_files"])
-    request = replace(inputs.request, variant=variant and parse_variant(variant), strict=strict)
-    selection = MachineQuery(_texts(gpus), driver, cuda, platform, glibc, _paths(machine_files))
-    python = (
-        parse_python(python_version) if python_version else inputs.python or find_environment(None).python
-    )
-    machines = find_machines(selection, reporter).target(python)
-    plan = resolve_request(request, machines, IndexClient(inputs.settings, reporter))
+    source = SourceOptions(index_url, torch_index=torch_index, offline=offline)
+    (plan,) = resolve_stack(request, machines, source, reporter)
     return _plan(replace(plan, warnings=tuple(dict.fromkeys([*plan.warnings, *reporter.warnings]))))
 
 
@@ -168,7 +168,7 @@ def _gpu(gpu: target.Gpu) -> Gpu:
     return Gpu(gpu.name, str(gpu.capability) if gpu.capability else None)
 
 
-def _texts(values: str | Iterable[str]) -> Sequence[str]:
+def _texts(values: str | Iterable[str]) -> list[str]:
     texts = [values] if isinstance(values, str) else list(values)
     _require_text(*texts)
     return texts
@@ -181,5 +181,5 @@ def _require_text(*values: object) -> None:
             raise InputError(f"{value!r} is not a string", hints=["put it in quotes"])
 
 
-def _paths(values: StrPath | Iterable[StrPath]) -> Sequence[Path]:
+def _paths(values: StrPath | Iterable[StrPath]) -> list[Path]:
     return [Path(values)] if isinstance(values, str | os.PathLike) else [Path(value) for value in values]

@@ -4,6 +4,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 
+class Unwrapped(str):
+    """A status or warning that stays on one line even on a terminal, as it holds a command to paste."""
+
+
 class Reporter:
     """Ignores everything; the command line's subclass prints to standard error."""
 

@@ -1,7 +1,7 @@
 """Builds the typer application and turns errors into messages and exit codes.
 
-Each command is the function `command` in the module of its name. A parameter whose type is a dataclass
-stands for all of that class's options.
+Each command is the function `command` in the module of its name. It calls the function of the same name in
+`operations`, and presents the result.
 """
 
 import dataclasses
@@ -11,7 +11,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Iterable
-from typing import Annotated, Any, cast
+from typing import Annotated, Any, cast, get_args
 
 import typer
 
@@ -26,21 +26,24 @@ class _Interrupted(GpuenvError):
 
 
 def with_option_groups(command: Callable[..., int | None]) -> Callable[..., int | None]:
-    """Spread each dataclass parameter into its fields for typer, and gather them again for the call."""
+    """Spread each group of flags into parameters for typer, and gather them again for the call."""
     parameters: list[inspect.Parameter] = []
-    groups: dict[str, Any] = {}
+    groups: dict[str, tuple[Any, dict[str, Any]]] = {}
     for name, parameter in inspect.signature(command).parameters.items():
-        if dataclasses.is_dataclass(parameter.annotation):
-            groups[name] = parameter.annotation
-            parameters += inspect.signature(groups[name]).parameters.values()
+        kind, flags = get_args(parameter.annotation)
+        if dataclasses.is_dataclass(kind):
+            groups[name] = kind, flags
+            fields = inspect.signature(groups[name][0]).parameters
+            parameters += [
+                fields[key].replace(annotation=Annotated[fields[key].annotation, flags[key]]) for key in flags
+            ]
         else:
             parameters.append(parameter)
 
     @functools.wraps(command)
     def gathered(**values: Any) -> int | None:
         built = {
-            name: group(**{field.name: values.pop(field.name) for field in dataclasses.fields(group)})
-            for name, group in groups.items()
+            name: kind(**{key: values.pop(key) for key in flags}) for name, (kind, flags) in groups.items()
         }
         return command(**values, **built)
 
@@ -85,7 +88,7 @@ def _dispatch(arguments: list[str], commands: Iterable[str]) -> int:
 
         return set_up(arguments[0], arguments[1:])
     if "--ssh" in arguments:
-        from gpuenv.cli.target_options import spread_hosts
+        from gpuenv.cli.flags import spread_hosts
 
         arguments = spread_hosts(arguments)
     try:

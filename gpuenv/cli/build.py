@@ -8,16 +8,15 @@ import typer
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import command_line, printable
-from gpuenv.cli.output import OutputOptions, print_json
-from gpuenv.cli.source_options import SourceOptions
-from gpuenv.cli.target_options import TargetOptions
+from gpuenv.cli.flags import OutputFlags, SourceFlags, TargetFlags
+from gpuenv.cli.output import print_json
 
 
 def command(
-    target_options: TargetOptions,
-    source_options: SourceOptions,
-    output: OutputOptions,
-    source: Annotated[
+    target: TargetFlags,
+    source: SourceFlags,
+    output: OutputFlags,
+    requirement: Annotated[
         str | None,
         typer.Argument(
             metavar="[REQ|DIR|GIT-URL]", help="A requirement, a folder, an sdist or a repository."
@@ -45,35 +44,27 @@ def command(
 ) -> None:
     """Compile a wheel for the target's GPUs, against the torch in an environment."""
     from gpuenv.builder import shells
-    from gpuenv.builder.print_env import settings_for
-    from gpuenv.environment.discovery import find_environment
-    from gpuenv.index.client import IndexClient
-    from gpuenv.operations import build
+    from gpuenv.builder.core import Built
+    from gpuenv.operations.build import build
 
     if shell and not print_env:
         raise InputError("`--shell` goes with `--print-env`", hints=["add that, or leave `--shell` out"])
-    if not (source or print_env):
+    if not (requirement or print_env):
         raise InputError(
             "name what to build", hints=["for example `gpuenv build pytorch3d` or `gpuenv build .`"]
         )
     syntax = shells.shell_named(
         shell or shells.login_shell(os.environ.get("SHELL", ""), windows=os.name == "nt")
     )
-    req = build.read_requirement(source) if source else None
-    env = find_environment(python)
-    target = target_options.target(output.reporter, env.python)
-    client = IndexClient(source_options.settings(), output.reporter)
-    if req and not print_env:
-        built = build.build_into(wheel_dir, req, env, target, client)
+    result = build(requirement, None if print_env else wheel_dir, python, target, source, output.reporter)
+    if isinstance(result, Built):
         if output.json:
-            print_json(built._asdict() | {"wheel": str(built.wheel)})
+            print_json(result._asdict() | {"wheel": str(result.wheel)})
         else:
-            print(printable(str(built.wheel)))
-        return
-    settings = settings_for(req and build.name_of(req, client), env, target, client)
-    if output.json:
-        print_json(settings._asdict())
-        return
-    print(shells.script(settings.variables, settings.path_prefix, syntax), end="")
-    if settings.arguments:
-        output.reporter.warn(f"its setup.py also needs the arguments {command_line(settings.arguments)}")
+            print(printable(str(result.wheel)))
+    elif output.json:
+        print_json(result._asdict())
+    else:
+        print(shells.script(result.variables, result.path_prefix, syntax), end="")
+        if result.arguments:
+            output.reporter.warn(f"its setup.py also needs the arguments {command_line(result.arguments)}")

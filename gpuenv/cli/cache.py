@@ -1,22 +1,22 @@
 """`gpuenv cache`"""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from gpuenv.base.errors import InputError, NetworkError
-from gpuenv.cli.output import OutputOptions, print_json, print_table, say
-from gpuenv.cli.source_options import SourceOptions
+from gpuenv.base.errors import InputError
+from gpuenv.cli.flags import OutputFlags, SourceFlags
+from gpuenv.cli.output import print_json, print_table, say
 
 if TYPE_CHECKING:
-    from gpuenv.operations.cache import Usage
+    from gpuenv.operations.cache import CacheResult
 
 _ACTIONS = ["show", "dir", "refresh", "clear"]
 
 
 def command(
-    settings: SourceOptions,
-    output: OutputOptions,
+    source: SourceFlags,
+    output: OutputFlags,
     action: Annotated[
         str,
         typer.Argument(
@@ -37,69 +37,41 @@ def command(
 
     `refresh` asks again for every cached index page; the source options give it passwords and mirrors.
     """
-    from gpuenv.base import cache
-    from gpuenv.operations import cache as upkeep
+    from gpuenv.operations.cache import cache
 
     if action not in _ACTIONS:
         raise InputError(f"`{action}` is not a cache action", hints=["use show, dir, refresh or clear"])
     if parts and action != "clear":
         raise InputError(f"`cache {action}` takes no arguments", hints=["only `cache clear` takes parts"])
-    if warning := cache.cache_warning():
-        output.reporter.warn(warning)
-    folder = str(cache.cache_dir())
-    if action == "show":
-        _show(folder, output)
+    result = cache(action, parts or (), source, output.reporter)
+    if output.json:
+        print_json(_to_json(action, result))
+    elif action == "dir":
+        say(str(result.folder), whole=True)
     elif action == "refresh":
-        _refresh(folder, settings, output)
-    elif action == "clear":
-        _report_cleared(folder, upkeep.clear(parts or ()), output)
-    elif output.json:
-        print_json({"path": folder})
+        say(f"Refreshed {result.refreshed} index page{'' if result.refreshed == 1 else 's'}")
     else:
-        say(folder, whole=True)
+        _show_usage(result, removed=action == "clear")
 
 
-def _usage_json(usages: dict[str, "Usage"]) -> dict[str, dict[str, int]]:
-    return {part: {"entries": usage.entries, "bytes": usage.size} for part, usage in usages.items()}
+def _to_json(action: str, result: "CacheResult") -> dict[str, Any]:
+    usages = {part: {"entries": usage.entries, "bytes": usage.size} for part, usage in result.usages.items()}
+    facts: dict[str, dict[str, Any]] = {
+        "show": {"parts": usages, "wheels": list(map(str, result.wheels))},
+        "refresh": {"refreshed": result.refreshed},
+        "clear": {"removed": usages},
+    }
+    return {"path": str(result.folder), **facts.get(action, {})}
 
 
-def _show(folder: str, output: OutputOptions) -> None:
+def _show_usage(result: "CacheResult", *, removed: bool) -> None:
     from gpuenv.net.faults import size_text
-    from gpuenv.operations import cache as upkeep
 
-    usages = {part: upkeep.usage(part) for part in upkeep.PARTS}
-    wheels = upkeep.built_wheels()
-    if output.json:
-        print_json({"path": folder, "parts": _usage_json(usages), "wheels": [str(path) for path in wheels]})
+    if removed:
+        say(f"Removed {size_text(sum(usage.size for usage in result.usages.values()))} from {result.folder}")
         return
-    say(folder, label="cache")
-    rows = [(part, usage.entries, size_text(usage.size)) for part, usage in usages.items()]
+    say(str(result.folder), label="cache")
+    rows = [(part, usage.entries, size_text(usage.size)) for part, usage in result.usages.items()]
     print_table([("part", "entries", "size"), *rows])
-    for wheel in wheels:
-        say(str(wheel.relative_to(folder)), label="built")
-
-
-def _refresh(folder: str, settings: SourceOptions, output: OutputOptions) -> None:
-    from gpuenv.index.client import IndexClient
-    from gpuenv.operations import cache as upkeep
-
-    pages, errors = upkeep.refresh(IndexClient(settings.settings(), output.reporter))
-    if errors:
-        raise NetworkError(
-            f"{len(errors)} of {pages + len(errors)} cached pages could not be refreshed",
-            details=[error.message for error in errors[:5]],
-            hints=[*errors[0].hints, "to forget an index that is gone, run `gpuenv cache clear index`"],
-        )
-    if output.json:
-        print_json({"path": folder, "refreshed": pages})
-    else:
-        say(f"Refreshed {pages} index page{'s' * (pages != 1)}")
-
-
-def _report_cleared(folder: str, removed: dict[str, "Usage"], output: OutputOptions) -> None:
-    from gpuenv.net.faults import size_text
-
-    if output.json:
-        print_json({"path": folder, "removed": _usage_json(removed)})
-    else:
-        say(f"Removed {size_text(sum(usage.size for usage in removed.values()))} from {folder}")
+    for wheel in result.wheels:
+        say(str(wheel.relative_to(result.folder)), label="built")

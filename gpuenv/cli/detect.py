@@ -6,9 +6,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuenv.base.errors import InputError
-from gpuenv.cli.output import OutputOptions, print_json, print_table, say
-from gpuenv.cli.target_options import TargetOptions
+from gpuenv.cli.flags import OutputFlags, TargetFlags
+from gpuenv.cli.output import print_json, print_table, say
 
 if TYPE_CHECKING:
     from gpuenv.model.target import Machine
@@ -42,8 +41,8 @@ def _show(machines: Sequence["Machine"]) -> None:
 
 
 def command(
-    target: TargetOptions,
-    output: OutputOptions,
+    target: TargetFlags,
+    output: OutputFlags,
     output_file: Annotated[
         Path | None,
         typer.Option(
@@ -52,30 +51,9 @@ def command(
     ] = None,
 ) -> None:
     """Describe this machine, or the machines that the options name."""
-    from gpuenv.model.fleet import other_vendor_notes
+    from gpuenv.operations.detect import detect
 
-    reporter = output.reporter
-    if str(output_file) == "-":
-        raise InputError("`-o` needs a file to update", hints=["`--json` prints the machines instead"])
-    target.requested_python()
-    machines, notes = target.fleet(reporter, use_config=False)
-    unsettled = dict.fromkeys(gpu for machine in machines for gpu in machine.gpus if gpu.capability is None)
-    warnings = [
-        *notes,
-        *(f"`{gpu.name}` does not say which GPU it is; name it with `--gpu`" for gpu in unsettled),
-    ]
-    warnings += [note for note in other_vendor_notes(machines) if note not in notes]
-    if machines[0].login_node:
-        warnings.append(
-            "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes"
-        )
-    if output_file:
-        from gpuenv.base.locks import updating
-        from gpuenv.hardware.parse.machine_file import write_machines
-
-        with updating(output_file, reporter):
-            write_machines(output_file, machines)
-        reporter.status(f"wrote {output_file}")
+    machines, warnings = detect(target, output.reporter, output_file)
     if output.json:
         from gpuenv.hardware.parse.machine_file import FORMAT_VERSION, machine_to_json
 
@@ -83,10 +61,10 @@ def command(
             {
                 "version": FORMAT_VERSION,
                 "machines": list(map(machine_to_json, machines)),
-                "warnings": warnings,
+                "warnings": list(warnings),
             }
         )
     else:
         _show(machines)
     for warning in warnings:
-        reporter.warn(warning)
+        output.reporter.warn(warning)

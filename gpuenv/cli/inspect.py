@@ -4,15 +4,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuenv.base.errors import InputError, ProblemError
-from gpuenv.base.reporting import Reporter
-from gpuenv.cli.output import OutputOptions, print_json, print_table, say
-from gpuenv.cli.target_options import TargetOptions
+from gpuenv.cli.flags import OutputFlags, TargetFlags
+from gpuenv.cli.output import print_json, print_table, say
 
 if TYPE_CHECKING:
-    from gpuenv.index.client import IndexClient
     from gpuenv.model.binaries import Library
-    from gpuenv.model.target import Machine
     from gpuenv.operations.inspect import Inspection
 
 _UNITS_SHOWN = 6
@@ -23,8 +19,8 @@ def command(
     source: Annotated[
         str, typer.Argument(metavar="FILE|WHEEL|URL", help="A library, program, fatbin, cubin or wheel.")
     ],
-    target: TargetOptions,
-    output: OutputOptions,
+    target: TargetFlags,
+    output: OutputFlags,
     variant: Annotated[
         str | None,
         typer.Option(metavar="cuXXX", help="torch's build, for a wheel with one library for each CUDA."),
@@ -32,28 +28,11 @@ def command(
     strict: Annotated[bool, typer.Option("--strict", help="Count partial, jit and unknown as no.")] = False,
 ) -> int:
     """List the GPU code in a library or wheel, and say whether it runs on the target."""
-    from gpuenv.compat import CudaVersion, Runs
+    from gpuenv.compat import Runs
     from gpuenv.operations.inspect import inspect
 
-    def connect() -> "IndexClient":
-        from gpuenv.index.client import IndexClient
-        from gpuenv.settings.indexes import load_index_settings
-
-        return IndexClient(load_index_settings(), reporter)
-
     reporter = output.reporter
-    torch_cuda = CudaVersion.of_variant(variant.strip().lower()) if variant else None
-    if variant is not None and torch_cuda is None:
-        raise InputError(
-            f"`{variant}` is not a CUDA build of torch", hints=["give one such as --variant cu126"]
-        )
-    machines, notes = _machines(target, reporter)
-    found = inspect(source, reporter, connect)
-    verdicts, warnings = found.judge(machines, torch_cuda)
-    doubts = {gpu: v for gpu, v in verdicts.items() if v.runs not in (Runs.NATIVE, Runs.NO)}
-    warnings = [*notes, *found.notes, *warnings, *(f"on {gpu}, {v.reason}" for gpu, v in doubts.items())]
-    if strict:
-        verdicts |= {gpu: verdict._replace(runs=Runs.NO) for gpu, verdict in doubts.items()}
+    found, verdicts, warnings = inspect(source, target, reporter, variant=variant, strict=strict)
     if output.json:
         gpus = [
             {"name": gpu.name, "capability": str(gpu.capability), "runs": v.runs.value, "reason": v.reason}
@@ -68,20 +47,6 @@ def command(
     for warning in warnings:
         reporter.warn(warning)
     return int(any(verdict.runs is Runs.NO for verdict in verdicts.values()))
-
-
-def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list["Machine"], list[str]]:
-    """Listing a file needs no Python, and no working driver."""
-    from gpuenv.model.target import PythonVersion
-
-    python = target.requested_python() or PythonVersion(3, 0)
-    try:
-        chosen = target.target(reporter, python)
-    except ProblemError as error:
-        if target.described:
-            raise
-        return [], [f"no verdict for this machine: {error.message}"]
-    return list(chosen.machines), list(chosen.notes) if chosen.gpus else []
 
 
 def _show_files(found: "Inspection", *, every_unit: bool) -> None:

@@ -3,135 +3,62 @@
 import os
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
-
-import typer
+from typing import TYPE_CHECKING, Annotated
 
 from gpuenv.base.text import quote_argument
-from gpuenv.cli.output import OutputOptions, print_json, say
-from gpuenv.cli.request_options import RequestOptions
-from gpuenv.cli.source_options import SourceOptions
-from gpuenv.cli.target_options import TargetOptions
+from gpuenv.cli.flags import OutputFlags, RequestFlags, SourceFlags, TargetFlags, flag
+from gpuenv.cli.output import print_json, say
+from gpuenv.operations.options import InstallOptions
 
 if TYPE_CHECKING:
     from gpuenv.environment.changes import Changes
+    from gpuenv.model.plan import Plan
     from gpuenv.operations.install.outcome import Outcome
 
 
+_FLAGS = {
+    "python": flag("--python -p PATH", "The environment; with --venv, the Python for it."),
+    "venv": flag("--venv DIR", "Install into this venv, made if need be."),
+    "system": flag("--system", "Allow a system Python, or conda's base."),
+    "installer": flag("--installer uv|pip", "By default uv; pip on Python 3.6 and 3.7."),
+    "upgrade": flag("--upgrade -U", "Do not keep the installed torch and named packages."),
+    "replace_torch": flag("--replace-torch", "Allow replacing a torch from NGC, Jetson or conda."),
+    "wheelhouse": flag("--wheelhouse DIR", "Take every file from what `lock --wheelhouse` made."),
+    "dry_run": flag("--dry-run", "Show the changes and the plain pip command; change nothing."),
+    "no_verify": flag("--no-verify", "Skip the import and the kernel launch."),
+    "keep_failed": flag("--keep-failed", "Keep the new packages if the check finds a new problem."),
+    "yes": flag("--yes -y", "Allow breaking other packages or replacing an editable one."),
+}
+
+
 def command(
-    request: RequestOptions,
-    target: TargetOptions,
-    source: SourceOptions,
-    output: OutputOptions,
-    python: Annotated[
-        str | None,
-        typer.Option(
-            "--python", "-p", metavar="PATH", help="The environment; with --venv, the Python for it."
-        ),
-    ] = None,
-    venv: Annotated[
-        Path | None, typer.Option("--venv", metavar="DIR", help="Install into this venv, made if need be.")
-    ] = None,
-    system: Annotated[bool, typer.Option("--system", help="Allow a system Python, or conda's base.")] = False,
-    installer: Annotated[
-        Literal["uv", "pip"] | None,
-        typer.Option("--installer", metavar="uv|pip", help="By default uv; pip on Python 3.6 and 3.7."),
-    ] = None,
-    upgrade: Annotated[
-        bool, typer.Option("--upgrade", "-U", help="Do not keep the installed torch and named packages.")
-    ] = False,
-    replace_torch: Annotated[
-        bool, typer.Option("--replace-torch", help="Allow replacing a torch from NGC, Jetson or conda.")
-    ] = False,
-    wheelhouse: Annotated[
-        Path | None,
-        typer.Option(
-            "--wheelhouse", metavar="DIR", help="Take every file from what `lock --wheelhouse` made."
-        ),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show the changes and the plain pip command; change nothing.")
-    ] = False,
-    no_verify: Annotated[
-        bool, typer.Option("--no-verify", help="Skip the import and the kernel launch.")
-    ] = False,
-    keep_failed: Annotated[
-        bool, typer.Option("--keep-failed", help="Keep the new packages if the check finds a new problem.")
-    ] = False,
-    yes: Annotated[
-        bool, typer.Option("--yes", "-y", help="Allow breaking other packages or replacing an editable one.")
-    ] = False,
+    request: RequestFlags,
+    target: TargetFlags,
+    source: SourceFlags,
+    output: OutputFlags,
+    options: Annotated[InstallOptions, _FLAGS],
 ) -> int:
     """Install a stack that runs on the target, then import it and launch a kernel."""
     from gpuenv.cli.plan_view import show_plan, show_warnings
-    from gpuenv.environment.transaction import StalePlanError
-    from gpuenv.operations.install.run import InstallOptions, prepare_lock, prepare_request
+    from gpuenv.operations.install.run import install
 
     reporter = output.reporter
+
+    def show(plan: "Plan") -> None:
+        (show_warnings if output.json else show_plan)(plan, reporter)
+        sys.stdout.flush()
 
     def ask(question: str) -> bool:
         return sys.stderr.isatty() and reporter.confirm(question)
 
-    options = [
-        *request.arguments()[len(request.requirements or ()) :],
-        *target.arguments(),
-        *source.arguments(),
-    ]
-    for flag, value in (("--python", python), ("--venv", venv), ("--installer", installer)):
-        options += [flag, str(value)] if value else []
-    install_options = InstallOptions(
-        python=python,
-        venv=venv,
-        python_version=target.requested_python(),
-        system=system,
-        installer=installer,
-        upgrade=upgrade,
-        replace_torch=replace_torch,
-        wheelhouse=wheelhouse,
-        strict=request.strict,
-        dry_run=dry_run,
-        verify=not no_verify,
-        keep_failed=keep_failed,
-        agree=None if yes else ask,
-        options=(*options, *["--system"] * system),
-    )
-    origin = _lone_lock(request) or request.load(source.settings())
-    while True:
-        if isinstance(origin, Path):
-            job = prepare_lock(
-                origin,
-                source.settings(),
-                lambda v: target.target(reporter, v, use_config=False),
-                install_options,
-                reporter,
-            )
-        else:
-            job = prepare_request(origin, lambda v: target.target(reporter, v), install_options, reporter)
-        (show_warnings if output.json else show_plan)(job.plan, reporter)
-        sys.stdout.flush()
-        try:
-            outcome = job.run()
-            break
-        except StalePlanError as error:
-            reporter.status(f"Planning again, as {error.message}")
+    outcome = install(request, target, source, options, reporter, show=show, ask=ask)
     for warning in (*outcome.changes.warnings, *outcome.warnings):
         reporter.warn(warning)
     if output.json:
         print_json(outcome.to_json())
     else:
-        _show(outcome, dry_run=dry_run)
+        _show(outcome, dry_run=options.dry_run)
     return 1 if outcome.problems else 0
-
-
-def _lone_lock(request: RequestOptions) -> Path | None:
-    """A lock with anything added to it is a request like any other."""
-    from gpuenv.formats.read.lockfile import read_locks
-
-    words = [word for word in request.arguments() if word not in ("--pre", "--strict")]
-    if len(words) != 2 or not request.requirement_files:
-        return None
-    path = Path(request.requirement_files[0])
-    return path if read_locks(path) else None
 
 
 def _show(outcome: "Outcome", *, dry_run: bool) -> None:
@@ -145,7 +72,7 @@ def _show(outcome: "Outcome", *, dry_run: bool) -> None:
     elif not changes:
         say(f"Nothing to change in {prefix}")
     elif prefix:
-        count = f"{len(changes.install)} package{'s' * (len(changes.install) != 1)}"
+        count = f"{len(changes.install)} package{'' if len(changes.install) == 1 else 's'}"
         say(f"{'Would install' if dry_run else 'Installed'} {count} in {prefix}")
         _show_replacements(changes)
     if dry_run and outcome.pip_command:

@@ -8,13 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Annotated, Any, TextIO
-
-import typer
+from typing import Any, TextIO
 
 from gpuenv.base.errors import GpuenvError
 from gpuenv.base.masking import mask, mask_json
-from gpuenv.base.reporting import Reporter
+from gpuenv.base.reporting import Reporter, Unwrapped
 from gpuenv.base.text import printable
 from gpuenv.cli.main import COMMANDS
 
@@ -22,10 +20,6 @@ _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "1;3
 _NARROWEST = 40
 # Backticks hold a word together. A command without them runs to the end of the message.
 _WORD = rf"( *)((?:gpuenv (?:{'|'.join(COMMANDS)})|pip install|uv pip|export) .*|(?:`[^`]*`|[^ ])+)"
-
-
-class Unwrapped(str):
-    """A status or warning that stays on one line even on a terminal, as it holds a command to paste."""
 
 
 def styled(text: str, style: str, stream: TextIO) -> str:
@@ -169,9 +163,9 @@ class ConsoleReporter(Reporter):
 
 @dataclass
 class OutputOptions:
-    json: Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")] = False
-    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Hide progress; keep warnings.")] = False
-    verbose: Annotated[bool, typer.Option("--verbose", "-v", help="Show each request and step.")] = False
+    json: bool = False
+    quiet: bool = False
+    verbose: bool = False
 
     def __post_init__(self) -> None:
         self.reporter = ConsoleReporter(quiet=self.quiet, verbose=self.verbose)

@@ -4,43 +4,26 @@ from typing import Annotated
 
 import typer
 
-from gpuenv.cli.output import OutputOptions, print_json, say
+from gpuenv.cli.flags import OutputFlags, RequestFlags, SourceFlags, TargetFlags
+from gpuenv.cli.output import print_json, say
 from gpuenv.cli.plan_view import show_plan, show_warnings
-from gpuenv.cli.request_options import RequestOptions
-from gpuenv.cli.source_options import SourceOptions
-from gpuenv.cli.target_options import TargetOptions
 
 
 def command(
-    request: RequestOptions,
-    target: TargetOptions,
-    source: SourceOptions,
-    output: OutputOptions,
+    request: RequestFlags,
+    target: TargetFlags,
+    source: SourceFlags,
+    output: OutputFlags,
     split: Annotated[
         bool,
         typer.Option("--split", help="Where no one stack runs on all machines, find the fewest that do."),
     ] = False,
 ) -> None:
     """Choose the stack and show it with the reasons. Changes nothing."""
-    from gpuenv.index.client import IndexClient
-    from gpuenv.index.head_start import ask_ahead
+    from gpuenv.operations.resolve import resolve
 
     reporter = output.reporter
-    inputs = request.load(source.settings())
-    machines = target.target(reporter, inputs.python)
-    client = IndexClient(inputs.settings, reporter)
-    ask_ahead(client, inputs.request)
-    from gpuenv.resolver.core import resolve_request, resolve_split
-
-    options = [
-        *request.arguments()[len(request.requirements or ()) :],
-        *target.arguments(),
-        *source.arguments(),
-    ]
-    if split:
-        plans = resolve_split(inputs.request, machines, client, command="resolve", options=options)
-    else:
-        plans = [resolve_request(inputs.request, machines, client, command="resolve", options=options)]
+    plans = resolve(request, target, source, reporter, split=split)
     for number, plan in enumerate(plans, 1):
         if output.json:
             show_warnings(plan, reporter)

@@ -1,4 +1,4 @@
-"""Building what a user names on the command line."""
+"""`gpuenv build`: compile a wheel against the torch in an environment."""
 
 import os
 import re
@@ -7,16 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuenv.base.errors import InputError, ToolError
+from gpuenv.base.reporting import Reporter
 from gpuenv.base.store import work_folder
-from gpuenv.builder.core import Built, build
+from gpuenv.builder.core import Built
+from gpuenv.builder.core import build as build_package
+from gpuenv.builder.print_env import BuildVariables, settings_for
 from gpuenv.builder.torch_build import find_torch
 from gpuenv.compat import Support, runtime_support
-from gpuenv.environment.discovery import Environment
+from gpuenv.environment.discovery import Environment, find_environment
 from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
+from gpuenv.operations.options import SourceOptions, TargetOptions
 from gpuenv.sources.fetch import describe_source
 
 _PLAIN_REPOSITORY = re.compile(
@@ -24,8 +28,26 @@ _PLAIN_REPOSITORY = re.compile(
 )
 
 
+def build(
+    requirement: str | None,
+    wheel_dir: Path | None,
+    python: str | None,
+    machines: TargetOptions,
+    source: SourceOptions,
+    reporter: Reporter,
+) -> Built | BuildVariables:
+    """Build `requirement` into `wheel_dir`. Without a folder, return the settings for building by hand."""
+    req = read_requirement(requirement) if requirement else None
+    env = find_environment(python)
+    target = machines.target(reporter, env.python)
+    client = IndexClient(source.settings(), reporter)
+    if req and wheel_dir:
+        return _build_into(wheel_dir, req, env, target, client)
+    return settings_for(req and _name_of(req, client), env, target, client)
+
+
 def read_requirement(text: str) -> InstallRequirement:
-    """Like a requirement, but a folder needs no `./`, and a repository no `git+`."""
+    """Parse a requirement, in which a folder needs no `./`, and a repository no `git+`."""
     if any(os.path.isfile(os.path.join(text, name)) for name in ("setup.py", "pyproject.toml")):
         text = os.path.abspath(text)
     elif _PLAIN_REPOSITORY.fullmatch(text):
@@ -33,12 +55,12 @@ def read_requirement(text: str) -> InstallRequirement:
     return parse_requirement(text)
 
 
-def name_of(req: InstallRequirement, client: IndexClient) -> str | None:
+def _name_of(req: InstallRequirement, client: IndexClient) -> str | None:
     return req.name or (describe_source(req.location, client).name if req.location else None)
 
 
 def _deliver(wheel: Path, folder: Path) -> None:
-    """By way of a work folder, so that the next build removes the half of a copy that a kill leaves."""
+    """Copy `wheel` into `folder` by way of a work folder, which the next build removes after a kill."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with work_folder(folder) as work:
@@ -51,7 +73,7 @@ def _deliver(wheel: Path, folder: Path) -> None:
         ) from error
 
 
-def build_into(
+def _build_into(
     folder: Path, req: InstallRequirement, env: Environment, target: Target, client: IndexClient
 ) -> Built:
     """Build, and copy the wheel into `folder`."""
@@ -67,7 +89,7 @@ def build_into(
 
     torch, constraints = find_torch(env), client.settings.restrictions.constraints
     if req.location:
-        package = Package(name_of(req, client) or "", "", "build", location=req.location, hashes=req.hashes)
+        package = Package(_name_of(req, client) or "", "", "build", location=req.location, hashes=req.hashes)
     else:
         from gpuenv.resolver.sources import source_package
 
@@ -83,6 +105,6 @@ def build_into(
                 f"torch {torch.version} cannot run on {driver}, so neither can this wheel; "
                 "`gpuenv install` chooses a torch that does"
             )
-    built = build(package, env, target, client)
+    built = build_package(package, env, target, client)
     _deliver(built.wheel, folder)
     return built._replace(wheel=folder.absolute() / built.wheel.name)

@@ -1,20 +1,19 @@
-"""Measuring, refreshing and clearing the cache. Only what gpuenv put there is counted or removed."""
+"""`gpuenv cache`: measure, refresh or clear the cache. Only what gpuenv put there is counted or removed."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from gpuenv.base import cache
+from gpuenv.base.cache import ENTRY_SUFFIX, cache_dir, cache_warning, read_entry
 from gpuenv.base.errors import InputError, NetworkError, ToolError
+from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
-
-if TYPE_CHECKING:
-    from gpuenv.index.client import IndexClient
+from gpuenv.operations.options import SourceOptions
 
 INDEX = "index"
 PARTS = (INDEX, "builds", "toolchains", "sources")
@@ -23,7 +22,7 @@ _CHANGEABLE_KINDS = (
     *("hashes", "sizes", "unchecked-metadata", "resolutions"),
     *("variant-folders", "git-refs", "source-hashes"),
 )
-_INDEX_FILE = rf"[0-9a-f]{{32}}{re.escape(cache.ENTRY_SUFFIX)}"
+_INDEX_FILE = rf"[0-9a-f]{{32}}{re.escape(ENTRY_SUFFIX)}"
 _STORED_FOLDER = r"[A-Za-z0-9.-]*-[0-9a-f]{20}"
 
 
@@ -32,9 +31,25 @@ class Usage(NamedTuple):
     size: int
 
 
-class Refreshed(NamedTuple):
-    pages: int
-    errors: list[NetworkError]
+class CacheResult(NamedTuple):
+    folder: Path
+    usages: Mapping[str, Usage] = {}
+    """What each part holds, or held before it was cleared."""
+    wheels: Sequence[Path] = ()
+    refreshed: int = 0
+
+
+def cache(action: str, parts: Sequence[str], source: SourceOptions, reporter: Reporter) -> CacheResult:
+    """Do one of `show`, `dir`, `refresh` and `clear`."""
+    if warning := cache_warning():
+        reporter.warn(warning)
+    folder = cache_dir()
+    if action == "show":
+        wheels = [wheel for entry in _paths("builds") for wheel in sorted(entry.glob("*.whl"))]
+        return CacheResult(folder, {part: _usage(part) for part in PARTS}, wheels)
+    if action == "refresh":
+        return CacheResult(folder, refreshed=_refresh(source, reporter))
+    return CacheResult(folder, _clear(parts) if action == "clear" else {})
 
 
 def _matching(folder: Path, pattern: str) -> Iterator[Path]:
@@ -45,7 +60,7 @@ def _matching(folder: Path, pattern: str) -> Iterator[Path]:
 
 def _paths(part: str, *, leftovers: bool = False) -> list[Path]:
     """A part's entries; with `leftovers`, also logs and the temporary files of writers that were killed."""
-    root = cache.cache_dir()
+    root = cache_dir()
     if part == INDEX:
         places = [(folder, _INDEX_FILE) for folder in _matching(root, r"[\w-]+")]
         places.append((root / "stubs", r"[0-9a-f]{16}"))
@@ -68,22 +83,18 @@ def _size(path: Path) -> int:
     return total
 
 
-def usage(part: str) -> Usage:
+def _usage(part: str) -> Usage:
     return Usage(len(_paths(part)), sum(map(_size, _paths(part, leftovers=True))))
 
 
-def built_wheels() -> list[Path]:
-    return [wheel for entry in _paths("builds") for wheel in sorted(entry.glob("*.whl"))]
-
-
-def clear(parts: Iterable[str] = ()) -> dict[str, Usage]:
+def _clear(parts: Iterable[str] = ()) -> dict[str, Usage]:
     """Remove these parts, by default all, and return what they held."""
     from gpuenv.base.store import remove
 
     chosen = list(dict.fromkeys(parts)) or list(PARTS)
     if unknown := [part for part in chosen if part not in PARTS]:
         raise InputError(f"the cache has no part `{unknown[0]}`", hints=[f"use {listing(PARTS, 'or')}"])
-    removed = {part: usage(part) for part in chosen}
+    removed = {part: _usage(part) for part in chosen}
     for path in (path for part in chosen for path in _paths(part, leftovers=True)):
         if path.is_symlink() or not path.is_dir():
             path.unlink(missing_ok=True)
@@ -100,22 +111,29 @@ def clear(parts: Iterable[str] = ()) -> dict[str, Usage]:
     return removed
 
 
-def refresh(client: IndexClient) -> Refreshed:
-    """Ask for every cached page again. Where all answer, forget the other facts that can change."""
+def _refresh(source: SourceOptions, reporter: Reporter) -> int:
+    """Ask for every cached page again, forget the other facts that can change, and count the pages."""
+    from gpuenv.index.client import IndexClient
     from gpuenv.index.page_cache import PAGES, cached_page
 
+    client = IndexClient(source.settings(), reporter)
     if client.settings.offline:
         raise InputError("the cache cannot be refreshed offline", hints=["turn `offline` off"])
-    entries = _matching(cache.cache_dir() / PAGES, _INDEX_FILE)
-    urls = sorted({page.url for path in entries if (page := cached_page(cache.read_entry(path)))})
+    entries = _matching(cache_dir() / PAGES, _INDEX_FILE)
+    urls = sorted({page.url for path in entries if (page := cached_page(read_entry(path)))})
     errors = []
     for future in [client.submit(client.refresh, url) for url in urls]:
         try:
             future.result()
         except NetworkError as error:
             errors.append(error)
-    if not errors:
-        for kind in _CHANGEABLE_KINDS:
-            for path in _matching(cache.cache_dir() / kind, _INDEX_FILE):
-                path.unlink(missing_ok=True)
-    return Refreshed(len(urls) - len(errors), errors)
+    if errors:
+        raise NetworkError(
+            f"{len(errors)} of {len(urls)} cached pages could not be refreshed",
+            details=[error.message for error in errors[:5]],
+            hints=[*errors[0].hints, "to forget an index that is gone, run `gpuenv cache clear index`"],
+        )
+    for kind in _CHANGEABLE_KINDS:
+        for path in _matching(cache_dir() / kind, _INDEX_FILE):
+            path.unlink(missing_ok=True)
+    return len(urls)

@@ -1,15 +1,16 @@
-"""The work of `gpuenv inspect`: what is in a file, a wheel or a URL, and whether it runs."""
+"""`gpuenv inspect`: what is in a file, a wheel or a URL, and whether it runs."""
 
 from __future__ import annotations
 
 import re
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from gpuenv.base.errors import InputError, ProblemError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.urls import as_url, file_name, is_local, local_path
 from gpuenv.binaries.reader import open_file, read_library
@@ -18,7 +19,8 @@ from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import CudaVersion, Runs
 from gpuenv.index.pages import name_and_version
 from gpuenv.model.binaries import Library, Verdict
-from gpuenv.model.target import Gpu, Machine
+from gpuenv.model.target import Gpu, Machine, PythonVersion
+from gpuenv.operations.options import TargetOptions
 
 if TYPE_CHECKING:
     from gpuenv.index.client import IndexClient
@@ -80,8 +82,43 @@ class Inspection:
         ]
 
 
-def inspect(source: str, reporter: Reporter, connect: Callable[[], IndexClient]) -> Inspection:
-    """`source` is a path or a URL. `connect` is called only for a remote one."""
+def inspect(
+    source: str,
+    target: TargetOptions,
+    reporter: Reporter,
+    *,
+    variant: str | None = None,
+    strict: bool = False,
+) -> tuple[Inspection, dict[Gpu, Verdict], list[str]]:
+    """Return the GPU code at a path or URL, its verdict on each of the target's GPUs, and warnings."""
+    torch_cuda = CudaVersion.of_variant(variant.strip().lower()) if variant else None
+    if variant is not None and torch_cuda is None:
+        raise InputError(
+            f"`{variant}` is not a CUDA build of torch", hints=["give one such as --variant cu126"]
+        )
+    machines, notes = _machines(target, reporter)
+    found = _read(source, reporter)
+    verdicts, warnings = found.judge(machines, torch_cuda)
+    doubts = {gpu: v for gpu, v in verdicts.items() if v.runs not in (Runs.NATIVE, Runs.NO)}
+    warnings = [*notes, *found.notes, *warnings, *(f"on {gpu}, {v.reason}" for gpu, v in doubts.items())]
+    if strict:
+        verdicts |= {gpu: verdict._replace(runs=Runs.NO) for gpu, verdict in doubts.items()}
+    return found, verdicts, warnings
+
+
+def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list[Machine], list[str]]:
+    """Return the machines, and notes. Listing a file needs no Python, and no working driver."""
+    python = target.requested_python() or PythonVersion(3, 0)
+    try:
+        chosen = target.target(reporter, python)
+    except ProblemError as error:
+        if target.described:
+            raise
+        return [], [f"no verdict for this machine: {error.message}"]
+    return list(chosen.machines), list(chosen.notes) if chosen.gpus else []
+
+
+def _read(source: str, reporter: Reporter) -> Inspection:
     if not _URL.match(source):
         return _inspect_local(
             Path(source).expanduser() if source.startswith("~/") else Path(source), reporter
@@ -89,7 +126,10 @@ def inspect(source: str, reporter: Reporter, connect: Callable[[], IndexClient])
     url = as_url(source)
     if is_local(url):
         return _inspect_local(local_path(url), reporter)
-    name, client = file_name(url) or "the download", connect()
+    from gpuenv.index.client import IndexClient
+    from gpuenv.settings.indexes import load_index_settings
+
+    name, client = file_name(url) or "the download", IndexClient(load_index_settings(), reporter)
     if name.lower().endswith(".whl"):
         return _inspect_remote_wheel(url, name, client)
     with tempfile.TemporaryDirectory(prefix="gpuenv-inspect-") as folder:

@@ -19,12 +19,12 @@ from gpuenv.builder.core import build_wheel, check_buildable
 from gpuenv.builder.sandbox import build_requirements
 from gpuenv.builder.toolchain import libraries
 from gpuenv.builder.torch_build import find_torch
-from gpuenv.cli.target_options import TargetOptions
 from gpuenv.environment.discovery import find_environment
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 from gpuenv.operations.build import read_requirement
 from gpuenv.operations.lock.prebuild import fill_with_builds
+from gpuenv.operations.options import TargetOptions
 from gpuenv.sources.folders import placed_in
 from gpuenv.sources.project import Project
 from tests.support.builds import (

@@ -12,12 +12,12 @@ from gpuenv.builder.jobs import job_count
 from gpuenv.builder.toolchain import planning, providers
 from gpuenv.builder.toolchain.compilers import find_gcc
 from gpuenv.builder.toolchain.feasibility import can_compile, cuda_choices
-from gpuenv.cli.target_options import TargetOptions
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import toolchains
 from gpuenv.data.recipes import Recipe, load_recipe, shipped_recipes
 from gpuenv.data.tables import DATA_DIR, toolkits
 from gpuenv.model.target import Platform
+from gpuenv.operations.options import TargetOptions
 from gpuenv.settings.model import IndexSettings
 from tests.support.builds import fake_toolkit_files, tar_of, write_tree
 

@@ -11,8 +11,8 @@ import pytest
 import typer
 
 from gpuenv.cli.app import build_app
+from gpuenv.cli.flags import spread_hosts
 from gpuenv.cli.main import COMMANDS
-from gpuenv.cli.target_options import spread_hosts
 from gpuenv.refresh.command import _parser as refresh_parser
 from tests.docs.listings import CHECKS
 from tests.docs.pages import PAGES, Command, Listing, steps, steps_in, text_of

@@ -12,8 +12,8 @@ import sys
 import pip
 import pytest
 
-from gpuenv.base.reporting import SILENT
-from gpuenv.cli.output import ConsoleReporter, Unwrapped
+from gpuenv.base.reporting import SILENT, Unwrapped
+from gpuenv.cli.output import ConsoleReporter
 from gpuenv.doctor import examine
 from gpuenv.environment.discovery import installed_variant
 from gpuenv.environment.transaction import recover

@@ -4,9 +4,9 @@ import pytest
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import decode_text
-from gpuenv.cli.request_options import RequestOptions
 from gpuenv.formats.read.collector import MAX_REQUIREMENTS
 from gpuenv.formats.read.inputs import MAX_INCLUDE_DEPTH, read_inputs
+from gpuenv.operations.options import RequestOptions
 from gpuenv.settings.indexes import load_index_settings
 from gpuenv.settings.model import IndexSettings
 from tests.support.locks import names

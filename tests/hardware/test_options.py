@@ -6,10 +6,11 @@ import pytest
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import SILENT
-from gpuenv.cli.target_options import TargetOptions, spread_hosts
+from gpuenv.cli.flags import spread_hosts
 from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.target import PythonVersion
+from gpuenv.operations.options import TargetOptions
 
 PYTHON = PythonVersion(3, 12)
 
@@ -141,7 +142,7 @@ def test_the_settings_name_the_default_fleet():
     groups = group_machines(TargetOptions().target(SILENT, PYTHON).machines)
     assert list(map(describe_group, groups)) == ["n1, n2 and 38 more", "big"]
     assert len(TargetOptions(gpu=["T4"]).target(SILENT, PYTHON).machines) == 1
-    assert len(TargetOptions(platform="macos-arm64").target(SILENT, PYTHON, use_config=False).machines) == 1
+    assert len(TargetOptions(platform="macos-arm64", use_config=False).target(SILENT, PYTHON).machines) == 1
 
 
 def test_arguments_can_be_run_again():

@@ -7,7 +7,7 @@ import pytest
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.urls import as_url, local_path
-from gpuenv.cli.source_options import SourceOptions
+from gpuenv.operations.options import SourceOptions
 from gpuenv.settings import installers
 from gpuenv.settings.indexes import is_torch_index, load_index_settings
 from gpuenv.settings.installers import pip_config_files

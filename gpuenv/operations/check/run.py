@@ -1,4 +1,4 @@
-"""The work of `gpuenv check`: whether a pinned file, ours or anyone's, runs on a target."""
+"""`gpuenv check`: whether a pinned file, ours or anyone's, runs on a target."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from gpuenv.base.errors import InputError, NetworkError
+from gpuenv.base.reporting import Reporter
 from gpuenv.compat import Runs
 from gpuenv.data.frameworks import TORCH
 from gpuenv.formats.read.collector import Collector
@@ -19,24 +20,13 @@ from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Request
-from gpuenv.model.target import Machine, PythonVersion, Target
+from gpuenv.model.target import Machine, Target
+from gpuenv.operations.options import SourceOptions, TargetOptions
 from gpuenv.resolver.check import check_packages
 from gpuenv.resolver.restrictions import forbidden
-from gpuenv.settings.model import IndexSettings
 
 T = TypeVar("T")
 _LOCK_AGAIN = "add that machine to the command in the lock's header, and run it again"
-
-
-@dataclass(frozen=True)
-class PinnedFile:
-    path: Path
-    settings: IndexSettings
-    python: PythonVersion | None
-    """The Python that the file is for, where it says."""
-    locks: Sequence[Lock] = ()
-    reading: Collector | None = None
-    """Set for a file that is not gpuenv's lock."""
 
 
 @dataclass
@@ -48,32 +38,33 @@ class CheckResult:
     """The name and version of the GPU packages that were judged."""
 
 
-def read_pinned_file(path: Path, settings: IndexSettings) -> PinnedFile:
+def check(
+    path: Path, machines: TargetOptions, source: SourceOptions, reporter: Reporter, *, strict: bool = False
+) -> CheckResult:
+    """Judge the file at `path`. `strict` accepts only native code from an exactly pinned torch."""
+    settings = source.settings()
     if locks := read_locks(path):
-        return PinnedFile(path, locks[0].settings(settings), locks[0].python, locks)
-    reading = collect((), [path], settings=settings)
-    if not reading.requirements:
-        raise InputError(
-            f"there are no requirements in {path}", hints=["check that this is the file you meant"]
-        )
-    settings = reading.merged_settings()
-    reading.constraints += settings.restrictions.constraints
-    return PinnedFile(path, settings, reading.python, reading=reading)
-
-
-def check_file(file: PinnedFile, target: Target, client: IndexClient, *, strict: bool = False) -> CheckResult:
-    """With `strict`, anything short of native code from an exactly pinned torch is a problem."""
-    result = CheckResult(warnings=list(target.notes))
-    if file.reading:
-        _check_foreign(file.reading, target, client, result, strict)
+        settings = locks[0].settings(settings)
+        target = machines.target(reporter, locks[0].python)
+        result = CheckResult(warnings=list(target.notes))
+        _check_locks(path, locks, target, IndexClient(settings, reporter), result)
     else:
-        _check_locks(file, target, client, result)
+        reading = collect((), [path], settings=settings)
+        if not reading.requirements:
+            raise InputError(
+                f"there are no requirements in {path}", hints=["check that this is the file you meant"]
+            )
+        settings = reading.merged_settings()
+        reading.constraints += settings.restrictions.constraints
+        target = machines.target(reporter, reading.python)
+        result = CheckResult(warnings=list(target.notes))
+        _check_foreign(reading, target, IndexClient(settings, reporter), result, strict)
     if not target.gpus and not result.gpus:
         result.warnings.append(
             "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
         )
     elif not result.stack and not result.problems:
-        result.warnings.append(f"{file.path} pins no torch and no known GPU package")
+        result.warnings.append(f"{path} pins no torch and no known GPU package")
     for gpu, runs in result.gpus if strict else ():
         if runs not in (Runs.NATIVE, Runs.NO):
             message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
@@ -145,10 +136,11 @@ def _with_companion_pages(reading: Collector, client: IndexClient, result: Check
     return IndexClient(with_pages, client.reporter) if reached else client
 
 
-def _check_locks(file: PinnedFile, target: Target, client: IndexClient, result: CheckResult) -> None:
-    locks = file.locks
+def _check_locks(
+    path: Path, locks: Sequence[Lock], target: Target, client: IndexClient, result: CheckResult
+) -> None:
     if str(target.python) != str(locks[0].python):
-        message = f"{file.path} is for Python {locks[0].python}, not {target.python}"
+        message = f"{path} is for Python {locks[0].python}, not {target.python}"
         result.problems.append(
             Diagnostic("python-version", None, message, f"lock again with `--python-version {target.python}`")
         )
@@ -157,7 +149,7 @@ def _check_locks(file: PinnedFile, target: Target, client: IndexClient, result: 
     for group in group_machines(target.machines):
         lock = lock_for(locks, group[0]) if len(locks) > 1 else locks[0]
         if lock is None or group[0].platform not in lock.platforms:
-            message = f"{file.path} has nothing for {describe_group(group)}: {describe_machine(group[0])}"
+            message = f"{path} has nothing for {describe_group(group)}: {describe_machine(group[0])}"
             result.problems.append(Diagnostic("not-locked", None, message, _LOCK_AGAIN))
         else:
             served[lock.path] += group

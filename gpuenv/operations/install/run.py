@@ -1,23 +1,24 @@
-"""One run of `gpuenv install`, from a request or a lock to a checked environment."""
+"""`gpuenv install`: from a request or a lock to a checked environment."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from gpuenv.base.errors import InputError, NoSolutionError
-from gpuenv.base.reporting import SILENT, Reporter
+from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
 from gpuenv.compat import Runs
+from gpuenv.data.frameworks import TORCH
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.discovery import Environment, require_own_environment
 from gpuenv.environment.pythons import Pythons, same_python
-from gpuenv.environment.transaction import Stamp, is_interrupted, recover, stamp_of
+from gpuenv.environment.transaction import StalePlanError, Stamp, is_interrupted, recover, stamp_of
 from gpuenv.environment.vendor import vendor_of
 from gpuenv.environment.venvs import new_venv
 from gpuenv.formats.read.inputs import Inputs
@@ -25,7 +26,6 @@ from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import choose_installer
 from gpuenv.install.installer import installing, preview
 from gpuenv.install.pip_line import pip_command
-from gpuenv.model.builds import FAMILY
 from gpuenv.model.fleet import require_gpu_choice
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Request
@@ -33,31 +33,49 @@ from gpuenv.model.target import PythonVersion, Target
 from gpuenv.operations.install.destination import Destination, find_destination, narrow_target, with_python
 from gpuenv.operations.install.outcome import Outcome, checked
 from gpuenv.operations.install.planning import Fitted, plan_for
+from gpuenv.operations.options import InstallOptions, RequestOptions, SourceOptions, TargetOptions
 from gpuenv.settings.model import IndexSettings
 
 if TYPE_CHECKING:
     from gpuenv.formats.read.lockfile import Lock
 
 
-@dataclass(frozen=True)
-class InstallOptions:
-    python: str | None = None
-    venv: Path | None = None
-    python_version: PythonVersion | None = None
-    system: bool = False
-    installer: str | None = None
-    upgrade: bool = False
-    replace_torch: bool = False
-    wheelhouse: Path | None = None
-    strict: bool = False
-    """For a lock; a request carries its own."""
-    dry_run: bool = False
-    verify: bool = True
-    keep_failed: bool = False
-    agree: Callable[[str], bool] | None = None
-    """Asked before other packages are broken; without it they are only warned about."""
-    options: tuple[str, ...] = ()
-    """The command's options, for a hint that repeats it with other requirements."""
+def install(
+    request: RequestOptions,
+    target: TargetOptions,
+    source: SourceOptions,
+    options: InstallOptions,
+    reporter: Reporter,
+    *,
+    show: Callable[[Plan], None],
+    ask: Callable[[str], bool],
+) -> Outcome:
+    """Plan, `show` the plan, install it and check the result. `ask` before other packages are broken."""
+    target.requested_python()  # a mistake in it is reported before any file is read
+    if lock := _lone_lock(request):
+        here = replace(target, use_config=False)
+        prepare = partial(_prepare_lock, lock, source.settings(), here, strict=request.strict)
+    else:
+        words = [*request.flags(), *target.arguments(), *source.arguments(), *options.arguments()]
+        prepare = partial(_prepare_request, request.load(source.settings()), target, hint_options=words)
+    while True:
+        job = prepare(options, reporter)
+        show(job.plan)
+        try:
+            return job.run(agree=None if options.yes else ask)
+        except StalePlanError as error:
+            reporter.status(f"Planning again, as {error.message}")
+
+
+def _lone_lock(request: RequestOptions) -> Path | None:
+    """Return the lock, if that is all that was asked for. With more, it is a request like any other."""
+    from gpuenv.formats.read.lockfile import read_locks
+
+    words = [word for word in request.arguments() if word not in ("--pre", "--strict")]
+    if len(words) != 2 or not request.requirement_files:
+        return None
+    path = Path(request.requirement_files[0])
+    return path if read_locks(path) else None
 
 
 @dataclass(frozen=True)
@@ -76,7 +94,7 @@ class InstallJob:
     def plan(self) -> Plan:
         return self.fitted.plan
 
-    def run(self) -> Outcome:
+    def run(self, agree: Callable[[str], bool] | None) -> Outcome:
         """Install and check. Raises `StalePlanError` if the environment has changed since the planning."""
         options, destination, reporter = self.options, self.destination, self.client.reporter
         plan, installer = (
@@ -97,7 +115,7 @@ class InstallJob:
                 installer=installer,
                 reinstall=self._vendors_to_replace(env),
                 replace_vendor=options.replace_torch,
-                agree=options.agree,
+                agree=agree,
                 planned_for=self.planned_for,
             ) as swap,
         ):
@@ -105,10 +123,10 @@ class InstallJob:
             versions = {package.name: package.version for package in (*changes.install, *changes.keep)}
             packages = tuple(replace(p, version=versions.get(p.name, p.version)) for p in self.plan.packages)
             outcome = replace(outcome, plan=replace(self.plan, packages=packages), changes=changes)
-            if options.verify and changes and destination.env and not options.keep_failed:
+            if changes and destination.env and not (options.no_verify or options.keep_failed):
                 return checked(outcome, env, reporter, swap)
         # With nothing to go back to, other installs need not wait for the check.
-        return checked(outcome, env, reporter) if options.verify else outcome
+        return outcome if options.no_verify else checked(outcome, env, reporter)
 
     def _preview(self) -> Changes:
         plan, env = self.fitted.to_install, self.destination.env
@@ -119,7 +137,7 @@ class InstallJob:
 
     def _vendors_to_replace(self, env: Environment) -> list[str]:
         installed = env.distributions() if self.options.replace_torch else {}
-        return [name for name in FAMILY if name in installed and vendor_of(installed[name])]
+        return [name for name in TORCH.members if name in installed and vendor_of(installed[name])]
 
     def _environment(self, *, with_pip: bool) -> contextlib.AbstractContextManager[Environment]:
         env, venv, base = self.destination.env, self.destination.venv, self.destination.base
@@ -131,38 +149,39 @@ class InstallJob:
         return new_venv(venv, base, self.client.settings, self.client.reporter, with_pip=with_pip)
 
 
-TargetFor = Callable[[PythonVersion], Target]
-
-
-def prepare_request(
-    inputs: Inputs, target_for: TargetFor, options: InstallOptions, reporter: Reporter = SILENT
+def _prepare_request(
+    inputs: Inputs,
+    machines: TargetOptions,
+    options: InstallOptions,
+    reporter: Reporter,
+    hint_options: list[str],
 ) -> InstallJob:
     """Resolve `inputs` for the environment that `options` name."""
     from gpuenv.resolver.core import resolve_request
 
     client = IndexClient(_with_wheelhouse(inputs.settings, options), reporter)
     pythons = Pythons(client.settings)
-    destination = _destination(options, pythons, reporter)
+    destination = _destination(options, machines, pythons, reporter)
     stamp = stamp_of(destination.env) if destination.env else None
     request, notes = replace(inputs.request, mends=True), []
-    if inputs.python and not options.python_version:
+    if inputs.python and not machines.python_version:
         if destination.python is None:
             destination = with_python(destination, inputs.python, "the requirements are for", pythons)
         elif not same_python(inputs.python, destination.python):
             notes.append(
                 f"the requirements are for Python {inputs.python}; Python {destination.python} is used"
             )
-    destination, target = _target(destination, target_for, options, pythons)
+    destination, target = _target(destination, machines, options, pythons, reporter)
     if not options.dry_run:
         require_gpu_choice(target, request.variant)
 
     def resolve(request: Request, target: Target, *, for_download: bool = not options.dry_run) -> Plan:
-        return resolve_request(request, target, client, for_download=for_download, options=options.options)
+        return resolve_request(request, target, client, for_download=for_download, options=hint_options)
 
     if destination.venv and destination.base is None:
         from gpuenv.operations.install.python_choice import choose_python
 
-        trial = functools.partial(resolve, for_download=False)
+        trial = partial(resolve, for_download=False)
         base, why = choose_python(request, target, client, pythons, inputs.requires_python, trial)
         destination, target = replace(destination, base=base), replace(target, python=base.version)
         notes += why
@@ -178,19 +197,22 @@ def prepare_request(
     )
 
 
-def prepare_lock(
+def _prepare_lock(
     path: Path,
     settings: IndexSettings,
-    target_for: TargetFor,
+    machines: TargetOptions,
     options: InstallOptions,
-    reporter: Reporter = SILENT,
+    reporter: Reporter,
+    strict: bool,
 ) -> InstallJob:
     """Check that this machine can run the lock at `path`. Nothing is resolved."""
     from gpuenv.formats.read.lockfile import select_lock
     from gpuenv.resolver.restrictions import allowed
 
     pythons = Pythons(settings)
-    destination, target = _target(_destination(options, pythons, reporter), target_for, options, pythons)
+    destination, target = _target(
+        _destination(options, machines, pythons, reporter), machines, options, pythons, reporter
+    )
     lock = select_lock(path, target)
     if lock is None:
         raise InputError(f"{path} is not a lock that gpuenv wrote", hints=["make one with `gpuenv lock`"])
@@ -210,7 +232,7 @@ def prepare_lock(
     command = pip_command(plan, client.settings)
     packages = _from_folder(plan, options.wheelhouse) if options.wheelhouse else plan.packages
     packages = allowed(packages, plan.target, client)
-    plan = replace(_checked_lock(lock, plan, client, strict=options.strict), packages=packages)
+    plan = replace(_checked_lock(lock, plan, client, strict=strict), packages=packages)
     return InstallJob(Fitted(plan), destination, client, options, command, planned_for=None)
 
 
@@ -235,7 +257,8 @@ def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) 
         hints = [
             f"add this machine to the target and lock again; the lock was made by: {lock.header.command}"
         ]
-        hints += ["to install its CPU build anyway, add `--gpu none`"] * (lock.variant == "cpu")
+        if lock.variant == "cpu":
+            hints.append("to install its CPU build anyway, add `--gpu none`")
         raise NoSolutionError(f"{lock.path} does not run on this machine", details=faults, hints=hints)
     warnings = dict.fromkeys([*plan.warnings, *plan.target.notes, *findings.warnings])
     return replace(plan, gpus=tuple(findings.gpus), warnings=tuple(warnings))
@@ -249,9 +272,11 @@ def _with_wheelhouse(settings: IndexSettings, options: InstallOptions) -> IndexS
     return wheelhouse_settings(settings, options.wheelhouse)
 
 
-def _destination(options: InstallOptions, pythons: Pythons, reporter: Reporter) -> Destination:
-    """A dry run that names no environment may be for any Python, and needs none to be here."""
-    wanted = options.python_version
+def _destination(
+    options: InstallOptions, machines: TargetOptions, pythons: Pythons, reporter: Reporter
+) -> Destination:
+    """Return where to install. A dry run that names no environment needs no Python to be here."""
+    wanted = machines.requested_python()
     if options.dry_run and wanted and options.python is None and options.venv is None:
         is_active = pythons.default and same_python(pythons.default.python, wanted)
         destination = Destination(pythons.default if is_active else None)
@@ -275,12 +300,16 @@ def _destination(options: InstallOptions, pythons: Pythons, reporter: Reporter) 
 
 
 def _target(
-    destination: Destination, target_for: TargetFor, options: InstallOptions, pythons: Pythons
+    destination: Destination,
+    machines: TargetOptions,
+    options: InstallOptions,
+    pythons: Pythons,
+    reporter: Reporter,
 ) -> tuple[Destination, Target]:
-    """Until a new venv's Python is chosen, the user's own stands in for it."""
-    python = destination.python or options.python_version or (pythons.default and pythons.default.python)
+    """Return the machines that can use `destination`. The user's Python stands in for a new venv's."""
+    python = destination.python or machines.requested_python() or (pythons.default and pythons.default.python)
     python = python or PythonVersion(*sys.version_info[:3])
-    target = replace(target_for(python), python=python)
+    target = replace(machines.target(reporter, python), python=python)
     try:
         return destination, narrow_target(target, destination)
     except InputError:

@@ -1,0 +1,36 @@
+"""`gpuenv detect`: describe machines, and record them in a file."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from gpuenv.base.errors import InputError
+from gpuenv.base.reporting import Reporter
+from gpuenv.hardware.selection import Fleet
+from gpuenv.model.fleet import other_vendor_notes
+from gpuenv.operations.options import TargetOptions
+
+
+def detect(target: TargetOptions, reporter: Reporter, output_file: Path | None = None) -> Fleet:
+    """Return this machine, or those that `target` names, with warnings. Add them to `output_file`."""
+    if str(output_file) == "-":
+        raise InputError("`-o` needs a file to update", hints=["`--json` prints the machines instead"])
+    target.requested_python()  # unused here, but a mistake in it is still reported
+    machines, notes = replace(target, use_config=False).fleet(reporter)
+    unsettled = dict.fromkeys(gpu for machine in machines for gpu in machine.gpus if gpu.capability is None)
+    warnings = [
+        *notes,
+        *(f"`{gpu.name}` does not say which GPU it is; name it with `--gpu`" for gpu in unsettled),
+    ]
+    warnings += [note for note in other_vendor_notes(machines) if note not in notes]
+    if machines[0].login_node:
+        warnings.append(
+            "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes"
+        )
+    if output_file:
+        from gpuenv.base.locks import updating
+        from gpuenv.hardware.parse.machine_file import write_machines
+
+        with updating(output_file, reporter):
+            write_machines(output_file, machines)
+        reporter.status(f"wrote {output_file}")
+    return Fleet(machines, tuple(warnings))

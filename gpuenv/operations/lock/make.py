@@ -1,0 +1,280 @@
+"""Making locks: resolve, keep earlier pins, fill a wheelhouse, and write the files."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from packaging.specifiers import SpecifierSet
+
+from gpuenv.base.errors import InputError, NoSolutionError
+from gpuenv.base.masking import mask
+from gpuenv.base.text import command_line, listing
+from gpuenv.formats.header import Header, header_lines, read_header, with_contents
+from gpuenv.formats.pins import on_platform
+from gpuenv.formats.read.inputs import Inputs
+from gpuenv.formats.read.lockfile import Lock, describe_machine, lock_for, part_paths
+from gpuenv.formats.write import requirements
+from gpuenv.formats.write.destination import (
+    existing_text,
+    is_own_lock,
+    part_labels,
+    part_path,
+    require_nothing_lost,
+    require_replaceable,
+    write_together,
+)
+from gpuenv.formats.write.draft import Draft
+from gpuenv.formats.write.edits import contents_of
+from gpuenv.index.client import IndexClient
+from gpuenv.model.fleet import group_machines, require_gpu_choice
+from gpuenv.model.locations import portable_path
+from gpuenv.model.plan import Plan
+from gpuenv.model.request import InstallRequirement, Request
+from gpuenv.model.target import Target
+from gpuenv.model.variants import public_version
+from gpuenv.operations.lock.own_folders import without_own_folders
+from gpuenv.operations.lock.relock import PreviousLock, commit_records, earlier_pins, keeping
+from gpuenv.operations.options import LockOptions
+from gpuenv.resolver.core import resolve_request, resolve_split
+from gpuenv.resolver.fleet import merged
+
+
+@dataclass(frozen=True)
+class LockJob:
+    inputs: Inputs
+    options: LockOptions
+    kind: str
+    """One of `destination.FORMATS`."""
+    path: Path | None
+    """None to write no file."""
+    arguments: Sequence[str]
+    """The command line to record, after `gpuenv lock`."""
+    hint_options: Sequence[str]
+    """The options that a hint repeats after the requirements that it suggests."""
+    upgrades: Sequence[InstallRequirement]
+
+
+class Locked(NamedTuple):
+    plan: Plan
+    path: Path | None
+    text: str
+
+
+def make_locks(job: LockJob, target: Target, client: IndexClient) -> list[Locked]:
+    """Write one lock, or the fewest that cover the target. A failure leaves the old files in place."""
+    existing = _check_job(job)
+    require_gpu_choice(target, job.inputs.request.variant)
+    _warn_about_python(job.inputs, target, client)
+    earlier, earlier_locks = PreviousLock(), list[Lock]()
+    if job.path and existing and not job.options.upgrade and job.kind != "uv":
+        earlier, earlier_locks = earlier_pins(job.path, client)
+    request = job.inputs.request
+    if job.options.upgrade:
+        request = replace(request, preferred={}, preferred_variant=None)
+    plans = _resolve(job, request, earlier, earlier_locks, target, client)
+    if unknown := {req.name for req in job.upgrades} - {p.name for plan in plans for p in plan.packages}:
+        client.reporter.warn(f"`--upgrade-package` names what is not in the lock: {listing(unknown)}")
+
+    for plan in plans:
+        _require_hashed_files(plan, request, client)
+
+    labels = part_labels(plans) if len(plans) > 1 else [""]
+    drafts = [_draft(job, plan, label, target, client) for plan, label in zip(plans, labels, strict=True)]
+    locks = []
+    for plan, draft in zip(plans, drafts, strict=True):
+        old = existing if draft.path == job.path else _replaceable_text(job, draft.path)
+        locks.append(Locked(plan, draft.path, _render(job.kind, draft, old or existing)))
+    texts = {lock.path: lock.text for lock in locks if lock.path}
+    if job.path and len(locks) > 1:
+        texts[job.path] = _list_of_parts(locks, job.kind, drafts[0].command)
+    stale = _stale_parts(job.path, existing, texts) if job.path else []
+    if not job.options.force:
+        for path in [*texts, *stale]:
+            require_nothing_lost(path, existing_text(path), "\n".join(texts.values()), job.kind)
+    for plan, draft in zip(plans, drafts, strict=True):
+        if draft.wheelhouse:
+            from gpuenv.operations.lock.prebuild import fill_with_builds
+
+            fill_with_builds(plan, draft.wheelhouse, client)
+    if job.kind == "uv" and job.path and b"\r\n" in job.path.read_bytes():
+        texts[job.path] = texts[job.path].replace("\n", "\r\n")
+    write_together(texts)
+    for path in stale:
+        path.unlink()
+    return locks
+
+
+def _check_job(job: LockJob) -> str:
+    """Refuses what could not be written, before the slow work. Returns the text now at the lock's path."""
+    if job.options.split and (job.path is None or job.kind == "uv"):
+        raise InputError(
+            "`--split` writes several files, which need a name", hints=["add `-o requirements.lock`"]
+        )
+    if job.options.wheelhouse:
+        from gpuenv.install.wheelhouse import check_wheelhouse
+        from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME
+
+        check_wheelhouse(job.options.wheelhouse)
+        if job.path and os.path.realpath(job.path) == os.path.realpath(
+            job.options.wheelhouse / REQUIREMENTS_NAME
+        ):
+            raise InputError(
+                f"{job.path} is the wheelhouse's own file", hints=["choose another name for the lock"]
+            )
+    if job.kind != "uv":
+        return _replaceable_text(job, job.path)
+    from gpuenv.formats.write.uv_project import read_editable_project
+
+    return read_editable_project(job.path or Path("pyproject.toml"))
+
+
+def _replaceable_text(job: LockJob, path: Path | None) -> str:
+    text = existing_text(path)
+    if path and not job.options.force:
+        require_replaceable(path, text, job.kind, job.inputs.paths)
+    return text
+
+
+def _warn_about_python(inputs: Inputs, target: Target, client: IndexClient) -> None:
+    is_the_one = inputs.python and inputs.python[:2] == target.python[:2]  # whatever its patch level
+    if not (is_the_one or SpecifierSet(inputs.requires_python or "").contains(target.python.full)):
+        client.reporter.warn(
+            f"the project asks for Python {inputs.requires_python}, and this is for {target.python}; "
+            "choose another with `--python-version`"
+        )
+
+
+def _resolve(
+    job: LockJob,
+    request: Request,
+    earlier: PreviousLock,
+    locks: Sequence[Lock],
+    target: Target,
+    client: IndexClient,
+) -> list[Plan]:
+    settings: dict[str, Any] = {
+        "for_download": True,
+        "with_files": job.kind == "pylock",
+        "command": "lock",
+        "options": job.hint_options,
+    }
+
+    def resolve(machines: Target, pins: PreviousLock) -> Plan:
+        return resolve_request(keeping(request, pins, job.upgrades), machines, client, **settings)
+
+    def resolve_again(machines: Target, lock: Lock) -> Plan:
+        """A request prefers one version of a package, and a lock may have one for each platform."""
+        if not any(package.marker for package in lock.packages):
+            return resolve(machines, PreviousLock.of(lock))
+        parts = [resolve(part, PreviousLock.of(lock, part)) for part in map(machines.on, machines.platforms)]
+        torches = {public_version(p.version) for part in parts for p in part.packages if p.name == "torch"}
+        if len(torches) > 1:  # torch moves, and only one resolution keeps it alike everywhere
+            return resolve(machines, PreviousLock.of(lock))
+        return merged(parts) if len(parts) > 1 else parts[0]
+
+    if not job.options.split:
+        return [resolve_again(target, locks[0]) if locks else resolve(target, earlier)]
+    # The groups are found afresh; each then keeps the pins of the lock that served its machines.
+    plans = resolve_split(keeping(request, PreviousLock(), job.upgrades), target, client, **settings)
+    for place, plan in enumerate(plans):
+        if lock := lock_for(locks, plan.target.machines[0]):
+            plans[place] = resolve_again(plan.target, lock)
+        elif earlier.packages and not locks:
+            plans[place] = resolve(plan.target, earlier)
+    return plans
+
+
+def _require_hashed_files(plan: Plan, request: Request, client: IndexClient) -> None:
+    """The hashes in an input go into the lock as they are, and may be those of another target's files."""
+    origins = {req.name: req.origin for req in request.requirements if req.hashes}
+    if not origins or client.settings.offline:  # uv's cache may hold pages that ours lacks
+        return
+    from gpuenv.install.wheelhouse.choice import best_first
+
+    for platform in plan.target.platforms:
+        packages = (p for p in on_platform(plan.packages, plan.target.python, platform) if p.name in origins)
+        lookups = {p: client.submit(client.project, p.name) for p in packages if not p.location}
+        for package, lookup in lookups.items():
+            files = best_first(lookup.result(), package.version, plan.target.on(platform))
+            listed = {file.sha256 and f"sha256:{file.sha256}" for file in files}
+            comparable = files and all(listed) and all(h.startswith("sha256:") for h in package.hashes)
+            if comparable and listed.isdisjoint(package.hashes):
+                raise NoSolutionError(
+                    f"{origins[package.name]}: no file of {package.name} {package.version} for Python "
+                    f"{plan.target.python} on {platform} has one of the hashes given",
+                    hints=["name the index that they come from, or lock from requirements without hashes"],
+                )
+
+
+def _draft(job: LockJob, plan: Plan, label: str, target: Target, client: IndexClient) -> Draft:
+    words = [_portable_word(word) for word in job.arguments]
+    if "--python-version" not in words:
+        words += ["--python-version", str(target.python)]
+    request = job.inputs.request
+    if job.kind != "uv":  # that format names no index of the user's settings
+        plan, client = without_own_folders(plan, client)
+    return Draft(
+        plan,
+        client,
+        command=mask(command_line(["gpuenv", "lock", *words])),
+        path=part_path(job.path, label) if job.path and label else job.path,
+        expands=job.kind not in ("pylock", "uv"),
+        commits=commit_records(request, plan),
+        arguments=[req for req in request.requirements if req.origin is None],
+        wheelhouse=job.options.wheelhouse and job.options.wheelhouse / label,
+    )
+
+
+def _portable_word(word: str) -> str:
+    """So that two checkouts of one project write the same lock."""
+    return portable_path(Path(word), Path.cwd()) if os.path.isabs(word) else word
+
+
+def _render(kind: str, draft: Draft, existing: str) -> str:
+    if kind == "uv":
+        from gpuenv.formats.write.uv_project import uv_project_text
+
+        return uv_project_text(draft, existing)
+    text = _whole_lock(kind, draft, existing)
+    ending = requirements.dockerfile_ending(existing) if kind == "dockerfile" else ""
+    return with_contents(text, contents_of(text, kind)) + ending
+
+
+def _whole_lock(kind: str, draft: Draft, existing: str) -> str:
+    if kind == "pylock":
+        from gpuenv.formats.write.pylock import pylock_text
+
+        return pylock_text(draft)
+    if kind == "conda":
+        renamed = re.search(r"(?m)^name:\s*[\"']?([\w.-]+)", existing)
+        return requirements.conda_text(draft, renamed[1] if renamed else "gpuenv")
+    if kind == "dockerfile":
+        return requirements.dockerfile_text(draft)
+    return requirements.requirements_text(draft)
+
+
+def _stale_parts(path: Path, existing: str, written: Collection[Path]) -> list[Path]:
+    """Return the locks of an earlier `--split` that are no longer needed."""
+    with contextlib.suppress(InputError):
+        if header := read_header(existing, path):
+            return [part for part in part_paths(path, header) if part not in written and is_own_lock(part)]
+    return []
+
+
+def _list_of_parts(locks: Sequence[Locked], kind: str, command: str) -> str:
+    names = [lock.path.name for lock in locks if lock.path]
+    machines = tuple(machine for lock in locks for machine in lock.plan.target.machines)
+    header = Header("split", command, locks[0].plan.target.python, machines=machines, parts=names)
+    advice = ["No one stack runs on every machine. `gpuenv install -r FILE` picks one of these locks:"]
+    for name, lock in zip(names, locks, strict=True):
+        groups = group_machines(lock.plan.target.machines)
+        advice += [f"  {name}", *sorted({f"    {describe_machine(group[0])}" for group in groups})]
+    # Without this line pip would install nothing, and call that a success.
+    stop = ["-r give-pip-one-of-the-locks-that-this-file-lists"] if kind == "requirements" else []
+    return "\n".join([*header_lines(header, advice), *stop, ""])

@@ -1,0 +1,39 @@
+"""`gpuenv resolve`: choose a stack, and change nothing."""
+
+from gpuenv.base.reporting import Reporter
+from gpuenv.data.frameworks import TORCH
+from gpuenv.index.client import IndexClient
+from gpuenv.index.torch_index import torch_index_of
+from gpuenv.model.plan import Plan
+from gpuenv.model.request import Request
+from gpuenv.operations.options import RequestOptions, SourceOptions, TargetOptions
+
+
+def resolve(
+    request: RequestOptions,
+    target: TargetOptions,
+    source: SourceOptions,
+    reporter: Reporter,
+    *,
+    split: bool = False,
+) -> list[Plan]:
+    """Return one plan for all the machines, or with `split` the fewest that cover them."""
+    inputs = request.load(source.settings())
+    machines = target.target(reporter, inputs.python)
+    client = IndexClient(inputs.settings, reporter)
+    prefetch(client, inputs.request)
+    from gpuenv.resolver.core import resolve_request, resolve_split
+
+    options = [*request.flags(), *target.arguments(), *source.arguments()]
+    if split:
+        return resolve_split(inputs.request, machines, client, command="resolve", options=options)
+    return [resolve_request(inputs.request, machines, client, command="resolve", options=options)]
+
+
+def prefetch(client: IndexClient, request: Request) -> None:
+    """Ask for the pages that resolving is sure to want, to travel while the resolver is imported."""
+    asked = [req.name for req in request.requirements if req.name in TORCH.members and not req.marker]
+    index = torch_index_of(client)
+    lookups = [index.files, client.project] if index else [client.project]
+    names = dict.fromkeys(["torch", *asked] if asked else [])
+    client.let_start([client.submit(lookup, name) for name in names for lookup in lookups])

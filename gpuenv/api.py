@@ -9,11 +9,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from gpuenv import compat
 from gpuenv.base.errors import GpuenvError, InputError, from_os_error
 from gpuenv.base.masking import mask, mask_json
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.model import plan as internal
-from gpuenv.model import target
 from gpuenv.operations.detect import detect as detect_machines
 from gpuenv.operations.options import RequestOptions, SourceOptions, TargetOptions
 from gpuenv.operations.resolve import resolve as resolve_stack
@@ -164,7 +164,7 @@ def _plan(plan: internal.Plan) -> Plan:
     )
 
 
-def _gpu(gpu: target.Gpu) -> Gpu:
+def _gpu(gpu: compat.Gpu) -> Gpu:
     return Gpu(gpu.name, str(gpu.capability) if gpu.capability else None)
 
 

@@ -5,22 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from gpuenv.binaries.abi import cuda_major_of
-from gpuenv.compat import Capability, CudaVersion, Driver, GpuCode, Runs, judge
-from gpuenv.compat.kernels import driver_obstacle
+from gpuenv.compat import Cause, CudaVersion, Device, GpuCode, Runs, Verdict, judge
+from gpuenv.compat.verdicts import best, worst
 from gpuenv.data.roles import Units
-from gpuenv.model.binaries import Library, Unit, Verdict
+from gpuenv.model.binaries import Library, Unit
 
 # A mistake leaves two kinds of unit, seldom three. This many kinds, in this many units, are a design.
 _KINDS_BY_DESIGN, _UNITS_BY_DESIGN = 3, 10
 BULK_UNITS = 8
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    return max(verdicts, key=lambda verdict: (verdict.runs.severity, not verdict.driver_at_fault))
-
-
-def best(verdicts: Iterable[Verdict]) -> Verdict:
-    return min(verdicts, key=lambda verdict: (verdict.runs.severity, not verdict.driver_at_fault))
 
 
 def is_specialised(unit: Unit) -> bool:
@@ -30,7 +22,8 @@ def is_specialised(unit: Unit) -> bool:
 
 def covers(general: GpuCode, special: GpuCode) -> bool:
     """Whether `general` runs on the GPUs that `special` was built for, so that it can stand in."""
-    return all(judge(general, arch.capability, None) is not Runs.NO for arch in special.sass | special.ptx)
+    devices = (Device.of(arch.capability) for arch in special.sass | special.ptx)
+    return all(judge(general, device).runs is not Runs.NO for device in devices)
 
 
 def widest(units: Iterable[Unit]) -> Unit:
@@ -46,7 +39,7 @@ def _arrangement(units: list[Unit]) -> Units:
     return Units.WIDEST if all(covers(general, unit.code) for unit in units) else Units.ANY
 
 
-def _judge_unit(library: Library, unit: Unit, gpu: Capability, driver: Driver | None) -> Verdict:
+def _judge_unit(library: Library, unit: Unit, device: Device) -> Verdict:
     if unit.is_opaque:
         reason = f"{library.filename} holds GPU code that is neither SASS nor PTX, or is corrupt"
         return Verdict(Runs.UNKNOWN, reason, library.path)
@@ -54,24 +47,16 @@ def _judge_unit(library: Library, unit: Unit, gpu: Capability, driver: Driver | 
     runtime = max(filter(None, map(cuda_major_of, library.needed)), default=0)
     if runtime > (code.cuda.major if code.cuda else 0):
         code = code._replace(cuda=CudaVersion(runtime, 0))
-    runs = judge(code, gpu, driver)
     total = sum(other.copies for other in library.units)
     part = f" in {unit.copies} of its {total} translation units" if len(library.kernels) > 1 else ""
-    if runs is Runs.NATIVE:
-        reason = f"has code for {gpu}"
-    elif runs is Runs.JIT:
-        reason = f"has only PTX for {gpu}{part}, which the driver compiles on first use"
-    elif driver and (obstacle := driver_obstacle(code, gpu, driver)):
-        return Verdict(runs, f"{library.filename} {obstacle}", library.path, driver_at_fault=True)
-    else:
-        reason = f"has no code for {gpu}{part}, only for {code}"
-    return Verdict(runs, f"{library.filename} {reason}", library.path)
+    verdict = judge(code, device, part)
+    return verdict._replace(reason=f"{library.filename} {verdict.reason}", library=library.path)
 
 
-def judge_units(library: Library, units: Units | None, gpu: Capability, driver: Driver | None) -> Verdict:
-    """The library must have kernels. Without `units`, their arrangement is inferred."""
+def judge_units(library: Library, units: Units | None, device: Device) -> Verdict:
+    """Return the verdict on a library with kernels. Without `units`, their arrangement is inferred."""
     kernels = library.kernels
-    verdicts = {unit: _judge_unit(library, unit, gpu, driver) for unit in kernels}
+    verdicts = {unit: _judge_unit(library, unit, device) for unit in kernels}
     arrangement = units or _arrangement(kernels)
     if arrangement is Units.BULK and (bulk := [unit for unit in kernels if unit.copies >= BULK_UNITS]):
         return verdicts[bulk[0]]
@@ -79,7 +64,9 @@ def judge_units(library: Library, units: Units | None, gpu: Capability, driver: 
         deciding = best(verdicts.values()) if arrangement is Units.ANY else verdicts[widest(kernels)]
         failed = [verdict for verdict in verdicts.values() if verdict.runs is Runs.NO]
         if units:  # the data says that it checks the GPU; only a guess says so of any other
-            failed = [verdict for verdict in failed if verdict.driver_at_fault and units is Units.WIDEST]
+            failed = [
+                verdict for verdict in failed if verdict.cause is Cause.DRIVER and units is Units.WIDEST
+            ]
         return worst([deciding, *(verdict._replace(runs=Runs.PARTIAL) for verdict in failed)])
     general = [unit.code for unit in kernels if not is_specialised(unit)]
     for unit, verdict in verdicts.items():

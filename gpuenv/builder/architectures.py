@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from gpuenv.compat import Arch, Capability
-from gpuenv.compat.kernels import ptx_runs_on, sass_runs_on
+from gpuenv.compat.cuda import ptx_runs_on, sass_runs_on
 
 
 def _newest_general(known: Collection[Capability], gpu: Capability) -> Capability | None:

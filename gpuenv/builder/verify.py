@@ -47,12 +47,13 @@ def _check_gpu_code(
             "put the switch that it wants under `variables` or `arguments` in "
             f"[companions.{spec.name}.build], or `gpu_code = false` if this is right",
         )
-    for gpu, capability, driver in spec.target.devices:
+    for device in spec.target.devices:
+        gpu, is_jit_only = device.gpu, device.capability in jit_only
         # Native code needs no more of the driver than torch does.
-        compiled_by = driver if capability in jit_only else None
-        verdict = judge_package(spec.name, with_code, capability, compiled_by, spec.cuda)
+        judged = device if is_jit_only else device.without_driver()
+        verdict = judge_package(spec.name, with_code, judged, spec.cuda)
         runs, reason = verdict.runs, verdict.reason
-        if runs is Runs.JIT and capability in jit_only:
+        if runs is Runs.JIT and is_jit_only:
             yield f"{spec.name} runs on {gpu} by PTX JIT only: this nvcc does not know that GPU"
         elif runs is Runs.PARTIAL:
             yield f"part of {spec.name} does not run on {gpu}: {reason}"

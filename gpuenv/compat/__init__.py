@@ -1,22 +1,29 @@
 """Pure rules, no I/O: does this code run on this GPU and driver? The only place that knows."""
 
+from gpuenv.compat.accelerators import judge
+from gpuenv.compat.cuda import GpuCode
+from gpuenv.compat.devices import Device, Gpu
 from gpuenv.compat.drivers import Driver, Support, Toolkit, Toolkits, runtime_support
-from gpuenv.compat.kernels import GpuCode, Runs, judge
 from gpuenv.compat.variants import Variant
+from gpuenv.compat.verdicts import Cause, Runs, Verdict
 from gpuenv.compat.versions import Arch, Capability, CudaVersion, DriverVersion
 
 __all__ = [
     "Arch",
     "Capability",
+    "Cause",
     "CudaVersion",
+    "Device",
     "Driver",
     "DriverVersion",
+    "Gpu",
     "GpuCode",
     "Runs",
     "Support",
     "Toolkit",
     "Toolkits",
     "Variant",
+    "Verdict",
     "judge",
     "runtime_support",
 ]

@@ -8,7 +8,17 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
-from gpuenv.compat import Capability, CudaVersion, Driver, GpuCode, Runs, Support, judge, runtime_support
+from gpuenv.compat import (
+    Capability,
+    CudaVersion,
+    Device,
+    Driver,
+    GpuCode,
+    Runs,
+    Support,
+    judge,
+    runtime_support,
+)
 from gpuenv.data import known_issues
 from gpuenv.data.known_issues import Effect, Setting
 from gpuenv.data.tables import toolkits
@@ -73,7 +83,7 @@ def _suits(build: PublishedTorch, platform: Platform, needs: Needs) -> bool:
         return False
     return code is not None and all(
         (driver is None or runtime_support(driver, build.cuda) is not Support.NONE)
-        and (gpu is None or judge(code, gpu, driver) is Runs.NATIVE)
+        and (gpu is None or judge(code, Device.of(gpu, driver)).runs is Runs.NATIVE)
         for gpu, driver in needs
     )
 

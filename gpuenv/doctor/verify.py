@@ -15,12 +15,12 @@ from gpuenv.base import process
 from gpuenv.base.errors import GpuenvError
 from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import is_cuda_library
-from gpuenv.compat import Capability, CudaVersion
+from gpuenv.compat import Capability, CudaVersion, Gpu
 from gpuenv.doctor.symbols import TORCH_LIBRARY
 from gpuenv.environment.discovery import SCRIPTS, Environment, script_results
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.diagnostics import Diagnostic
-from gpuenv.model.target import Gpu, Target
+from gpuenv.model.target import Target
 
 VERIFY_SECONDS = 600
 
@@ -246,7 +246,7 @@ def _start_problem(error: str, doctor: str) -> Diagnostic:
 def _judge_launch(
     result: Verification, step: dict[str, Any], gpus: Collection[Gpu] | None, doctor: str
 ) -> None:
-    gpu = Gpu(step["subject"], Capability(*step["capability"]) if step["capability"] else None)
+    gpu = Gpu(step["subject"], "cuda", Capability(*step["capability"]) if step["capability"] else None)
     error = step["error"]
     if not error:
         result.launched.append(gpu)

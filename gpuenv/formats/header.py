@@ -9,9 +9,9 @@ from typing import Any
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml
-from gpuenv.compat import Capability, CudaVersion, DriverVersion, Variant
+from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu, Variant
 from gpuenv.data.tables import toolkits
-from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion
+from gpuenv.model.target import Machine, Platform, PythonVersion
 
 FORMAT_VERSION = 1
 MAX_NAMES_PER_KIND = 8
@@ -218,7 +218,7 @@ def _machine(table: Mapping[str, Any]) -> Machine:
         major, minor = table["glibc"].split(".")
         glibc = (int(major), int(minor))
     gpus = tuple(
-        Gpu(gpu.get("name", ""), Capability.parse(gpu["capability"]) if "capability" in gpu else None)
+        Gpu(gpu.get("name", ""), "cuda", Capability.parse(gpu["capability"]) if "capability" in gpu else None)
         for gpu in map(_texts, table.get("gpus", ()))
     )
     return Machine(", ".join(table.get("names", ())), platform, gpus, driver, glibc)

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from gpuenv.base.errors import InputError, NoSolutionError
 from gpuenv.base.text import listing
-from gpuenv.compat import Driver, DriverVersion
+from gpuenv.compat import Driver, DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
 from gpuenv.hardware.description import Description, Host
 from gpuenv.hardware.local import system
 from gpuenv.hardware.names import host_kind, is_known
 from gpuenv.model.fleet import describe_names
-from gpuenv.model.target import Gpu, Machine, Platform
+from gpuenv.model.target import Machine, Platform
 
 DEFAULT_DRIVER_BRANCH = 535
 # Windows numbers its releases of branch 470 up to 475, and of 580 up to 582.

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
-from gpuenv.compat import Capability, CudaVersion, DriverVersion
+from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu
 from gpuenv.hardware.names import check_gpu_count, copies, lookup_gpu, means_no_gpu, other_family, split_count
-from gpuenv.model.target import Gpu, Platform
+from gpuenv.model.target import Platform
 
 MAX_MACHINES = 200_000
 
@@ -111,7 +111,7 @@ def with_gpus(description: Description, names: Iterable[str]) -> Description:
 def reported_gpu(name: str, capability: str | None = None, pci_id: int | None = None) -> Gpu:
     """A GPU as a tool lists it. The tool's own word on the capability outranks our table."""
     try:
-        return Gpu(" ".join(name.split()), Capability.parse(capability or ""))
+        return Gpu(" ".join(name.split()), "cuda", Capability.parse(capability or ""))
     except ValueError:
         return lookup_gpu(name, pci_id)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from gpuenv.base.errors import BrokenDriverError, InputError, ToolError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing, quote_argument
+from gpuenv.compat import Gpu
 from gpuenv.hardware.assumptions import by_driver, complete
 from gpuenv.hardware.description import (
     Description,
@@ -18,7 +19,6 @@ from gpuenv.hardware.names import means_no_gpu, parse_gpu
 from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.hardware.selection import Fleet, MachineQuery
 from gpuenv.model.fleet import describe_names, other_vendor_notes
-from gpuenv.model.target import Gpu
 
 _FAILURES_SHOWN = 10
 

@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing, quote_argument
-from gpuenv.compat import Capability, CudaVersion
+from gpuenv.compat import Capability, CudaVersion, Gpu
 from gpuenv.data.cards import Card, cards, cards_with_pci_id
 from gpuenv.data.tables import toolkits
 from gpuenv.hardware.matching import (
@@ -17,10 +17,9 @@ from gpuenv.hardware.matching import (
     similar_cards,
 )
 from gpuenv.model.fleet import variant_for
-from gpuenv.model.target import Gpu
 
 MAX_GPUS_PER_MACHINE = 1024
-UNNAMED_GPU = Gpu("unnamed GPU", None)
+UNNAMED_GPU = Gpu("unnamed GPU", "cuda")
 
 _CAPABILITY = (
     r"(?ai)(?P<prefix>(?:compute[ _]capability|capability|compute|cc|sm)[ _-]?)?"
@@ -109,13 +108,13 @@ def lookup_gpu(text: str, pci_id: int | None = None) -> Gpu:
     """The GPU of that name, which it keeps. Its capability is None unless the name or PCI id settles it."""
     name = " ".join(text.split())
     if len(name) > MAX_NAME_LENGTH:
-        return Gpu(f"{name[:MAX_NAME_LENGTH]}...", None)
+        return Gpu(f"{name[:MAX_NAME_LENGTH]}...", "cuda")
     if stated := re.fullmatch(_WITH_CAPABILITY, name):
-        return Gpu(stated[1], Capability.parse(stated[2]))
+        return Gpu(stated[1], "cuda", Capability.parse(stated[2]))
     if written := _written_capability(name):
-        return Gpu(f"compute capability {written}", written)
+        return Gpu(f"compute capability {written}", "cuda", written)
     by_id = _common_capability(cards_with_pci_id(pci_id)) if pci_id else None
-    return Gpu(name, by_id or _common_capability(matching_cards(name)))
+    return Gpu(name, "cuda", by_id or _common_capability(matching_cards(name)))
 
 
 def parse_gpu(text: str) -> Gpu:
@@ -126,7 +125,7 @@ def parse_gpu(text: str) -> Gpu:
         raise unsettled_error(gpu.name)
     if gpu.name != name or is_cut_off(name):
         return gpu
-    return Gpu(proper_name(name, matching_cards(name)), gpu.capability)
+    return Gpu(proper_name(name, matching_cards(name)), "cuda", gpu.capability)
 
 
 def host_kind(gpu: Gpu) -> str:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from gpuenv.base.errors import InputError
-from gpuenv.compat import GpuCode, Runs
+from gpuenv.compat import GpuCode
 
 TorchAbi = Literal["cxx", "stable"]
 
@@ -93,13 +93,3 @@ class Linkage(NamedTuple):
     cxx11_abi: bool | None = None
     unbundled: tuple[str, ...] = ()
     """The CUDA libraries that it needs and does not carry, by soname. The driver's own are left out."""
-
-
-class Verdict(NamedTuple):
-    runs: Runs
-    reason: str
-    """A clause that starts with the library's file name, where there is one."""
-    library: str | None = None
-    """The path of the library that decided it."""
-    driver_at_fault: bool = False
-    """Whether the code would run on this GPU under a newer driver."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
-    from gpuenv.model.target import Gpu
+    from gpuenv.compat import Gpu
 
 
 class Remedy(NamedTuple):

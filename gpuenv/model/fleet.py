@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
-from gpuenv.compat import Variant
-from gpuenv.model.target import Gpu, Machine, Target
+from gpuenv.compat import Gpu, Variant
+from gpuenv.model.target import Machine, Target
 
 
 def group_machines(machines: Iterable[Machine]) -> list[list[Machine]]:

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from gpuenv.compat import Runs, Variant
+from gpuenv.compat import Device, Gpu, Runs, Variant
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
-from gpuenv.model.target import Device, Gpu, Target
+from gpuenv.model.target import Target
 
 Evidence = Literal["measured", "table", "none"]
 

@@ -7,7 +7,7 @@ from enum import Enum
 from functools import cached_property
 from typing import NamedTuple
 
-from gpuenv.compat import Capability, Driver
+from gpuenv.compat import Device, Driver, Gpu
 
 
 class Platform(str, Enum):
@@ -41,17 +41,6 @@ class PythonVersion(NamedTuple):
         return f"{self.major}.{self.minor}{'t' * self.free_threaded}"
 
 
-class Gpu(NamedTuple):
-    name: str
-    capability: Capability | None
-    """None when the name does not settle it."""
-
-    def __str__(self) -> str:
-        if self.capability is None or str(self.capability) in self.name:
-            return self.name
-        return f"{self.name} ({self.capability})"
-
-
 @dataclass(frozen=True)
 class Machine:
     name: str
@@ -73,14 +62,6 @@ class Machine:
         machine = object.__new__(Machine)
         machine.__dict__.update(self.__dict__, name=name)
         return machine
-
-
-class Device(NamedTuple):
-    """One kind of GPU under one driver: the unit that compatibility is judged for."""
-
-    gpu: Gpu
-    capability: Capability
-    driver: Driver | None
 
 
 @dataclass(frozen=True)
@@ -127,7 +108,7 @@ class Target:
     def devices(self) -> list[Device]:
         """Each pair of GPU and driver once."""
         pairs = dict.fromkeys((gpu, machine.driver) for machine in self._distinct for gpu in machine.gpus)
-        return [Device(gpu, gpu.capability, driver) for gpu, driver in pairs if gpu.capability]
+        return [Device(gpu, driver) for gpu, driver in pairs if gpu.arch]
 
     def on(self, platform: Platform) -> Target:
         if self.platforms == [platform]:

@@ -14,12 +14,12 @@ from gpuenv.base.errors import InputError, ProblemError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.urls import as_url, file_name, is_local, local_path
 from gpuenv.binaries.reader import open_file, read_library
-from gpuenv.binaries.units import worst
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.compat import CudaVersion, Runs
+from gpuenv.compat import Cause, CudaVersion, Device, Gpu, Runs, Verdict
+from gpuenv.compat.verdicts import worst
 from gpuenv.index.pages import name_and_version
-from gpuenv.model.binaries import Library, Verdict
-from gpuenv.model.target import Gpu, Machine, PythonVersion
+from gpuenv.model.binaries import Library
+from gpuenv.model.target import Machine, PythonVersion
 from gpuenv.operations.options import TargetOptions
 
 if TYPE_CHECKING:
@@ -56,10 +56,10 @@ class Inspection:
         for gpu, driver, assumed in dict.fromkeys(devices):
             if gpu.capability is None:
                 continue
-            verdict = self._without_kernels(name) or judge(gpu.capability, driver)
-            if assumed and verdict.driver_at_fault:
+            verdict = self._without_kernels(name) or judge(Device(gpu, driver))
+            if assumed and verdict.cause is Cause.DRIVER:
                 warnings.append(f"{verdict.reason}; that driver was assumed, so give yours with `--driver`")
-                verdict = judge(gpu.capability, None)
+                verdict = judge(Device(gpu, None))
             verdicts[gpu] = worst([verdicts.get(gpu, verdict), verdict])
         return verdicts, list(dict.fromkeys(warnings))
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries.units import BULK_UNITS, widest
-from gpuenv.compat import Arch, CudaVersion, GpuCode, Runs, judge
+from gpuenv.compat import Arch, CudaVersion, Device, GpuCode, Runs, judge
 from gpuenv.data.roles import Necessity, listed_role
 from gpuenv.data.torch_tables import KERNELS, Tables, platform_tag_of, platforms_of
 from gpuenv.index.remote_wheels import WheelReader
@@ -83,7 +83,7 @@ def _bulk(library: Library) -> GpuCode:
 
 
 def _serves(code: GpuCode, arch: Arch) -> bool:
-    return judge(code, arch.capability, None) is Runs.NATIVE
+    return judge(code, Device.of(arch.capability)).runs is Runs.NATIVE
 
 
 def _cells(libraries: list[Library]) -> dict[str, str] | None:

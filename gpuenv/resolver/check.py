@@ -8,19 +8,18 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.compat import Runs
+from gpuenv.compat import Device, Runs, Verdict
 from gpuenv.compat.pairing import Aspect, Rejection
 from gpuenv.data.known_issues import Effect, Issue, has_issues, judge
 from gpuenv.index.client import IndexClient
 from gpuenv.index.companion_files import Offer
-from gpuenv.model.binaries import Verdict
 from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Location
-from gpuenv.model.target import Device, Machine, Target
+from gpuenv.model.target import Machine, Target
 from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.framework import cuda_of
@@ -333,7 +332,7 @@ class _Check:
         self.runs.append({device: verdict.runs for device, verdict in verdicts.items()})
         for device, verdict in verdicts.items():
             if verdict.runs is Runs.NO:
-                kind = code or ("driver-too-old" if verdict.driver_at_fault else "no-kernel")
+                kind = code or verdict.cause.value
                 message = f"{label} does not run on {device.gpu} in {describe_group(self._owners(device))}"
                 self.problems.append(Diagnostic(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN))
             elif warning := verdict_warning(label, device, verdict):

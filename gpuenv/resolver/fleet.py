@@ -11,11 +11,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.text import listing
-from gpuenv.compat import Runs
+from gpuenv.compat import Cause, Device, Runs
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.tags import platform_marker
-from gpuenv.model.target import Device, Machine, Target
+from gpuenv.model.target import Machine, Target
 from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint, Cost, Query, Stack
@@ -53,7 +53,7 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
             continue
         owners = tuple(machine for number in sorted(kinds) for machine in groups[number])
         verdicts = map(family.verdicts(better.torch)[0].get, replace(target, machines=owners).devices)
-        if trait.is_driver == any(verdict and verdict.driver_at_fault for verdict in verdicts):
+        if trait.is_driver == any(verdict and verdict.cause is Cause.DRIVER for verdict in verdicts):
             note = f"without {_owned(owners, trait.name)} you would get torch {better.torch.version}"
             notes.setdefault(kinds, (better.torch.version, note))
     telling = [

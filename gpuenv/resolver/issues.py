@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from gpuenv.base.text import listing
-from gpuenv.compat import Runs
+from gpuenv.compat import Device, Runs
 from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.model.builds import Build
-from gpuenv.model.target import Device
 from gpuenv.resolver.model import describe
 
 _RUNS = {Effect.FAILS: Runs.NO, Effect.MENDABLE: Runs.NO, Effect.PARTIAL: Runs.PARTIAL}

@@ -15,16 +15,14 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
-from gpuenv.compat import Runs, Variant
+from gpuenv.compat import Device, Runs, Variant, Verdict
 from gpuenv.data.companions import Companion
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
-from gpuenv.model.binaries import Verdict
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
 from gpuenv.model.request import InstallRequirement, Location, Request
-from gpuenv.model.target import Device
 from gpuenv.model.variants import public_version
 
 ANY_VERSION = SpecifierSet()

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from gpuenv.base.text import listing
-from gpuenv.compat import CudaVersion, DriverVersion, Runs, Variant
+from gpuenv.compat import CudaVersion, Device, DriverVersion, Gpu, Runs, Variant
 from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
@@ -14,7 +14,7 @@ from gpuenv.data.tables import toolkits
 from gpuenv.index.uv.compile import Node
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.request import InstallRequirement, Location
-from gpuenv.model.target import Device, Gpu, Platform, Target
+from gpuenv.model.target import Platform, Target
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.verdicts import oldest_driver
@@ -154,7 +154,7 @@ def gpu_verdicts(target: Target, verdicts: Iterable[Mapping[Device, Runs]]) -> t
 def other_gpu_verdicts(target: Target, variant: Variant | None) -> tuple[GpuVerdict, ...]:
     others = dict.fromkeys(gpu for machine in target.machines for gpu in machine.other_gpus)
     return tuple(
-        GpuVerdict(Gpu(name, None), Runs.UNKNOWN if variant.startswith(kind) else Runs.NO)
+        GpuVerdict(Gpu(name, kind), Runs.UNKNOWN if variant.startswith(kind) else Runs.NO)
         for name, kind in others
         if variant
     )

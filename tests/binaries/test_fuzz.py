@@ -11,7 +11,7 @@ from gpuenv.binaries.reader import parse_library
 from gpuenv.binaries.records import decode_libraries, encode_libraries
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.binaries.wheel import Wheel, parse_whole
-from gpuenv.compat import Arch, Capability, CudaVersion
+from gpuenv.compat import Arch, Capability, CudaVersion, Device
 from gpuenv.data.tables import toolkits
 from gpuenv.model.binaries import DamagedFileError
 from tests.support.elf import make_cubin, make_dll, make_fatbin, make_library
@@ -52,7 +52,9 @@ def test_libraries(sample, parse):
             refused += 1
             continue
         stored = decode_libraries(encode_libraries([library]))
-        before, after = (judge_package("a", found, Capability(9, 0), driver) for found in ([library], stored))
+        before, after = (
+            judge_package("a", found, Device.of(Capability(9, 0), driver)) for found in ([library], stored)
+        )
         assert before.runs == after.runs
     assert 0 < refused < ROUNDS
 

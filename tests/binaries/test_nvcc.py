@@ -13,7 +13,7 @@ import pytest
 
 from gpuenv.binaries.reader import is_library_name, read_library
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.compat import Arch, Capability, CudaVersion, Runs
+from gpuenv.compat import Arch, Capability, CudaVersion, Device, Runs
 from gpuenv.data.tables import toolkits
 from gpuenv.hardware.local.machine import detect_local
 from gpuenv.model.binaries import DamagedFileError
@@ -141,7 +141,7 @@ def device():
 def test_verdicts_follow_the_documented_rules(built):
     driver = toolkits().driver(cuda=CudaVersion(13, 9))
     verdicts = {
-        case: judge_package("case", [read_library(path)], Capability(9, 0), driver).runs.value
+        case: judge_package("case", [read_library(path)], Device.of(Capability(9, 0), driver)).runs.value
         for case, path in built.items()
     }
     assert verdicts == EXPECTED_ON_9_0
@@ -169,7 +169,7 @@ def test_objects_for_blackwell_alone(target, cuda, runs):
     Path("k.cu").write_text("__global__ void k() {}")
     subprocess.run(["nvcc", "-dc", *options([target]), "k.cu"], check=True)
     driver = toolkits().driver(cuda=CudaVersion.parse(cuda))
-    assert judge_package("k", [read_library("k.o")], Capability(12, 0), driver).runs == runs
+    assert judge_package("k", [read_library("k.o")], Device.of(Capability(12, 0), driver)).runs == runs
 
 
 @pytest.mark.gpu
@@ -189,7 +189,7 @@ def test_verdicts_equal_this_gpu(built, device):
     fates, verdicts = {}, {}
     for case, path in built.items():
         fates[case] = "no" if plain[str(path)] else "jit" if without_jit[str(path)] else "native"
-        verdicts[case] = judge_package("case", [read_library(path)], *device).runs.value
+        verdicts[case] = judge_package("case", [read_library(path)], Device.of(*device)).runs.value
         print(f"{plain[str(path)]:4}{without_jit[str(path)]:4} {fates[case]:7}{verdicts[case]:7}{case}")
     assert verdicts == fates
 
@@ -206,7 +206,9 @@ def test_a_working_environment_comes_out_clean(device):
                 libraries.append(read_library(file.locate()))
             except DamagedFileError as error:
                 alarms[file.name] = error.message
-        verdict = judge_package(distribution.name, libraries, *device, CudaVersion.parse(torch.version.cuda))
+        verdict = judge_package(
+            distribution.name, libraries, Device.of(*device), CudaVersion.parse(torch.version.cuda)
+        )
         if any(library.kernels for library in libraries):
             print(distribution.name, distribution.version, verdict.runs, verdict.reason)
         if verdict.runs is not Runs.NATIVE and (distribution.name, verdict.runs) != ("torch", Runs.PARTIAL):

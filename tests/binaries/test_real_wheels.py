@@ -13,7 +13,7 @@ from gpuenv.binaries.reader import exported_among, exported_symbols, read_librar
 from gpuenv.binaries.records import MeasuredWheels
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.binaries.wheel import read_wheel_file
-from gpuenv.compat import Arch, Capability
+from gpuenv.compat import Arch, Capability, Device
 from gpuenv.index.client import IndexClient
 from gpuenv.index.remote_wheels import WheelReader
 from gpuenv.settings.indexes import load_index_settings
@@ -112,7 +112,8 @@ def test_torchs_kernels_show_after_a_small_part_of_its_wheel(client, version, on
     file = find(client, "torch", version)
     libraries = WheelReader(client).libraries("torch", file)
     runs = [
-        judge_package("torch", libraries, Capability.parse(gpu), None).runs for gpu in ("7.0", "7.5", "12.0")
+        judge_package("torch", libraries, Device.of(Capability.parse(gpu))).runs
+        for gpu in ("7.0", "7.5", "12.0")
     ]
     assert runs == ["no", on_a_t4, "native"]
     assert client.traffic.bytes < file.size / 8

@@ -3,7 +3,7 @@ import pytest
 from gpuenv.binaries.reader import parse_library
 from gpuenv.binaries.records import MEASURED_DIR, MeasuredWheels
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.compat import Capability, CudaVersion, DriverVersion
+from gpuenv.compat import Capability, Cause, CudaVersion, Device, DriverVersion
 from gpuenv.data.tables import toolkits
 from tests.support.elf import make_library
 
@@ -17,7 +17,11 @@ def libraries(files):
 def verdict(found, gpu, driver="580", cuda=None, **options):
     installed = toolkits().driver(DriverVersion.parse(driver))
     return judge_package(
-        "demo", found, Capability.parse(gpu), installed, cuda and CudaVersion.parse(cuda), **options
+        "demo",
+        found,
+        Device.of(Capability.parse(gpu), installed),
+        cuda and CudaVersion.parse(cuda),
+        **options,
     )
 
 
@@ -101,7 +105,7 @@ def test_packages(files, expected):
 def test_the_reason_names_the_library_and_its_share():
     found = verdict(libraries({"p/a.so": [GENERAL], "p/b.so": [GENERAL, GENERAL, "8.0"]}), "9.0")
     assert found.reason == "b.so has no code for 9.0 in 1 of its 3 translation units, only for 8.0"
-    assert (found.library, found.driver_at_fault) == ("p/b.so", False)
+    assert (found.library, found.cause is Cause.DRIVER) == ("p/b.so", False)
 
 
 @pytest.mark.parametrize(
@@ -116,7 +120,7 @@ def test_the_reason_names_the_library_and_its_share():
 )
 def test_a_driver_that_is_too_old(data, reason):
     found = verdict([parse_library("a.so", data)], "9.0", "535")
-    assert (found.runs, found.driver_at_fault) == ("no", True)
+    assert (found.runs, found.cause is Cause.DRIVER) == ("no", True)
     assert reason in found.reason
     assert verdict([parse_library("a.so", data)], "9.0", "580").runs != "no"
 

@@ -2,8 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpuenv.compat import Arch, Capability, CudaVersion, GpuCode, Runs, judge
-from gpuenv.compat.kernels import driver_obstacle
+from gpuenv.compat import Arch, Capability, Cause, CudaVersion, Device, GpuCode, Runs, judge
 from gpuenv.data.tables import toolkits
 
 
@@ -36,7 +35,7 @@ def test_which_gpus_run_code(sass, ptx, runs_on, not_on):
     expected = dict.fromkeys(runs_on.split(), "native" if sass else "jit") | dict.fromkeys(
         not_on.split(), "no"
     )
-    assert {gpu: judge(code, Capability.parse(gpu), None).value for gpu in expected} == expected
+    assert {gpu: judge(code, Device.of(Capability.parse(gpu))).runs.value for gpu in expected} == expected
 
 
 @pytest.mark.parametrize(
@@ -62,14 +61,21 @@ def test_which_gpus_run_code(sass, ptx, runs_on, not_on):
     ],
 )
 def test_what_the_driver_adds(code, gpu, cuda, runs, obstacle):
-    assert judge(code, Capability.parse(gpu), driver(cuda)).value == runs
-    found = driver_obstacle(code, Capability.parse(gpu), driver(cuda))
-    assert obstacle in found if obstacle else found is None
+    verdict = judge(code, Device.of(Capability.parse(gpu), driver(cuda)))
+    assert verdict.runs.value == runs
+    assert verdict.cause is (Cause.DRIVER if obstacle else Cause.CODE)
+    if obstacle:
+        assert obstacle in verdict.reason
+
+
+def test_strict_refuses_all_but_native_code():
+    assert [runs for runs in Runs if runs.is_refused(strict=False)] == [Runs.NO]
+    assert [runs for runs in Runs if not runs.is_refused(strict=True)] == [Runs.NATIVE]
 
 
 def test_cuda_12_6_kept_the_ptx_of_12_5():
     code = GpuCode.parse("", "8.0", CudaVersion(12, 6))._replace(ptx_isa=CudaVersion(8, 5))
-    assert judge(code, Capability(9, 0), driver("12.5")) is Runs.JIT
+    assert judge(code, Device.of(Capability(9, 0), driver("12.5"))).runs is Runs.JIT
 
 
 def test_the_worst_verdict():
@@ -87,6 +93,9 @@ codes = st.builds(GpuCode, archs, archs, cudas, st.none(), st.booleans())
 @given(codes, archs, archs, gpus, cudas, cudas)
 def test_more_code_or_a_newer_driver_never_hurts(code, sass, ptx, gpu, one, other):
     older, newer = (toolkits().driver(cuda=cuda) for cuda in sorted([one, other]))
-    before = judge(code, gpu, older).severity
-    assert judge(code, gpu, newer).severity <= before
-    assert judge(code._replace(sass=code.sass | sass, ptx=code.ptx | ptx), gpu, older).severity <= before
+    before = judge(code, Device.of(gpu, older)).runs.severity
+    assert judge(code, Device.of(gpu, newer)).runs.severity <= before
+    assert (
+        judge(code._replace(sass=code.sass | sass, ptx=code.ptx | ptx), Device.of(gpu, older)).runs.severity
+        <= before
+    )

@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import pytest
 
-from gpuenv.compat import Capability
+from gpuenv.compat import Capability, Gpu
 from gpuenv.doctor.examine import examine
-from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from tests.doctor.sites import ERROR, OLD_ABI_ERROR, write_files
 from tests.support.elf import make_dll
 from tests.support.environments import torch_files
@@ -50,7 +50,7 @@ def test_a_python_too_old_for_the_gpu_gets_a_new_environment(site):
     site.add_torch("1.10.2", "cu113", kernels="8.0 8.6")
     site.add_extension("torchvision", "0.11.3", kernels="8.0 8.6")
     env = replace(site.env, python=PythonVersion(3, 6), platform=Platform.LINUX_X86_64)
-    machine = Machine("node", Platform.LINUX_X86_64, gpus=(Gpu("H100", Capability(9, 0)),))
+    machine = Machine("node", Platform.LINUX_X86_64, gpus=(Gpu("H100", "cuda", Capability(9, 0)),))
     report = examine(env, Target((machine,), env.python), options=["--python", "old", "--gpu", "H100"])
     assert {problem.fix for problem in report.problems} == {
         "gpuenv install torch torchvision --venv .venv-gpuenv --gpu H100"

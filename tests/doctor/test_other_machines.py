@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import pytest
 
-from gpuenv.compat import Capability
+from gpuenv.compat import Capability, Gpu
 from gpuenv.doctor.examine import examine
-from gpuenv.model.target import Gpu, Machine, Platform, Target
+from gpuenv.model.target import Machine, Platform, Target
 from tests.doctor.sites import Site
 from tests.support.elf import make_dll, make_library
 from tests.support.environments import torch_files
 
-A100 = Gpu("A100", Capability(8, 0))
+A100 = Gpu("A100", "cuda", Capability(8, 0))
 BUILDS = [("rocm7.2", "rocm", "AMD Instinct MI250"), ("xpu", "xpu", "Intel Arc A770")]
 
 

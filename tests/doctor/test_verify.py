@@ -2,14 +2,13 @@
 
 import pytest
 
-from gpuenv.compat import Capability
+from gpuenv.compat import Capability, Gpu
 from gpuenv.doctor.verify import verify
 from gpuenv.environment.discovery import find_environment
-from gpuenv.model.target import Gpu
 from tests.support.environments import other_python
 from tests.support.wheels import metadata_text
 
-A100, P40 = Gpu("A100", Capability(8, 0)), Gpu("P40", Capability(6, 1))
+A100, P40 = Gpu("A100", "cuda", Capability(8, 0)), Gpu("P40", "cuda", Capability(6, 1))
 TORCH = """
 GPUS = {gpus!r}
 float32 = None

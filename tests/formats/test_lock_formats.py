@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from packaging.version import Version
 
 from gpuenv.base.errors import InputError, NoSolutionError
-from gpuenv.compat import Capability, DriverVersion
+from gpuenv.compat import Capability, DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
 from gpuenv.formats.header import Header, header_lines, read_header
 from gpuenv.formats.read.inputs import read_inputs
@@ -28,14 +28,14 @@ from gpuenv.formats.write.pylock import pylock_text
 from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
-from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.settings.defaults import pypi_url
 from gpuenv.settings.indexes import load_index_settings
 from tests.support.locks import commit, install_with, installed, make_project, names, run, uv
 from tests.support.wheels import make_wheel, write_wheel
 
 DRIVER = toolkits().driver(DriverVersion.parse("535.183"))
-MACHINE = Machine("node", Platform.LINUX_X86_64, (Gpu("A30", Capability(8, 0)),), DRIVER, (2, 28))
+MACHINE = Machine("node", Platform.LINUX_X86_64, (Gpu("A30", "cuda", Capability(8, 0)),), DRIVER, (2, 28))
 TARGET = Target((MACHINE,), PythonVersion(*sys.version_info[:2]))
 PYPI = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL") or pypi_url()
 SAMPLE = Path(__file__).with_name("samples") / "version-1.txt"
@@ -266,7 +266,7 @@ def test_passwords_stay_out(write, monkeypatch):
 
 def test_each_machine_gets_its_own_part_of_a_split(write):
     def machine(capability, driver):
-        gpus = (Gpu("card", Capability.parse(capability)),) if capability else ()
+        gpus = (Gpu("card", "cuda", Capability.parse(capability)),) if capability else ()
         return replace(MACHINE, gpus=gpus, driver=driver and toolkits().driver(DriverVersion.parse(driver)))
 
     parts = {
@@ -294,7 +294,7 @@ def test_each_machine_gets_its_own_part_of_a_split(write):
 
 @given(st.text(st.characters(exclude_categories=["Cs"]), min_size=1))
 def test_any_name_stays_inside_the_comments(text):
-    machine = replace(MACHINE, name=text, gpus=(Gpu(text, Capability(8, 0)),))
+    machine = replace(MACHINE, name=text, gpus=(Gpu(text, "cuda", Capability(8, 0)),))
     header = Header("requirements", text, TARGET.python, machines=(machine,))
     written = "\n".join(header_lines(header, [text]))
     assert all(

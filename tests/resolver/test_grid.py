@@ -3,11 +3,11 @@
 import pytest
 
 from gpuenv.base.errors import NoSolutionError
-from gpuenv.compat import Capability, DriverVersion
+from gpuenv.compat import Capability, DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement, Request
-from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.core import resolve_request
 from gpuenv.settings.model import IndexSettings
 from tests.support.grid import CASES, GPUS, newest_that_runs, runs
@@ -18,7 +18,7 @@ def test_the_judge_finds_the_known_number_of_impossible_cases():
 
 
 def resolve(case, client):
-    gpu = Gpu(case.gpu, Capability(*GPUS[case.gpu][0]))
+    gpu = Gpu(case.gpu, "cuda", Capability(*GPUS[case.gpu][0]))
     driver = toolkits().driver(DriverVersion.parse(case.driver))
     machine = Machine("grid", Platform.LINUX_X86_64, (gpu,), driver, (2, 28))
     target = Target((machine,), PythonVersion(*map(int, case.python.split("."))))

@@ -8,11 +8,11 @@ import random
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from gpuenv.compat import Capability, CudaVersion, DriverVersion
+from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement, Request
-from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.fixpoint import Conflict, Solver
 from gpuenv.resolver.policy import Policy
@@ -70,7 +70,7 @@ def test_the_choice_is_the_best_that_runs(seed, indexes):
             Machine(
                 f"node{number}",
                 Platform.LINUX_X86_64,
-                (Gpu(str(gpu), Capability(*gpu)),),
+                (Gpu(str(gpu), "cuda", Capability(*gpu)),),
                 toolkits().driver(DriverVersion.parse(driver)),
                 (2, 28),
             )

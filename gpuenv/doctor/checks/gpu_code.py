@@ -8,14 +8,14 @@ from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.binaries.linkage import essential_paths
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
+from gpuenv.compat import CudaVersion, Device, Runs, Support, judge, runtime_support
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
 from gpuenv.model.binaries import Library
 from gpuenv.model.dependencies import allows
 from gpuenv.model.diagnostics import Diagnostic, Remedy
-from gpuenv.model.target import Device, Machine
+from gpuenv.model.target import Machine
 
 _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
@@ -106,11 +106,9 @@ def _judge(
     version = inventory.packages[name].version
     outcomes: dict[tuple[str, Runs, str], list[Device]] = {}
     for device in context.target.devices:
-        driver = None if driver_reported else device.driver
-        verdict = judge_package(
-            name, libraries, device.capability, driver, inventory.torch_cuda, version=version
-        )
-        code = "driver-too-old" if verdict.driver_at_fault else "no-kernel"
+        judged = device.without_driver() if driver_reported else device
+        verdict = judge_package(name, libraries, judged, inventory.torch_cuda, version=version)
+        code = verdict.cause.value
         if verdict.runs is not Runs.NATIVE:
             outcomes.setdefault((code, verdict.runs, verdict.reason), []).append(device)
     for (code, runs, reason), devices in outcomes.items():
@@ -155,7 +153,9 @@ def _torch_libraries(context: CheckContext) -> list[Library]:
 def _judge_by_table(context: CheckContext, cuda: CudaVersion) -> Results:
     inventory, version = context.inventory, context.inventory.torch_version
     code = table_code(version, cuda, context.platform) if version and not inventory.vendor else None
-    lacking = [d.gpu for d in context.target.devices if code and judge(code, d.capability, None) is Runs.NO]
+    lacking = [
+        d.gpu for d in context.target.devices if code and judge(code, d.without_driver()).runs is Runs.NO
+    ]
     unread = f"found no GPU code in the files of {inventory.torch_name}"
     if lacking:
         cause = f"the published {inventory.torch_name} cannot run on {listing(dict.fromkeys(lacking))}"

@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 
 from packaging.version import Version
 
-from gpuenv.compat import Arch, Capability, CudaVersion, Driver, DriverVersion, GpuCode
+from gpuenv.compat import Arch, Capability, CudaVersion, Driver, DriverVersion, Gpu, GpuCode
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.hardware.names import lookup_gpu
-from gpuenv.model.target import Gpu, Platform, PythonVersion
+from gpuenv.model.target import Platform, PythonVersion
 
 T = TypeVar("T")
 
@@ -128,14 +128,14 @@ def _known_gpu(name: str) -> Gpu:
     gpu = lookup_gpu(name)
     if gpu.capability is None:
         raise ValueError(name)
-    return Gpu(name, gpu.capability)
+    return Gpu(name, "cuda", gpu.capability)
 
 
 def gpu_in_warning(log: str, warning: re.Match[str]) -> Gpu:
     """The GPU in one of torch's warnings, which give its name just before its capability."""
     capability = Capability.parse(warning[1])
     name = _NAME_BEFORE_CAPABILITY.search(log[max(0, warning.start() - 70) : warning.start()])
-    return Gpu(name[1].strip() if name else f"a {capability} GPU", capability)
+    return Gpu(name[1].strip() if name else f"a {capability} GPU", "cuda", capability)
 
 
 def _gpu(log: str) -> Gpu | None:

@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 
 from gpuenv.base.text import command_line
-from gpuenv.compat import Capability, CudaVersion, Runs, judge
+from gpuenv.compat import Capability, CudaVersion, Device, Runs, judge
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.blame import importing_package, launching_extension
 from gpuenv.doctor.logs.facts import Facts, gpu_in_warning
@@ -23,7 +23,7 @@ def _torch_runs(facts: Facts) -> bool | None:
         code = table_code(facts.torch, facts.torch_cuda, facts.platform)
     if code is None or facts.capability is None:
         return None
-    return judge(code, facts.capability, None) is not Runs.NO
+    return judge(code, Device.of(facts.capability)).runs is not Runs.NO
 
 
 def _torch_lacks_kernels(facts: Facts) -> Diagnostic:

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpuenv.compat import CudaVersion, DriverVersion
+from gpuenv.compat import CudaVersion, DriverVersion, Gpu
 from gpuenv.hardware.description import reported_driver, reported_gpu
-from gpuenv.model.target import Gpu
 
 SMI_TIMEOUT_SECONDS = 60
 _SMI_FOLDERS = ("/usr/lib/wsl/lib", r"C:\Program Files\NVIDIA Corporation\NVSMI")

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuenv.base.errors import BrokenDriverError, ProblemError
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.base.text import listing, quote_argument
+from gpuenv.compat import Gpu
 from gpuenv.data.cards import NVIDIA_VENDOR_ID, cards_with_pci_id, other_gpus
 from gpuenv.data.tables import toolkits
 from gpuenv.hardware.local import system
@@ -21,7 +22,7 @@ from gpuenv.hardware.local.driver import (
 )
 from gpuenv.hardware.local.visibility import VARIABLE, visible_gpus
 from gpuenv.hardware.names import lookup_gpu
-from gpuenv.model.target import Gpu, Machine, Platform
+from gpuenv.model.target import Machine, Platform
 
 
 class Detected(NamedTuple):

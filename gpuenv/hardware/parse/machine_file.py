@@ -8,6 +8,7 @@ from typing import Any
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml, read_text, write_atomic
 from gpuenv.base.text import listing
+from gpuenv.compat import Gpu
 from gpuenv.hardware.assumptions import description_of
 from gpuenv.hardware.description import (
     Description,
@@ -24,7 +25,7 @@ from gpuenv.hardware.description import (
 from gpuenv.hardware.names import lookup_gpu, other_family
 from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.model.fleet import describe_gpus
-from gpuenv.model.target import Gpu, Machine
+from gpuenv.model.target import Machine
 
 FORMAT_VERSION = 1
 
@@ -209,7 +210,7 @@ def _shortest(gpu: Gpu) -> Gpu:
     name = _encodable(gpu.name)
     if gpu.capability and (lookup_gpu(name).capability != gpu.capability or other_family(name)):
         name += f" ({gpu.capability})"
-    return Gpu(name, None)
+    return Gpu(name, "cuda")
 
 
 def _toml_values(machine: Machine) -> dict[str, Any]:

@@ -3,11 +3,12 @@
 import re
 
 from gpuenv.base.errors import InputError
+from gpuenv.compat import Gpu
 from gpuenv.hardware.description import Description, MachineList, reported_driver, with_gpus, with_system
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, lookup_gpu
 from gpuenv.hardware.parse import smi
-from gpuenv.model.target import Gpu, Platform
+from gpuenv.model.target import Platform
 
 _COLLECT_ENV_GPUS = re.compile(r"GPU models and configuration *:((?:.*)(?:\n[ \t>]*GPU \d+:.*|\n(?=\n))*)")
 _LSPCI_ROW = re.compile(r"(?:VGA compatible|3D) controller(?: \[\w{4}\])?: NVIDIA Corporation (.{1,200})")

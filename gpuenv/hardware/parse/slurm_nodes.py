@@ -6,12 +6,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
+from gpuenv.compat import Gpu
 from gpuenv.hardware.description import Description, Host, MachineList, check_machine_count, with_system
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, check_gpu_count, copies, lookup_gpu, other_family
 from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.model.fleet import describe_names
-from gpuenv.model.target import Gpu
 
 SINFO_FORMAT = "%N|%P|%G|%f|%T"
 

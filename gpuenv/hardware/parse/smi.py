@@ -3,10 +3,10 @@
 import html
 import re
 
-from gpuenv.compat import DriverVersion
+from gpuenv.compat import DriverVersion, Gpu
 from gpuenv.hardware.description import Description, reported_cuda, reported_driver, reported_gpu
 from gpuenv.hardware.names import UNNAMED_GPU, lookup_gpu
-from gpuenv.model.target import Gpu, Platform
+from gpuenv.model.target import Platform
 
 _ERROR = re.compile(
     r"Failed to initialize NVML.*|NVIDIA-SMI has failed.*?(?=\.|$)|NVIDIA-SMI couldn't find.*?(?=\. |$)"

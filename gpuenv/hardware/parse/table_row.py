@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
-from gpuenv.compat import Capability
+from gpuenv.compat import Capability, Gpu
 from gpuenv.hardware.description import (
     Description,
     parse_cuda,
@@ -18,7 +18,6 @@ from gpuenv.hardware.description import (
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, copies, means_no_gpu, other_family
 from gpuenv.hardware.parse.columns import UNKNOWN, Column, card_names, split_gpus
-from gpuenv.model.target import Gpu
 
 Cell = tuple[Column, str]
 
@@ -136,7 +135,7 @@ def describe_row(row: Sequence[Cell]) -> Description | None:
     if len(found.gpus) == 1:
         gpu, capability = found.gpus[0], _version(row, "capability")
         if capability and gpu.capability is None:
-            gpu = Gpu(gpu.name, _capability(capability))
+            gpu = Gpu(gpu.name, "cuda", _capability(capability))
         elif re.fullmatch(r"\d\d?\.\d", capability) and _capability(capability) != gpu.capability:
             raise _ambiguous("GPU", _with_role(row, "gpu", "capability"), f"{gpu.name} has {gpu.capability}")
         found = found._replace(gpus=copies(gpu, count or 1))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from gpuenv.base.reporting import Reporter
-from gpuenv.compat import Runs
+from gpuenv.compat import Gpu, Runs
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.verify import Verification, gpus_here, verify
 from gpuenv.environment.changes import Changes
@@ -15,7 +15,7 @@ from gpuenv.environment.discovery import Environment, installed_variant
 from gpuenv.install.installer import Swap
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import GpuVerdict, Plan
-from gpuenv.model.target import Gpu, Target
+from gpuenv.model.target import Target
 from gpuenv.operations.install.destination import Destination
 
 

@@ -11,12 +11,12 @@ from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import listing, redact
-from gpuenv.compat import Runs
+from gpuenv.compat import Cause, Runs, Verdict
 from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import Rules, admits
 from gpuenv.data.torch_tables import platforms_of
 from gpuenv.index.companion_files import Offer
-from gpuenv.model.binaries import DamagedFileError, Linkage, Verdict
+from gpuenv.model.binaries import DamagedFileError, Linkage
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
@@ -219,7 +219,7 @@ class CompanionFinder:
             device, verdict = refused
             runs = "does not run" if verdict.runs is Runs.NO else "is not known to run natively"
             return Rejection(
-                "driver" if verdict.driver_at_fault else "gpu",
+                "driver" if verdict.cause is Cause.DRIVER else "gpu",
                 f"{selection} {runs} on {device.gpu}: {verdict.reason}",
             )
         return selection

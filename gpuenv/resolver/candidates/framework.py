@@ -7,11 +7,10 @@ from itertools import takewhile
 
 from packaging.version import Version
 
-from gpuenv.compat import CudaVersion, Runs, Support, Variant, runtime_support
+from gpuenv.compat import CudaVersion, Runs, Support, Variant, Verdict, runtime_support
 from gpuenv.compat.variants import CPU, UNREAD
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
-from gpuenv.model.binaries import Verdict
 from gpuenv.model.builds import Build
 from gpuenv.model.plan import Evidence
 from gpuenv.model.releases import Releases

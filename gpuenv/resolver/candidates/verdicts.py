@@ -5,13 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.compat import CudaVersion, Runs, Support, judge, runtime_support
+from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, judge, runtime_support
 from gpuenv.data.tables import toolkits
 from gpuenv.data.torch_tables import TableCode
-from gpuenv.model.binaries import DamagedFileError, Verdict
+from gpuenv.model.binaries import DamagedFileError
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
-from gpuenv.model.target import Device
 from gpuenv.net.ranges import NoRangesError
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import VERDICT_COSTS, Cost
@@ -32,7 +31,7 @@ def driver_too_old(cuda: CudaVersion, device: Device) -> Verdict | None:
         return None
     needed = oldest_driver(cuda, windows=driver.windows)
     reason = f"CUDA {cuda.major} needs driver {needed} or newer, not {driver}"
-    return Verdict(Runs.NO, reason, driver_at_fault=True)
+    return Verdict(Runs.NO, reason, cause=Cause.DRIVER)
 
 
 def foreign_verdicts(variant: str, devices: Iterable[Device]) -> Verdicts:
@@ -46,13 +45,13 @@ def table_verdicts(table: TableCode, devices: Iterable[Device]) -> Verdicts:
 
 def _table_verdict(table: TableCode, device: Device) -> Verdict:
     code = table.code
-    runs = judge(code, device.capability, device.driver)
-    if runs is Runs.NO and judge(code, device.capability, None) is not Runs.NO and code.cuda:
-        reason = f"it has only PTX for this GPU, which is too new for {device.driver}"
-        return driver_too_old(code.cuda, device) or Verdict(Runs.NO, reason, driver_at_fault=True)
+    runs, reason, _, cause = judge(code, device)
+    if cause is Cause.DRIVER:
+        too_old = driver_too_old(code.cuda, device) if code.cuda else None
+        return too_old or Verdict(runs, f"it {reason}", cause=cause)
     if runs is Runs.NATIVE:
         for library, held in table.partial.items():
-            if judge(held, device.capability, device.driver) is Runs.NO:
+            if judge(held, device).runs is Runs.NO:
                 return Verdict(Runs.PARTIAL, f"{library} has code only for {held}", library)
     return Verdict(runs, f"it has code for {code}")
 
@@ -91,8 +90,7 @@ def measured_verdicts(
         return dict.fromkeys(devices, Verdict(Runs.UNKNOWN, f"it could not be read: {error.message}")), "none"
     if any(library.kernels for library in libraries):
         return {
-            d: judge_package(name, libraries, d.capability, d.driver, torch_cuda, version=file.version)
-            for d in devices
+            d: judge_package(name, libraries, d, torch_cuda, version=file.version) for d in devices
         }, "measured"
     if expect_code:
         return dict.fromkeys(
@@ -107,8 +105,8 @@ def is_unreadable(error: Exception, context: Context) -> bool:
 
 
 def refusal(verdicts: Verdicts, *, strict: bool) -> tuple[Device, Verdict] | None:
-    bad = ((d, v) for d, v in verdicts.items() if v.runs is Runs.NO or (strict and v.runs is not Runs.NATIVE))
-    return next(bad, None)
+    """Return the first device whose verdict rules the file out, with that verdict."""
+    return next(((d, v) for d, v in verdicts.items() if v.runs.is_refused(strict=strict)), None)
 
 
 def costs(verdicts: Verdicts) -> dict[Cost, str]:

@@ -11,11 +11,10 @@ from typing import NamedTuple
 from packaging.utils import canonicalize_name
 
 from gpuenv.base.text import listing
-from gpuenv.compat import Runs, judge
+from gpuenv.compat import Cause, Device, Runs, judge
 from gpuenv.compat.pairing import Rejection
 from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.fleet import describe_group
-from gpuenv.model.target import Device
 from gpuenv.model.variants import is_variant
 from gpuenv.resolver.candidates.framework import carries_tag, cuda_of
 from gpuenv.resolver.candidates.verdicts import refusal
@@ -257,7 +256,9 @@ class Reasons:
 
     def _device(self, subject: str, torches: list[Build], device: Device) -> Reason:
         verdicts = {torch: self.family.verdicts(torch)[0].get(device) for torch in torches}
-        close = [t for t in torches if (v := verdicts[t]) and (v.runs is not Runs.NO or v.driver_at_fault)]
+        close = [
+            t for t in torches if (v := verdicts[t]) and (v.runs is not Runs.NO or v.cause is Cause.DRIVER)
+        ]
         if close:
             torch = min(close, key=lambda torch: cuda_of(torch) or (0, 0))
             verdict = verdicts[torch]
@@ -282,7 +283,7 @@ class Reasons:
             (
                 build
                 for build, table in tables
-                if table and judge(table.code, capability, None) is Runs.NATIVE
+                if table and judge(table.code, Device.of(capability)).runs is Runs.NATIVE
             ),
             key=lambda build: (build.version, cuda_of(build)),
         )

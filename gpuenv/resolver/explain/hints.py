@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 from gpuenv.base.errors import GpuenvError, NoSolutionError
 from gpuenv.base.text import command_line, listing
-from gpuenv.compat import DriverVersion
+from gpuenv.compat import DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
 from gpuenv.hardware.names import host_kind
 from gpuenv.index.client import IndexClient
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.request import Request
-from gpuenv.model.target import Gpu, Machine, Platform, PythonVersion, Target
+from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.candidates.verdicts import costs
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.explain.conflicts import Reason, Reasons, minimal_core

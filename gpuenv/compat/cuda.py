@@ -1,4 +1,4 @@
-"""Which compiled code a GPU can run.
+"""Which compiled code an NVIDIA GPU can run.
 
 Sources: NVIDIA's Blackwell compatibility guide, nvcc's manual on `--compress-mode`, and the Tegra rules in
 torch 2.16's `torch/cuda/__init__.py`.
@@ -6,11 +6,11 @@ torch 2.16's `torch/cuda/__init__.py`.
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-from enum import Enum
 from typing import NamedTuple
 
+from gpuenv.compat.devices import Device
 from gpuenv.compat.drivers import Driver, Support, runtime_support
+from gpuenv.compat.verdicts import Cause, Runs, Verdict
 from gpuenv.compat.versions import Arch, Capability, CudaVersion
 
 _UNPACKS_ZSTD_FROM = CudaVersion(12, 4)
@@ -18,30 +18,6 @@ _ORIN = Capability(8, 7)
 _ORIN_RUNS_DESKTOP_CODE_FROM = CudaVersion(13, 2)
 _THOR_BEFORE_RENAMING, _THOR = Capability(10, 1), Capability(11, 0)
 _TEGRA = frozenset({Capability(3, 2), Capability(5, 3), Capability(6, 2), Capability(7, 2), _ORIN, _THOR})
-
-
-class Runs(str, Enum):
-    """How code runs on a GPU, from best to worst."""
-
-    NATIVE = "native"
-    PARTIAL = "partial"
-    JIT = "jit"
-    UNKNOWN = "unknown"
-    NO = "no"
-
-    @property
-    def severity(self) -> int:
-        return _SEVERITY[self]
-
-    @staticmethod
-    def worst(verdicts: Iterable[Runs]) -> Runs:
-        return max(verdicts, key=_SEVERITY.__getitem__, default=Runs.NATIVE)
-
-    def __str__(self) -> str:
-        return self.value
-
-
-_SEVERITY = {verdict: severity for severity, verdict in enumerate(Runs)}
 
 
 class GpuCode(NamedTuple):
@@ -90,8 +66,7 @@ def can_compile_ptx(driver: Driver, code: GpuCode) -> bool:
     return code.cuda is None or runtime_support(driver, code.cuda) is Support.FULL
 
 
-def judge(code: GpuCode, gpu: Capability, driver: Driver | None) -> Runs:
-    """`native`, `jit` or `no`. Without a driver, only the GPU is judged."""
+def _runs(code: GpuCode, gpu: Capability, driver: Driver | None) -> Runs:
     if driver and _refusal(code, driver):
         return Runs.NO
     # Orin's use of desktop code comes with the newer driver, whatever compiled the code.
@@ -104,7 +79,7 @@ def judge(code: GpuCode, gpu: Capability, driver: Driver | None) -> Runs:
 
 
 def _refusal(code: GpuCode, driver: Driver) -> str | None:
-    """Why the driver loads this code on no GPU at all."""
+    """Return why the driver loads this code on no GPU at all."""
     if code.cuda and runtime_support(driver, code.cuda) is Support.NONE:
         toolkit = code.cuda if code.cuda.major < 11 else code.cuda.major
         return f"is built with CUDA {toolkit}, which {driver} cannot run"
@@ -113,13 +88,23 @@ def _refusal(code: GpuCode, driver: Driver) -> str | None:
     return None
 
 
-def driver_obstacle(code: GpuCode, gpu: Capability, driver: Driver) -> str | None:
-    """What stops code that suits the GPU under this driver, as a clause whose subject is the code."""
-    if judge(code, gpu, driver) is not Runs.NO or judge(code, gpu, None) is Runs.NO:
-        return None
+def _driver_obstacle(code: GpuCode, gpu: Capability, driver: Driver) -> str:
+    """Return why the driver does not run code that suits the GPU."""
     if refusal := _refusal(code, driver):
         return refusal
     if not any(ptx_runs_on(arch, gpu) for arch in code.ptx):
         return f"has only desktop code, which runs on {gpu} from CUDA {_ORIN_RUNS_DESKTOP_CODE_FROM}'s driver"
     versions = f" (PTX {code.ptx_isa}; it knows up to {driver.ptx_isa})" if code.ptx_isa else ""
     return f"has only PTX for {gpu}, too new for {driver} to compile{versions}"
+
+
+def judge(code: GpuCode, device: Device, where: str) -> Verdict:
+    gpu, driver = device.capability, device.driver
+    runs = _runs(code, gpu, driver)
+    if runs is Runs.NATIVE:
+        return Verdict(runs, f"has code for {gpu}")
+    if runs is Runs.JIT:
+        return Verdict(runs, f"has only PTX for {gpu}{where}, which the driver compiles on first use")
+    if driver and _runs(code, gpu, None) is not Runs.NO:
+        return Verdict(runs, _driver_obstacle(code, gpu, driver), cause=Cause.DRIVER)
+    return Verdict(runs, f"has no code for {gpu}{where}, only for {code}")

@@ -46,6 +46,11 @@ def companion(gpuenv, text):
     assert "7.0" in result.err
 
 
+def companion_or_recipe(gpuenv, text):
+    check = recipe if ".build]" in text else companion
+    check(gpuenv, text)
+
+
 def config(gpuenv, text):
     Path("fleet.toml").write_text('version = 1\n[[machine]]\nname = "node"\ngpus = ["Tesla P40"]\n')
     shutil.copy(requests.certs.where(), "campus-ca.pem")
@@ -65,9 +70,8 @@ def spreadsheet(gpuenv, text):
 
 CHECKS = {
     ("reference/api.md", "python"): api_example,
-    ("concepts/builds.md", "toml"): recipe,
-    ("concepts/companions.md", "toml"): companion,
+    ("reference/companions.md", "toml"): companion_or_recipe,
     ("reference/configuration.md", "toml"): config,
-    ("concepts/machines.md", "toml"): machine_file,
-    ("concepts/machines.md", "csv"): spreadsheet,
+    ("reference/machine-files.md", "toml"): machine_file,
+    ("reference/machine-files.md", "csv"): spreadsheet,
 }

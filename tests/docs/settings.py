@@ -57,7 +57,7 @@ def locks(computer):
     Path("lab.csv").write_text(LAB)
 
 
-def binaries(computer):
+def compiling(computer):
     write_wheel(Path(), "xformers", "0.0.35", tag="py39-none-manylinux_2_28_x86_64", files=XFORMERS)
 
 
@@ -72,7 +72,7 @@ def doctor(computer):
 
 SETTINGS = {
     "README.md": readme,
-    "concepts/gpu-code.md": binaries,
+    "guides/compiling.md": compiling,
     "guides/repairing.md": doctor,
     "concepts/installing.md": install,
     "guides/labs.md": labs,

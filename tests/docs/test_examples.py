@@ -1,5 +1,6 @@
 """Each page is followed from top to bottom, against loopback indexes. What is not run is named here."""
 
+import doctest
 import os
 import re
 import shlex
@@ -41,20 +42,10 @@ NOT_RUN = {
 # The commands that match exit with 1, and all others with 0.
 FINDS_A_PROBLEM = {
     "README.md": "gpuenv explain",
-    "concepts/gpu-code.md": "gpuenv inspect",
-    "concepts/choosing.md": "gpuenv resolve",
+    "guides/compiling.md": "gpuenv inspect",
+    "guides/old-projects.md": 'gpuenv resolve "torch',
     "guides/repairing.md": "gpuenv explain|gpuenv doctor(?! --python)",
     "concepts/locks.md": "gpuenv check",
-}
-# Output that a page quotes in its prose.
-QUOTED = {
-    "gpuenv resolve torch torchvision --skip desk": [
-        "without node07's driver 470.256.02 you would get torch 2.14.1"
-    ],
-    "gpuenv lock torch --machine lab.csv --split -o requirements.lock": [
-        "requirements-cu126.lock",
-        "requirements-cu130.lock",
-    ],
 }
 
 
@@ -78,12 +69,9 @@ class Reader:
         printed = result.out + result.err
         finds = self.page in FINDS_A_PROBLEM and re.search(FINDS_A_PROBLEM[self.page], command.line)
         assert result.code == (1 if finds else 0), f"{command.line}\n{printed}"
-        # A page may leave out the warnings, and the closing count of problems.
-        if command.output not in ("", result.out, result.out.removesuffix("\n1 problem found\n")):
-            assert command.output == printed
-        for quote in QUOTED.get(command.line, ()):
-            assert quote in printed
-            assert quote in " ".join(text_of(self.page).split())
+        # A page may leave out the warnings.
+        if command.output and not is_shown_as(result.out, command.output):
+            assert is_shown_as(printed, command.output), f"shown:\n{command.output}\nprinted:\n{printed}"
 
     def pip(self, command):
         variables = os.environ | {
@@ -100,6 +88,11 @@ class Reader:
         else:
             assert (self.page, listing.language) in CHECKS, f"add this to CHECKS:\n{listing.text}"
             CHECKS[self.page, listing.language](self.gpuenv, listing.text)
+
+
+def is_shown_as(printed, shown):
+    """In what a page shows, `...` stands for any text."""
+    return doctest.OutputChecker().check_output(shown, printed, doctest.ELLIPSIS)
 
 
 def piped_into(command):
@@ -126,6 +119,7 @@ def test_a_page_can_be_followed(page, gpuenv, indexes, computer):
         ("1. Then:\n   ```sh\n   gpuenv detect --no-such-option\n   ```", "No such option"),
         ("| to see | `gpuenv detect --no-such-option` |", "No such option"),
         ("```console\n$ gpuenv detect\nmachine   another\n```", "another"),
+        ("```console\n$ gpuenv detect\n...\ndriver    another\n...\n```", "another"),
         ("```sh\ngpuenv detect\n```\n\n```\nmachine   another\n```", "another"),
     ],
 )
@@ -141,8 +135,8 @@ def test_the_tables_here_name_only_what_the_pages_show():
     lines = {step.line for _, step in shown if isinstance(step, Command)}
     listings = [(page, s.language) for page, s in shown if isinstance(s, Listing) and not s.filename]
 
-    assert {*NOT_RUN, *QUOTED} - lines == set()
-    assert sorted(CHECKS) == sorted(listings)
+    assert set(NOT_RUN) - lines == set()
+    assert set(CHECKS) == set(listings)
 
 
 @pytest.fixture(scope="module")

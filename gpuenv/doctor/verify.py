@@ -17,12 +17,13 @@ from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import is_cuda_library
 from gpuenv.compat import Capability, CudaVersion, Gpu
 from gpuenv.doctor.symbols import TORCH_LIBRARY
-from gpuenv.environment.discovery import SCRIPTS, Environment, script_results
+from gpuenv.environment.discovery import Environment, script_results
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Target
 
 VERIFY_SECONDS = 600
+LAUNCH_SCRIPT = Path(__file__).with_name("scripts") / "launch.py"
 
 _CODES = {
     "no kernel image": "no-kernel",
@@ -140,7 +141,7 @@ def _module(name: str, installed: Installed | None) -> str:
 def _run(env: Environment, modules: list[str]) -> list[dict[str, Any]]:
     """Each step with its outcome. The step that a crash or a hang cut short gets that as its error."""
     try:
-        finished = process.run([env.executable, SCRIPTS / "launch.py", *modules], timeout=VERIFY_SECONDS)
+        finished = process.run([env.executable, LAUNCH_SCRIPT, *modules], timeout=VERIFY_SECONDS)
         output, last_words = finished.stdout, finished.stderr.strip().splitlines()[-1:]
         ending = ": ".join([f"Python {_how_it_ended(finished.returncode)}", *last_words])
     except process.TimeLimitError as error:

@@ -8,7 +8,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 DOCS = ROOT / "docs"
 PAGES = {
-    "README.md": ROOT / "README.md",
+    **{name: ROOT / name for name in ("README.md", "CONTRIBUTING.md", "CHANGELOG.md")},
     **{page.relative_to(DOCS).as_posix(): page for page in sorted(DOCS.rglob("*.md"))},
 }
 _BLOCK_OR_ROW = re.compile(

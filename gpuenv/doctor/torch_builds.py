@@ -16,13 +16,15 @@ from gpuenv.compat import (
     GpuCode,
     Runs,
     Support,
+    Variant,
     judge,
     runtime_support,
 )
+from gpuenv.compat.ranking import variant_rank
 from gpuenv.data import known_issues
 from gpuenv.data.known_issues import Effect, Setting
-from gpuenv.data.tables import toolkits
 from gpuenv.data.torch_tables import shipped_tables
+from gpuenv.model.links import WheelName
 from gpuenv.model.target import Platform, PythonVersion
 
 Needs = Sequence[tuple[Capability | None, Driver | None]]
@@ -46,7 +48,7 @@ def _wheels(platform: Platform) -> set[tuple[str, str, str]]:
     wheels += [
         (w.version, w.variant, w.filename) for w in tables.pypi_wheels("torch", platform) if not w.yanked
     ]
-    return {(version, variant, filename.split("-")[-3]) for version, variant, filename in wheels}
+    return {(version, variant, WheelName.parse(filename).python) for version, variant, filename in wheels}
 
 
 def releases() -> set[Version]:
@@ -75,7 +77,8 @@ def table_code(version: Version, cuda: CudaVersion, platform: Platform) -> GpuCo
     return row.code if row else None
 
 
-def _suits(build: PublishedTorch, platform: Platform, needs: Needs) -> bool:
+def suits(build: PublishedTorch, platform: Platform, needs: Needs) -> bool:
+    """Whether a build runs natively on these GPUs and drivers, with no known issue."""
     code = table_code(build.version, build.cuda, platform)
     setting = Setting(platform, build.cuda, tuple(gpu for gpu, _ in needs if gpu))
     issues = known_issues.judge("torch", build.version, setting, beside={})
@@ -95,17 +98,19 @@ def nearest_build(
     tag = python and f"cp{python.major}{python.minor}"
     releases = {(release, variant) for release, variant, each in _wheels(platform) if tag in (None, each)}
     published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := CudaVersion.of_variant(v))]
-    suitable = [build for build in published if _suits(build, platform, needs)]
+    suitable = [build for build in published if suits(build, platform, needs)]
     if not suitable:
         return None
     versions = {build.version for build in suitable}
     later = [version for version in versions if installed and version >= Version(installed.base_version)]
     chosen = min(later) if later else max(versions)
+    on_pypi = {
+        wheel.variant for wheel in shipped_tables().pypi_release("torch", str(chosen), platform).values()
+    }
 
-    def rank(build: PublishedTorch) -> tuple[bool, CudaVersion]:
-        """A toolkit that knows the GPUs, and of those the oldest, which asks the least of the driver."""
-        known = toolkits().at_or_before(build.cuda).capabilities
-        return any(gpu and gpu not in known for gpu, _ in needs), build.cuda
+    def rank(build: PublishedTorch) -> tuple[int, ...]:
+        variant = Variant.of_cuda(build.cuda)
+        return variant_rank(variant, (driver for _, driver in needs), is_default=variant in on_pypi)
 
     return min((build for build in suitable if build.version == chosen), key=rank)
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from functools import cache, cached_property, partial
@@ -13,7 +12,7 @@ from gpuenv.base.urls import project_page
 from gpuenv.compat import Variant
 from gpuenv.compat.variants import ANY, CPU, UNREAD
 from gpuenv.data.frameworks import TORCH
-from gpuenv.data.torch_tables import ROOT, PypiWheel, Tables, platform_tag_of, platforms_of
+from gpuenv.data.torch_tables import ROOT, PypiWheel, Tables, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
@@ -89,9 +88,13 @@ class BuildLister:
         return self._builds(entries, from_user_index=False, listed=False)
 
     def _for_platform(self, files: list[DistFile]) -> list[DistFile]:
-        endings = {file.filename.rpartition("-")[2] for file in files}
-        wheels = (ending for ending in endings if ending.endswith(".whl"))
-        suited = tuple(f"-{end}" for end in wheels if self._platform in platforms_of(platform_tag_of(end)))
+        """Return the platform's wheels. Only one name is parsed of the thousands that end alike."""
+        samples = {file.filename[file.filename.rfind("-") :]: file for file in files}
+        suited = tuple(
+            ending
+            for ending, file in samples.items()
+            if file.is_wheel and self._platform in platforms_of(file.wheel_name.platform)
+        )
         return [file for file in files if file.filename.endswith(suited)]
 
     def _builds(self, entries: Iterable[Listed], *, from_user_index: bool, listed: bool) -> list[Build]:
@@ -143,14 +146,13 @@ def as_batches(builds: Iterable[Build]) -> list[Batch]:
 
 
 def _build_tag(build: Build) -> tuple[tuple[str | None, ...], int]:
-    parts = build.file.filename.split("-")
-    number = re.match(r"[0-9]{1,18}", parts[2]) if len(parts) == 6 else None
-    return (build.label, build.variant, *parts[-3:]), int(number[0]) if number else -1
+    name = build.file.wheel_name
+    return (build.label, build.variant, name.tags), name.build_number
 
 
 def _without_superseded(builds: list[Build]) -> list[Build]:
     """As with pip, `torch-2.10.0-2-...` replaces the same wheel with a lower build tag, or none."""
-    rebuilt = (build for build in builds if build.file.filename.count("-") == 5 and not build.file.yanked)
+    rebuilt = (build for build in builds if build.file.wheel_name.build and not build.file.yanked)
     newest = dict(sorted(map(_build_tag, rebuilt), key=lambda tag: tag[1]))
     labels = {wheel[0] for wheel in newest}
 

@@ -212,9 +212,9 @@ class Catalog:
         return project.proven(build.file)
 
     def _nearest_row(self, build: Build) -> PypiWheel | None:
-        version, python = str(build.version), build.file.filename.split("-")[-3:-1]
+        version, own = str(build.version), build.file.wheel_name
         same = list(self._tables.pypi_release(build.name, version, self.platform).values())
-        alike = (wheel for wheel in same if wheel.filename.split("-")[-3:-1] == python)
+        alike = (wheel for wheel in same if f"-{own.python}-{own.abi}-" in wheel.filename)
         return next(alike, same[-1] if same else self._tables.reference_wheel(build.name, version))
 
     def _read_variant(self, build: Build) -> Variant:

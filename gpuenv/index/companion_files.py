@@ -9,7 +9,6 @@ from datetime import date
 from typing import NamedTuple
 from urllib.parse import quote, unquote, urlsplit
 
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import InputError, NetworkError
@@ -19,7 +18,7 @@ from gpuenv.data.companions import Companion, WheelIndex, third_party_indexes
 from gpuenv.data.frameworks import TORCH
 from gpuenv.index.catalog import Catalog
 from gpuenv.model.builds import Build
-from gpuenv.model.links import DistFile
+from gpuenv.model.links import DistFile, WheelName
 from gpuenv.model.request import Location
 from gpuenv.model.target import Platform, PythonVersion
 from gpuenv.model.variants import public_version
@@ -36,7 +35,7 @@ class Offer(NamedTuple):
 
     @property
     def distribution(self) -> str:
-        return canonicalize_name(self.file.filename.partition("-")[0])
+        return self.file.wheel_name.project
 
 
 def uses_cxx11_abi(torch: Build) -> bool:
@@ -234,9 +233,7 @@ class CompanionFiles:
         cuda = torch.variant.cuda
         cpu = "aarch64" if self.catalog.platform is Platform.LINUX_AARCH64 else "x86_64"
         namesakes = self.user_files(companion, version) if version and "{pypi_tags}" in template else []
-        tags = (
-            "-".join(f.filename[:-4].split("-")[-3:]) for f in namesakes if f.is_wheel and cpu in f.filename
-        )
+        tags = (f.wheel_name.tags for f in namesakes if f.is_wheel and cpu in f.filename)
         series = f"{torch.version.major}.{torch.version.minor}"
         return template.format(
             name=companion.name,
@@ -268,7 +265,7 @@ class CompanionFiles:
         """The wheel at an address that no page lists, if it is there."""
         size = self.client.size_of(url)
         filename = unquote(url.rpartition("/")[2])
-        return [DistFile(filename, redact(url), filename.split("-")[1], size=size or None)] * (
+        return [DistFile(filename, redact(url), WheelName.parse(filename).version, size=size or None)] * (
             size is not None
         )
 

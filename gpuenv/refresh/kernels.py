@@ -9,11 +9,11 @@ from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries.units import BULK_UNITS, widest
 from gpuenv.compat import Arch, CudaVersion, Device, GpuCode, Runs, judge
 from gpuenv.data.roles import Necessity, listed_role
-from gpuenv.data.torch_tables import KERNELS, Tables, platform_tag_of, platforms_of
+from gpuenv.data.torch_tables import KERNELS, Tables, platforms_of
 from gpuenv.index.remote_wheels import WheelReader
 from gpuenv.index.torch_index import TorchIndex, with_variants
 from gpuenv.model.binaries import Library
-from gpuenv.model.links import DistFile
+from gpuenv.model.links import DistFile, WheelName
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import public_version
 from gpuenv.refresh.job import RefreshJob
@@ -39,7 +39,7 @@ class CudaBuild(NamedTuple):
 
 
 def _cuda_build(label: str, variant: str | None, filename: str) -> CudaBuild | None:
-    version, platforms = public_version(label), platforms_of(platform_tag_of(filename))
+    version, platforms = public_version(label), platforms_of(WheelName.parse(filename).platform)
     if not (variant and CudaVersion.of_variant(variant) and version and len(platforms) == 1):
         return None
     return CudaBuild(str(version), variant, *platforms) if version >= OLDEST["torch"] else None

@@ -10,13 +10,13 @@ from packaging.version import Version
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.base.tasks import Once
 from gpuenv.data.frameworks import TORCH
-from gpuenv.data.torch_tables import ANY, DIGEST_LENGTH, PypiWheel, platform_tag_of, platforms_of
+from gpuenv.data.torch_tables import ANY, DIGEST_LENGTH, PypiWheel, platforms_of
 from gpuenv.index.catalog import read_variant
 from gpuenv.model.declared import torch_requirement
-from gpuenv.model.links import DistFile, Metadata
+from gpuenv.model.links import DistFile, Metadata, WheelName
 from gpuenv.model.target import Platform
 from gpuenv.refresh.job import RefreshJob
-from gpuenv.refresh.tables import WheelName, write_pypi
+from gpuenv.refresh.tables import write_pypi
 
 READERS = 8
 
@@ -75,8 +75,8 @@ class _Refresh:
         metadata = self.job.client.metadata(file)
         if TORCH.fits_any_variant(name, Version(file.version)):
             return metadata, ANY
-        tags = WheelName.parse(file.filename)
-        build = name, file.version, tags.build, tags.platform_tag  # its Pythons come from one pipeline
+        tags = file.wheel_name
+        build = name, file.version, tags.build, tags.platform  # its Pythons come from one pipeline
         return metadata, self._once(build, read_variant, self.job.client, name, file)
 
     def _row(
@@ -93,14 +93,15 @@ class _Refresh:
 
     def _variant_of_its_torch(self, name: str, file: DistFile, metadata: Metadata) -> str:
         """A follower that does not state its variant has that of the oldest PyPI torch that it accepts."""
-        platforms = platforms_of(platform_tag_of(file.filename))
+        platforms = platforms_of(file.wheel_name.platform)
         if pair := self.pairs.get((name, file.version)):
             metadata = Metadata((f"torch{pair}",))
         accepted = torch_requirement(metadata)
         torches = [
             wheel
             for wheel in self.wheels.values()
-            if wheel.project == "torch" and platforms_of(platform_tag_of(wheel.filename)) == platforms
+            if wheel.project == "torch"
+            and platforms_of(WheelName.parse(wheel.filename).platform) == platforms
         ]
         matching = [wheel for wheel in torches if wheel.version in accepted]
         if name != "torch" and matching:

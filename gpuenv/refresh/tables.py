@@ -8,12 +8,11 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from gpuenv.base.files import write_atomic
 from gpuenv.data import torch_tables
 from gpuenv.data.torch_tables import IndexWheel, PypiWheel
-from gpuenv.model.links import Metadata
+from gpuenv.model.links import Metadata, WheelName
 
 COLUMNS = {
     torch_tables.PYPI_WHEELS: (
@@ -25,20 +24,10 @@ COLUMNS = {
 }
 
 
-class WheelName(NamedTuple):
-    build: str
-    python: str
-    """As the tables spell it."""
-    platform_tag: str
-
-    @classmethod
-    def parse(cls, filename: str) -> WheelName:
-        _, _, *build, python, abi, platform_tag = filename.removesuffix(".whl").split("-")
-        short = abi.removesuffix("m")
-        pair = f"{python}-{abi}"
-        return cls(
-            "".join(build), short if torch_tables.python_and_abi(short) == pair else pair, platform_tag
-        )
+def _python_of(name: WheelName) -> str:
+    """Return a wheel's Python and ABI as the tables spell them."""
+    short, pair = name.abi.removesuffix("m"), f"{name.python}-{name.abi}"
+    return short if torch_tables.python_and_abi(short) == pair else pair
 
 
 def natural(*texts: str) -> list[list[str | int]]:
@@ -60,7 +49,7 @@ def write_pypi(
     groups: dict[tuple[PypiWheel, str, str], dict[str, str]] = defaultdict(dict)
     for wheel in wheels:
         name = WheelName.parse(wheel.filename)
-        groups[wheel._replace(filename="", digest=""), name.build, name.platform_tag][name.python] = (
+        groups[wheel._replace(filename="", digest=""), name.build, name.platform][_python_of(name)] = (
             wheel.digest
         )
     rows = []
@@ -98,9 +87,9 @@ def write_index(folder: Path, wheels: Iterable[IndexWheel]) -> None:
     for wheel in wheels:
         name = WheelName.parse(wheel.filename)
         version, _, local = wheel.label.partition("+")
-        tags = "yes" if local else "no", name.build, name.platform_tag
+        tags = "yes" if local else "no", name.build, name.platform
         pythons[(wheel.folder, wheel.project, version, *tags, wheel.confidence, wheel.source)].add(
-            name.python
+            _python_of(name)
         )
     folders: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for (variant, *rest, confidence, source), names in pythons.items():

@@ -9,8 +9,9 @@ from gpuenv.compat import CudaVersion
 from gpuenv.data import torch_tables
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.tables import DATA_DIR, toolkits
-from gpuenv.data.torch_tables import platform_tag_of, platforms_of, shipped_tables
+from gpuenv.data.torch_tables import platforms_of, shipped_tables
 from gpuenv.model.declared import torch_requirement
+from gpuenv.model.links import WheelName
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import public_version, variant_in_requirements
 from gpuenv.refresh.tables import write_index, write_pypi
@@ -57,9 +58,12 @@ def test_names_and_requirements_parse():
 
 
 def test_every_cuda_build_of_torch_has_kernels_that_its_toolkit_can_compile():
-    builds = {(w.version, w.variant, platform_tag_of(w.filename)) for w in TABLES.pypi_wheels("torch")}
+    builds = {
+        (w.version, w.variant, WheelName.parse(w.filename).platform) for w in TABLES.pypi_wheels("torch")
+    }
     builds |= {
-        (w.label.split("+")[0], w.folder, platform_tag_of(w.filename)) for w in TABLES.index_wheels("torch")
+        (w.label.split("+")[0], w.folder, WheelName.parse(w.filename).platform)
+        for w in TABLES.index_wheels("torch")
     }
     missing = set()
     for version, variant, tag in builds:

@@ -13,7 +13,7 @@ def test_a_compiled_package_made_for_another_torch(site, doctor):
     site.add_torch()
     add_follower(site, "torchvision", "0.20.1", "cu124", requires=["torch==2.5.1"])
     found = doctor().only
-    assert found.startswith("torch-mismatch torchvision: torchvision 0.20.1 was made for torch==2.5.1")
+    assert found.startswith("torch-mismatch torchvision: torchvision 0.20.1 needs torch==2.5.1")
     assert "=> gpuenv install torch torchvision --python" in found
 
 
@@ -29,7 +29,7 @@ def test_a_pure_package_made_for_another_torch_only_warns(site, doctor):
     result = doctor()
     assert (result.found, result.warnings) == (
         [],
-        ["trainer 1.0 was made for torch<2, not torch 2.6.0+cu124"],
+        ["trainer 1.0 needs torch<2, and does not go with torch 2.6.0+cu124"],
     )
 
 

@@ -11,9 +11,11 @@ from packaging.version import Version
 
 from gpuenv.base.text import listing
 from gpuenv.binaries.abi import cuda_major_of
+from gpuenv.compat.pairing import BuildFacts, BuildTag, pairs_with
+from gpuenv.compat.variants import ANY
+from gpuenv.data.followers import follower_facts
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
-from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge, refuses_other_minor
-from gpuenv.data.torch_tables import shipped_tables
+from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge
 from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.dependencies import needs
@@ -26,74 +28,49 @@ _NUMPY_2_MODULE = b"numpy._core._multiarray_umath"
 _NAMED_FOR_GPU = re.compile(r"-(?:gpu|cu(?:da)?\d+x?)$")
 
 
-def _torch_limit(inventory: Inventory, package: Installed) -> SpecifierSet | None:
-    if corrected := package.name in TORCH.members and shipped_tables().pairs.get(
-        (package.name, package.version.partition("+")[0])
-    ):
-        return SpecifierSet(corrected)
+def _is_compiled(inventory: Inventory, package: Installed) -> bool:
+    return package.name in TORCH.members or package in inventory.extensions
+
+
+def _facts(inventory: Inventory, package: Installed) -> BuildFacts:
+    """Return what an installed package's metadata and files say that it was built for."""
     declared = inventory.requirement(package, "torch")
     # The variant is judged from the files: PyPI's torch does not carry the label that a pin may name.
-    return SpecifierSet(re.sub(r"\+[\w.]+", "", str(declared.specifier))) if declared else None
+    limit = re.sub(r"\+[\w.]+", "", str(declared.specifier)) if declared else ""
+    facts = BuildFacts(inventory.title(package.name), needs=SpecifierSet(limit))
+    version = public_version(package.version)
+    if package.name in TORCH.members and version:
+        needed = (name for library in inventory.libraries(package.name) for name in library.needed)
+        majors = tuple(set(filter(None, map(cuda_major_of, needed))))
+        linked = BuildTag("cuda", majors) if len(majors) == 1 else BuildTag()
+        return follower_facts(package.name, version, facts._replace(built_for=package.variant or linked))
+    if _is_compiled(inventory, package):
+        return facts._replace(built_for=BuildTag.parse(package.version))
+    return facts
 
 
-def check_torch_pins(context: CheckContext) -> Results:
+def check_pairs(context: CheckContext) -> Results:
     inventory, version = context.inventory, context.inventory.torch_version
     if version is None:
         return
+    torch = BuildFacts(inventory.torch_name, inventory.variant or ANY, version=version)
+    released = torch._replace(version=Version(version.base_version))  # NVIDIA's 2.1.0a0 serves as 2.1.0
     for package in inventory.others():
-        limit = _torch_limit(inventory, package)
-        if limit is None or allows(limit, version.public) or allows(limit, version.base_version):
+        facts = _facts(inventory, package)
+        rejection = pairs_with(facts, torch) and pairs_with(facts, released)
+        if rejection is None:
             continue
-        cause = f"{inventory.title(package.name)} was made for torch{limit}, not {inventory.torch_name}"
-        compiled = package.name in TORCH.members or package in inventory.extensions
-        if compiled:
-            yield Diagnostic("torch-mismatch", package.name, cause)
-        else:
-            yield cause
-
-
-def _built_for(inventory: Inventory, package: Installed) -> tuple[int, int | None] | None:
-    """The CUDA major and, where known, minor of a package; (0, None) for a CPU build of torch's family."""
-    label = package.version.partition("+")[2]
-    variant = package.variant if package.name in TORCH.members else None
-    if variant and (cuda := variant.cuda):
-        return cuda
-    if tag := re.search(r"cu(1\d)(\d)?(?!\d)", label):
-        return int(tag[1]), int(tag[2]) if tag[2] else None
-    version = parse_version(package.version)
-    if variant == "cpu" and version and not TORCH.fits_any_variant(package.name, version):
-        return 0, None
-    needed = (name for library in inventory.libraries(package.name) for name in library.needed)
-    majors = set(filter(None, map(cuda_major_of, needed)))
-    return (majors.pop(), None) if len(majors) == 1 and package.name in TORCH.members else None
-
-
-def check_variants(context: CheckContext) -> Results:
-    inventory, torch_cuda = context.inventory, context.inventory.torch_cuda
-    if inventory.variant is None or (torch_cuda is None and inventory.variant != "cpu"):
-        return
-    for package in inventory.others():
-        name = package.name
-        built = (
-            _built_for(inventory, package)
-            if name in TORCH.members or package in inventory.extensions
-            else None
-        )
-        if built is None:
+        name, cause = package.name, f"{rejection.reason}, and does not go with {torch.title}"
+        if rejection.aspect == "torch" and facts.needs:
+            yield Diagnostic("torch-mismatch", name, cause) if _is_compiled(inventory, package) else cause
             continue
-        major, minor = built
-        cuda = f"CUDA {major}{'' if minor is None else f'.{minor}'}" if major else "the CPU"
-        cause = f"{inventory.title(name)} was built for {cuda}, and does not go with {inventory.torch_name}"
-        finding = Diagnostic("variant-mismatch", name, cause, remedy=Remedy(reinstall=(name,)))
-        if torch_cuda is None:
-            yield from [finding] * bool(major)
-        elif not major:
+        code = "torch-mismatch" if rejection.aspect == "torch" else "variant-mismatch"
+        if code == "variant-mismatch" and facts.built_for.accelerator == "cpu":
             cause += ": its operators fail on GPU tensors"
-            yield finding._replace(message=cause) if context.target.gpus else cause
-        elif major != torch_cuda.major:
-            yield finding
-        elif minor not in (None, torch_cuda.minor) and (version := public_version(package.version)):
-            yield from [finding] * refuses_other_minor(name, version)
+            if not context.target.gpus:
+                yield cause
+                continue
+        yield Diagnostic(code, name, cause, remedy=Remedy(reinstall=(name,)))
 
 
 def check_runtime_pins(context: CheckContext) -> Results:

@@ -108,7 +108,7 @@ class PipView:
             if not self._client.settings.offline:
                 raise
             return PipCandidate(None)
-        return PipCandidate(True, requires, not wheel.filename.endswith("-any.whl"), True, wheel.version)
+        return PipCandidate(True, requires, not wheel.wheel_name.is_pure, True, wheel.version)
 
     def _requires(
         self, package: str, metadata: Metadata, extras: Iterable[str] = ()

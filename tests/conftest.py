@@ -12,7 +12,8 @@ from hypothesis import settings
 from gpuenv.cli.main import run
 
 pytest_plugins = [
-    f"tests.support.{name}" for name in ("servers", "indexes", "clients", "environments", "inputs")
+    f"tests.support.{name}"
+    for name in ("servers", "indexes", "clients", "environments", "inputs", "toolchains")
 ]
 
 # nox sets the last two, and `uv sync` would then empty the environment that runs the tests.

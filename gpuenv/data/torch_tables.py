@@ -9,7 +9,7 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from gpuenv.compat import CudaVersion, GpuCode
+from gpuenv.compat import GpuCode, Variant
 from gpuenv.data.tables import DATA_DIR
 from gpuenv.model.links import Metadata
 from gpuenv.model.target import Platform
@@ -203,7 +203,7 @@ class Tables:
         row = self.kernel_row(version, variant, platform)
         if row is None:
             return None
-        cuda = CudaVersion.of_variant(variant)
+        cuda = Variant(variant).cuda
         libraries = (entry.partition(":") for entry in row["partial"].split(";") if entry)
         partial = {name.strip(): _code(*code.partition("ptx")[::2], cuda) for name, _, code in libraries}
         return TableCode(_code(row["sass"], row["ptx"], cuda), row["confidence"], partial)

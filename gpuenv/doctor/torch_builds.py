@@ -35,7 +35,7 @@ class PublishedTorch(NamedTuple):
     cuda: CudaVersion
 
     def __str__(self) -> str:
-        return f"torch {self.version}+{self.cuda.variant}"
+        return f"torch {self.version}+{Variant.of_cuda(self.cuda)}"
 
 
 @cache
@@ -73,7 +73,7 @@ def newest_for(python: PythonVersion, platform: Platform) -> Version | None:
 
 
 def table_code(version: Version, cuda: CudaVersion, platform: Platform) -> GpuCode | None:
-    row = shipped_tables().code(version.public, cuda.variant, platform)
+    row = shipped_tables().code(version.public, Variant.of_cuda(cuda), platform)
     return row.code if row else None
 
 
@@ -97,7 +97,7 @@ def nearest_build(
     """The same release in another variant, else the smallest upgrade, else the last release that runs."""
     tag = python and f"cp{python.major}{python.minor}"
     releases = {(release, variant) for release, variant, each in _wheels(platform) if tag in (None, each)}
-    published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := CudaVersion.of_variant(v))]
+    published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := Variant(v).cuda)]
     suitable = [build for build in published if suits(build, platform, needs)]
     if not suitable:
         return None

@@ -15,7 +15,7 @@ from gpuenv.base import process
 from gpuenv.base.errors import GpuenvError
 from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import is_cuda_library
-from gpuenv.compat import Capability, CudaVersion, Gpu
+from gpuenv.compat import Capability, Gpu, Variant
 from gpuenv.doctor.symbols import TORCH_LIBRARY
 from gpuenv.environment.discovery import Environment, script_results
 from gpuenv.environment.distributions import Installed
@@ -83,13 +83,13 @@ class Verification:
         }
 
 
-def gpus_here(target: Target, variant: str | None) -> list[Gpu] | None:
+def gpus_here(target: Target, variant: Variant | None) -> list[Gpu] | None:
     """This machine's NVIDIA GPUs that a build is meant for; None if it is for other makers' GPUs."""
     from gpuenv.hardware.local.machine import detect_local
 
     if variant == "cpu":
         return []
-    if variant and not CudaVersion.of_variant(variant):
+    if variant and not variant.cuda:
         return None
     here = next((machine for machine in target.machines if machine.local), None)
     if here is None and target.gpus:

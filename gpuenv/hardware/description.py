@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
-from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu
+from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu, Variant
+from gpuenv.compat.variants import ANY
 from gpuenv.hardware.names import check_gpu_count, copies, lookup_gpu, means_no_gpu, other_family, split_count
 from gpuenv.model.target import Platform
 
@@ -149,7 +150,7 @@ def parse_cuda(text: str) -> CudaVersion:
     if (
         version := CudaVersion(int(match[1]), int(match[2] or 0))
         if match
-        else CudaVersion.of_variant(cleaned)
+        else (Variant.named(cleaned) or ANY).cuda
     ):
         return version
     hint = "write it as the first lines of nvidia-smi show it, such as `12.2`"

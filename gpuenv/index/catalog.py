@@ -16,13 +16,13 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import redact
 from gpuenv.compat import GpuCode, Variant
 from gpuenv.compat.variants import ANY, CPU, UNREAD
+from gpuenv.data.declared import for_variant, torch_requirement
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.builds import BuildLister, as_batches, in_batches
 from gpuenv.index.client import IncompleteListingError, IndexClient
 from gpuenv.index.torch_index import torch_index_of
 from gpuenv.model.builds import Build
-from gpuenv.model.declared import for_variant, torch_requirement
 from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.releases import Batch, Releases
 from gpuenv.model.target import Platform

@@ -15,7 +15,8 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.base.urls import as_url, file_name, is_local, local_path
 from gpuenv.binaries.reader import open_file, read_library
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.compat import Cause, CudaVersion, Device, Gpu, Runs, Verdict
+from gpuenv.compat import Cause, CudaVersion, Device, Gpu, Runs, Variant, Verdict
+from gpuenv.compat.variants import ANY
 from gpuenv.compat.verdicts import worst
 from gpuenv.index.pages import name_and_version
 from gpuenv.model.binaries import Library
@@ -91,7 +92,7 @@ def inspect(
     strict: bool = False,
 ) -> tuple[Inspection, dict[Gpu, Verdict], list[str]]:
     """Return the GPU code at a path or URL, its verdict on each of the target's GPUs, and warnings."""
-    torch_cuda = CudaVersion.of_variant(variant.strip().lower()) if variant else None
+    torch_cuda = (Variant.named(variant.strip().lower()) or ANY).cuda if variant else None
     if variant is not None and torch_cuda is None:
         raise InputError(
             f"`{variant}` is not a CUDA build of torch", hints=["give one such as --variant cu126"]

@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries.units import BULK_UNITS, widest
-from gpuenv.compat import Arch, CudaVersion, Device, GpuCode, Runs, judge
+from gpuenv.compat import Arch, Device, GpuCode, Runs, Variant, judge
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.roles import Necessity, listed_role
 from gpuenv.data.torch_tables import KERNELS, Tables, platforms_of
 from gpuenv.index.remote_wheels import WheelReader
@@ -18,7 +19,6 @@ from gpuenv.model.target import Platform
 from gpuenv.model.variants import public_version
 from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import write_table
-from gpuenv.refresh.torch_index import OLDEST
 
 
 class CudaBuild(NamedTuple):
@@ -40,9 +40,9 @@ class CudaBuild(NamedTuple):
 
 def _cuda_build(label: str, variant: str | None, filename: str) -> CudaBuild | None:
     version, platforms = public_version(label), platforms_of(WheelName.parse(filename).platform)
-    if not (variant and CudaVersion.of_variant(variant) and version and len(platforms) == 1):
+    if not (variant and Variant(variant).cuda and version and len(platforms) == 1):
         return None
-    return CudaBuild(str(version), variant, *platforms) if version >= OLDEST["torch"] else None
+    return CudaBuild(str(version), variant, *platforms) if version >= TORCH.indexed["torch"] else None
 
 
 def _known_builds(tables: Tables) -> set[CudaBuild]:

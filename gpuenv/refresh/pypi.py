@@ -9,10 +9,10 @@ from packaging.version import Version
 
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.base.tasks import Once
+from gpuenv.data.declared import torch_requirement
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import ANY, DIGEST_LENGTH, PypiWheel, platforms_of
 from gpuenv.index.catalog import read_variant
-from gpuenv.model.declared import torch_requirement
 from gpuenv.model.links import DistFile, Metadata, WheelName
 from gpuenv.model.target import Platform
 from gpuenv.refresh.job import RefreshJob

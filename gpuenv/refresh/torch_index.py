@@ -5,17 +5,14 @@ from __future__ import annotations
 from collections import Counter
 from datetime import date
 
-from packaging.version import Version
-
 from gpuenv.base.errors import NetworkError
+from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import ROOT, IndexWheel
 from gpuenv.index.torch_index import TorchIndex, with_variants
 from gpuenv.model.variants import public_version
 from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import write_index
 from gpuenv.settings.model import TORCH_INDEX
-
-OLDEST = {"torch": Version("1.7"), "torchvision": Version("0.8"), "torchaudio": Version("0.7")}
 
 
 def _listed(job: RefreshJob, index: TorchIndex, name: str) -> dict[tuple[str, str], IndexWheel]:
@@ -29,15 +26,17 @@ def _listed(job: RefreshJob, index: TorchIndex, name: str) -> dict[tuple[str, st
         )
         for file, variant in entries
         if job.wants(name, file)
-        and (public_version(file.version) or OLDEST[name]) >= OLDEST[name]
+        and (public_version(file.version) or TORCH.indexed[name]) >= TORCH.indexed[name]
         and file.version.partition("+")[2] in ("", variant)
     }
 
 
 def refresh_torch_index(job: RefreshJob, index: TorchIndex) -> None:
     tables = job.tables()
-    wheels = {(wheel.folder, wheel.filename): wheel for name in OLDEST for wheel in tables.index_wheels(name)}
-    for name in filter(job.covers, OLDEST):
+    wheels = {
+        (wheel.folder, wheel.filename): wheel for name in TORCH.indexed for wheel in tables.index_wheels(name)
+    }
+    for name in filter(job.covers, TORCH.indexed):
         job.client.reporter.status(f"Listing {name} on PyTorch's index")
         try:
             listed = _listed(job, index, name)

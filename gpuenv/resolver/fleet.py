@@ -16,7 +16,7 @@ from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.tags import platform_marker
 from gpuenv.model.target import Machine, Target
-from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
+from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint, Cost, Query, Stack
 from gpuenv.resolver.policy import Policy
@@ -66,7 +66,7 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
 
 def _obstacles(family: FrameworkFinder, query: Query, stack: Stack) -> list[set[Device]]:
     """For each newer CUDA build that some devices cannot run, those devices."""
-    newer = (t for t in family.torches([], query) if t.version > stack.torch.version and cuda_of(t))
+    newer = (t for t in family.torches([], query) if t.version > stack.torch.version and t.variant.cuda)
     failing = ({d for d, v in family.verdicts(torch)[0].items() if v.runs is Runs.NO} for torch in newer)
     return [devices for devices in failing if devices]
 
@@ -127,7 +127,7 @@ def _workable(policy: Policy, query: Query) -> Iterator[tuple[Version, str]]:
         exactly = Constraint("torch", SpecifierSet(f"=={torch.version}"), required=False)
         fixed = replace(query, constraints=(*query.constraints, exactly), variant=torch.variant)
         if only_family or policy.search(fixed, search.forbidden).run():
-            yield torch.version, torch.variant or ""
+            yield torch.version, torch.variant
 
 
 def _smallest_cover(

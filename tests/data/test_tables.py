@@ -5,12 +5,12 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import Variant
 from gpuenv.data import torch_tables
+from gpuenv.data.declared import torch_requirement
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.tables import DATA_DIR, toolkits
 from gpuenv.data.torch_tables import platforms_of, shipped_tables
-from gpuenv.model.declared import torch_requirement
 from gpuenv.model.links import WheelName
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import public_version, variant_in_requirements
@@ -67,7 +67,7 @@ def test_every_cuda_build_of_torch_has_kernels_that_its_toolkit_can_compile():
     }
     missing = set()
     for version, variant, tag in builds:
-        cuda, (platform,) = CudaVersion.of_variant(variant), platforms_of(tag)
+        cuda, (platform,) = Variant(variant).cuda, platforms_of(tag)
         if cuda and public_version(version) >= public_version("1.7"):
             table = TABLES.code(version, variant, platform)
             if table is None:

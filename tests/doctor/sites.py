@@ -3,7 +3,7 @@
 import io
 import zipfile
 
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import Variant
 from tests.support.elf import make_library
 from tests.support.environments import torch_files
 from tests.support.wheels import make_wheel
@@ -40,7 +40,7 @@ class Site:
     def add_torch(
         self, version="2.6.0", variant="cu124", *, kernels=EVERY_GPU, files=(), glibc=None, **options
     ):
-        cuda = CudaVersion.of_variant(variant)
+        cuda = Variant(variant).cuda
         rpath = ":".join(["$ORIGIN", *(f"$ORIGIN/../../nvidia/{name}/lib" for name in _WHEEL_FOLDERS)])
 
         def library(name, *units, **links):

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.base.reporting import Reporter
-from gpuenv.compat import CudaVersion, Variant
+from gpuenv.compat import Variant
 from gpuenv.environment.discovery import find_environment
 from gpuenv.hardware.local.system import this_platform
 from gpuenv.index.client import IndexClient
@@ -67,7 +67,7 @@ def snapshot(folder):
 
 
 def torch_files(version, variant):
-    cuda = CudaVersion.of_variant(variant)
+    cuda = Variant(variant).cuda
     label = version if "+" in version else f"{version}+{variant}"
     return {
         "torch/__init__.py": "from . import version\nfrom .version import __version__\n",

@@ -27,8 +27,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.compat import Variant
+from gpuenv.data.declared import for_variant
 from gpuenv.data.torch_tables import ANY, ROOT, shipped_tables
-from gpuenv.model.declared import for_variant
 from gpuenv.model.links import Metadata, WheelName
 from tests.support.wheels import make_wheel
 

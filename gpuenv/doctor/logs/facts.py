@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 
 from packaging.version import Version
 
-from gpuenv.compat import Arch, Capability, CudaVersion, Driver, DriverVersion, Gpu, GpuCode
+from gpuenv.compat import Arch, Capability, CudaVersion, Driver, DriverVersion, Gpu, GpuCode, Variant
+from gpuenv.compat.variants import ANY
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.hardware.names import lookup_gpu
@@ -179,7 +180,7 @@ def read_facts(log: str) -> Facts:
     cuda = _first(log, _api_version, _DRIVER_API) or _first(log, CudaVersion.parse, _DRIVER_CUDA)
     windows = platform is Platform.WINDOWS_X86_64
     torch = _first(log, Version, *_TORCH)
-    labelled = CudaVersion.of_variant(torch.local or "") if torch else None
+    labelled = (Variant.named(torch.local) or ANY).cuda if torch else None
     return Facts(
         gpu=_gpu(log),
         driver=toolkits().driver(version, cuda, windows=windows) if version or cuda else None,

@@ -11,7 +11,8 @@ from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
 
 from gpuenv.base.text import listing
-from gpuenv.compat import CudaVersion, Variant
+from gpuenv.compat import Variant
+from gpuenv.compat.variants import ANY
 from gpuenv.data.companions import admits, load_companions
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Setting, has_issues, judge
@@ -267,7 +268,7 @@ class PipChoice:
         """A tag such as `+pt113cu117` shows a mismatch even where the wheel is out of reach."""
         tag, release = pin.partition("+")[2], public_version(torch.version)
         built_for = re.search(r"(?:pt|torch)\.?(\d\.\d+|\d+)", tag)
-        cudas = [CudaVersion.of_variant(variant_in(text) or "") for text in (tag, torch.version)]
+        cudas = [(variant_in(text) or ANY).cuda for text in (tag, torch.version)]
         if (
             built_for
             and release

@@ -5,13 +5,13 @@ from __future__ import annotations
 import re
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.utils import canonicalize_name
 
 from gpuenv.compat import Variant
+from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.model.links import Metadata
 
 _TORCH = re.compile(r"torch(?![\w.-])(?:\[[^]]*\])?\(?([^;)]*)\)?(;.*)?", re.IGNORECASE)
-_CUDA_PACKAGE = re.compile(r"(nvidia|cuda)[-_]", re.IGNORECASE)
-_TRITON = re.compile(r"triton(?![\w.-])", re.IGNORECASE)
 
 
 def torch_requirement(metadata: Metadata) -> SpecifierSet:
@@ -28,10 +28,13 @@ def torch_requirement(metadata: Metadata) -> SpecifierSet:
 
 
 def for_variant(metadata: Metadata, built_for: str, variant: Variant) -> Metadata:
-    """The part of one variant's requirements that holds for another: each pins its own GPU libraries."""
+    """Return the requirements of one variant that hold for another: each pins its own GPU libraries."""
     if not variant or variant == built_for:
         return metadata
-    lines = (line for line in metadata.requires_dist if not _CUDA_PACKAGE.match(line))
-    return metadata._replace(
-        requires_dist=tuple(line for line in lines if variant.cuda or not _TRITON.match(line))
-    )
+
+    def holds(line: str) -> bool:
+        name = canonicalize_name(re.split(r"[^\w.-]", line)[0])
+        # Every CUDA variant of a release has the same triton.
+        return not is_gpu_runtime(name) or (name == "triton" and variant.cuda is not None)
+
+    return metadata._replace(requires_dist=tuple(filter(holds, metadata.requires_dist)))

@@ -15,10 +15,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import InputError
-from gpuenv.base.files import parse_toml
 from gpuenv.base.text import listing
 from gpuenv.compat import Capability, CudaVersion
-from gpuenv.data.tables import DATA_DIR
+from gpuenv.data.tables import read_toml
 from gpuenv.settings.config import load_config
 
 T = TypeVar("T")
@@ -297,14 +296,9 @@ def _companion(name: str, table: _Table) -> Companion:
     return companion
 
 
-@cache
-def _shipped(filename: str) -> dict[str, Any]:
-    return parse_toml((DATA_DIR / filename).read_text(encoding="utf-8"), filename)
-
-
 def load_companions() -> Companions:
     """The shipped companions, with each key of the lab's settings laid over them."""
-    tables = dict(_shipped("companions.toml"))
+    tables = dict(read_toml("companions.toml"))
     own = load_config().companions
     for name, table in own.items():
         shipped = tables.get(canonicalize_name(name), {})
@@ -326,5 +320,5 @@ def third_party_indexes() -> dict[str, ThirdPartyIndex]:
             tuple(values["platforms"]),
             Capability.parse(values["min_capability"]) if "min_capability" in values else None,
         )
-        for name, values in _shipped("third_party_indexes.toml").items()
+        for name, values in read_toml("third_party_indexes.toml").items()
     }

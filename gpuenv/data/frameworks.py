@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from packaging.version import Version
 
-from gpuenv.base.files import parse_toml
-from gpuenv.data.tables import DATA_DIR
+from gpuenv.data.tables import read_toml
 
 
 class Member(NamedTuple):
@@ -43,7 +42,7 @@ class Framework:
         return first is None or version < first
 
 
-TORCH = Framework(parse_toml((DATA_DIR / "frameworks.toml").read_text("utf-8"), "frameworks.toml")["torch"])
+TORCH = Framework(read_toml("frameworks.toml")["torch"])
 
 
 def is_gpu_runtime(name: str) -> bool:

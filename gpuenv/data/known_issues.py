@@ -12,10 +12,9 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from gpuenv.base.files import parse_toml
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data.companions import admits
-from gpuenv.data.tables import DATA_DIR
+from gpuenv.data.tables import read_toml
 from gpuenv.model.dependencies import expand
 from gpuenv.model.tags import marker_environment
 from gpuenv.model.target import Platform, PythonVersion, Target
@@ -75,14 +74,9 @@ class Issue(NamedTuple):
 
 
 @cache
-def _rows() -> dict[str, list[Row]]:
-    return parse_toml((DATA_DIR / "known_issues.toml").read_text(encoding="utf-8"), "known_issues.toml")
-
-
-@cache
 def _by_package() -> dict[str, list[tuple[SpecifierSet, Row]]]:
     found: dict[str, list[tuple[SpecifierSet, Row]]] = {}
-    for row in _rows()["issue"]:
+    for row in read_toml("known_issues.toml")["issue"]:
         for release in map(Requirement, row["releases"]):
             found.setdefault(release.name, []).append((release.specifier, row))
     return found
@@ -98,7 +92,11 @@ def has_issues(package: str, label: str) -> bool:
 @cache
 def limited_packages() -> frozenset[str]:
     """Return the packages of which some release is known to make another package fail."""
-    rows = (row for row in _rows()["issue"] if "needs" in row and Effect(row["effect"]) is Effect.FAILS)
+    rows = (
+        row
+        for row in read_toml("known_issues.toml")["issue"]
+        if "needs" in row and Effect(row["effect"]) is Effect.FAILS
+    )
     return frozenset(Requirement(row["needs"]).name for row in rows)
 
 
@@ -166,7 +164,10 @@ def _limits(row: Row, package: str, requires: Iterable[str], platform: Platform)
 
 
 def _lists(table: str, follower: str, version: Version) -> bool:
-    return any(row["package"] == follower and admits(row["versions"], version) for row in _rows()[table])
+    return any(
+        row["package"] == follower and admits(row["versions"], version)
+        for row in read_toml("known_issues.toml")[table]
+    )
 
 
 def accepts_any_minor(follower: str, version: Version) -> bool:

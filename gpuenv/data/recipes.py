@@ -10,11 +10,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import InputError
-from gpuenv.base.files import parse_toml
 from gpuenv.base.text import listing
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import toolchains
-from gpuenv.data.tables import DATA_DIR
+from gpuenv.data.tables import read_toml
 
 _ABOUT_THE_RECIPE = ("source", "aliases", "when")
 _KINDS: dict[str, type] = {
@@ -70,7 +69,7 @@ class Recipe:
 
 @cache
 def shipped_recipes() -> dict[str, dict[str, Any]]:
-    tables = parse_toml((DATA_DIR / "recipes.toml").read_text(encoding="utf-8"), "recipes.toml")
+    tables = read_toml("recipes.toml")
     return {alias: table for name, table in tables.items() for alias in (name, *table.get("aliases", ()))}
 
 

@@ -3,7 +3,9 @@
 import csv
 from functools import cache
 from pathlib import Path
+from typing import Any
 
+from gpuenv.base.files import parse_toml
 from gpuenv.compat import Capability, CudaVersion, DriverVersion, Toolkit, Toolkits
 
 _PACKAGE = Path(__file__).parents[1]
@@ -16,6 +18,11 @@ DATA_DIR = (
 def read_table(name: str) -> list[dict[str, str]]:
     with (DATA_DIR / name).open(encoding="utf-8", newline="") as file:
         return list(csv.DictReader(file))
+
+
+@cache
+def read_toml(name: str) -> dict[str, Any]:
+    return parse_toml((DATA_DIR / name).read_text(encoding="utf-8"), name)
 
 
 @cache

@@ -1,15 +1,13 @@
 """index_cache/toolchains.toml, and the settings that say where its providers are."""
 
 import os
-from functools import cache
 from typing import Any, NamedTuple
 
 from packaging.version import Version
 
-from gpuenv.base.files import parse_toml
 from gpuenv.base.masking import hide_setting
 from gpuenv.compat import CudaVersion
-from gpuenv.data.tables import DATA_DIR, toolkits
+from gpuenv.data.tables import read_toml, toolkits
 from gpuenv.settings.model import IndexSettings
 
 CUDA_ARCHIVES = "https://developer.download.nvidia.com/compute/cuda/redist"
@@ -28,9 +26,8 @@ class ToolkitSource(NamedTuple):
         return f"CUDA {self.version} from {origin}"
 
 
-@cache
 def table() -> dict[str, Any]:
-    return parse_toml((DATA_DIR / "toolchains.toml").read_text(encoding="utf-8"), "toolchains.toml")
+    return read_toml("toolchains.toml")
 
 
 def _setting(variable: str, mirror: str, settings: IndexSettings | None) -> str:

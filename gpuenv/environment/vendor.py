@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 
 from gpuenv.base.errors import ProblemError
@@ -51,3 +52,9 @@ def vendor_refusal(torch: Installed, message: str, *details: str) -> ProblemErro
 def refuse_to_replace(torch: Installed) -> None:
     if vendor_of(torch):
         raise vendor_refusal(torch, "this would replace the installed torch")
+
+
+def can_mend(package: Installed, library: str) -> bool:
+    """Return whether the file is a wheel's. Those of conda or of a source tree are left alone."""
+    recorded = map(os.path.realpath, package.library_sizes())
+    return package.installer != "conda" and os.path.realpath(library) in recorded

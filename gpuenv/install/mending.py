@@ -17,9 +17,9 @@ from gpuenv.base.errors import ToolError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
 from gpuenv.environment.distributions import Installed, record_hash
+from gpuenv.environment.vendor import can_mend
+from gpuenv.model.tags import FIXED_STACK_FROM
 from gpuenv.model.target import Target
-
-FIXED_STACK_FROM = (2, 41)
 
 
 def needs_mending(target: Target) -> bool:
@@ -27,12 +27,6 @@ def needs_mending(target: Target) -> bool:
     from gpuenv.hardware.local.system import this_glibc
 
     return any(glibc and glibc >= FIXED_STACK_FROM for glibc in (target.newest_glibc, this_glibc()))
-
-
-def can_mend(package: Installed, library: str) -> bool:
-    """Whether the file is a wheel's. Those of conda or of a source tree are left alone."""
-    recorded = map(os.path.realpath, package.library_sizes())
-    return package.installer != "conda" and os.path.realpath(library) in recorded
 
 
 def mend(packages: Iterable[Installed], reporter: Reporter) -> None:

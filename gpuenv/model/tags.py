@@ -8,6 +8,8 @@ from packaging import tags
 
 from gpuenv.model.target import Platform, PythonVersion
 
+FIXED_STACK_FROM = (2, 41)
+"""The first glibc that refuses to load a library which asks for an executable stack."""
 DEFAULT_GLIBC = (2, 28)
 DEFAULT_MACOS = (14, 0)
 _LEGACY_MANYLINUX = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}

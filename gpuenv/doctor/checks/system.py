@@ -16,9 +16,10 @@ from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABL
 from gpuenv.doctor.torch_import import start_python
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.transaction import is_interrupted
-from gpuenv.install.mending import FIXED_STACK_FROM, can_mend
+from gpuenv.environment.vendor import can_mend
 from gpuenv.model.binaries import Library
 from gpuenv.model.diagnostics import Diagnostic, Remedy
+from gpuenv.model.tags import FIXED_STACK_FROM
 
 NVCC_SECONDS = 20
 _LIBSTDCXX = "libstdc++.so.6"
@@ -160,14 +161,11 @@ def check_nvcc(context: CheckContext) -> Results:
         return
     toolkit = toolkits().get(version)
     unknown = [d.gpu for d in context.target.devices if toolkit and d.capability not in toolkit.capabilities]
-    cannot = [context.inventory.torch_name] * (version.major != torch_cuda.major) + [*dict.fromkeys(unknown)]
+    cannot = [*dict.fromkeys(map(str, unknown))]
+    if version.major != torch_cuda.major:
+        cannot.insert(0, context.inventory.torch_name)
     if cannot:
-        from gpuenv.builder.toolchain.feasibility import can_compile
-
-        capabilities = [device.capability for device in context.target.devices]
-        way_out = "; `gpuenv install` and `gpuenv build` bring an nvcc that can"
         yield (
             f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot build extensions for "
-            + listing(cannot, "or")
-            + way_out * can_compile(torch_cuda, capabilities, context.platform)
+            f"{listing(cannot, 'or')}; `gpuenv install` and `gpuenv build` look for an nvcc that can"
         )

@@ -3,9 +3,11 @@
 from dataclasses import replace
 from typing import NamedTuple
 
+from gpuenv.data.log_rules import log_rules
 from gpuenv.doctor.logs import gpu_errors, import_errors, install_errors
 from gpuenv.doctor.logs.cleaning import clean_log
 from gpuenv.doctor.logs.facts import Facts, read_facts
+from gpuenv.doctor.logs.rules import from_data, rules_in
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Target
 
@@ -14,7 +16,12 @@ DONT_KNOW = (
     "gpuenv does not know the cause of this log's error, and it may have nothing to do with the GPU stack; "
     "`gpuenv doctor --run` examines the environment itself"
 )
-_RULES = (*gpu_errors.RULES, *import_errors.RULES, *install_errors.RULES)
+_RULES = (
+    *rules_in(gpu_errors),
+    *map(from_data, log_rules()),
+    *rules_in(import_errors),
+    *rules_in(install_errors),
+)
 
 
 class Explanation(NamedTuple):

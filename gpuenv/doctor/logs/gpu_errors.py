@@ -81,21 +81,6 @@ def no_kernel(seen: LogMatch) -> Diagnostic | None:
     return Diagnostic("no-kernel", "torch" if in_torch else None, cause, DOCTOR_FIX)
 
 
-@rule(r"FlashAttention only supports (?:Ampere|Turing) GPUs or newer")
-def flash_attention_floor(seen: LogMatch) -> Diagnostic:
-    gpu = seen.facts.gpu or "this one"
-    cause = f"flash-attn needs an Ampere (8.0) GPU or newer, and no build of it runs on {gpu}"
-    advice = "Without it, most models use torch's own attention"
-    return Diagnostic("no-kernel", "flash-attn", f"{cause}. {advice}", "python -m pip uninstall flash-attn")
-
-
-@rule(r"invalid value for --gpu-architecture")
-def old_nvrtc(seen: LogMatch) -> Diagnostic:
-    facts = seen.facts
-    cause = f"the run-time compiler (NVRTC) of {facts.torch_name} does not know {facts.gpu or 'this GPU'}"
-    return replace_torch("no-kernel", f"{cause}, so fused and scripted kernels fail", facts)
-
-
 @rule(r"CUFFT_INTERNAL_ERROR")
 def old_cufft(seen: LogMatch) -> Diagnostic | str | None:
     facts = seen.facts
@@ -117,12 +102,6 @@ def old_ptxas(seen: LogMatch) -> Diagnostic:
     return Diagnostic("no-kernel", package, cause, "gpuenv install --upgrade torch")
 
 
-@rule(r"is not compatible with devices with SM < 7\.5")
-def new_cudnn(seen: LogMatch) -> Diagnostic:
-    cause = f"cuDNN 9.11 and later have no kernels for {seen.facts.gpu or 'GPUs below 7.5'}"
-    return replace_torch("no-kernel", cause, seen.facts)
-
-
 @rule(
     r"NVIDIA driver on your system is too old",
     r"driver version is insufficient for CUDA runtime version",
@@ -139,13 +118,6 @@ def old_driver(seen: LogMatch) -> Diagnostic:
         return replace_torch("driver-too-old", cause, facts)
     cause = f"{driver} is older than the CUDA runtime of {package or 'the program'}, or is not loaded at all"
     return Diagnostic("driver-too-old", package, cause, DOCTOR_FIX)
-
-
-@rule(r"unsatisfied condition: cuda>=")
-def new_image(seen: LogMatch) -> Diagnostic:
-    cause = "the container's image asks for a newer CUDA than the host's driver supports"
-    fix = "use an image for the CUDA that `nvidia-smi` shows on the host, or update the host's driver"
-    return Diagnostic("driver-too-old", None, cause, fix)
 
 
 @rule(
@@ -190,88 +162,3 @@ def cpu_build(seen: LogMatch) -> Diagnostic:
     advice = "pip counts it as `already satisfied`, so it must be replaced by name"
     pin = f"torch=={torch.public}" if torch else "torch"
     return Diagnostic("cpu-build", "torch", f"{cause}. {advice}", command_line(["gpuenv", "install", pin]))
-
-
-def _broken_driver(cause: str, fix: str) -> Diagnostic:
-    return Diagnostic("driver-broken", None, cause, fix)
-
-
-@rule(r"Driver/library version mismatch", r"unsupported display driver / cuda driver combination")
-def half_updated_driver(seen: LogMatch) -> Diagnostic:
-    cause = "the driver's libraries and its loaded kernel module are different versions, as after an update"
-    return _broken_driver(
-        f"{cause}; in a container, a `compat` folder of its own can do the same", "sudo reboot"
-    )
-
-
-@rule(r"forward compatibility was attempted on non supported HW")
-def forward_compatibility(seen: LogMatch) -> Diagnostic:
-    cause = (
-        "a libcuda newer than the kernel module was loaded, which only data-centre GPUs allow: either the "
-        "driver was updated without a reboot, or a container's `/usr/local/cuda/compat` is in use"
-    )
-    return _broken_driver(cause, "gpuenv doctor")
-
-
-@rule(r"Error 802: system not yet initialized")
-def no_fabric_manager(seen: LogMatch) -> Diagnostic:
-    cause = "these GPUs are joined by NVSwitch, and NVIDIA's fabric manager is not running"
-    return _broken_driver(cause, "sudo systemctl start nvidia-fabricmanager")
-
-
-@rule(r"CUDA driver is a stub library")
-def stub_driver(seen: LogMatch) -> Diagnostic:
-    cause = "the libcuda that was loaded is the toolkit's stub, which is only for linking against"
-    return _broken_driver(cause, "take the toolkit's `stubs` folder out of LD_LIBRARY_PATH")
-
-
-@rule(r"(libcuda\.so): cannot open shared object file", r"(libnvidia-ml\.so): cannot open shared object file")
-def unversioned_driver_library(seen: LogMatch) -> Diagnostic:
-    """The loader's cache has only the name with `.1`, so this fails under a sound driver too."""
-    name = seen.match[1]
-    cause = (
-        f"a library asks for {name}, and a driver may offer only {name}.1, as under WSL and in containers. "
-        "If `nvidia-smi` fails too, there is no driver"
-    )
-    fix = (
-        f"put a folder that holds {name} on LD_LIBRARY_PATH: /usr/lib/wsl/lib, or one with a link to {name}.1"
-    )
-    return Diagnostic("missing-library", None, cause, fix)
-
-
-@rule(
-    r"Found no NVIDIA driver on your system",
-    r"couldn't communicate with the NVIDIA driver",
-    r"Failed to initialize NVML: (?:Unknown Error|Driver Not Loaded|GPU access blocked)",
-    r"libcuda\.so\.1: cannot open shared object file",
-    r"libnvidia-ml\.so\.1: cannot open shared object file",
-)
-def no_driver(seen: LogMatch) -> Diagnostic | None:
-    if "dlerror" in seen.before(12):  # TensorFlow notes it and goes on
-        return None
-    cause = (
-        "no working NVIDIA driver can be reached: it is missing or not loaded, the container was started "
-        "without `--gpus all`, or this is a node without GPUs. No Python package can mend that"
-    )
-    return _broken_driver(cause, "gpuenv detect")
-
-
-RULES = (
-    capability_warning,
-    no_kernel,
-    flash_attention_floor,
-    old_nvrtc,
-    old_cufft,
-    old_ptxas,
-    new_cudnn,
-    old_driver,
-    new_image,
-    new_ptx,
-    cpu_build,
-    half_updated_driver,
-    forward_compatibility,
-    no_fabric_manager,
-    stub_driver,
-    unversioned_driver_library,
-    no_driver,
-)

@@ -304,25 +304,3 @@ def executable_stack(seen: LogMatch) -> Diagnostic:
     if "libtorch_cpu" in seen.before(30):
         cause += ". PyPI's torch does not ask for one from 1.13.1"
     return Diagnostic("glibc", package, cause, DOCTOR_FIX)
-
-
-RULES = (
-    undefined_symbol,
-    wrong_cudnn,
-    mixed_cudnn,
-    missing_library,
-    missing_plugin,
-    windows_extension,
-    windows_torch,
-    windows_operators,
-    different_cuda,
-    cpu_companion,
-    xformers_build,
-    unloaded_operators,
-    unloaded_library,
-    old_numpy,
-    numpy_abi,
-    old_glibc,
-    old_libstdcxx,
-    executable_stack,
-)

@@ -3,17 +3,16 @@
 import re
 from dataclasses import replace
 
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import Capability
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.logs.blame import package_being_built
-from gpuenv.doctor.logs.facts import CUDA, VERSION
-from gpuenv.doctor.logs.rules import LogMatch, rule
-from gpuenv.doctor.stack import is_catalogued
+from gpuenv.doctor.logs.facts import VERSION
+from gpuenv.doctor.logs.rules import DOCTOR_FIX, LogMatch, compile_again, rule
 from gpuenv.doctor.torch_builds import newest_for, pythons_of, releases, variants_of
-from gpuenv.index.pages import normalize
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform, PythonVersion
 
@@ -21,36 +20,6 @@ _STACK = r"torch(?:vision|audio|text)?|xformers|vllm|triton"
 _PIN = rf"({_STACK})(?![\w-])(?:==({VERSION}))?"
 # Early releases without wheels for a particular Python, which pip therefore lists for all.
 _LAST_FOR_ANY_PYTHON = {"torch": (0, 1, 2), "torchvision": (0, 2, 2)}
-_NOT_FROM_AN_INDEX = re.compile(r"Processing ?(?:[./]|\w:/)|file://|git\+\w+://")
-_OWN_COMPILER = "gpuenv builds it with a compiler that fits, which needs no root"
-
-
-def _build_problem(seen: LogMatch, cause: str, code: str = "nvcc-mismatch") -> Diagnostic:
-    package = package_being_built(seen.log)
-    if package is None:
-        return Diagnostic(
-            code, None, f"{cause}. Run in the package's folder, {_OWN_COMPILER}", "gpuenv install ."
-        )
-    if _NOT_FROM_AN_INDEX.search(seen.log) and not is_catalogued(package):
-        # On PyPI the name may be somebody else's.
-        return Diagnostic(code, package, f"{cause}. {_OWN_COMPILER}", "gpuenv install ITS_FOLDER_OR_GIT_URL")
-    advice = f"{_OWN_COMPILER}; name its folder or git URL if it is not on PyPI"
-    return Diagnostic(code, package, f"{cause}. {advice}", command_line(["gpuenv", "install", package]))
-
-
-@rule(
-    rf"The detected CUDA version \(({CUDA})\) mismatches [a-z\x20]{{1,40}}PyTorch \(({CUDA})",
-    rf"Installed CUDA version ({CUDA}) does not match the version torch was compiled with ({CUDA})",
-)
-def other_nvcc(seen: LogMatch) -> Diagnostic:
-    return _build_problem(
-        seen, f"nvcc is from CUDA {seen.match[1]}, and torch was built with {seen.match[2]}"
-    )
-
-
-@rule(r"version of Cuda that does not match the version used to compile Pytorch")
-def other_nvcc_minor(seen: LogMatch) -> Diagnostic:
-    return _build_problem(seen, "nvcc is not from the very CUDA release that torch was built with")
 
 
 @rule(r"Unsupported gpu architecture '(?:compute|sm)_([1-9]\d{1,2})[af]?'")
@@ -63,13 +32,7 @@ def unknown_architecture(seen: LogMatch) -> Diagnostic:
         cause += f": CUDA {able[-1]} is the last that can"
     elif able:
         cause += f": that takes CUDA {able[0]} or newer"
-    return _build_problem(seen, cause)
-
-
-@rule(r"Unknown CUDA arch \(([\d.]{1,5})[a-zA-Z+]{0,5}\) or GPU not supported")
-def architecture_unknown_to_torch(seen: LogMatch) -> Diagnostic:
-    cause = f"{seen.facts.torch_name} is too old to build extensions for a {seen.match[1]} GPU"
-    return Diagnostic("no-kernel", "torch", cause, "gpuenv doctor --fix")
+    return compile_again("nvcc-mismatch", cause, seen.log)
 
 
 @rule(
@@ -81,22 +44,8 @@ def architecture_unknown_to_torch(seen: LogMatch) -> Diagnostic:
 def no_nvcc(seen: LogMatch) -> Diagnostic | None:
     if re.search(r"nvcc ?(?:--version|-V) ?\W?\w{0,3}sh: ?$", seen.before(30)):  # typed, to show the system
         return None
-    return _build_problem(seen, "the build needs nvcc, which torch's wheels do not hold, and found none")
-
-
-@rule(
-    r"unsupported GNU version",
-    r"unsupported Microsoft Visual Studio version",
-    r"is greater than the maximum required version by CUDA",
-)
-def new_host_compiler(seen: LogMatch) -> Diagnostic:
-    return _build_problem(seen, "the C++ compiler is newer than this nvcc accepts")
-
-
-@rule(r"(C\+\+\d\d) or later compatible compiler is required to use (?:PyTorch|ATen)")
-def old_standard(seen: LogMatch) -> Diagnostic:
-    cause = f"torch's headers need {seen.match[1]}, and the package or its compiler uses an older standard"
-    return _build_problem(seen, cause, "torch-mismatch")
+    cause = "the build needs nvcc, which torch's wheels do not hold, and found none"
+    return compile_again("nvcc-mismatch", cause, seen.log)
 
 
 @rule(r"arch_list\[-1\] \+= '\+PTX' [~^\x20]{0,60}IndexError")
@@ -230,23 +179,6 @@ def pip_conflict(seen: LogMatch) -> Diagnostic | None:
     before = re.search(r"([\w-]+) [\w.+]+ ?$", seen.before(90))
     if before is None:
         return None
-    package = normalize(before[1])
+    package = canonicalize_name(before[1])
     cause = f"{package} was made for torch{seen.match[1]}, and an install replaced that with {seen.match[2]}"
-    return Diagnostic("torch-mismatch", package, cause, "gpuenv doctor --fix")
-
-
-RULES = (
-    other_nvcc,
-    other_nvcc_minor,
-    unknown_architecture,
-    architecture_unknown_to_torch,
-    no_nvcc,
-    new_host_compiler,
-    old_standard,
-    no_gpu_to_build_for,
-    new_setuptools,
-    pip_found_nothing,
-    uv_found_no_python,
-    uv_found_no_platform,
-    pip_conflict,
-)
+    return Diagnostic("torch-mismatch", package, cause, DOCTOR_FIX)

@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import NamedTuple
 
 from packaging.version import Version
 
 from gpuenv.base.text import command_line
+from gpuenv.data.log_rules import LogRule
+from gpuenv.doctor.logs.blame import package_being_built
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import Facts
+from gpuenv.doctor.stack import is_catalogued
 from gpuenv.doctor.torch_builds import advice_on, nearest_build
 from gpuenv.model.diagnostics import Diagnostic
 
@@ -21,6 +25,9 @@ DOCTOR_FIX = "gpuenv doctor --fix"
 _CONTEXT = 300
 # Notebooks and rich show the code around each frame, with the text of errors that were never raised.
 _QUOTED_IN_SOURCE = re.compile(r"""(?:raise \w+|warn)\( ?(?:\d+ )?f?["'][^"']{0,80}$""")
+_NOT_FROM_AN_INDEX = re.compile(r"Processing ?(?:[./]|\w:/)|file://|git\+\w+://")
+_OWN_COMPILER = "gpuenv builds it with a compiler that fits, which needs no root"
+_PLACEHOLDER = re.compile(r"\{(\w+)\|?([^}]*)\}")
 
 
 class LogMatch(NamedTuple):
@@ -32,6 +39,12 @@ class LogMatch(NamedTuple):
 
     def before(self, length: int) -> str:
         return self.log[max(0, self.match.start() - length) : self.match.start()]
+
+    def fill(self, template: str) -> str:
+        """Return a text of `log_rules.toml` with its placeholders filled in."""
+        values: dict[str, object] = {"gpu": self.facts.gpu, "torch": self.facts.torch_name}
+        values |= {str(number): group for number, group in enumerate(self.match.groups(), 1)}
+        return _PLACEHOLDER.sub(lambda field: str(values[field[1]] or field[2]), template)
 
 
 Explainer = Callable[[LogMatch], Diagnostic | str | None]
@@ -57,6 +70,42 @@ class Rule(NamedTuple):
 def rule(*messages: str) -> Callable[[Explainer], Rule]:
     """Each message is a regular expression that starts with plain text, which keeps searching quick."""
     return lambda explain: Rule(messages, explain)
+
+
+def rules_in(module: ModuleType) -> list[Rule]:
+    """Return the rules that a module defines, in their order."""
+    return [value for value in vars(module).values() if isinstance(value, Rule)]
+
+
+def from_data(entry: LogRule) -> Rule:
+    """Return the rule for an entry of `log_rules.toml`."""
+
+    @rule(*entry.patterns)
+    def explain(seen: LogMatch) -> Diagnostic | None:
+        if entry.not_after and entry.not_after in seen.before(len(entry.not_after) + 5):
+            return None
+        cause = seen.fill(entry.cause)
+        if entry.advice == "torch":
+            return replace_torch(entry.code, cause, seen.facts)
+        if entry.advice == "compile":
+            return compile_again(entry.code, cause, seen.log)
+        return Diagnostic(entry.code, entry.package, cause, seen.fill(entry.fix))
+
+    return explain
+
+
+def compile_again(code: str, cause: str, log: str) -> Diagnostic:
+    """Return a problem that gpuenv solves by compiling the package whose build failed."""
+    package = package_being_built(log)
+    if package is None:
+        return Diagnostic(
+            code, None, f"{cause}. Run in the package's folder, {_OWN_COMPILER}", "gpuenv install ."
+        )
+    if _NOT_FROM_AN_INDEX.search(log) and not is_catalogued(package):
+        # On PyPI the name may be somebody else's.
+        return Diagnostic(code, package, f"{cause}. {_OWN_COMPILER}", "gpuenv install ITS_FOLDER_OR_GIT_URL")
+    advice = f"{_OWN_COMPILER}; name its folder or git URL if it is not on PyPI"
+    return Diagnostic(code, package, f"{cause}. {advice}", command_line(["gpuenv", "install", package]))
 
 
 def replace_torch(code: str, cause: str, facts: Facts) -> Diagnostic:

@@ -34,7 +34,7 @@ def hashes_of(package: Package) -> list[str]:
     location = package.location
     if location and location.kind in ("git", "directory"):
         return []
-    return [f"sha256:{location.sha256}"] if location and location.sha256 else sorted(set(package.hashes))
+    return sorted(set((location and location.hashes) or package.hashes))
 
 
 def unhashable(packages: Iterable[Package]) -> list[Package]:
@@ -68,10 +68,10 @@ def spellings(package: Package) -> list[Package]:
     return [package, *(replace(package, extras=(extra,)) for extra in sorted(package.extras) if shared)]
 
 
-def requirement_lines(packages: Iterable[Package], *, hashes: bool = True) -> list[str]:
-    """A line for each of `installable(packages)`, with absolute paths. Not every line has a hash."""
+def requirement_lines(packages: Iterable[Package]) -> list[str]:
+    """Return a line for each of `installable(packages)`, with absolute paths. Not every line has a hash."""
     return [
-        " ".join([pin_text(package), *(f"--hash={value}" for value in hashes_of(package) if hashes)])
+        " ".join([pin_text(package), *(f"--hash={value}" for value in hashes_of(package))])
         for package in installable(packages)
     ]
 
@@ -81,9 +81,9 @@ def as_copy(package: Package) -> Package:
     return replace(package, location=package.location and package.location._replace(editable=False))
 
 
-def source_text(package: Package, start: Path) -> str | None:
+def _source_text(package: Package, start: Path) -> str | None:
     location = package.location
-    return location and "-e " * location.editable + location_text(location, start)
+    return location and f"{'-e ' if location.editable else ''}{location_text(location, start)}"
 
 
 def package_records(packages: Iterable[Package], start: Path) -> list[dict[str, str]]:
@@ -97,7 +97,7 @@ def package_records(packages: Iterable[Package], start: Path) -> list[dict[str, 
                 "name": package.name,
                 "version": package.version,
                 "source": package.source != "wheel" and package.source,
-                "from": (package.source == "build" or unnamed) and source_text(package, start),
+                "from": (package.source == "build" or unnamed) and _source_text(package, start),
                 "hashes": package.source == "build" and not from_source and " ".join(hashes_of(package)),
                 "marker": package.marker,
                 "evidence": package.in_stack and package.evidence,
@@ -121,9 +121,7 @@ def recorded_package(record: Mapping[str, str], folders: Sequence[Path]) -> Pack
         evidence=cast(Evidence, evidence if evidence in ("measured", "table") else "none"),
         in_stack=evidence is not None,
         location=location,
-        hashes=(f"sha256:{location.sha256}",)
-        if location and location.sha256
-        else tuple(record.get("hashes", "").split()),
+        hashes=(location and location.hashes) or tuple(record.get("hashes", "").split()),
         marker=parse_marker(record["marker"]) if record.get("marker") else None,
         required_by=tuple(record.get("via", "").split()),
         requested="via" not in record,

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from pathlib import Path
 from typing import Any
+
+from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
+from gpuenv.model.locations import parse_location
+from gpuenv.model.request import Location
 
 
 def _wrong_type(keys: Iterable[str], expected: str) -> InputError:
@@ -44,6 +49,23 @@ def tables_at(table: Mapping[str, Any], *keys: str) -> list[Mapping[str, Any]]:
     if not all(isinstance(item, Mapping) for item in values):
         raise _wrong_type(keys, "a table or a list of tables")
     return list(values)
+
+
+def location_at(source: Mapping[str, Any], folder: Path, *, editable: bool) -> Location | None:
+    """Return the repository, URL or path that one of uv's or Poetry's sources names."""
+    where = text_at(source, "url") or text_at(source, "path") or text_at(source, "file")
+    if git := text_at(source, "git"):
+        ref = text_at(source, "rev") or text_at(source, "tag") or text_at(source, "branch")
+        where = f"git+{git.removeprefix('git+')}{f'@{ref}' if ref else ''}"
+    if not where:
+        return None
+    location = parse_location(where, [folder], editable=editable)
+    return location._replace(subdirectory=text_at(source, "subdirectory") or location.subdirectory)
+
+
+def by_name(table: Mapping[str, Any]) -> dict[str, Any]:
+    """Return `table` with its keys normalized."""
+    return {canonicalize_name(name): value for name, value in table.items()}
 
 
 def unknown_choice(kind: str, name: str, known: Iterable[str]) -> InputError:

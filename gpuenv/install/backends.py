@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Protocol
-
-from packaging.specifiers import SpecifierSet
 
 from gpuenv.base import process
 from gpuenv.base.errors import GpuenvError, InputError, NetworkError, ToolError
@@ -22,17 +19,14 @@ from gpuenv.environment.discovery import Environment
 from gpuenv.formats.pins import hashes_of, requirement_lines
 from gpuenv.hardware.local.system import this_glibc
 from gpuenv.index.client import IndexClient
-from gpuenv.model.dependencies import allows, parse_version
+from gpuenv.install.legacy import OLDEST_PYTHON_FOR_UV, for_old_pip, pip_arguments
+from gpuenv.model.dependencies import parse_version
 from gpuenv.model.plan import Package
 from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import Platform, PythonVersion
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import pip_environment, run_uv
 
-INSTALLERS = ("uv", "pip")
-OLDEST_PYTHON_FOR_UV = (3, 8)
-
-_OLDEST_PIP = ">=21.3"  # it knows manylinux_2_X wheels and editable wheels, and runs on Python 3.6
 _MAX_OUTPUT_LINES = 25
 _AGAIN = "run the command again"
 _CAUSES: tuple[tuple[str, type[GpuenvError], str, str], ...] = (
@@ -75,37 +69,41 @@ _CAUSES: tuple[tuple[str, type[GpuenvError], str, str], ...] = (
 )
 
 
-class Backend(Protocol):
+class Backend(ABC):
     name: str
     site: Path
     """Where packages land in the stage."""
-    deferred: list[Package]
-    """Those that `stage` left to `finish`."""
 
-    def stage(self, packages: Sequence[Package], *, hashed: bool) -> None: ...
+    def __init__(self, env: Environment, client: IndexClient, stage: Path) -> None:
+        self._env, self._client, self._stage = env, client, stage
+        self.deferred: list[Package] = []
+        """The packages that `stage` left to `finish`."""
 
+    def stage(self, packages: Sequence[Package]) -> None:
+        """Install into the stage. A checkout or folder has no hash, and must not end the others' checks."""
+        for hashed in (True, False):
+            if group := [
+                replace(p, marker=None, extras=()) for p in packages if bool(hashes_of(p)) == hashed
+            ]:
+                self._stage_group(group, ["--require-hashes"] if hashed else [])
+
+    @abstractmethod
+    def _stage_group(self, packages: Sequence[Package], hash_options: list[str]) -> None: ...
+
+    @abstractmethod
     def trees(self) -> list[tuple[Path, Path]]:
-        """Each staged folder, and the environment's folder that it belongs in."""
+        """Return each staged folder, and the environment's folder that it belongs in."""
 
-    def finish(self) -> None:
+    def finish(self) -> None:  # noqa: B027
         """After the swap, install whatever could not be staged."""
 
 
 def choose_installer(wanted: str | None, python: PythonVersion) -> str:
-    if wanted not in (None, *INSTALLERS):
-        raise InputError(f"there is no installer `{wanted}`", hints=["use `uv` or `pip`"])
     return wanted or ("uv" if python >= OLDEST_PYTHON_FOR_UV else "pip")
 
 
 def make_backend(name: str, env: Environment, client: IndexClient, stage: Path) -> Backend:
     return _Uv(env, client, stage) if name == "uv" else _Pip(env, client, stage)
-
-
-def stage_all(backend: Backend, packages: Sequence[Package]) -> None:
-    """A git checkout or a folder has no hash, and must not switch the checks off for the others."""
-    for hashed in (True, False):
-        if group := [replace(p, marker=None, extras=()) for p in packages if bool(hashes_of(p)) == hashed]:
-            backend.stage(group, hashed=hashed)
 
 
 def _sources_for(packages: Sequence[Package], settings: IndexSettings) -> IndexSettings:
@@ -153,25 +151,21 @@ def _write_pins(lines: Iterable[str], stage: Path) -> Path:
     return path
 
 
-class _Uv:
+class _Uv(Backend):
     name = "uv"
 
     def __init__(self, env: Environment, client: IndexClient, stage: Path) -> None:
-        self._env, self._client, self._stage = env, client, stage
+        super().__init__(env, client, stage)
         layout = "Lib" if env.scripts_dir.name == "Scripts" else f"lib/python{env.python}"
         self.site = stage / layout / "site-packages"
-        self.deferred: list[Package] = []
 
-    def finish(self) -> None:
-        pass
-
-    def stage(self, packages: Sequence[Package], *, hashed: bool) -> None:
+    def _stage_group(self, packages: Sequence[Package], hash_options: list[str]) -> None:
         arguments = ["pip", "install", f"--python={self._env.executable}", f"--prefix={self._stage}"]
         pins = _write_pins(requirement_lines(packages), self._stage)
-        arguments += ["--no-deps", f"--requirements={pins}", *["--require-hashes"] * hashed]
+        arguments += ["--no-deps", f"--requirements={pins}", *hash_options]
         settings = _sources_for(packages, self._client.settings)
         # A hash settles which file is meant, so what uv has cached needs no word from the index.
-        if hashed and not settings.offline and not any(self._stage.iterdir()):
+        if hash_options and not settings.offline and not any(self._stage.iterdir()):
             if run_uv(arguments, replace(settings, offline=True)).returncode == 0:
                 return
             shutil.rmtree(self._stage)  # uv would take a half-copied package for an installed one
@@ -180,7 +174,7 @@ class _Uv:
             raise _failure("uv", finished.stderr or "", settings)
 
     def trees(self) -> list[tuple[Path, Path]]:
-        """`--prefix` has a venv's layout, from which a system Python's can differ."""
+        """Return the staged folders. `--prefix` has a venv's layout, and a system Python's can differ."""
         (self._stage / ".lock").unlink(missing_ok=True)
         root, site = self._env.scripts_dir.parent, self._env.own_site_dirs[0]
         if self.site.is_relative_to(self._stage) and root / self.site.relative_to(self._stage) != site:
@@ -188,26 +182,27 @@ class _Uv:
             if self.site.is_dir():
                 os.renames(self.site, apart)
             self.site = apart
-        trees = [(self._stage, root)] + [(self.site, site)] * (not self.site.is_relative_to(self._stage))
+        trees = [(self._stage, root)]
+        if not self.site.is_relative_to(self._stage):
+            trees.append((self.site, site))
         return [(staged, destination) for staged, destination in trees if staged.is_dir()]
 
 
-class _Pip:
+class _Pip(Backend):
     name = "pip"
 
     def __init__(self, env: Environment, client: IndexClient, stage: Path) -> None:
-        self._env, self._client, self._stage = env, client, stage
+        super().__init__(env, client, stage)
         self.site = self._staged(env.own_site_dirs[0])
-        self.deferred: list[Package] = []
 
     def _staged(self, path: Path) -> Path:
         return self._stage / path.relative_to(path.anchor)
 
-    def stage(self, packages: Sequence[Package], *, hashed: bool) -> None:
+    def _stage_group(self, packages: Sequence[Package], hash_options: list[str]) -> None:
         # `setup.py develop` ignores `--root`, and links its folder straight into the environment.
         self.deferred += [package for package in packages if package.location and package.location.editable]
         if others := [package for package in packages if package not in self.deferred]:
-            self._install(others, f"--root={self._stage}", *["--require-hashes"] * hashed)
+            self._install(others, f"--root={self._stage}", *hash_options)
 
     def finish(self) -> None:
         if self.deferred:
@@ -238,8 +233,7 @@ class _Pip:
         self._refuse_unlimited_builds(packages)
         command = [str(self._env.executable), *self._pip, "install", "--no-deps", *options]
         command += ["--ignore-installed", "--no-warn-script-location"]
-        # The pip that comes with Python 3.6 reads a wheel's URL only without the name.
-        lines = (re.sub(r"^\S+ @ (?=\S+\.whl\b)", "", line) for line in requirement_lines(packages))
+        lines = map(for_old_pip, requirement_lines(packages))
         command.append(f"--requirement={_write_pins(lines, self._stage)}")
         # Whether a system Python may be changed was settled before.
         variables = pip_environment(_sources_for(packages, self._client.settings)) | {
@@ -263,42 +257,4 @@ class _Pip:
 
     @cached_property
     def _pip(self) -> list[str]:
-        """The environment's own pip if it is recent; else one that runs from its wheel, uninstalled."""
-        own = self._env.distributions().get("pip")
-        if own and allows(SpecifierSet(_OLDEST_PIP), own.version):
-            return ["-m", "pip"]
-        if wheel := self._pip_from_index() or (None if own else self._bundled_pip()):
-            return [str(wheel / "pip")]
-        if own:
-            return ["-m", "pip"]
-        raise ToolError(
-            f"{self._env.executable} has no pip, and the index has none for it",
-            hints=["install pip there, or use `--installer uv`"],
-        )
-
-    def _pip_from_index(self) -> Path | None:
-        try:
-            listed = self._client.project("pip")
-        except NetworkError as error:
-            self._client.reporter.detail(error.message)
-            return None
-        releases = {
-            version: file
-            for file in listed
-            if not self._client.settings.restrictions.against_upload("pip", file.url, file.upload_time)
-            if file.is_wheel and not file.yanked and (is_local(file.url) or not self._client.settings.offline)
-            if (version := parse_version(file.version)) and not version.is_prerelease
-        }
-        for version in sorted(releases, reverse=True):
-            file, path = releases[version], self._stage.with_name("pip.whl")
-            pythons = file.requires_python or self._client.metadata(file).requires_python
-            if allows(SpecifierSet(pythons or ""), self._env.python.full):
-                self._client.download(file.url, path, file.sha256)
-                return path
-        return None
-
-    def _bundled_pip(self) -> Path | None:
-        question = "import json, os; print(json.dumps(os.path.dirname(os.__file__)))"
-        library = Path(json.loads(process.run([self._env.executable, "-I", "-c", question]).stdout))
-        folders = [library / "ensurepip" / "_bundled", Path("/usr/share/python-wheels")]
-        return next((wheel for folder in folders for wheel in sorted(folder.glob("pip-*.whl"))[-1:]), None)
+        return pip_arguments(self._env, self._client, self._stage.parent)

@@ -17,12 +17,10 @@ from gpuenv.environment.removal import EASY_INSTALL, files_to_remove, stage_egg_
 from gpuenv.environment.transaction import Stamp, Transaction, transaction
 from gpuenv.environment.vendor import refuse_to_replace
 from gpuenv.index.client import IndexClient
-from gpuenv.install.backends import Backend, choose_installer, make_backend, stage_all
+from gpuenv.install.backends import Backend, choose_installer, make_backend
 from gpuenv.install.breakage import Break, find_breakage, overwritten_libraries
 from gpuenv.install.mending import mend, needs_mending
 from gpuenv.model.plan import Package, Plan
-
-__all__ = ["Changes", "Swap", "install_plan", "installing", "preview"]
 
 
 class Swap(NamedTuple):
@@ -41,7 +39,7 @@ def preview(
     remove: Collection[str] = (),
     replace_vendor: bool = False,
 ) -> Changes:
-    """What `install_plan` would do, and what that would break."""
+    """Return what `installing` would do, and what that would break."""
     changes = find_changes(plan, env, reinstall=reinstall, remove=remove)
     if changes.replaces_torch and not replace_vendor:
         refuse_to_replace(changes.before["torch"])
@@ -67,12 +65,6 @@ def _require_unhidden(changes: Changes, env: Environment) -> None:
             f"{listing(old.name for old in hidden)} in {hidden[0].root} would hide what is installed here",
             hints=[f"set PYTHONNOUSERSITE=1 whenever you use this environment, or run `{uninstall}`"],
         )
-
-
-def install_plan(plan: Plan, env: Environment, client: IndexClient) -> Changes:
-    """Install what the plan has and `env` lacks, without a question or a check."""
-    with installing(plan, env, client) as swap:
-        return swap.changes
 
 
 @contextlib.contextmanager
@@ -162,12 +154,14 @@ def _stage(
         check_buildable(replace(plan, packages=(*kept, *plan.packages)), client, env)
 
     def stage(packages: list[Package]) -> None:
-        stage_all(backend, packages)
+        backend.stage(packages)
         if needs_mending(plan.target):  # at once, since a build imports the staged torch
             mend(scan(_staged_sites(env, backend)), client.reporter)
 
     if wheels:
-        client.reporter.status(f"Fetching {len(wheels)} package{'s' * (len(wheels) > 1)} with {backend.name}")
+        client.reporter.status(
+            f"Fetching {len(wheels)} package{'s' if len(wheels) > 1 else ''} with {backend.name}"
+        )
         stage(wheels)
     if builds:
         from gpuenv.install.source_builds import built_wheels

@@ -16,7 +16,6 @@ ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".
 _URL = re.compile(r"(?i)[a-z][a-z0-9+.-]+://|file:|git\+")
 _SCP_STYLE = re.compile(r"([\w.-]+@[\w.-]+):(.+)")
 _VARIABLE = re.compile(r"(\$\{\w+\})")
-_PROJECT_FILES = ("pyproject.toml", "setup.py")
 
 
 class MissingPathError(InputError):
@@ -33,6 +32,10 @@ class MissingPathError(InputError):
 
 def is_url(text: str) -> bool:
     return _URL.match(text) is not None
+
+
+def is_project(folder: Path) -> bool:
+    return any(os.path.isfile(folder / name) for name in ("pyproject.toml", "setup.py"))
 
 
 def written_path(url: str) -> str:
@@ -96,7 +99,7 @@ def _local_location(text: str, folders: Sequence[Path], editable: bool, must_exi
     existing = [path for path in candidates if os.path.exists(path)]
     for path in existing:
         location = _location_at(path, editable)
-        if location.kind != "directory" or any(os.path.isfile(path / name) for name in _PROJECT_FILES):
+        if location.kind != "directory" or is_project(path):
             return location
     if not must_exist:
         return _location_at(candidates[0], editable)

@@ -22,6 +22,10 @@ class Location(NamedTuple):
     sha256: str | None = None
     editable: bool = False
 
+    @property
+    def hashes(self) -> tuple[str, ...]:
+        return (f"sha256:{self.sha256}",) if self.sha256 else ()
+
 
 class InstallRequirement(NamedTuple):
     """One requirement or constraint."""

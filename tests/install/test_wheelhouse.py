@@ -13,7 +13,8 @@ import pytest
 
 from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.hardware.local.system import this_platform
-from gpuenv.install.wheelhouse import fill_wheelhouse, from_wheelhouse
+from gpuenv.install.wheelhouse.read import from_wheelhouse
+from gpuenv.install.wheelhouse.write import fill_wheelhouse
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target

@@ -16,7 +16,7 @@ import gpuenv as package
 from gpuenv.base.errors import NetworkError
 from gpuenv.environment.discovery import find_environment
 from gpuenv.index.client import IndexClient
-from gpuenv.install.wheelhouse import wheelhouse_settings
+from gpuenv.install.wheelhouse.read import wheelhouse_settings
 from tests.support.environments import make_venv, snapshot, versions
 from tests.support.servers import cut_after, hang, serve, sign_in_page, status
 from tests.support.stopping import stopped_at_each_step

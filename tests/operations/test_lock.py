@@ -8,7 +8,7 @@ import pytest
 
 from gpuenv.base.errors import ToolError
 from gpuenv.formats.read.lockfile import read_lock
-from gpuenv.formats.write.destination import write_together
+from gpuenv.formats.write.files import write_together
 from gpuenv.model.target import Platform, Target
 from tests.support.locks import MIXED_FLEET, PYTHON, commit, install_with, installed, make_project, versions
 from tests.support.wheels import make_wheel

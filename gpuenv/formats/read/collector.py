@@ -164,7 +164,7 @@ class Collector:
         self.build_urls[str(req.name)] = url
         pin = req._replace(specifier=f"=={wheel_identity(file_name(url))[1]}", location=None)
         if req.location.sha256 and (self.settings.restrictions | self.restrictions).hashes_required_by:
-            pin = pin._replace(hashes=req.hashes or (f"sha256:{req.location.sha256}",))
+            pin = pin._replace(hashes=req.hashes or req.location.hashes)
         self.note("read the URL of one build as a version pin, to choose the build for your GPUs", str(pin))
         return pin
 

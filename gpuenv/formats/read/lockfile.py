@@ -18,7 +18,7 @@ from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name
 from gpuenv.compat import DriverVersion, Variant
 from gpuenv.formats.header import Header, read_header
-from gpuenv.formats.pins import on_platform, recorded_package, requirement_lines
+from gpuenv.formats.pins import on_platform, recorded_package
 from gpuenv.formats.read.collector import Collector, check_count, located
 from gpuenv.formats.read.requirements import Line, logical_lines, read_index_option, split_line
 from gpuenv.model.locations import parse_location
@@ -26,8 +26,6 @@ from gpuenv.model.plan import Package, Plan
 from gpuenv.model.requirements import checked_version, parse_marker, wheel_identity
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.settings.model import IndexSettings
-
-__all__ = ["Lock", "read_lock", "requirement_lines", "select_lock"]
 
 DOCKER_HEREDOC = "GPUENV_LOCK"
 _PIN = re.compile(
@@ -291,7 +289,7 @@ def _pinned_package(
         name,
         version,
         location=location,
-        hashes=line.hashes or ((f"sha256:{location.sha256}",) if location and location.sha256 else ()),
+        hashes=line.hashes or (location.hashes if location else ()),
         extras=tuple(filter(None, (pin[2] or "").split(","))),
         marker=parse_marker(marker) if marker.strip() else None,
         required_by=tuple(via[2].split(", ")) if via else (),

@@ -15,8 +15,7 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.errors import InputError
 from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.requirements import read_index_option, send_to_index
-from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at
-from gpuenv.model.locations import parse_location
+from gpuenv.formats.tables import by_name, location_at, table_at, tables_at, text_at, texts_at
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import all_of, parse_requirement, settled
 from gpuenv.model.tags import marker_environment
@@ -106,14 +105,14 @@ class Poetry:
         self._sources = tables_at(table, "source")
         self.puts_sources_first = any(map(_is_primary, self._sources))
         """Whether a source comes before PyPI, for every package or for one that has been read."""
-        self._main = {canonicalize_name(k): v for k, v in table_at(table, "dependencies").items()}
+        self._main = by_name(table_at(table, "dependencies"))
         self.has_dependencies = "dependencies" in table or "main" in table_at(table, "group")
-        self.extras = {str(canonicalize_name(k)): v for k, v in table_at(table, "extras").items()}
-        self._group_tables = {
-            str(canonicalize_name(name)): table_at(table, "group", name) for name in table_at(table, "group")
-        }
+        self.extras = by_name(table_at(table, "extras"))
+        self._group_tables = by_name(
+            {name: table_at(table, "group", name) for name in table_at(table, "group")}
+        )
         self.groups = {name: table_at(group, "dependencies") for name, group in self._group_tables.items()}
-        self._main |= {canonicalize_name(k): v for k, v in self.groups.get("main", {}).items()}
+        self._main |= by_name(self.groups.get("main", {}))
         if "dev-dependencies" in table:
             self.groups["dev"] = {**table_at(table, "dev-dependencies"), **self.groups.get("dev", {})}
 
@@ -171,7 +170,7 @@ class Poetry:
             self._reading.note("Poetry's `allow-prereleases` is not applied; `--pre` allows them all", name)
         if (source := text_at(entry, "source")) and source.lower() != "pypi":
             self._use_source(name, source.lower(), marker)
-        location = self._location(entry)
+        location = location_at(entry, self._path.parent, editable=entry.get("develop") is True)
         text = f"{name}[{','.join(texts_at(entry, 'extras'))}]{'' if location else newest}"
         return parse_requirement(text, origin=str(self._path))._replace(marker=marker, location=location)
 
@@ -184,21 +183,7 @@ class Poetry:
         if url := text_at(source, "url"):
             send_to_index(canonicalize_name(package), url, marker, self._path.parent, self._reading)
 
-    def _location(self, entry: Mapping[str, Any]) -> Location | None:
-        where = text_at(entry, "url") or text_at(entry, "path") or text_at(entry, "file")
-        if git := text_at(entry, "git"):
-            ref = text_at(entry, "rev") or text_at(entry, "tag") or text_at(entry, "branch")
-            where = f"git+{git.removeprefix('git+')}{f'@{ref}' if ref else ''}"
-        if not where:
-            return None
-        location = parse_location(where, [self._path.parent], editable=entry.get("develop") is True)
-        return location._replace(subdirectory=text_at(entry, "subdirectory") or location.subdirectory)
-
     def read_sources(self) -> None:
         for source in sorted(self._sources, key=_is_primary, reverse=True):
-            if source.get("priority") != "explicit":
-                self._read_source(source)
-
-    def _read_source(self, source: Mapping[str, Any]) -> None:
-        if url := text_at(source, "url"):
-            read_index_option("--extra-index-url", url, [self._path.parent], self._reading)
+            if source.get("priority") != "explicit" and (url := text_at(source, "url")):
+                read_index_option("--extra-index-url", url, [self._path.parent], self._reading)

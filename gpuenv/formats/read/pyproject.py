@@ -20,8 +20,7 @@ from gpuenv.formats.read.poetry import Poetry
 from gpuenv.formats.read.requirements import logical_lines, read_index_option
 from gpuenv.formats.read.restrictions import from_uv_table
 from gpuenv.formats.read.uv_indexes import read_index_source
-from gpuenv.formats.tables import table_at, tables_at, text_at, texts_at, unknown_choice
-from gpuenv.model.locations import parse_location
+from gpuenv.formats.tables import by_name, location_at, table_at, tables_at, text_at, texts_at, unknown_choice
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import all_of, parse_requirement
 from gpuenv.model.target import PythonVersion
@@ -43,7 +42,7 @@ def read_project(
     document, header = parse_toml(text, path), read_header(text, path)
     with located(str(path)):
         project = _Project(document, path, reading, header.edits if header else {})
-        for req in project.reqs(extras, groups):
+        for req in project.requirements(extras, groups):
             reading.add(req, constraint=constraint)
         project.read_settings()
     reading.variants.sort(key="cpu".__eq__)  # a CPU index beside another is for the platforms without GPUs
@@ -57,10 +56,6 @@ def read_project(
         reading.python = header.python
 
 
-def _by_name(table: Mapping[str, Any]) -> dict[str, Any]:
-    return {canonicalize_name(name): value for name, value in table.items()}
-
-
 class _Project:
     def __init__(
         self, document: Mapping[str, Any], path: Path, reading: Collector, edits: Mapping[str, Sequence[str]]
@@ -69,15 +64,15 @@ class _Project:
         self._project, self._uv = table_at(document, "project"), table_at(document, "tool", "uv")
         self._poetry = Poetry(table_at(document, "tool", "poetry"), path, reading, self._is_chosen)
         self._name = canonicalize_name(text_at(self._project, "name") or "")
-        self._extras = _by_name(table_at(self._project, "optional-dependencies"))
+        self._extras = by_name(table_at(self._project, "optional-dependencies"))
         self._dynamic = table_at(document, "tool", "setuptools", "dynamic")
-        self._dynamic_extras = _by_name(table_at(self._dynamic, "optional-dependencies"))
-        self._groups = _by_name(table_at(document, "dependency-groups"))
-        self._sources = _by_name(table_at(self._uv, "sources"))
+        self._dynamic_extras = by_name(table_at(self._dynamic, "optional-dependencies"))
+        self._groups = by_name(table_at(document, "dependency-groups"))
+        self._sources = by_name(table_at(self._uv, "sources"))
         self._chosen: set[tuple[str, str]] = set()
         self._expanded: set[tuple[str, str, str | None]] = set()
 
-    def reqs(self, extras: Sequence[str], groups: Sequence[str]) -> list[InstallRequirement]:
+    def requirements(self, extras: Sequence[str], groups: Sequence[str]) -> list[InstallRequirement]:
         self._chosen.update(("extra", canonicalize_name(extra)) for extra in extras)
         reqs = self._dependencies()
         for extra in extras:
@@ -178,7 +173,7 @@ class _Project:
         return reqs
 
     def _with_sources(self, req: InstallRequirement) -> Iterator[InstallRequirement]:
-        """The wish once for each place in uv's or Poetry's table, and for wherever none applies."""
+        """Yield `req` for each place in uv's or Poetry's table, and for wherever none applies."""
         places = list(self._uv_places(req.name or ""))
         if self._project.keys() & {"dependencies", "optional-dependencies"} and not (places or req.location):
             places = self._poetry.places(req.name or "")
@@ -197,7 +192,6 @@ class _Project:
                 yield location, text_at(source, "marker")
 
     def _source_location(self, name: str, source: Mapping[str, Any]) -> Location | None:
-        folders = [self._path.parent]
         if text_at(source, "index"):
             read_index_source(name, source, self._uv, self._path.parent, self._reading)
             return None
@@ -205,14 +199,9 @@ class _Project:
             return Location(
                 "directory", str(self._member(name)), editable=source.get("editable") is not False
             )
-        if git := text_at(source, "git"):
-            ref = text_at(source, "rev") or text_at(source, "tag") or text_at(source, "branch")
-            location = parse_location(f"git+{git.removeprefix('git+')}{f'@{ref}' if ref else ''}", folders)
-        elif where := text_at(source, "url") or text_at(source, "path"):
-            location = parse_location(where, folders, editable=source.get("editable") is True)
-        else:
-            raise InputError(f"the source of {name} has no index, git, url or path", hints=["give it one"])
-        return location._replace(subdirectory=text_at(source, "subdirectory") or location.subdirectory)
+        if location := location_at(source, self._path.parent, editable=source.get("editable") is True):
+            return location
+        raise InputError(f"the source of {name} has no index, git, url or path", hints=["give it one"])
 
     def _member(self, name: str) -> Path:
         root = self._path.parent.absolute()
@@ -237,16 +226,12 @@ class _Project:
             for url in texts_at(self._uv, key):
                 self._read_option(f"--{key}", url)
         for index in tables_at(self._uv, "index"):
-            if not index.get("explicit"):
-                self._read_index(index)
-            elif index.get("default"):
-                reading.drops_default_index = True
+            if index.get("explicit"):
+                reading.drops_default_index |= bool(index.get("default"))
+            elif address := text_at(index, "url"):
+                option = "--index-url" if index.get("default") else "--extra-index-url"
+                self._read_option("--find-links" if index.get("format") == "flat" else option, address)
         self._poetry.read_sources()
-
-    def _read_index(self, index: Mapping[str, Any]) -> None:
-        if url := text_at(index, "url"):
-            option = "--index-url" if index.get("default") else "--extra-index-url"
-            self._read_option("--find-links" if index.get("format") == "flat" else option, url)
 
     def _read_option(self, option: str, url: str) -> None:
         read_index_option(option, self._reading.expand(url), [self._path.parent], self._reading)
@@ -272,16 +257,9 @@ def _check_depth(depth: int) -> None:
         )
 
 
-_OPPOSITES = {
-    "==": "!=",
-    "!=": "==",
-    "<": ">=",
-    ">=": "<",
-    ">": "<=",
-    "<=": ">",
-    "in": "not in",
-    "not in": "in",
-}
+_PAIRS = {"==": "!=", "<": ">=", ">": "<=", "in": "not in"}
+_OPPOSITES = _PAIRS | {second: first for first, second in _PAIRS.items()}
+_OPPOSITES |= {"and": "or", "or": ") and (", "(": "((", ")": "))"}  # De Morgan, keeping the precedence
 
 
 def _opposite(marker: str) -> str:
@@ -292,9 +270,7 @@ def _opposite(marker: str) -> str:
             raise InputError(
                 f"the source's marker `{marker}` uses {token[0]}", hints=["use ==, < or >= there"]
             )
-        return _OPPOSITES.get(token[0]) or {"and": "or", "or": ") and (", "(": "((", ")": "))"}.get(
-            token[0], token[0]
-        )
+        return _OPPOSITES.get(token[0], token[0])
 
     tokens = r"""("[^"]*"|'[^']*'|===|~=|[=!<>]=|[<>()]|\bnot in\b|\b(?:in|and|or)\b)"""
     return f"({re.sub(tokens, negated, str(Marker(str(all_of(marker)))))})"

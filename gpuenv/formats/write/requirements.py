@@ -16,7 +16,7 @@ from gpuenv.formats.header import header_lines
 from gpuenv.formats.pins import hashes_of, installable, pin_text, spellings, unhashable
 from gpuenv.formats.read.lockfile import DOCKER_HEREDOC
 from gpuenv.formats.write.draft import Draft
-from gpuenv.model.locations import path_of, portable_path
+from gpuenv.model.locations import is_project, path_of, portable_path
 from gpuenv.model.plan import Package
 from gpuenv.model.target import Platform
 
@@ -59,15 +59,15 @@ def _entries(package: Package, start: Path, separator: str) -> list[str]:
 
 def _body(draft: Draft, start: Path) -> list[str]:
     packages, lines = draft.packages, _options(draft)
-    lines += [""] * bool(lines)
+    if lines:
+        lines.append("")
     separator = "\n    # " if unhashable(packages) else " \\\n    "
     for package in installable(packages):
         first, *others = _entries(package, start, separator)
         lines.append(first)
         if package.required_by:
-            lines.append(
-                f"    # {'requested, ' * package.requested}via {', '.join(sorted(package.required_by))}"
-            )
+            requested = "requested, " if package.requested else ""
+            lines.append(f"    # {requested}via {', '.join(sorted(package.required_by))}")
         lines += others
     return lines
 
@@ -117,8 +117,8 @@ def _in_context(path: Path, context: Path) -> str:
     return relative
 
 
-def check_dockerfile(draft: Draft) -> None:
-    """Raises for a plan that an image cannot install, before anything is downloaded for it."""
+def _check_dockerfile(draft: Draft) -> None:
+    """Raise for a plan that an image cannot install, before anything is downloaded for it."""
     target = draft.plan.target
     if not any(platform.is_linux for platform in target.platforms):
         raise InputError("a Dockerfile needs a Linux target", hints=["add `--platform linux-x86_64`"])
@@ -147,8 +147,8 @@ def dockerfile_ending(text: str) -> str:
     return text[installed.end() :] if installed else ""
 
 
-def dockerfile_text(draft: Draft, ending: str = "") -> str:
-    check_dockerfile(draft)
+def dockerfile_text(draft: Draft) -> str:
+    _check_dockerfile(draft)
     plan, context = draft.plan, draft.folder
     platforms = [_DOCKER_PLATFORMS[platform] for platform in plan.target.platforms if platform.is_linux]
     local = [path_of(p.location) for p in installable(plan.packages) if p.location]
@@ -159,11 +159,7 @@ def dockerfile_text(draft: Draft, ending: str = "") -> str:
         wheels = _in_context(draft.wheelhouse, context).replace(" ", "\\ ")
         mount = f"--mount=type=bind,source={wheels},target={_DOCKER_FOLDER}/{wheels}"
         install = f"{install.replace('RUN', f'RUN {mount}')} --no-index -r {wheels}/requirements.txt"
-        local = [
-            path
-            for path in local
-            if path and any((path / n).exists() for n in ("pyproject.toml", "setup.py"))
-        ]
+        local = [path for path in local if path and is_project(path)]
     else:
         secrets = sorted(set(VARIABLE.findall("\n".join(body))))
         mounts = "".join(f"--mount=type=secret,id={name},required " for name in secrets)
@@ -188,4 +184,4 @@ def dockerfile_text(draft: Draft, ending: str = "") -> str:
         DOCKER_HEREDOC,
         install,
     ]
-    return "\n".join([*lines, ending])
+    return "\n".join([*lines, ""])

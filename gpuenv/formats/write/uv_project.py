@@ -22,8 +22,8 @@ from gpuenv.formats.gpu_urls import companion_roots, is_below, torch_url
 from gpuenv.formats.header import header_lines, read_header, without_header
 from gpuenv.formats.pins import installable
 from gpuenv.formats.tables import table_at, tables_at, texts_at
-from gpuenv.formats.write.destination import read_to_edit
 from gpuenv.formats.write.draft import Draft
+from gpuenv.formats.write.files import read_to_edit
 from gpuenv.index.torch_index import channel_root
 from gpuenv.model.locations import path_of, portable_path
 from gpuenv.model.plan import Package

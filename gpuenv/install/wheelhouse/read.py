@@ -25,8 +25,8 @@ def from_wheelhouse(plan: Plan, folder: Path) -> Plan:
     """`plan` with each package taken from `folder`, or from one folder in it (as `lock --split` fills it)."""
     if not folder.is_dir():
         raise InputError(f"there is no wheelhouse at {folder}", hints=["check the path"])
-    shelves = [_Finder(path, plan) for path in _folders(folder)]
-    attempts = [[shelf.take(package) for package in plan.packages] for shelf in shelves]
+    finders = [_Finder(path, plan) for path in _folders(folder)]
+    attempts = [[finder.take(package) for package in plan.packages] for finder in finders]
     best = min(attempts, key=lambda taken: (taken.count(None), sum(p.source == "build" for p in taken if p)))
     if missing := [
         f"{p.name} {p.version}" for p, taken in zip(plan.packages, best, strict=True) if not taken
@@ -106,8 +106,7 @@ class _Finder:
                 and (entry.source or same_release)
             ):
                 location = Location("wheel", file.url, sha256=entry.sha256)
-                hashes = (f"sha256:{entry.sha256}",)
                 return replace(
-                    package, version=file.version, source="wheel", location=location, hashes=hashes
+                    package, version=file.version, source="wheel", location=location, hashes=location.hashes
                 )
         return None

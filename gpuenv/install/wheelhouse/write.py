@@ -16,6 +16,7 @@ from gpuenv.base.urls import file_name, local_path
 from gpuenv.formats.pins import hashes_of, on_platform, pin_text
 from gpuenv.index.client import IndexClient
 from gpuenv.index.pages import Listing, list_folder, name_and_version
+from gpuenv.install.legacy import PIP_FOR_PYTHON_36
 from gpuenv.install.wheelhouse.builds import UnfitBuildError, build_plain_wheel, build_requirements
 from gpuenv.install.wheelhouse.choice import best_first, source_names, torch_of
 from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, BuiltWheel, read_record, write_record
@@ -27,8 +28,6 @@ from gpuenv.model.target import Target
 from gpuenv.sources.fetch import pin_location
 
 PARALLEL_DOWNLOADS = 8
-# The pip that comes with Python 3.6 is too old for most manylinux wheels.
-_PIP_FOR_PYTHON_36 = Package("pip", "21.3.1")
 _FIRST_LINE = "# A gpuenv wheelhouse. Install it with: pip install --no-index -r requirements.txt"
 
 
@@ -55,12 +54,13 @@ def check_wheelhouse(folder: Path) -> None:
 def fill_wheelhouse(plan: Plan, folder: Path, client: IndexClient, built: Sequence[Path] = ()) -> None:
     """Download the plan's files, add the wheels in `built`, and write a requirements.txt that pins them."""
     check_wheelhouse(folder)
-    filling = _Writer(plan, folder.absolute(), client, built)
-    needs = filling.fetch(_packages_by_platform(plan))
-    pins = [(need, filling.installable(need)) for need in needs]
+    writer = _Writer(plan, folder.absolute(), client, built)
+    pins = [
+        (download, writer.installable(download)) for download in writer.fetch(_packages_by_platform(plan))
+    ]
     if plan.target.python[:2] == (3, 6):
-        filling.fetch([(_PIP_FOR_PYTHON_36, plan.target.on(plan.target.platform))])
-    write_record(folder, filling.record)
+        writer.fetch([(PIP_FOR_PYTHON_36, plan.target.on(plan.target.platform))])
+    write_record(folder, writer.record)
     write_atomic(folder / REQUIREMENTS_NAME, _requirements(pins, list_folder(folder.absolute())))
 
 
@@ -85,9 +85,9 @@ class _Writer:
             (package, target, self._client.submit(self._choose, package, target))
             for package, target in wanted
         ]
-        needs = [_Download(package, target, lookup.result()) for package, target, lookup in lookups]
+        downloads = [_Download(package, target, lookup.result()) for package, target, lookup in lookups]
         files: dict[str, DistFile] = {}
-        for file in filter(None, (need.file for need in needs)):
+        for file in filter(None, (download.file for download in downloads)):
             if files.setdefault(file.filename, file).sha256 != file.sha256:
                 raise InputError(
                     f"two different files are both named {file.filename}",
@@ -95,8 +95,10 @@ class _Writer:
                 )
         hashes = self._download(sorted(files.values(), key=lambda file: -(file.size or 2**40)))
         return [
-            need._replace(file=need.file._replace(sha256=hashes[need.file.filename])) if need.file else need
-            for need in needs
+            download._replace(file=download.file._replace(sha256=hashes[download.file.filename]))
+            if download.file
+            else download
+            for download in downloads
         ]
 
     def _choose(self, package: Package, target: Target) -> DistFile | None:
@@ -127,7 +129,7 @@ class _Writer:
         sizes = [file.size for file in files if file.size]
         total = sum(sizes) if len(sizes) == len(files) else None
         hashes: dict[str, str] = {}
-        label = f"Downloading {len(files)} file{'s' * (len(files) != 1)} to {self._folder}"
+        label = f"Downloading {len(files)} file{'' if len(files) == 1 else 's'} to {self._folder}"
         queue, stopping = files[::-1], threading.Event()
 
         def work() -> None:
@@ -153,9 +155,9 @@ class _Writer:
             raise error
         return hashes
 
-    def installable(self, need: _Download) -> DistFile | None:
+    def installable(self, download: _Download) -> DistFile | None:
         """The file in the folder that pip will install; None for a companion that nobody has built."""
-        package, target, file = need
+        package, target, file = download
         if package.source == "build":
             return self._add_compiled(package, target)
         if file and file.is_wheel:
@@ -221,19 +223,19 @@ class _Writer:
 
 
 def _requirements(pins: list[tuple[_Download, DistFile | None]], held: Listing) -> str:
-    platforms = {need.target.platform for need, _ in pins}
+    platforms = {download.target.platform for download, _ in pins}
     by_pin: dict[str, list[tuple[_Download, DistFile | None]]] = {}
-    for need, file in sorted(pins, key=lambda pin: pin[0].package.name):
-        package, version = need.package, file.version if file else need.package.version
+    for download, file in sorted(pins, key=lambda pin: pin[0].package.name):
+        package, version = download.package, file.version if file else download.package.version
         text = pin_text(replace(package, version=version, location=None, marker=None)).removesuffix("==")
         # `==2.7.1` would prefer a 2.7.1+cu118 that another lock or platform put here.
         if file and any(other.version.startswith(f"{version}+") for other in held.get(package.name, ())):
             text = text.replace("==", "===")
-        by_pin.setdefault(text, []).append((need, file))
+        by_pin.setdefault(text, []).append((download, file))
     hashed = all(file for _, file in pins)  # pip refuses a file in which only some lines have hashes
     lines = [_FIRST_LINE, "--no-index", "--find-links .", ""]
     for text, found in by_pin.items():
-        markers = sorted(platform_marker(need.target.platform) for need, _ in found)
+        markers = sorted(platform_marker(download.target.platform) for download, _ in found)
         marker = f" ; {' or '.join(markers)}" if len(markers) < len(platforms) else ""
         hashes = sorted({f"--hash=sha256:{file.sha256}" for _, file in found if file and hashed})
         lines.append(" \\\n    ".join([text + marker, *hashes]))

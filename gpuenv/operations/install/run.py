@@ -238,7 +238,7 @@ def _prepare_lock(
 
 def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
     """Ordinary packages go by name, so that they are kept if installed and `pip freeze` shows no paths."""
-    from gpuenv.install.wheelhouse import from_wheelhouse
+    from gpuenv.install.wheelhouse.read import from_wheelhouse
 
     by_name = {package.name for package in plan.packages if not (package.in_stack or package.location)}
     packages = from_wheelhouse(plan, wheelhouse).packages
@@ -267,7 +267,7 @@ def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) 
 def _with_wheelhouse(settings: IndexSettings, options: InstallOptions) -> IndexSettings:
     if options.wheelhouse is None:
         return settings
-    from gpuenv.install.wheelhouse import wheelhouse_settings
+    from gpuenv.install.wheelhouse.read import wheelhouse_settings
 
     return wheelhouse_settings(settings, options.wheelhouse)
 

@@ -20,7 +20,9 @@ from gpuenv.formats.pins import on_platform
 from gpuenv.formats.read.inputs import Inputs
 from gpuenv.formats.read.lockfile import Lock, describe_machine, lock_for, part_paths
 from gpuenv.formats.write import requirements
-from gpuenv.formats.write.destination import (
+from gpuenv.formats.write.draft import Draft
+from gpuenv.formats.write.edits import contents_of
+from gpuenv.formats.write.files import (
     existing_text,
     is_own_lock,
     part_labels,
@@ -29,8 +31,6 @@ from gpuenv.formats.write.destination import (
     require_replaceable,
     write_together,
 )
-from gpuenv.formats.write.draft import Draft
-from gpuenv.formats.write.edits import contents_of
 from gpuenv.index.client import IndexClient
 from gpuenv.model.fleet import group_machines, require_gpu_choice
 from gpuenv.model.locations import portable_path
@@ -117,8 +117,8 @@ def _check_job(job: LockJob) -> str:
             "`--split` writes several files, which need a name", hints=["add `-o requirements.lock`"]
         )
     if job.options.wheelhouse:
-        from gpuenv.install.wheelhouse import check_wheelhouse
         from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME
+        from gpuenv.install.wheelhouse.write import check_wheelhouse
 
         check_wheelhouse(job.options.wheelhouse)
         if job.path and os.path.realpath(job.path) == os.path.realpath(

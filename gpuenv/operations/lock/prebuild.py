@@ -13,8 +13,9 @@ from gpuenv.environment.pythons import Pythons
 from gpuenv.environment.venvs import new_venv
 from gpuenv.formats.pins import as_copy, on_platform
 from gpuenv.index.client import IndexClient
-from gpuenv.install.installer import install_plan
-from gpuenv.install.wheelhouse import fill_wheelhouse, from_wheelhouse
+from gpuenv.install.installer import installing
+from gpuenv.install.wheelhouse.read import from_wheelhouse
+from gpuenv.install.wheelhouse.write import fill_wheelhouse
 from gpuenv.model.plan import Plan
 
 
@@ -39,8 +40,8 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
     with (
         work_folder(folder) as work,
         new_venv(work / "venv", python, client.settings, client.reporter) as env,
+        installing(from_wheelhouse(_without_builds(here), folder), env, client),
     ):
-        install_plan(from_wheelhouse(_without_builds(here), folder), env, client)
         built = [build_wheel(as_copy(package), env, here.target, client) for package in builds]
     fill_wheelhouse(plan, folder, client, built)
 

@@ -6,6 +6,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import parse_wheel_filename
 
 from gpuenv.compat import Variant
+from gpuenv.compat.variants import ANY
 from gpuenv.data import torch_tables
 from gpuenv.data.declared import torch_requirement
 from gpuenv.data.frameworks import TORCH
@@ -67,7 +68,7 @@ def test_every_cuda_build_of_torch_has_kernels_that_its_toolkit_can_compile():
     }
     missing = set()
     for version, variant, tag in builds:
-        cuda, (platform,) = Variant(variant).cuda, platforms_of(tag)
+        cuda, (platform,) = (Variant.named(variant) or ANY).cuda, platforms_of(tag)
         if cuda and public_version(version) >= public_version("1.7"):
             table = TABLES.code(version, variant, platform)
             if table is None:

@@ -45,6 +45,10 @@ class NetworkError(GpuenvError):
     """An index or a file could not be fetched, or arrived damaged."""
 
 
+class PermanentNetworkError(NetworkError):
+    """The server will never answer this request, so trying again is futile."""
+
+
 class ToolError(GpuenvError):
     """Another program, or the disk, failed."""
 

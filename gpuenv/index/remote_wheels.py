@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 
 CACHE_KIND = "binaries"
 _LINKAGE, _LIBRARIES = "linkage", "libraries"
+_LIBRARY_FOR_ONE_TORCH = re.compile(r"torch[-_]?([12]\.?\d+)[^/]*\.(?:so|dll|pyd|dylib)$")
 
 
 @contextmanager
@@ -44,24 +46,37 @@ class WheelReader:
 
     def __init__(self, client: IndexClient, shipped: records.MeasuredWheels | None = None) -> None:
         self._client = client
-        self._shipped = shipped or records.MeasuredWheels()
+        self.shipped = shipped or records.MeasuredWheels()
         self._once = Once()
         self._answers: dict[tuple[str, str], Any] = {}
 
     def linkage(self, file: DistFile) -> Linkage:
-        if measured := self._shipped.find(file):
+        if measured := self.shipped.find(file):
             return measured.linkage
         return records.decode_linkage(self._answer(_LINKAGE, file, lambda: self._read_linkage(file)))
 
     def libraries(self, name: str, file: DistFile) -> list[Library]:
         """The libraries with kernels, as far as `judge_package` needs them."""
-        if measured := self._shipped.find(file):
+        if measured := self.shipped.find(file):
             return measured.libraries
         return records.decode_libraries(self._answer(_LIBRARIES, file, lambda: self._read_code(name, file)))
 
+    def has_library_per_torch(self, file: DistFile) -> bool:
+        """Return whether a wheel carries a library for each of several torch releases."""
+        known = cache.load("per-torch-libraries", file.sha256) if file.sha256 else None
+        if known is None:
+            import zipfile
+
+            with self._client.open(file.url, file.size) as remote, zipfile.ZipFile(remote) as wheel:
+                found = filter(None, map(_LIBRARY_FOR_ONE_TORCH.search, wheel.namelist()))
+                known = len({match[1] for match in found}) > 1
+            if file.sha256:
+                cache.store("per-torch-libraries", file.sha256, known)
+        return bool(known)
+
     def known(self, file: DistFile) -> bool:
         """Whether both questions can be answered without the network."""
-        if is_local(file.url) or self._shipped.find(file):
+        if is_local(file.url) or self.shipped.find(file):
             return True
         return all(self._recall(question, file) is not None for question in (_LINKAGE, _LIBRARIES))
 

@@ -88,3 +88,11 @@ class Metadata(NamedTuple):
 
     requires_dist: tuple[str, ...] = ()
     requires_python: str | None = None
+
+
+class SourceInfo(NamedTuple):
+    name: str | None
+    version: str | None
+    requires: tuple[str, ...]
+    """Only those that are written out; setup.py may compute more."""
+    compiles_against_torch: bool

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from gpuenv.base.errors import PermanentNetworkError
 from gpuenv.base.urls import local_path, origin
 from gpuenv.net import faults
 from gpuenv.net.faults import FetchError, TransientError, size_text
@@ -23,7 +24,7 @@ _READ_AHEAD = 2**16
 _MAX_READ_AHEAD = 4 * 2**20
 
 
-class NoRangesError(FetchError):
+class NoRangesError(FetchError, PermanentNetworkError):
     def __init__(self, url: str) -> None:
         super().__init__(
             url,

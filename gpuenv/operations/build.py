@@ -85,19 +85,23 @@ def _build_into(
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
+    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.restrictions import allowed
 
     torch, constraints = find_torch(env), client.settings.restrictions.constraints
     if req.location:
         package = Package(_name_of(req, client) or "", "", "build", location=req.location, hashes=req.hashes)
     else:
+        from gpuenv.operations.repository import IndexRepository
         from gpuenv.resolver.sources import source_package
 
         limits = (limit.specifier for limit in constraints if limit.name == req.name and not limit.marker)
         specifier = ",".join(filter(None, [req.specifier, *limits]))
-        package = source_package(req._replace(specifier=specifier), torch.version, client)
+        package = source_package(req._replace(specifier=specifier), torch.version, IndexRepository(client))
     request = Request((req,), constraints)
-    (package,) = allowed([replace(package, requested=True)], target.on(target.platforms[0]), client, request)
+    (package,) = allowed(
+        [replace(package, requested=True)], target.on(target.platforms[0]), IndexRepository(client), request
+    )
     stated = (machine.driver for machine in target.machines if "driver" not in machine.assumed)
     for driver in stated:
         if driver and torch.cuda and runtime_support(driver, torch.cuda) is Support.NONE:

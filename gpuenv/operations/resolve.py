@@ -22,12 +22,17 @@ def resolve(
     machines = target.target(reporter, inputs.python)
     client = IndexClient(inputs.settings, reporter)
     prefetch(client, inputs.request)
+    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.core import resolve_request, resolve_split
 
     options = [*request.flags(), *target.arguments(), *source.arguments()]
     if split:
-        return resolve_split(inputs.request, machines, client, command="resolve", options=options)
-    return [resolve_request(inputs.request, machines, client, command="resolve", options=options)]
+        return resolve_split(
+            inputs.request, machines, IndexRepository(client), command="resolve", options=options
+        )
+    return [
+        resolve_request(inputs.request, machines, IndexRepository(client), command="resolve", options=options)
+    ]
 
 
 def prefetch(client: IndexClient, request: Request) -> None:

@@ -11,8 +11,6 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Device, Runs, Verdict
 from gpuenv.compat.pairing import Aspect, Rejection
 from gpuenv.data.known_issues import Effect, Issue, has_issues, judge
-from gpuenv.index.client import IndexClient
-from gpuenv.index.companion_files import Offer
 from gpuenv.model.builds import FAMILY, Build
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group
@@ -22,6 +20,7 @@ from gpuenv.model.request import Location
 from gpuenv.model.target import Machine, Target
 from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
 from gpuenv.model.wheels import file_at
+from gpuenv.resolver.candidates.companion_files import Offer
 from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.candidates.verdicts import measured_verdicts, verdict_warning
 from gpuenv.resolver.classify import adopt
@@ -31,6 +30,7 @@ from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
 from gpuenv.resolver.model import Constraint, Query, Release, describe
 from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.repository import Repository
 from gpuenv.resolver.transitive import issues_of
 from gpuenv.settings.model import TORCH_INDEX
 
@@ -56,7 +56,7 @@ class Findings(NamedTuple):
 def check_packages(
     packages: Sequence[Package],
     target: Target,
-    client: IndexClient,
+    repository: Repository,
     *,
     mends: bool = False,
     whole: bool = True,
@@ -65,7 +65,7 @@ def check_packages(
 
     `whole` says that they are a lock's, and so must include all that they require.
     """
-    return _Check(Policy(Context(client), target), packages, mends).run(whole)
+    return _Check(Policy(Context(repository), target), packages, mends).run(whole)
 
 
 class _Check:
@@ -100,7 +100,7 @@ class _Check:
                 elif has_issues(package.name, package.version):
                     self._on_import(package)
             except NetworkError as error:
-                if not self.context.client.settings.offline:
+                if not self.context.repository.settings.offline:
                     raise
                 self._unknown(package, error.message)
         if whole and not self.problems:
@@ -118,7 +118,7 @@ class _Check:
     def _requirements(self) -> None:
         packages = list(self.packages.values())
         problems, unread = lock_problems(
-            packages, self.target_python, self.context.client, self._requires_dist
+            packages, self.target_python, self.context.repository, self._requires_dist
         )
         self.problems += problems
         if unread:
@@ -127,21 +127,23 @@ class _Check:
 
     def _requires_dist(self, package: Package) -> Sequence[str]:
         """Return the lines of the package's wheel; none for a source, which would have to be built."""
-        client, location = self.context.client, package.location
+        repository, location = self.context.repository, package.location
         if package.source == "build" or (location and location.kind != "wheel"):
             return ()
-        is_off = bool(location and location.url.startswith(TORCH_INDEX)) and not client.settings.torch_index
+        is_off = (
+            bool(location and location.url.startswith(TORCH_INDEX)) and not repository.settings.torch_index
+        )
         if build := self.builds.get(package.name):
             return self.family.catalog.metadata(
                 build._replace(listed=False) if is_off else build
             ).requires_dist
-        if is_off and not client.settings.offline:
+        if is_off and not repository.settings.offline:
             raise NetworkError(f"{package.name} is on PyTorch's index, which is turned off")
         files = self._nearby(package, [file_at(location, package.name)]) if location else self._files(package)
         ranked = [(rank, file) for file in files if (rank := self.target_python.rank(file)) is not None]
         if not files:
             raise NetworkError(f"no index in use has {package.name} {package.version}")
-        return client.metadata(min(ranked, key=lambda pair: pair[0])[1]).requires_dist if ranked else ()
+        return repository.metadata(min(ranked, key=lambda pair: pair[0])[1]).requires_dist if ranked else ()
 
     def _torch(self, torch: Build) -> None:
         verdicts = self.family.verdicts(torch)[0]
@@ -156,7 +158,7 @@ class _Check:
                 for issue in issues_of(self.context, self.target_python, package.name, file, self.versions):
                     self._issue(issue, None)
         except NetworkError as error:
-            if not self.context.client.settings.offline:
+            if not self.context.repository.settings.offline:
                 raise
             self.warnings.append(f"the known issues of {package.name} were not checked: {error.message}")
 
@@ -246,12 +248,12 @@ class _Check:
 
     def _nearby(self, package: Package, files: list[DistFile]) -> list[DistFile]:
         """Offline, a wheelhouse's copy stands for the file at the lock's URL."""
-        client = self.context.client
-        if not (package.location and client.settings.offline):
+        repository = self.context.repository
+        if not (package.location and repository.settings.offline):
             return files
         links = (
-            client.page(link, package.name) or []
-            for link in client.settings.find_links
+            repository.page(link, package.name) or []
+            for link in repository.settings.find_links
             if link.startswith(("file:", "/"))
         )
         return [copy for page in links for copy in page if copy.filename == files[0].filename] or files
@@ -260,7 +262,7 @@ class _Check:
         version = public_version(package.version)
         found = [
             file
-            for file in self.context.client.project(package.name)
+            for file in self.context.repository.project(package.name)
             if public_version(file.version) == version
         ]
         return [file for file in found if _is_the_pinned_file(package, file)]
@@ -297,7 +299,7 @@ class _Check:
         if pinned or not variant:
             return pinned
         of_variant = [build for build in same if build.variant == variant and not build.from_user_index]
-        if of_variant or self.context.client.settings.torch_index is not None or not version:
+        if of_variant or self.context.repository.settings.torch_index is not None or not version:
             return of_variant
         # The index is turned off, but the tag says which build is meant.
         file = DistFile(f"{name}-{label}-py3-none-any.whl", label, label)

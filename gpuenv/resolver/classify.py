@@ -77,7 +77,7 @@ def classify(context: Context, target_python: TargetPython, request: Request) ->
         preferred=request.preferred,
         preferred_variant=request.preferred_variant,
         until=request.exclude_newer and request.exclude_newer.date(),
-        pre=request.pre or context.client.settings.channel != "stable",
+        pre=request.pre or context.repository.settings.channel != "stable",
         strict=request.strict,
         faultless=request.faultless,
         mends=request.mends,
@@ -134,7 +134,7 @@ def _version_at(context: Context, companion: Companion | None, location: Locatio
             return public_version(ref)
         if companion.base.requires is not None or companion.tagged_versions:
             return None  # the data says enough, so the repository is not fetched just to resolve
-    return public_version(context.source_info(location).version or "")
+    return public_version(context.repository.source_info(location).version or "")
 
 
 def identified(context: Context, req: InstallRequirement) -> InstallRequirement:
@@ -146,12 +146,12 @@ def identified(context: Context, req: InstallRequirement) -> InstallRequirement:
         file = file_at(location, "it")
         name = canonicalize_name(file.filename.partition("-")[0])
         native = not context.stack_name(name) and not file.filename.endswith("-none-any.whl")
-        if native and context.reader.linkage(file).torch_abi:
+        if native and context.repository.linkage(file).torch_abi:
             adopt(context, name)
         return req._replace(name=name)
     if location.kind == "git" and (companion := context.companions.find_by_repository(location.url)):
         return req._replace(name=companion.name)
-    info = context.source_info(location)
+    info = context.repository.source_info(location)
     stated = req.name or (info.name and canonicalize_name(info.name))
     if info.compiles_against_torch:
         if not stated:

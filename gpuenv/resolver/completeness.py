@@ -7,13 +7,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from packaging.requirements import Requirement
 
-from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError, NoSolutionError
-from gpuenv.index.client import IndexClient
+from gpuenv.base.tasks import submit
 from gpuenv.model.dependencies import Unmet, reachable, unmet
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package
 from gpuenv.model.target_python import TargetPython
+from gpuenv.resolver.repository import Repository
 
 _LOCK_AGAIN = "run the command in the lock's header again"
 
@@ -36,7 +36,7 @@ def insist_on_complete(packages: Iterable[Package], requires: Mapping[str, Itera
 def lock_problems(
     packages: Sequence[Package],
     target_python: TargetPython,
-    client: IndexClient,
+    repository: Repository,
     read: Callable[[Package], Sequence[str]],
 ) -> tuple[list[Diagnostic], list[str]]:
     """Return a lock's unmet requirements, and the packages whose `Requires-Dist` could not be `read`.
@@ -46,15 +46,15 @@ def lock_problems(
     key = json.dumps(
         [target_python.markers, [(p.name, p.version, p.extras, p.hashes, p.location) for p in packages]]
     )
-    if cache.load("complete-locks", key):
+    if repository.is_complete_lock(key):
         return [], []
     lines: dict[str, Sequence[str]] = {}
     unread = []
-    for name, future in {package.name: client.submit(read, package) for package in packages}.items():
+    for name, future in {package.name: submit(read, package) for package in packages}.items():
         try:
             lines[name] = future.result()
         except NetworkError as error:
-            client.reporter.detail(error.message)
+            repository.reporter.detail(error.message)
             unread.append(name)
     versions = {package.name: package.version for package in packages}
     edges = reachable(
@@ -71,7 +71,7 @@ def lock_problems(
         for each in unmet(edges, versions)
     ]
     if not (problems or unread):
-        cache.store("complete-locks", key, True)
+        repository.remember_complete_lock(key)
     return problems, unread
 
 

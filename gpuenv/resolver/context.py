@@ -1,12 +1,10 @@
-"""What one run knows about the world, shared by every attempt that it makes."""
+"""The solver's state that all attempts of one run share: its companions, time limit and reading budget."""
 
 from __future__ import annotations
 
 import math
 import time
 from collections.abc import Iterable
-from functools import cached_property
-from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -15,28 +13,22 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.errors import GpuenvError
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH
-from gpuenv.index.catalog import Catalog
-from gpuenv.index.client import IndexClient
-from gpuenv.index.companion_files import CompanionFiles
 from gpuenv.model.links import DistFile
 from gpuenv.model.releases import Releases
-from gpuenv.model.request import Location
 from gpuenv.model.target import Platform, PythonVersion, Target
+from gpuenv.resolver.candidates.companion_files import CompanionFiles
 from gpuenv.resolver.model import Constraint
-
-if TYPE_CHECKING:
-    from gpuenv.binaries.records import MeasuredWheels
-    from gpuenv.index.remote_wheels import WheelReader
-    from gpuenv.sources.fetch import SourceInfo
+from gpuenv.resolver.repository import Repository
 
 LARGE_WHEEL_BYTES = 150 * 2**20
 MOST_LARGE_READS = 3
 
 
 class Context:
-    def __init__(self, client: IndexClient) -> None:
-        self.client = client
+    def __init__(self, repository: Repository) -> None:
+        self.repository = repository
         self.companions = load_companions()
+        """Those in the data, and the packages that were adopted since they have compiled GPU code."""
         self.installable: dict[object, dict[str, Releases]] = {}
         """By Python, platform and glibc: each project's builds that can be installed there."""
         self.deadline = math.inf
@@ -44,15 +36,7 @@ class Context:
         self.unread: set[str] = set()
         """The packages with releases that `may_read` passed over."""
         self._large_reads: dict[str, set[str]] = {}
-        self._catalogs: dict[Platform, Catalog] = {}
         self._files: dict[tuple[Platform, PythonVersion], CompanionFiles] = {}
-        self._settings: dict[Location, SourceInfo] = {}
-
-    @cached_property
-    def reader(self) -> WheelReader:
-        from gpuenv.index.remote_wheels import WheelReader
-
-        return WheelReader(self.client)
 
     @property
     def is_late(self) -> bool:
@@ -64,7 +48,7 @@ class Context:
 
     def is_costly(self, file: DistFile) -> bool:
         large = (file.size or 0) >= LARGE_WHEEL_BYTES
-        return large and not file.url.startswith("file:") and not self._measured.find(file)
+        return large and not file.url.startswith("file:") and not self.repository.is_measured(file)
 
     def may_read(self, name: str, file: DistFile) -> bool:
         """Keeps a search through old releases from reading gigabytes. The cache has no say, so runs agree."""
@@ -77,29 +61,11 @@ class Context:
             self.unread.add(name)
         return file.url in read
 
-    @cached_property
-    def _measured(self) -> MeasuredWheels:
-        from gpuenv.binaries.records import MeasuredWheels
-
-        return MeasuredWheels()
-
-    def catalog(self, platform: Platform) -> Catalog:
-        if platform not in self._catalogs:
-            self._catalogs[platform] = Catalog(self.client, platform)
-        return self._catalogs[platform]
-
     def files(self, target: Target) -> CompanionFiles:
         key = target.platform, target.python
         if key not in self._files:
-            self._files[key] = CompanionFiles(self.catalog(target.platform), target.python)
+            self._files[key] = CompanionFiles(self.repository, target.platform, target.python)
         return self._files[key]
-
-    def source_info(self, location: Location) -> SourceInfo:
-        from gpuenv.sources.fetch import describe_source
-
-        if location not in self._settings:
-            self._settings[location] = describe_source(location, self.client)
-        return self._settings[location]
 
     def stack_name(self, distribution: str) -> str | None:
         """The name under which a distribution belongs to the GPU stack; None for an ordinary one."""

@@ -11,7 +11,6 @@ from packaging.version import Version
 from gpuenv.base.errors import GpuenvError, NetworkError, NoSolutionError
 from gpuenv.base.text import listing
 from gpuenv.compat import Runs
-from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Plan
 from gpuenv.model.request import Request
 from gpuenv.model.target import PythonVersion, Target
@@ -21,6 +20,7 @@ from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
 from gpuenv.resolver.model import Relaxed
 from gpuenv.resolver.plan import make_plan
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.repository import Repository
 from gpuenv.resolver.restrictions import check_request, restricted
 
 
@@ -134,7 +134,7 @@ class Resolution:
         from gpuenv.resolver.explain.hints import Invocation, refuse
 
         error = refuse(policies, request, conflict, Invocation(self.command, self.options))
-        if settings := self.context.client.settings.restrictions.limits_on_files:
+        if settings := self.context.repository.settings.restrictions.limits_on_files:
             error.details.append(f"only the files allowed by {listing(settings)} were considered")
         return error
 
@@ -174,7 +174,7 @@ class Resolution:
     def _unreachable(self, policy: Policy, solution: Solution) -> NetworkError:
         from gpuenv.resolver.explain.hints import attempt
 
-        catalog, client = policy.family.catalog, self.context.client
+        catalog, repository = policy.family.catalog, self.context.repository
         assert solution.stack
         on_index = any(
             selection.location and not selection.listed for selection in solution.stack.selections.values()
@@ -183,7 +183,9 @@ class Resolution:
         hints = list(error.hints)
         if on_index:
             pypi_only = Context(
-                IndexClient(replace(client.settings, torch_index=None, companion_indexes=False))
+                repository.with_settings(
+                    replace(repository.settings, torch_index=None, companion_indexes=False)
+                )
             )
             other = attempt(pypi_only, self.request, policy.target)
             hints = [
@@ -217,7 +219,7 @@ def _insist_on_native(plan: Plan) -> None:
 def resolve_request(
     request: Request,
     target: Target,
-    client: IndexClient,
+    repository: Repository,
     *,
     for_download: bool = False,
     with_files: bool = False,
@@ -230,14 +232,14 @@ def resolve_request(
     with other requirements, followed by `options`.
     """
     return Resolution(
-        Context(client), request, for_download or with_files, with_files, command, options
+        Context(repository), request, for_download or with_files, with_files, command, options
     ).plan(target)
 
 
 def resolve_split(
     request: Request,
     target: Target,
-    client: IndexClient,
+    repository: Repository,
     *,
     for_download: bool = False,
     with_files: bool = False,
@@ -246,16 +248,16 @@ def resolve_split(
 ) -> list[Plan]:
     """The fewest plans that cover `target`'s machines, on one torch version where that is possible."""
     return Resolution(
-        Context(client), request, for_download or with_files, with_files, command, options
+        Context(repository), request, for_download or with_files, with_files, command, options
     ).split(target)
 
 
-def usable_pythons(request: Request, target: Target, client: IndexClient) -> list[PythonVersion]:
+def usable_pythons(request: Request, target: Target, repository: Repository) -> list[PythonVersion]:
     """The Pythons that get the best stack, newest first."""
     from gpuenv.resolver.classify import classify
     from gpuenv.resolver.explain.hints import PYTHONS
 
-    context, ranks = Context(client), {}
+    context, ranks = Context(repository), {}
     for python in reversed(PYTHONS):
         policy = Policy(context, replace(target, python=python))
         try:

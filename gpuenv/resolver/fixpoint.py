@@ -18,9 +18,9 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue, judge
-from gpuenv.index.uv.compile import CompileInput, Stub, Tree, Uv, UvFailure, requirement_line
 from gpuenv.model.request import Request
 from gpuenv.model.restrictions import ALL
+from gpuenv.model.tree import CompileInput, Stub, Tree, UvFailure, requirement_line
 from gpuenv.resolver.candidates import runtime
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash, limits_of
 from gpuenv.resolver.classify import Classified, adopt, classify
@@ -73,8 +73,8 @@ class Solver:
         self.context = policy.context
         self.target_python = policy.family.target_python
         self.request = request
-        self.uv = Uv(self.context.client, self.target_python, hashes=hashes)
-        self.dependents = Dependents(self.context, self.target_python, self.uv)
+        self.hashes = hashes
+        self.dependents = Dependents(self.context, self.target_python)
         self.limits: dict[str, list[Constraint]] = {}
         self.rejected: dict[tuple[str, Version | None], str] = {}
         self.excluded: dict[str, list[str]] = {}
@@ -109,16 +109,16 @@ class Solver:
                     stack,
                     selections={**stack.selections, **{selection.name: selection for selection in extras}},
                 )
-                if self.uv.hashes:
-                    runtime.prefetch_triton(self.context.client, stack)
+                if self.hashes:
+                    runtime.prefetch_triton(self.context.repository, stack)
             job = self._job(classified, query, stack)
             try:
-                self.tree = self._compile(job, only_family)
+                self.tree, from_uv = self._compile(job, only_family)
             except UvFailure as failure:
                 self._learn_from_failure(failure, job, classified, query, stack)
                 continue
             except NetworkError as error:
-                if not only_family or self.uv.hashes:
+                if not only_family or self.hashes:
                     raise
                 warning = f"the ordinary dependencies are not listed: {error.message}"
                 issues = self._torch_issues(query, stack)
@@ -127,18 +127,18 @@ class Solver:
                 issues = self._issues(job, stack)
                 if self._learn_from_issues(issues, query):
                     continue
-                warnings = (*self.uv.warnings(job), *self.dependents.warnings(self.tree))
+                warnings = (*from_uv, *self.dependents.warnings(self.tree))
                 requires = self.dependents.requires
                 return Solution(
                     classified, query, stack, self.tree, self.held_back, warnings, issues, requires
                 )
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
-    def _compile(self, job: CompileInput, only_family: bool) -> Tree:
+    def _compile(self, job: CompileInput, only_family: bool) -> tuple[Tree, list[str]]:
         error = self.policy.family.catalog.pypi_error
-        if only_family and error and not self.context.client.settings.offline:
+        if only_family and error and not self.context.repository.settings.offline:
             raise error  # uv would only wait for the same index
-        return self.uv.compile(job) if job.requirements else {}
+        return self.context.repository.compile(job, self.target_python) if job.requirements else ({}, [])
 
     def _query(self, classified: Classified, limits: Mapping[str, list[Constraint]]) -> Query:
         learnt = (constraint for constraints in limits.values() for constraint in constraints)
@@ -205,6 +205,7 @@ class Solver:
             tuple(constraints),
             preferred,
             self._options(classified, selections),
+            hashes=self.hashes,
             buildable=trusted_sources(
                 self.context, self.target_python, (*classified.ordinary, *classified.ordinary_constraints)
             ),
@@ -213,7 +214,7 @@ class Solver:
     def _options(self, classified: Classified, selections: Iterable[Selection]) -> tuple[str, ...]:
         options = ["--prerelease=allow"] * self.request.pre + ["--resolution=lowest-direct"] * self.lowest
         if cutoff := self.request.exclude_newer:
-            restrictions = self.context.client.settings.restrictions
+            restrictions = self.context.repository.settings.restrictions
 
             def users(name: str) -> str | None:
                 found = restrictions.cutoff(name)
@@ -284,8 +285,9 @@ class Solver:
     def _resolves_without_stack(self, job: CompileInput, classified: Classified) -> bool:
         """If not, trying other stacks is futile."""
         alone = self._job(classified, classified.query, None)
+        alone = replace(alone, requirements=tuple(map(requirement_line, classified.ordinary)))
         try:
-            self.uv.compile(replace(alone, requirements=tuple(map(requirement_line, classified.ordinary))))
+            self.context.repository.compile(alone, self.target_python)
         except UvFailure:
             return False
         return True

@@ -7,8 +7,8 @@ from dataclasses import replace
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError, NoSolutionError
+from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing
-from gpuenv.index.uv.routing import routes_for
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.target_python import TargetPython
@@ -16,20 +16,21 @@ from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.transitive import files_by_version
+from gpuenv.settings.model import routes_for
 
 
 class Pinner:
     def __init__(self, context: Context, plan: Plan, *, with_files: bool) -> None:
         self.context = context
-        self.client = context.client
+        self.repository = context.repository
         self.target_python = TargetPython(plan.target)
-        self.routes = routes_for(self.client.settings, self.target_python)
+        self.routes = routes_for(self.repository.settings, self.target_python)
         self.plan = plan
         self.with_files = with_files
         self.warnings: list[str] = []
 
     def pinned(self) -> Plan:
-        pending = [self.client.submit(self._pin, package) for package in self.plan.packages]
+        pending = [submit(self._pin, package) for package in self.plan.packages]
         packages = tuple(future.result() for future in pending)
         return replace(self.plan, packages=packages, warnings=(*self.plan.warnings, *sorted(self.warnings)))
 
@@ -57,14 +58,16 @@ class Pinner:
             f for f in files if not (package.hashes and f.sha256) or f"sha256:{f.sha256}" in package.hashes
         ]
         # One file is enough to install, and each without a listed hash costs a download.
-        files = [f._replace(sha256=self.client.sha256(f)) for n, f in enumerate(files) if f.sha256 or n == 0]
+        files = [
+            f._replace(sha256=self.repository.sha256(f)) for n, f in enumerate(files) if f.sha256 or n == 0
+        ]
         if redirected and files and files[0].is_wheel:
             return self._pin_file(replace(package, location=location_of(files[0])), files[0])
         return replace(package, files=tuple(files), hashes=package.hashes or tuple(sorted(map(_hash, files))))
 
     def _pin_routed(self, package: Package) -> Package:
         """Only a URL makes pip and uv take a package from an index that must supply nothing else."""
-        own = self.client.routed_files(self.routes[package.name])
+        own = self.repository.routed_files(self.routes[package.name])
         fitting = files_by_version(self.context, self.target_python, package.name).get(
             Version(package.version), []
         )
@@ -80,7 +83,7 @@ class Pinner:
 
     def _pin_file(self, package: Package, file: DistFile) -> Package:
         """Only this file was judged, so only its hash is accepted."""
-        file = file._replace(sha256=self.client.sha256(file))
+        file = file._replace(sha256=self.repository.sha256(file))
         _keep_promise(package, file.filename, _hash(file))
         location = package.location or (location_of(file) if self._is_shadowed(package, file) else None)
         location = location and location._replace(sha256=file.sha256)
@@ -93,15 +96,13 @@ class Pinner:
             "+" in other.version
             and public_version(other.version) == version
             and self.target_python.rank(other) is not None
-            for other in self.client.project(package.name)
+            for other in self.repository.project(package.name)
         )
 
     def _pin_source(self, package: Package) -> Package:
-        from gpuenv.sources.fetch import pin_location
-
         assert package.location
         try:
-            location = pin_location(package.location, self.client)
+            location = self.repository.pin_location(package.location)
         except NetworkError as error:
             companion = self.context.companions.find(package.name)
             if not (companion and companion.git == package.location.url and package.location.ref):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import date
@@ -11,7 +10,6 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.specifiers import Specifier, SpecifierSet
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
@@ -202,15 +200,6 @@ class Stack:
 
     def __str__(self) -> str:
         return describe(self.torch)
-
-
-class UvWarning(str):
-    """A warning in uv's own words, which are the only form in which it tells these facts."""
-
-    def is_missing_extra(self, req: InstallRequirement) -> bool:
-        found = re.search(r"`([\w.-]+)==.* does not have an extra named `([\w.-]+)`", self)
-        extras = {canonicalize_name(extra) for extra in req.extras}
-        return bool(found and found[1] == req.name and found[2] in extras)
 
 
 class Relaxed(NamedTuple):

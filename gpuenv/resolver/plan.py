@@ -11,10 +11,10 @@ from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
 from gpuenv.data.tables import toolkits
-from gpuenv.index.uv.compile import Node
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Platform, Target
+from gpuenv.model.tree import Node
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.verdicts import oldest_driver
@@ -104,7 +104,7 @@ def _hashes_apply(policy: Policy, solution: Solution, req: InstallRequirement, s
     if selection.name in TORCH.members:
         listed = [build.file for build in policy.family.catalog.builds(selection.name)]
     else:
-        listed = policy.context.client.project(selection.distribution)
+        listed = policy.context.repository.project(selection.distribution)
     others = {
         f"sha256:{other.sha256}" for other in listed if public_version(other.version) == selection.version
     }
@@ -124,7 +124,7 @@ def _ordinary_package(policy: Policy, name: str, node: Node, reqs: Iterable[Inst
         if location.kind == "wheel":
             version = file_at(location, name).version
         elif own:
-            version = policy.context.source_info(given).version or ""
+            version = policy.context.repository.source_info(given).version or ""
     # The user's own hashes are a promise about the files, so they outrank the index's.
     promised = [h for req in own if location or admits(req.specifier, version) for h in req.hashes]
     return Package(

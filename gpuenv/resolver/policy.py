@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import timedelta
 
+from gpuenv.base.tasks import submit
 from gpuenv.compat.variants import ANY
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.target import Target
@@ -50,7 +51,7 @@ class Policy:
         """The best stack, without the dependencies of torch's family; `complete` adds those."""
         self.prefetch(query)
         catalog = self.family.catalog
-        if self.context.client.settings.channel != "stable":
+        if self.context.repository.settings.channel != "stable":
             catalog.releases("torch")
             if catalog.torch_index_error:  # the shipped data knows only the stable channel
                 raise catalog.torch_index_error
@@ -103,7 +104,6 @@ class Policy:
         return stack
 
     def complete(self, stack: Stack) -> Stack:
-        submit = self.context.client.submit
         pending = {
             name: submit(with_requirements, selection, self.family)
             for name, selection in stack.selections.items()
@@ -112,7 +112,7 @@ class Policy:
 
     def misnamed(self, stack: Stack) -> bool:
         """Whether a file that is only named like PyPI's proves to be another variant. It is remembered."""
-        catalog, submit = self.family.catalog, self.context.client.submit
+        catalog = self.family.catalog
         builds = [
             p.build
             for p in stack.selections.values()

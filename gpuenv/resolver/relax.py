@@ -11,20 +11,12 @@ from packaging.version import Version
 from gpuenv.base.errors import NoSolutionError
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.model.request import InstallRequirement, Request
+from gpuenv.model.tree import UvWarning
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.explain.conflicts import minimal_core
 from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
-from gpuenv.resolver.model import (
-    Compromise,
-    Constraint,
-    Cost,
-    Query,
-    Relaxed,
-    Stack,
-    UvWarning,
-    highest_named,
-)
+from gpuenv.resolver.model import Compromise, Constraint, Cost, Query, Relaxed, Stack, highest_named
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
 
@@ -52,7 +44,7 @@ class Relaxer:
         self.policy = policies[0]
         self.context = self.policy.context
         self.request = request
-        self.settings = self.context.client.settings.restrictions.constraints
+        self.settings = self.context.repository.settings.restrictions.constraints
         """The constraints in the user's settings, which never move."""
         reqs = (req for req in (*request.requirements, *request.constraints) if req not in self.settings)
         self.pins = [req for req in reqs if req.name and req.specifier and not req.location]

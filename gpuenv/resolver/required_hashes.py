@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from gpuenv.base.errors import NetworkError, NoSolutionError
+from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name, is_local
-from gpuenv.index.client import IndexClient
-from gpuenv.index.torch_index import torch_index_of
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.restrictions import Restrictions
@@ -16,6 +15,7 @@ from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import location_of
 from gpuenv.resolver.context import Context
+from gpuenv.resolver.repository import Repository
 from gpuenv.resolver.transitive import files_by_version
 
 
@@ -26,12 +26,12 @@ def promised_hashes(name: str | None, reqs: Iterable[InstallRequirement]) -> set
     return in_urls.union(*(req.hashes for req in own))
 
 
-def has_hash(client: IndexClient, file: DistFile, hashes: Iterable[str]) -> bool | None:
+def has_hash(repository: Repository, file: DistFile, hashes: Iterable[str]) -> bool | None:
     """Return whether a file has one of `hashes`; None where only the installer can tell."""
     hashes = set(hashes)
     if not (file.sha256 or is_local(file.url)):
         return None
-    if f"sha256:{client.sha256(file)}" in hashes:
+    if f"sha256:{repository.sha256(file)}" in hashes:
         return True
     return False if all(value.startswith("sha256:") for value in hashes) else None
 
@@ -61,7 +61,7 @@ def require_hashes(
     context: Context, requirements: Sequence[InstallRequirement], constraints: Sequence[InstallRequirement]
 ) -> None:
     """Stop if a required hash is missing, or if a release has none of the hashes given for it."""
-    restrictions = context.client.settings.restrictions
+    restrictions = context.repository.settings.restrictions
     if (setting := restrictions.hashes_required_by) and (missing := unhashed(requirements, constraints)):
         raise NoSolutionError(
             f"{setting} requires a hash for every package, and there is none for {listing(missing)}",
@@ -81,32 +81,33 @@ def wrongly_hashed(
     """Return the requirements whose hashes match no file of their release, on any platform."""
     names = {req.name for req in requirements}
     hashed = [req for req in (*requirements, *constraints) if req.hashes and req.name in names]
-    pending = [(req, context.client.submit(_matches_no_file, context, req)) for req in hashed]
+    pending = [(req, submit(_matches_no_file, context, req)) for req in hashed]
     return [req for req, is_wrong in pending if is_wrong.result()]
 
 
 def _matches_no_file(context: Context, req: InstallRequirement) -> bool:
-    client, location = context.client, req.location
+    repository, location = context.repository, req.location
     if location and location.kind in ("wheel", "sdist"):
         file = DistFile(file_name(location.url), location.url, "", location.sha256)
         if location.kind == "sdist":  # uv runs it for its metadata without checking `--hash`
-            file = file._replace(sha256=client.sha256(file))
-        return has_hash(client, file, req.hashes) is False
+            file = file._replace(sha256=repository.sha256(file))
+        return has_hash(repository, file, req.hashes) is False
     version = public_version(req.specifier.lstrip("="))
     if location or req.name is None or version is None:
         return False
     companion = context.companions.find(req.name)
     on_torch_index = companion.on_torch_index if companion else context.stack_name(req.name)
-    index = torch_index_of(client) if on_torch_index or "triton" in req.name else None
     try:
-        files = client.project(req.name) + (index.files(req.name) if index else [])
+        files = repository.project(req.name)
+        if on_torch_index or "triton" in req.name:
+            files += repository.torch_index_files(req.name)
     except NetworkError:  # the chosen file is still held to the hashes
         return False
     files = [file for file in files if public_version(file.version) == version]
     tag = req.specifier.partition("+")[2].lower()
     # A tagged build may lie on an index that was not asked.
     is_listed = any(not tag or file.version.lower().endswith(f"+{tag}") for file in files)
-    return is_listed and all(has_hash(client, file, req.hashes) is False for file in files)
+    return is_listed and all(has_hash(repository, file, req.hashes) is False for file in files)
 
 
 def trusted_sources(
@@ -117,7 +118,7 @@ def trusted_sources(
     Those are the user's editable folders, as in pip and uv; or, where hashes are required, the sources that
     have the promised hash.
     """
-    restrictions, client = context.client.settings.restrictions, context.client
+    restrictions, repository = context.repository.settings.restrictions, context.repository
     if not restrictions.hashes_required_by:
         editable = (req.name for req in reqs if req.location and req.location.editable)
         return tuple(name for name in editable if name and restrictions.against_source(name))
@@ -132,8 +133,10 @@ def trusted_sources(
             files = files_by_version(context, target_python, req.name).get(version, [])
             hashes = promised_hashes(req.name, reqs)
             if files and all(
-                not file.is_wheel and f"sha256:{client.sha256(file)}" in hashes for file in files
+                not file.is_wheel and f"sha256:{repository.sha256(file)}" in hashes for file in files
             ):
-                context.source_info(location_of(files[0]))  # fetches it, and checks that it has that hash
+                context.repository.source_info(
+                    location_of(files[0])
+                )  # fetches it, and checks that it has that hash
                 trusted.append(req.name)
     return tuple(trusted)

@@ -6,10 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from gpuenv.base.errors import NetworkError, NoSolutionError
+from gpuenv.base.tasks import submit
 from gpuenv.base.urls import file_name
 from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
-from gpuenv.index.client import IndexClient
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package
@@ -20,6 +20,7 @@ from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.classify import applies
 from gpuenv.resolver.context import Context
+from gpuenv.resolver.repository import Repository
 from gpuenv.resolver.required_hashes import (
     has_hash,
     hash_hints,
@@ -45,10 +46,10 @@ def _applying(reqs: Sequence[InstallRequirement], target_python: TargetPython) -
 
 
 def forbidden(
-    packages: Sequence[Package], target: Target, client: IndexClient, request: Request | None
+    packages: Sequence[Package], target: Target, repository: Repository, request: Request | None
 ) -> list[Diagnostic]:
     """Return what `check` reports: the wrong hashes, and whatever the restrictions forbid."""
-    judge = Judge(Context(client), target, request)
+    judge = Judge(Context(repository), target, request)
     faults: dict[str | None, str] = {}
     if request:
         reqs = (
@@ -65,12 +66,12 @@ def forbidden(
 
 
 def allowed(
-    packages: Sequence[Package], target: Target, client: IndexClient, request: Request | None = None
+    packages: Sequence[Package], target: Target, repository: Repository, request: Request | None = None
 ) -> tuple[Package, ...]:
     """Return `restricted(packages)` for a caller outside the resolver."""
-    if client.settings.restrictions == Restrictions():
+    if repository.settings.restrictions == Restrictions():
         return tuple(packages)
-    return restricted(packages, target, Context(client), request)
+    return restricted(packages, target, Context(repository), request)
 
 
 def restricted(
@@ -80,7 +81,7 @@ def restricted(
 
     `request` is what they were resolved from. Without one they are a lock's, and their hashes are the user's.
     """
-    if context.client.settings.restrictions == Restrictions():
+    if context.repository.settings.restrictions == Restrictions():
         return tuple(packages)
     judge = Judge(context, target, request)
     if faults := [fault for _, fault in judge.faults(packages)]:
@@ -95,8 +96,8 @@ def restricted(
 
 class Judge:
     def __init__(self, context: Context, target: Target, request: Request | None = None) -> None:
-        self.context, self.client = context, context.client
-        self.restrictions = self.client.settings.restrictions
+        self.context, self.repository = context, context.repository
+        self.restrictions = self.repository.settings.restrictions
         self.target, self.target_python = target, TargetPython(target)
         self.request = request
         reqs = (*request.requirements, *request.constraints) if request else self.restrictions.constraints
@@ -105,7 +106,7 @@ class Judge:
     def faults(self, packages: Sequence[Package]) -> list[tuple[Package, str]]:
         """Return each forbidden package, with the first reason."""
         installed = [package for package in packages if package.source != "bundled"]
-        pending = [(p, self.client.submit(next, self._reasons(p), None)) for p in installed]
+        pending = [(p, submit(next, self._reasons(p), None)) for p in installed]
         reasons = ((package, found.result()) for package, found in pending)
         return [(p, f"{p.name} {p.version}".rstrip() + f": {reason}") for p, reason in reasons if reason]
 
@@ -123,7 +124,7 @@ class Judge:
         if not (hashes := self._promised(package)):
             return True
         files = [file for file in self._usable_files(package) if not self._against(package, file)]
-        return bool(files) and all(has_hash(self.client, file, hashes) is False for file in files)
+        return bool(files) and all(has_hash(self.repository, file, hashes) is False for file in files)
 
     def _promised(self, package: Package) -> set[str]:
         location = package.location
@@ -172,7 +173,7 @@ class Judge:
         if is_direct or (package.location and not package.in_stack):  # as in uv, a URL needs no date
             return None
         if package.in_stack or name in TORCH.members:
-            return self.context.catalog(self.target.platform).against_upload(name, file)
+            return self.context.repository.catalog(self.target.platform).against_upload(name, file)
         return restrictions.against_upload(name, file.url, file.upload_time)
 
     def _usable_files(self, package: Package) -> list[DistFile]:
@@ -189,9 +190,9 @@ class Judge:
         if not self.restrictions.limits_on_files:
             return []
         try:
-            files = self.client.project(package.name)
+            files = self.repository.project(package.name)
         except NetworkError:
-            if not self.client.settings.offline:
+            if not self.repository.settings.offline:
                 raise
             return []  # uv has the same restrictions for what is in its cache
         version, tag = public_version(package.version), package.version.partition("+")[2]

@@ -8,17 +8,17 @@ from packaging.version import Version
 from gpuenv.base.errors import NoSolutionError
 from gpuenv.base.text import listing
 from gpuenv.data.companions import Companion, admits
-from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.classify import identified
 from gpuenv.resolver.context import Context, split_local
+from gpuenv.resolver.repository import Repository
 
 
-def source_package(req: InstallRequirement, torch_version: str, client: IndexClient) -> Package:
+def source_package(req: InstallRequirement, torch_version: str, repository: Repository) -> Package:
     """The newest release that the project supports with this torch, else the newest that may work."""
-    context = Context(client)
+    context = Context(repository)
     req = identified(context, req)
     name = req.name or "source"
     known = context.companions.find(name)

@@ -10,14 +10,15 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
+from gpuenv.base.errors import PermanentNetworkError
+from gpuenv.base.tasks import submit
 from gpuenv.data.known_issues import Issue, Setting, has_issues, judge
-from gpuenv.index.uv.compile import CompileInput, Node, Tree, Uv, UvFailure, requirement_line
 from gpuenv.model.binaries import DamagedFileError
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.target_python import TargetPython
+from gpuenv.model.tree import CompileInput, Node, Tree, UvFailure, requirement_line
 from gpuenv.model.wheels import file_at, location_of
-from gpuenv.net.ranges import NoRangesError
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint
@@ -32,9 +33,9 @@ def files_by_version(
 ) -> dict[Version, list[DistFile]]:
     """Newest version first; for each, the installable wheels best first, then the sdists."""
     found: dict[Version, list[tuple[float, DistFile]]] = {}
-    restrictions = context.client.settings.restrictions
+    restrictions = context.repository.settings.restrictions
     allows_wheel, allows_source = not restrictions.against_wheel(name), not restrictions.against_source(name)
-    for file in context.client.project(name):
+    for file in context.repository.project(name):
         if not (allows_wheel if file.is_wheel else allows_source):
             continue
         rank = (
@@ -65,7 +66,7 @@ def issues_of(
     """Return the known issues of an ordinary package's wheel."""
     if not (has_issues(name, file.version) and file.is_wheel):
         return []
-    lines = context.client.metadata(file).requires_dist
+    lines = context.repository.metadata(file).requires_dist
     return judge(name, Version(file.version), Setting(target_python.platform), requires=lines, beside=beside)
 
 
@@ -82,10 +83,9 @@ def checked_on_import(
 
 
 class Dependents:
-    def __init__(self, context: Context, target_python: TargetPython, uv: Uv) -> None:
+    def __init__(self, context: Context, target_python: TargetPython) -> None:
         self.context = context
         self.target_python = target_python
-        self.uv = uv
         self._unchecked: dict[tuple[str, str], str] = {}
         self.requires: dict[str, tuple[Requirement, ...]] = {}
         """By package of the latest tree whose wheel was read."""
@@ -106,7 +106,6 @@ class Dependents:
         for name in (re.split(r"[^\w.-]", line)[0] for line in job.requirements):
             if name in tree and name not in job.stubs and _NAMED_FOR_CUDA.fullmatch(name):
                 children.setdefault(name, [])
-        submit = self.context.client.submit
         pending = {
             name: submit(self._constraints_of, name, tree[name], children[name], job)
             for name in sorted(children)
@@ -152,7 +151,7 @@ class Dependents:
             self.requires[name] = self._declared(name, file, node)
             return context.constraints_in(self.requires[name], by)
         if source := location or (file and location_of(file)):
-            info = context.source_info(source)
+            info = context.repository.source_info(source)
             if info.compiles_against_torch:
                 adopt(context, name, sdist=True)
                 return []
@@ -170,15 +169,15 @@ class Dependents:
 
     def _declared(self, name: str, file: DistFile, node: Node) -> tuple[Requirement, ...]:
         return self.target_python.applicable(
-            name, self.context.client.metadata(file).requires_dist, node.extras
+            name, self.context.repository.metadata(file).requires_dist, node.extras
         )
 
     def _links_to_torch(self, name: str, node: Node, file: DistFile) -> bool:
         if file.wheel_name.is_pure and (file.size or 0) < 2**20 and not file.url.startswith("file:"):
             return False
         try:
-            linkage = self.context.reader.linkage(file)
-        except (DamagedFileError, NoRangesError) as error:
+            linkage = self.context.repository.linkage(file)
+        except (DamagedFileError, PermanentNetworkError) as error:
             warning = f"{file.filename} was not checked for GPU code: {error.message}"
             self._unchecked[name, node.version] = warning
             return False
@@ -195,10 +194,11 @@ class Dependents:
             stubs = {**job.stubs, child: job.stubs[child]._replace(version=version, requires=())}
             bare = {key: stub._replace(requires=()) for key, stub in stubs.items()}
             try:
-                tree = self.uv.compile(
+                tree, _ = self.context.repository.compile(
                     replace(
                         job, requirements=(requirement_line(req),), stubs=bare, binding=frozenset({child})
-                    )
+                    ),
+                    self.target_python,
                 )
             except UvFailure as failure:
                 subject = rf"{re.escape(name)}\S* depends? on {re.escape(child)}"
@@ -221,12 +221,12 @@ class Dependents:
             and allowed.contains(version, prereleases=False)
             and not files[0].yanked
         ]
-        client = self.context.client
+        repository = self.context.repository
         for position, (version, file) in enumerate(older):
             if position % _LOOKAHEAD == 0:
                 for _, coming in older[position : position + _LOOKAHEAD]:
                     if coming.is_wheel:
-                        client.submit(client.metadata, coming)
+                        submit(repository.metadata, coming)
             if not file.is_wheel:
                 return
             floors = map(Constraint.floor, checked_on_import(self.context, self.target_python, name, file))

@@ -6,7 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from packaging.markers import Marker
+
 from gpuenv.model.restrictions import Restrictions
+from gpuenv.model.target_python import TargetPython
 from gpuenv.settings.defaults import pypi_url
 
 TORCH_INDEX = "https://download.pytorch.org/whl"
@@ -50,3 +53,12 @@ class IndexSettings:
     restrictions: Restrictions = field(default_factory=Restrictions)
     notes: tuple[str, ...] = ()
     """Settings that were set aside; the client warns of them."""
+
+
+def routes_for(settings: IndexSettings, target_python: TargetPython) -> dict[str, PackageIndex]:
+    """Return, by package, the index that it is sent to on this host."""
+    return {
+        route.name: route
+        for route in settings.package_indexes
+        if not route.marker or Marker(route.marker).evaluate(target_python.markers)
+    }

@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING
 from gpuenv.base import cache, store
 from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.base.text import redact
+from gpuenv.model.links import SourceInfo
 from gpuenv.model.request import Location
 from gpuenv.sources.git import Git, is_commit
-from gpuenv.sources.project import Project, SourceInfo
+from gpuenv.sources.project import Project
 
 if TYPE_CHECKING:
     from gpuenv.index.client import IndexClient

@@ -10,7 +10,7 @@ import warnings
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import InvalidName, canonicalize_name
@@ -18,6 +18,7 @@ from packaging.version import InvalidVersion, Version
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml, read_text
+from gpuenv.model.links import SourceInfo
 
 _USES_TORCH = re.compile(r"cpp_extension|CUDAExtension|CppExtension|(?i:find_package\s*\(\s*Torch\b)")
 _VERSION_LINE = re.compile(
@@ -25,14 +26,6 @@ _VERSION_LINE = re.compile(
 )
 _NOT_THE_PROJECT = frozenset({"build", "dist", "node_modules", "__pycache__"})
 _MAX_NESTING = 20
-
-
-class SourceInfo(NamedTuple):
-    name: str | None
-    version: str | None
-    requires: tuple[str, ...]
-    """Only those that are written out; setup.py may compute more."""
-    compiles_against_torch: bool
 
 
 def _valid_requirements(lines: object) -> tuple[str, ...]:

@@ -8,6 +8,7 @@ from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.core import resolve_request
 from gpuenv.settings.model import IndexSettings
 from tests.support.grid import CASES, GPUS, newest_that_runs, runs
@@ -23,7 +24,9 @@ def resolve(case, client):
     machine = Machine("grid", Platform.LINUX_X86_64, (gpu,), driver, (2, 28))
     target = Target((machine,), PythonVersion(*map(int, case.python.split("."))))
     return resolve_request(
-        Request((InstallRequirement("torch", case.request.removeprefix("torch")),)), target, client
+        Request((InstallRequirement("torch", case.request.removeprefix("torch")),)),
+        target,
+        IndexRepository(client),
     )
 
 

@@ -13,6 +13,7 @@ from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.fixpoint import Conflict, Solver
 from gpuenv.resolver.policy import Policy
@@ -58,8 +59,10 @@ def rank(build, catalog, devices, from_user_index):
 
 @pytest.mark.parametrize("seed", range(2))
 def test_the_choice_is_the_best_that_runs(seed, indexes):
-    context = Context(IndexClient(IndexSettings(index_url=indexes.pypi_url, torch_index=indexes.torch_url)))
-    catalog, chance = context.catalog(Platform.LINUX_X86_64), random.Random(seed)
+    context = Context(
+        IndexRepository(IndexClient(IndexSettings(index_url=indexes.pypi_url, torch_index=indexes.torch_url)))
+    )
+    catalog, chance = context.repository.catalog(Platform.LINUX_X86_64), random.Random(seed)
     outcomes = set()
     for _ in range(120):
         python, specifier = chance.choice([8, 9, 10, 12]), chance.choice(SPECIFIERS)

@@ -11,10 +11,11 @@ import pytest
 from gpuenv.base import archives
 from gpuenv.base.errors import InputError, NetworkError, ToolError
 from gpuenv.index.client import IndexClient
+from gpuenv.model.links import SourceInfo
 from gpuenv.model.request import Location
 from gpuenv.sources import folders
 from gpuenv.sources.fetch import complete_tree, describe_source, pin_location
-from gpuenv.sources.project import Project, SourceInfo
+from gpuenv.sources.project import Project
 from tests.support.builds import DEMO, commit_tree, git, redirect_git, tar_of, write_tree
 
 URL = "https://git.invalid/lab/demo.git"

@@ -7,9 +7,8 @@ import re
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import NamedTuple
 
 from packaging.utils import canonicalize_name
 
@@ -18,14 +17,14 @@ from gpuenv.base.errors import GpuenvError, NetworkError, ToolError
 from gpuenv.base.text import redact
 from gpuenv.base.urls import is_local
 from gpuenv.index.client import IndexClient
-from gpuenv.index.uv.routing import routes_for, with_routes
+from gpuenv.index.uv.routing import with_routes
 from gpuenv.index.uv.stubs import stub_wheel
-from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.restrictions import ALL, Restrictions, constraint_lines
 from gpuenv.model.tags import macos_version
 from gpuenv.model.target_python import TargetPython
+from gpuenv.model.tree import CompileInput, Node, Tree, UvFailure, UvWarning
 from gpuenv.net.faults import TRUST_AUTHORITY
-from gpuenv.resolver.model import UvWarning
+from gpuenv.settings.model import PackageIndex, routes_for
 from gpuenv.settings.tools import run_uv, uv_platform
 
 RESULT_MAX_AGE_SECONDS = 600
@@ -43,102 +42,33 @@ _NETWORK_TROUBLE = re.compile(
 )
 
 
-class Stub(NamedTuple):
-    version: str = "0"
-    requires: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class CompileInput:
-    requirements: tuple[str, ...]
-    stubs: Mapping[str, Stub]
-    """Each replaces every requirement on its name, so that no limit on the stack holds a package back."""
-    binding: frozenset[str] = frozenset()
-    """The stubs whose version must nevertheless meet the limits."""
-    constraints: tuple[str, ...] = ()
-    preferred: Mapping[str, str] = field(default_factory=dict)
-    options: tuple[str, ...] = ()
-    buildable: tuple[str, ...] = ()
-    """The packages that may be built from source although the restrictions let uv build no others."""
-
-
-class Node(NamedTuple):
-    version: str
-    location: Location | None
-    extras: tuple[str, ...]
-    hashes: tuple[str, ...]
-    parents: tuple[str, ...]
-
-
-Tree = dict[str, Node]
-
-
-class UvFailure(GpuenvError):
-    """uv found no solution, or could not get a package's metadata."""
-
-    def mentions(self, name: str) -> bool:
-        return re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", " ".join(self.details)) is not None
-
-    @property
-    def unbuildable(self) -> str | None:
-        """The source package whose metadata cannot be had without torch."""
-        text = " ".join([self.message, *self.details])
-        failed = re.search(r"Failed to (?:download and )?build `([\w.-]+)", text)
-        lacks_torch = re.search(r"No module named '?torch|torch<0|install (py)?torch", text, re.IGNORECASE)
-        return canonicalize_name(failed[1]) if failed and lacks_torch else None
-
-
-def requirement_line(req: InstallRequirement) -> str:
-    """Never editable: uv then prints the project's name, and its dependencies are the same."""
-    location = req.location
-    if location is None:
-        return str(req)
-    url = Path(location.url).as_uri() if location.kind == "directory" else location.url
-    if location.kind == "git":
-        url = f"git+{url}" + (f"@{location.ref}" if location.ref else "")
-    fragment = {"subdirectory": location.subdirectory, "sha256": location.sha256}
-    if fragments := "&".join(f"{key}={value}" for key, value in fragment.items() if value):
-        url += f"#{fragments}"
-    extras = f"[{','.join(req.extras)}]" if req.extras else ""
-    return f"{req.name}{extras} @ {url}" if req.name else url + extras
-
-
 class Uv:
-    def __init__(self, client: IndexClient, target_python: TargetPython, *, hashes: bool) -> None:
+    def __init__(self, client: IndexClient) -> None:
         self.client = client
-        python = target_python.version.full
-        self.hashes = hashes
-        self._routes = routes_for(client.settings, target_python)
-        self.options = [
-            "--python-version",
-            python,
-            "--python-platform",
-            uv_platform(target_python.platform, target_python.glibc),
-        ]
-        self.options += ["--generate-hashes"] * hashes
         self._answers: dict[str, list[str]] = {}
 
-    def compile(self, job: CompileInput) -> Tree:
-        return _parse(self._answer(job)[0], job)
-
-    def warnings(self, job: CompileInput) -> list[str]:
-        return list(map(UvWarning, self._answer(job)[1:])) if job.requirements else []
-
-    def _answer(self, job: CompileInput) -> list[str]:
-        """uv's output, then its warnings."""
+    def compile(self, job: CompileInput, target_python: TargetPython) -> tuple[Tree, list[str]]:
+        """Return the tree that uv chooses, and its warnings."""
         settings = self.client.settings
+        platform = uv_platform(target_python.platform, target_python.glibc)
+        options = ["--python-version", target_python.version.full, "--python-platform", platform]
+        if job.hashes:
+            options.append("--generate-hashes")
+        job = replace(job, options=(*options, *job.options))
+        routes = routes_for(settings, target_python)
         facts = {**vars(job), "binding": sorted(job.binding)}
-        key = json.dumps([facts, self.options, asdict(settings)], sort_keys=True)
+        key = json.dumps([facts, asdict(settings)], sort_keys=True)
         # What is on this disk, or behind a git branch, can change at any moment.
         places = [*settings.find_links, *settings.extra_index_urls, settings.index_url or ""]
-        places += [route.page for route in self._routes.values()]
+        places += [route.page for route in routes.values()]
         lasting = not any(map(is_local, places)) and not any("://" in line for line in job.requirements)
         if key not in self._answers:
             kept = cache.load("resolutions", redact(key), RESULT_MAX_AGE_SECONDS) if lasting else None
-            self._answers[key] = kept if kept and isinstance(kept, list) else self._run(job)
+            self._answers[key] = kept if kept and isinstance(kept, list) else self._run(job, routes)
             if lasting and self._answers[key] is not kept and not self.client.degraded_fetches:
                 cache.store("resolutions", redact(key), self._answers[key])
-        return self._answers[key]
+        output, *warnings = self._answers[key]
+        return _parse(output, job), list(map(UvWarning, warnings))
 
     def _restrictions(self, job: CompileInput) -> Restrictions:
         """Return the restrictions for one job. uv checks no hash before it runs a source for its metadata."""
@@ -148,8 +78,10 @@ class Uv:
             restrictions = replace(restrictions, only_binary={ALL: setting}, no_binary=no_binary)
         return restrictions.with_formats(wheels=job.stubs, settings=job.buildable)
 
-    def _run(self, job: CompileInput, *, cached_stubs: bool = True) -> list[str]:
-        from gpuenv.index.uv.output import UV_LOG, look_for_drips, recheck_missing
+    def _run(
+        self, job: CompileInput, routes: Mapping[str, PackageIndex], *, cached_stubs: bool = True
+    ) -> list[str]:
+        from gpuenv.index.uv.recheck import UV_LOG, look_for_drips, recheck_missing
 
         with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
             wheels = {
@@ -157,8 +89,8 @@ class Uv:
                 for name, stub in job.stubs.items()
             }
             stubs = {name: f"{name} @ {wheel.as_uri()}" for name, wheel in wheels.items()}
-            routes = [route for name, route in self._routes.items() if name not in stubs]
-            settings, namesakes = with_routes(self.client, routes, Path(folder, "index"))
+            routed = [route for name, route in routes.items() if name not in stubs]
+            settings, namesakes = with_routes(self.client, routed, Path(folder, "index"))
             settings = replace(settings, restrictions=self._restrictions(job))
             inputs = {
                 "--overrides": [line for name, line in stubs.items() if name not in job.binding],
@@ -170,7 +102,7 @@ class Uv:
                 ],
                 "--output-file": [f"{name}=={version}" for name, version in job.preferred.items()],
             }
-            arguments = ["pip", "compile", "-", "--python", sys.executable, *self.options, *job.options]
+            arguments = ["pip", "compile", "-", "--python", sys.executable, *job.options]
             arguments += ["--no-header", "--no-strip-extras", "--no-sources", "--no-progress"]
             for option, lines in inputs.items():
                 # Relative names, since uv splits these options' values at spaces.
@@ -187,9 +119,9 @@ class Uv:
                 watch=lambda log: look_for_drips(self.client, log),
             )
             if done.returncode and cached_stubs and not all(map(Path.exists, wheels.values())):
-                return self._run(job, cached_stubs=False)  # the cache was cleared meanwhile
+                return self._run(job, routes, cached_stubs=False)  # the cache was cleared meanwhile
         chosen = re.findall(r"(?m)^([\w.-]+)(?:\[[^]]*\])?==", done.stdout)
-        recheck_missing(self.client, done.stderr, chosen, self._routes)
+        recheck_missing(self.client, done.stderr, chosen, routes)
         if done.returncode:
             indexes = (*settings.extra_index_urls, *filter(None, [settings.index_url]))
             raise _failure(

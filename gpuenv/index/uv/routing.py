@@ -11,22 +11,11 @@ from dataclasses import replace
 from html import escape
 from pathlib import Path
 
-from packaging.markers import Marker
 from packaging.version import Version
 
 from gpuenv.index.client import IndexClient
 from gpuenv.model.links import DistFile
-from gpuenv.model.target_python import TargetPython
 from gpuenv.settings.model import IndexSettings, PackageIndex
-
-
-def routes_for(settings: IndexSettings, target_python: TargetPython) -> dict[str, PackageIndex]:
-    """Return, by package, the index that it is sent to on this host."""
-    return {
-        route.name: route
-        for route in settings.package_indexes
-        if not route.marker or Marker(route.marker).evaluate(target_python.markers)
-    }
 
 
 def with_routes(

@@ -22,6 +22,7 @@ from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Request
 from gpuenv.model.target import Machine, Target
 from gpuenv.operations.options import SourceOptions, TargetOptions
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.check import check_packages
 from gpuenv.resolver.restrictions import forbidden
 
@@ -86,9 +87,9 @@ def _judge(
     request: Request | None = None,
 ) -> None:
     """`request` is that of somebody else's file; without one, `packages` are a whole lock."""
-    findings = check_packages(packages, target, client, whole=request is None)
+    findings = check_packages(packages, target, IndexRepository(client), whole=request is None)
     result.problems += findings.problems
-    result.problems += forbidden(packages, target, client, request)
+    result.problems += forbidden(packages, target, IndexRepository(client), request)
     result.warnings += findings.warnings
     result.gpus += findings.gpus
     judged = (

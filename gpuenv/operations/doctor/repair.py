@@ -28,6 +28,7 @@ from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
 from gpuenv.operations.install.destination import Destination, narrow_target
 from gpuenv.operations.install.planning import plan_for
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.core import resolve_request
 
 _CHOICE_OF_TORCH = ("no-kernel", "driver-too-old", "cpu-build", "variant-mismatch", "glibc")
@@ -108,7 +109,9 @@ def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]
     def resolve(request: Request, target: Target) -> Plan:
         preferred = {name: version for name, version in request.preferred.items() if name not in stale}
         request = replace(request, preferred=preferred, mends=True)
-        return resolve_request(request, target, client, for_download=True, options=report.options)
+        return resolve_request(
+            request, target, IndexRepository(client), for_download=True, options=report.options
+        )
 
     request = replace(request, constraints=(*request.constraints, *client.settings.restrictions.constraints))
     target = narrow_target(report.context.target, Destination(env))

@@ -19,6 +19,7 @@ from gpuenv.model.request import Request
 from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import PythonVersion, Target
 from gpuenv.operations.install.destination import first_available
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.core import usable_pythons
 
 
@@ -33,7 +34,7 @@ def choose_python(
     """One that gets the best stack; failing that, with a warning, one that gets any."""
     allowed = SpecifierSet(requires_python or "")
     pinned = _pinned_wheels(request, client)
-    usable = usable_pythons(request, target, client)
+    usable = usable_pythons(request, target, IndexRepository(client))
     best = [version for version in usable if version.full in allowed]
 
     def lacking(version: PythonVersion) -> list[str]:

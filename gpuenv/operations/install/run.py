@@ -157,6 +157,7 @@ def _prepare_request(
     hint_options: list[str],
 ) -> InstallJob:
     """Resolve `inputs` for the environment that `options` name."""
+    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.core import resolve_request
 
     client = IndexClient(_with_wheelhouse(inputs.settings, options), reporter)
@@ -176,7 +177,9 @@ def _prepare_request(
         require_gpu_choice(target, request.variant)
 
     def resolve(request: Request, target: Target, *, for_download: bool = not options.dry_run) -> Plan:
-        return resolve_request(request, target, client, for_download=for_download, options=hint_options)
+        return resolve_request(
+            request, target, IndexRepository(client), for_download=for_download, options=hint_options
+        )
 
     if destination.venv and destination.base is None:
         from gpuenv.operations.install.python_choice import choose_python
@@ -207,6 +210,7 @@ def _prepare_lock(
 ) -> InstallJob:
     """Check that this machine can run the lock at `path`. Nothing is resolved."""
     from gpuenv.formats.read.lockfile import select_lock
+    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.restrictions import allowed
 
     pythons = Pythons(settings)
@@ -231,7 +235,7 @@ def _prepare_lock(
     client = IndexClient(_with_wheelhouse(lock.settings(settings), options), reporter)
     command = pip_command(plan, client.settings)
     packages = _from_folder(plan, options.wheelhouse) if options.wheelhouse else plan.packages
-    packages = allowed(packages, plan.target, client)
+    packages = allowed(packages, plan.target, IndexRepository(client))
     plan = replace(_checked_lock(lock, plan, client, strict=strict), packages=packages)
     return InstallJob(Fitted(plan), destination, client, options, command, planned_for=None)
 
@@ -246,9 +250,10 @@ def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
 
 
 def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) -> Plan:
+    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.check import check_packages
 
-    findings = check_packages(plan.packages, plan.target, client, mends=True)
+    findings = check_packages(plan.packages, plan.target, IndexRepository(client), mends=True)
     faults = [problem.message for problem in findings.problems]
     if strict and not faults:
         doubts = (verdict for verdict in findings.gpus if verdict.runs is not Runs.NATIVE)

@@ -41,6 +41,7 @@ from gpuenv.model.variants import public_version
 from gpuenv.operations.lock.own_folders import without_own_folders
 from gpuenv.operations.lock.relock import PreviousLock, commit_records, earlier_pins, keeping
 from gpuenv.operations.options import LockOptions
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.core import resolve_request, resolve_split
 from gpuenv.resolver.fleet import merged
 
@@ -166,7 +167,9 @@ def _resolve(
     }
 
     def resolve(machines: Target, pins: PreviousLock) -> Plan:
-        return resolve_request(keeping(request, pins, job.upgrades), machines, client, **settings)
+        return resolve_request(
+            keeping(request, pins, job.upgrades), machines, IndexRepository(client), **settings
+        )
 
     def resolve_again(machines: Target, lock: Lock) -> Plan:
         """A request prefers one version of a package, and a lock may have one for each platform."""
@@ -181,7 +184,9 @@ def _resolve(
     if not job.options.split:
         return [resolve_again(target, locks[0]) if locks else resolve(target, earlier)]
     # The groups are found afresh; each then keeps the pins of the lock that served its machines.
-    plans = resolve_split(keeping(request, PreviousLock(), job.upgrades), target, client, **settings)
+    plans = resolve_split(
+        keeping(request, PreviousLock(), job.upgrades), target, IndexRepository(client), **settings
+    )
     for place, plan in enumerate(plans):
         if lock := lock_for(locks, plan.target.machines[0]):
             plans[place] = resolve_again(plan.target, lock)

@@ -5,21 +5,18 @@ from __future__ import annotations
 import re
 from dataclasses import replace
 
-from gpuenv.base import cache
 from gpuenv.compat import Variant
 from gpuenv.compat.pairing import Rejection
-from gpuenv.index.catalog import Catalog
-from gpuenv.index.client import IndexClient
-from gpuenv.index.companion_files import Offer, upload_date, uses_cxx11_abi
 from gpuenv.model.binaries import Linkage
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
+from gpuenv.resolver.candidates.companion_files import Offer, upload_date, uses_cxx11_abi
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.model import Cost, Selection, describe
+from gpuenv.resolver.repository import BuildCatalog, Repository
 
 _TORCH_IN_TAG = re.compile(r"(?:torch|pt)\.?([12])\.(\d+)|pt([12])(\d+)(?:cu|cpu)")
 _CUDA_IN_TAG = re.compile(r"(?<![a-z])cu\.?(\d\d)")
-_LIBRARY_FOR_ONE_TORCH = re.compile(r"torch[-_]?([12]\.?\d+)[^/]*\.(?:so|dll|pyd|dylib)$")
 
 
 def tag_against(label: str, file: DistFile, torch: Build) -> Rejection | None:
@@ -37,7 +34,12 @@ def tag_against(label: str, file: DistFile, torch: Build) -> Rejection | None:
 
 
 def tied_by_abi(
-    selection: Selection, offer: Offer, linkage: Linkage, torch: Build, catalog: Catalog
+    selection: Selection,
+    offer: Offer,
+    linkage: Linkage,
+    torch: Build,
+    catalog: BuildCatalog,
+    repository: Repository,
 ) -> Selection | Rejection:
     """A wheel that imports torch's C++ symbols fits the one release series that it was built with."""
     official = "+" not in torch.label or Variant.in_label(torch.label)
@@ -47,7 +49,7 @@ def tied_by_abi(
         return selection
     declared = [split_local(r.specifier)[0] for r in selection.requires if r.name.lower() == "torch"]
     exact = any(part.operator in ("==", "~=") for specifier in declared for part in specifier)
-    if exact or _loads_by_release(catalog.client, offer.file):
+    if exact or repository.has_library_per_torch(offer.file):
         return selection
     versions = {v for v in catalog.releases("torch") if not v.is_prerelease} | {torch.version}
     admitted = [v for v in versions if all(s.contains(v, prereleases=True) for s in declared)]
@@ -70,17 +72,3 @@ def tied_by_abi(
     if torch.version.release[:2] < likely:
         return replace(selection, compromises={**selection.compromises, Cost.UNKNOWN: guess})
     return replace(selection, warnings=(*selection.warnings, guess))
-
-
-def _loads_by_release(client: IndexClient, file: DistFile) -> bool:
-    """Whether it carries a library for each of several torch releases, and so chooses by itself."""
-    known = cache.load("per-torch-libraries", file.sha256) if file.sha256 else None
-    if known is None:
-        import zipfile
-
-        with client.open(file.url, file.size) as remote, zipfile.ZipFile(remote) as wheel:
-            found = filter(None, map(_LIBRARY_FOR_ONE_TORCH.search, wheel.namelist()))
-            known = len({match[1] for match in found}) > 1
-        if file.sha256:
-            cache.store("per-torch-libraries", file.sha256, known)
-    return bool(known)

@@ -10,12 +10,12 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
+from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import Cause, Runs, Verdict
 from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import Rules, admits
 from gpuenv.data.torch_tables import platforms_of
-from gpuenv.index.companion_files import Offer
 from gpuenv.model.binaries import DamagedFileError, Linkage
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
@@ -23,6 +23,7 @@ from gpuenv.model.request import Location
 from gpuenv.model.target import Target
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.candidates.abi import tag_against, tied_by_abi
+from gpuenv.resolver.candidates.companion_files import Offer
 from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
 from gpuenv.resolver.candidates.verdicts import costs, is_unreadable, measured_verdicts, refusal
 from gpuenv.resolver.context import Context, split_local
@@ -42,7 +43,7 @@ class CompanionFinder:
         self.family = family
         self.target_python = family.target_python
         self.devices = family.devices
-        self.restrictions = context.client.settings.restrictions
+        self.restrictions = context.repository.settings.restrictions
         self.files = context.files(target)
         self._fits: dict[tuple[Any, ...], Selection | Rejection] = {}
         self._declared: dict[Release, tuple[Requirement, ...]] = {}
@@ -74,18 +75,17 @@ class CompanionFinder:
         return self._declared[release]
 
     def prefetch(self, releases: Iterable[Release]) -> None:
-        client = self.context.client
         for release in releases:
             if release not in self._prefetched and not self.rule_against(release):
                 self._prefetched.add(release)
                 if wheel := self.sample_wheel(release):
-                    client.submit(client.metadata, wheel)
+                    submit(self.context.repository.metadata, wheel)
 
     def _read_declared(self, release: Release) -> tuple[Requirement, ...]:
         rules = rules_for(release)
         lines: tuple[str, ...] = ()
         if wheel := self.sample_wheel(release):
-            lines = self.context.client.metadata(wheel).requires_dist
+            lines = self.context.repository.metadata(wheel).requires_dist
         elif rules.requires is not None or (release.location and release.location.kind != "wheel"):
             lines = self._source_requires(release, release.location)
         return self._requirements(release, (*lines, *([f"torch{rules.torch}"] if rules.torch else [])), wheel)
@@ -241,7 +241,7 @@ class CompanionFinder:
         label = f"{offer.distribution} {file.version}"
         if rejection := tag_against(label, file, torch):
             return rejection
-        metadata = self.context.client.metadata(file)
+        metadata = self.context.repository.metadata(file)
         if not self.target_python.has_python(metadata.requires_python):
             return Rejection(
                 "python", f"{label} needs Python {metadata.requires_python}, not {self.target_python.version}"
@@ -268,7 +268,7 @@ class CompanionFinder:
         if linkage.cuda_major and (cuda is None or linkage.cuda_major != cuda.major):
             return Rejection("cuda", f"the wheel of {label} is built for CUDA {linkage.cuda_major}")
         if linkage.torch_abi == "cxx":
-            tied = tied_by_abi(selection, offer, linkage, torch, self.family.catalog)
+            tied = tied_by_abi(selection, offer, linkage, torch, self.family.catalog, self.context.repository)
             if isinstance(tied, Rejection):
                 return tied
             selection = tied
@@ -278,7 +278,7 @@ class CompanionFinder:
 
     def _linkage(self, file: DistFile) -> Linkage:
         try:
-            return self.context.reader.linkage(file)
+            return self.context.repository.linkage(file)
         except (DamagedFileError, NetworkError) as error:
             if not is_unreadable(error, self.context):
                 raise
@@ -337,11 +337,7 @@ class CompanionFinder:
             ),
             reason=f"compiled for {listing(capabilities) or 'the CPU'} from {origin}",
         )
-        from gpuenv.builder.toolchain.feasibility import can_compile
-
-        if cuda and not can_compile(
-            cuda, capabilities, self.target_python.platform, self.context.client.settings
-        ):
+        if cuda and not self.context.repository.can_compile(cuda, capabilities, self.target_python.platform):
             warning = (
                 f"compiling {selection} needs a CUDA {cuda.major} toolkit, "
                 "which gpuenv cannot find or fetch here"
@@ -374,7 +370,7 @@ class CompanionFinder:
         official = given is None or self.context.companions.find_by_repository(given.url) is release.companion
         if known is not None and official:
             return known
-        return self.context.source_info(location).requires if location else ()
+        return self.context.repository.source_info(location).requires if location else ()
 
     def _requirements(
         self, release: Release, lines: tuple[str, ...], wheel: DistFile | None

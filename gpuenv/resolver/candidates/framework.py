@@ -46,7 +46,7 @@ class FrameworkFinder:
 
     def __init__(self, context: Context, target: Target) -> None:
         self.context = context
-        self.catalog = context.catalog(target.platform)
+        self.catalog = context.repository.catalog(target.platform)
         self.target_python = TargetPython(target)
         self.devices = target.devices
         self.setting = Setting.of(target)

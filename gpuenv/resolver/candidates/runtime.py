@@ -7,12 +7,13 @@ from collections.abc import Iterable, Iterator
 
 from packaging.utils import canonicalize_name
 
+from gpuenv.base.tasks import submit
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
-from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.model import Selection, Stack
+from gpuenv.resolver.repository import Repository
 
 
 def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> list[str]:
@@ -28,7 +29,7 @@ def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> lis
     return [str(req.name) for req in pins if req.name == "triton"]
 
 
-def prefetch_triton(client: IndexClient, stack: Stack) -> None:
+def prefetch_triton(repository: Repository, stack: Stack) -> None:
     """Beside a torch from PyTorch's index it is locked by URL; its page can arrive while uv works."""
     torch = stack.selections["torch"]
     if (
@@ -36,14 +37,14 @@ def prefetch_triton(client: IndexClient, stack: Stack) -> None:
         and "triton" not in stack.selections
         and any(r.name == "triton" for r in torch.requires)
     ):
-        client.submit(client.project, "triton")
+        submit(repository.project, "triton")
 
 
 def from_torch_index(family: FrameworkFinder, stack: Stack) -> Iterator[Selection]:
     """torch's dependencies that PyPI does not have: ROCm's and XPU's triton, and that of a nightly."""
     if stack.selections["torch"].location is None:
         return
-    nightly = family.catalog.client.settings.channel != "stable"
+    nightly = family.context.repository.settings.channel != "stable"
     waiting, seen = list(stack.selections["torch"].requires), set()
     while waiting:
         requirement = waiting.pop()

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
-from gpuenv.base.errors import NetworkError
+from gpuenv.base.errors import NetworkError, PermanentNetworkError
 from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, judge, runtime_support
 from gpuenv.data.tables import toolkits
 from gpuenv.data.torch_tables import TableCode
 from gpuenv.model.binaries import DamagedFileError
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
-from gpuenv.net.ranges import NoRangesError
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import VERDICT_COSTS, Cost
 
@@ -78,20 +77,14 @@ def measured_verdicts(
     expect_code: bool = False,
 ) -> tuple[Verdicts, Evidence]:
     """Empty for a wheel without GPU code, unless it must have some: then nothing is known."""
-    from gpuenv.binaries.verdict import judge_package
-
-    if not context.reader.known(file):
-        context.client.reporter.status(f"Reading the GPU code in {file.filename}")
     try:
-        libraries = context.reader.libraries(name, file)
+        verdicts = context.repository.verdicts(name, file, devices, torch_cuda)
     except (DamagedFileError, NetworkError) as error:
         if not is_unreadable(error, context):
             raise
         return dict.fromkeys(devices, Verdict(Runs.UNKNOWN, f"it could not be read: {error.message}")), "none"
-    if any(library.kernels for library in libraries):
-        return {
-            d: judge_package(name, libraries, d, torch_cuda, version=file.version) for d in devices
-        }, "measured"
+    if verdicts is not None:
+        return verdicts, "measured"
     if expect_code:
         return dict.fromkeys(
             devices, Verdict(Runs.UNKNOWN, "it is not in the data, and shows no GPU code")
@@ -101,7 +94,7 @@ def measured_verdicts(
 
 def is_unreadable(error: Exception, context: Context) -> bool:
     """Whether trying again would not help. A passing fault must not change the answer."""
-    return isinstance(error, DamagedFileError | NoRangesError) or context.client.settings.offline
+    return isinstance(error, DamagedFileError | PermanentNetworkError) or context.repository.settings.offline
 
 
 def refusal(verdicts: Verdicts, *, strict: bool) -> tuple[Device, Verdict] | None:

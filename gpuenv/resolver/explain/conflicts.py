@@ -211,7 +211,7 @@ class Reasons:
         return (f"it is built for {listing(names)}", *self._only_pypi()) if names else self._only_pypi()
 
     def _only_pypi(self) -> tuple[str, ...]:
-        unused = self.catalog.client.settings.torch_index is None
+        unused = self.policy.context.repository.settings.torch_index is None
         return ("PyTorch's own index is turned off, so only PyPI's builds were considered",) * unused
 
     def _no_variant(self, subject: str, constraints: Sequence[Constraint]) -> Reason:

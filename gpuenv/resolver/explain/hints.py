@@ -12,8 +12,6 @@ from gpuenv.base.errors import GpuenvError, NoSolutionError
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
-from gpuenv.hardware.names import host_kind
-from gpuenv.index.client import IndexClient
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.request import Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
@@ -71,7 +69,7 @@ def refuse(
     else:
         core = minimal_core(policy, conflict.query)
         constraints, reason = core.constraints, Reasons(policy, core).explain()
-    policy.context.client.reporter.detail(f"looking for fixes, since {reason.message}")
+    policy.context.repository.reporter.detail(f"looking for fixes, since {reason.message}")
     checked = Hints(policies, request, conflict, invocation)
     policy.context.deadline = time.monotonic() + HINT_SECONDS
     hints = list(checked.all(reason))
@@ -85,7 +83,7 @@ def refuse(
     catalog = policy.family.catalog
     unreached = [catalog.torch_index_error, catalog.pypi_error, *policy.companions.files.unreachable.values()]
     doubts = [f"this answer lacks an index: {error.message}" for error in unreached if error]
-    if any(host_kind(gpu) == "jetson" for gpu in policy.target.gpus):
+    if any(policy.context.repository.host_kind(gpu) == "jetson" for gpu in policy.target.gpus):
         hints.append("before JetPack 7, a Jetson needs NVIDIA's own torch wheel: pass its path or URL")
     assumed = [note for note in policy.target.notes if "assum" in note]
     return NoSolutionError(
@@ -258,13 +256,10 @@ class Hints:
     def _only(self, machine: Machine, gpus: Sequence[Gpu]) -> Target:
         return replace(self.target, machines=(replace(machine, gpus=tuple(gpus)),))
 
-    @staticmethod
-    def _how_to_hide(machine: Machine, gpus: list[Gpu]) -> str:
+    def _how_to_hide(self, machine: Machine, gpus: list[Gpu]) -> str:
         if not machine.local:
             return ""
-        from gpuenv.hardware.local.machine import visible_devices_without
-
-        value = visible_devices_without(gpus)
+        value = self.context.repository.visible_devices_without(gpus)
         return f": set CUDA_VISIBLE_DEVICES={value}, here and when you run" if value else ""
 
     def _driver(self) -> Iterator[tuple[str, str]]:
@@ -298,10 +293,14 @@ class Hints:
                 return
 
     def _torch_index(self) -> Iterator[str]:
-        settings = self.context.client.settings
+        settings = self.context.repository.settings
         if settings.torch_index is None:
             # Offline, so the shipped data answers and the index that the user turned off is not contacted.
-            shipped = Context(IndexClient(replace(settings, torch_index=TORCH_INDEX, offline=True)))
+            shipped = Context(
+                self.context.repository.with_settings(
+                    replace(settings, torch_index=TORCH_INDEX, offline=True)
+                )
+            )
             solution = attempt(shipped, self.request, self.target)
             if solution and solution.stack and solution.stack.selections["torch"].location:
                 yield f"by gpuenv's data, {solution.stack} runs: it is on PyTorch's index (`--torch-index`)"

@@ -16,10 +16,10 @@ from gpuenv.compat import Support, runtime_support
 from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import admits, third_party_indexes
 from gpuenv.data.frameworks import TORCH
-from gpuenv.index.companion_files import upload_date
 from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import parse_version
 from gpuenv.model.target import Platform
+from gpuenv.resolver.candidates.companion_files import upload_date
 from gpuenv.resolver.candidates.verdicts import verdict_warning
 from gpuenv.resolver.classify import variant_in_tag
 from gpuenv.resolver.context import MOST_LARGE_READS, Context
@@ -130,7 +130,7 @@ class Explainer:
 
     def _settings(self) -> Iterator[str]:
         catalog = self.catalog
-        if self.policy.context.client.settings.offline:
+        if self.policy.context.repository.settings.offline:
             if not all(selection.listed for selection in self.selections) or catalog.torch_index_error:
                 yield "offline: the choice comes from gpuenv's shipped data, and newer builds may exist"
         else:
@@ -143,7 +143,7 @@ class Explainer:
                         f"{title} could not be reached, so gpuenv's shipped data stands in, and newer builds "
                         f"may exist: {error.message}"
                     )
-        yield from self.policy.context.client.degraded_fetches
+        yield from self.policy.context.repository.degraded_fetches
         yield from unread_warnings(self.policy.context)
         for host, error in self.policy.companions.files.unreachable.items():
             yield f"prebuilt wheels on {host} were not considered: {error.message}"
@@ -229,13 +229,15 @@ class Explainer:
             yield f"{selection} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}"
 
     def _has_extra(self, selection: Selection, extras: str) -> bool:
-        lines = self.policy.context.client.metadata(selection.file).requires_dist if selection.file else ()
+        lines = (
+            self.policy.context.repository.metadata(selection.file).requires_dist if selection.file else ()
+        )
         applicable = partial(self.policy.family.target_python.applicable, selection.distribution, lines)
         return len(applicable(extras.split(","))) > len(applicable())
 
     def _behind(self, stack: Stack, *, far: bool) -> Iterator[str]:
         """The requested packages that are not at their latest: by over a year, or else by less."""
-        if self.query.until or self.catalog.client.settings.restrictions.cutoff("torch"):
+        if self.query.until or self.policy.context.repository.settings.restrictions.cutoff("torch"):
             return
         own = [constraint for constraint in self.query.constraints if constraint.by is None]
         for name in dict.fromkeys(
@@ -316,7 +318,7 @@ class Explainer:
             yield f"{name} {version} was passed over, since its dependencies cannot be met: {why}"
 
     def _third_parties(self, stack: Stack) -> Iterator[str]:
-        settings = self.policy.context.client.settings
+        settings = self.policy.context.repository.settings
         for name, index in third_party_indexes().items():
             compiled = [
                 selection.name

@@ -12,16 +12,17 @@ from urllib.parse import quote, unquote, urlsplit
 from packaging.version import Version
 
 from gpuenv.base.errors import InputError, NetworkError
+from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import CudaVersion
 from gpuenv.data.companions import Companion, WheelIndex, third_party_indexes
 from gpuenv.data.frameworks import TORCH
-from gpuenv.index.catalog import Catalog
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile, WheelName
 from gpuenv.model.request import Location
 from gpuenv.model.target import Platform, PythonVersion
 from gpuenv.model.variants import public_version
+from gpuenv.resolver.repository import Repository
 
 
 class Offer(NamedTuple):
@@ -67,16 +68,16 @@ def nearest_distribution(companion: Companion, cuda: CudaVersion | None) -> list
 class CompanionFiles:
     """For one platform and Python. Nothing here judges a file; it only finds them."""
 
-    def __init__(self, catalog: Catalog, python: PythonVersion) -> None:
-        self.catalog = catalog
-        self.client = catalog.client
+    def __init__(self, repository: Repository, platform: Platform, python: PythonVersion) -> None:
+        self.repository = repository
+        self.catalog = repository.catalog(platform)
         self.python = python
         self.unreachable: dict[str, NetworkError] = {}
         """By host: what went wrong with a companion's own index."""
         self._lookups: dict[tuple[str, str], Future[list[DistFile]]] = {}
         self._projects: dict[str, dict[Version, list[DistFile]]] = {}
         known = third_party_indexes()
-        for name in self.client.settings.third_party_indexes:
+        for name in self.repository.settings.third_party_indexes:
             if name not in known:
                 raise InputError(
                     f"no third-party index is called `{name}`", hints=[f"use {listing(known, 'or')}"]
@@ -86,7 +87,7 @@ class CompanionFiles:
         if companion.on_torch_index:
             self.catalog.prefetch([companion.name])
         for name in companion.distributions or [companion.name]:
-            self.client.submit(self.client.project, name)
+            submit(self.repository.project, name)
 
     def prefetch_offers(
         self, companion: Companion, version: Version | None, torches: Iterable[Build]
@@ -166,7 +167,7 @@ class CompanionFiles:
         """Whether it has an index of its own for this platform, which is not being used."""
         index = companion.index
         serves = index is not None and bool(index.pages or self.catalog.platform.is_linux)
-        return serves and not self.client.settings.companion_indexes
+        return serves and not self.repository.settings.companion_indexes
 
     def source(self, companion: Companion, version: Version) -> tuple[Location, DistFile | None] | None:
         """The tag that the data names, else the sdist, with its link."""
@@ -196,16 +197,16 @@ class CompanionFiles:
 
     def _files_on_pypi(self, companion: Companion, name: str) -> list[DistFile]:
         try:
-            files = self.client.project(name)
+            files = self.repository.project(name)
         except NetworkError:
-            if self.client.settings.offline and companion.tagged_versions:
+            if self.repository.settings.offline and companion.tagged_versions:
                 return []
             raise
         # Whoever registers the free name on PyPI must not get to run a setup.py here.
         return [file for file in files if file.is_wheel] if companion.absent_from_pypi else files
 
     def _indexes(self, companion: Companion) -> list[WheelIndex]:
-        settings = self.client.settings
+        settings = self.repository.settings
         if not settings.companion_indexes:
             return []
         others = [third_party_indexes()[name].wheels for name in settings.third_party_indexes]
@@ -213,19 +214,19 @@ class CompanionFiles:
         return [index for index in indexes if self._root(index).lower() != "none"]
 
     def _root(self, index: WheelIndex) -> str:
-        return self.client.settings.mirrors.get(index.name, index.root).rstrip("/")
+        return self.repository.settings.mirrors.get(index.name, index.root).rstrip("/")
 
     def _start(
         self, index: WheelIndex, companion: Companion, version: Version | None, torch: Build
     ) -> list[Future[list[DistFile]]]:
-        settings = self.client.settings
+        settings = self.repository.settings
         root = settings.mirrors.get(companion.name, "").rstrip("/") if index is companion.index else ""
         templates = index.pages + (index.files if self.catalog.platform.is_linux else ())
         lookups = []
         for template in templates:
             url = f"{root or self._root(index)}/{quote(self._fill(template, companion, version, torch))}"
             if (url, companion.name) not in self._lookups:
-                self._lookups[url, companion.name] = self.client.submit(self._look_up, url, companion.name)
+                self._lookups[url, companion.name] = submit(self._look_up, url, companion.name)
             lookups.append(self._lookups[url, companion.name])
         return lookups
 
@@ -256,14 +257,18 @@ class CompanionFiles:
         if host in self.unreachable:
             return []
         try:
-            return self._probe(url) if url.endswith(".whl") else self.client.page(url, name, quick=True) or []
+            return (
+                self._probe(url)
+                if url.endswith(".whl")
+                else self.repository.page(url, name, quick=True) or []
+            )
         except NetworkError as error:
             self.unreachable.setdefault(host, error)
             return []
 
     def _probe(self, url: str) -> list[DistFile]:
         """The wheel at an address that no page lists, if it is there."""
-        size = self.client.size_of(url)
+        size = self.repository.size_of(url)
         filename = unquote(url.rpartition("/")[2])
         return [DistFile(filename, redact(url), WheelName.parse(filename).version, size=size or None)] * (
             size is not None

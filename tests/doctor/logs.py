@@ -97,7 +97,7 @@ LOGS = {
         "old (found version 12080). Please update your GPU driver\n",
         "driver-too-old",
         "torch",
-        ("CUDA 12.8", "CUDA 13.0", "--variant cu126"),
+        ("CUDA 12.8", "CUDA 13.0", "--variant cu128"),
     ),
     "ptx-too-new": Log(
         "Driver Version: 550.144.03   CUDA Version: 12.4\n"

@@ -15,7 +15,7 @@ from gpuenv.doctor.logs.blame import package_being_built
 from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import Facts
 from gpuenv.doctor.stack import is_catalogued
-from gpuenv.doctor.torch_builds import advice_on, nearest_build
+from gpuenv.doctor.torch_builds import PublishedTorch, advice_on, nearest_build, suits
 from gpuenv.model.diagnostics import Diagnostic
 
 MAX_SIGHTINGS = 30
@@ -109,13 +109,15 @@ def compile_again(code: str, cause: str, log: str) -> Diagnostic:
 
 
 def replace_torch(code: str, cause: str, facts: Facts) -> Diagnostic:
-    """A problem that another build of torch solves, naming that build where the log shows enough."""
-    if facts.capability is None and facts.driver is None:
+    """Return a problem that another build of torch solves, naming that build where the log shows enough."""
+    if facts.driver is None and (facts.capability is None or code == "driver-too-old"):
         return Diagnostic(code, "torch", cause, DOCTOR_FIX)
-    build = nearest_build(facts.torch, [(facts.capability, facts.driver)], facts.platform, facts.python)
-    if build and facts.torch and build == (Version(facts.torch.base_version), facts.torch_cuda):
-        # That is the build which failed, so the fault is in what is installed around it.
-        return Diagnostic(code, "torch", cause, DOCTOR_FIX)
+    needs = [(facts.capability, facts.driver)]
+    if facts.torch and facts.torch_cuda:
+        failed = PublishedTorch(Version(facts.torch.base_version), facts.torch_cuda)
+        if suits(failed, facts.platform, needs):  # so the fault is in what is installed around it
+            return Diagnostic(code, "torch", cause, DOCTOR_FIX)
+    build = nearest_build(facts.torch, needs, facts.platform, facts.python)
     message = f"{cause}. {advice_on(build, facts.torch)}"
     if build is None:
         return Diagnostic(code, "torch", message, "gpuenv resolve torch")

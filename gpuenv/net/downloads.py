@@ -49,15 +49,14 @@ class _Transfer:
         return self._digest.hexdigest()
 
     def run(self) -> str:
-        failures = 0
+        retry = None
         while True:
             before = self._furthest
             try:
                 self._receive()
                 return self.sha256
             except TransientError as error:
-                failures = 1 if self._furthest > before else failures + 1
-                self._transport.pause(error, failures)
+                retry = self._transport.pause(self._url, error, None if self._furthest > before else retry)
 
     def restart(self) -> None:
         self._digest, self._size, self.resumed = hashlib.sha256(), 0, False

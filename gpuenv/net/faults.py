@@ -40,7 +40,8 @@ class InterceptedError(FetchError):
 class TransientError(FetchError):
     """Another try may succeed."""
 
-    retry_after: float | None = None
+    retry_after = ""
+    """The server's `Retry-After` header."""
 
 
 class TimedOutError(TransientError):

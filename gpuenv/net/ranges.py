@@ -38,6 +38,8 @@ class RemoteFile(io.RawIOBase):
 
     url: str
     size: int
+    reads_behind = False
+    """Whether to fetch, with a zip's directory, the members just before it: in a wheel, the metadata."""
     _position = 0
 
     def stream(self, start: int, end: int) -> Iterator[bytes]:
@@ -187,23 +189,27 @@ class HttpFile(RemoteFile):
             follows = block_start <= start <= block_start + len(block)
             self._read_ahead = min(2 * self._read_ahead, _MAX_READ_AHEAD) if follows else _READ_AHEAD
             known = block[start - block_start :] if follows else b""
-            block = known + b"".join(self.stream(start + len(known), max(end, start + self._read_ahead)))
             block_start = start
+            if self.reads_behind and end >= self.size - len(self._tail) and not follows:
+                # A wheel's RECORD, compressed, is less than half as long as its directory.
+                block_start = max(0, start - count // 2 - _READ_AHEAD)
+            block = known + b"".join(
+                self.stream(block_start + len(known), max(end, start + self._read_ahead))
+            )
             self._block = block_start, block
         return block[start - block_start : end - block_start]
 
     def stream(self, start: int, end: int) -> Iterator[bytes]:
         tail_start = self.size - len(self._tail)
-        failures = 0
+        retry = None
         while start < min(end, tail_start):
             try:
                 for chunk in self._part(start, min(end, tail_start)):
                     start += len(chunk)
-                    failures = 0
+                    retry = None
                     yield chunk
             except TransientError as error:
-                failures += 1
-                self._transport.pause(error, failures)
+                retry = self._transport.pause(self.url, error, retry)
         if start < min(end, self.size):
             yield self._tail[start - tail_start : end - tail_start]
 

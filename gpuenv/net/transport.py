@@ -1,4 +1,4 @@
-"""HTTP as gpuenv needs it: redirects, retries, deadlines, and a count of the traffic."""
+"""HTTP as gpuenv needs it: limits on size and time, retries, and a count of the traffic."""
 
 from __future__ import annotations
 
@@ -11,7 +11,6 @@ from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
-from urllib.parse import urljoin
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
@@ -24,19 +23,18 @@ from gpuenv.settings.credentials import Credentials
 from gpuenv.settings.model import IndexSettings
 
 if TYPE_CHECKING:
-    from urllib3 import BaseHTTPResponse
+    import requests
+    from urllib3 import BaseHTTPResponse, Retry
 
-    from gpuenv.net.connections import Connections
+    from gpuenv.net.session import Session
 
 T = TypeVar("T")
 
 MAX_PARALLEL_REQUESTS = 24
-MAX_REDIRECTS = 10
 MAX_RETRY_AFTER = 60
 QUICK_SECONDS = 3
 QUICK_ANSWER_FACTOR = 3
 """A host that accepts the connection gets longer: a mirror may have to fetch or build the page first."""
-FIRST_BACKOFF = 0.1
 SLOWEST_BYTES_PER_SECOND = 2000
 _QUICK_VARIABLE = "GPUENV_QUICK_TIMEOUT"
 _CHUNK = 2**16
@@ -77,7 +75,7 @@ class Response:
         self._reading: Future[bytes] | None = None
 
     def chunks(self, *, decode: bool = False) -> Iterator[bytes]:
-        from gpuenv.net.connections import FAULTS, translate
+        from gpuenv.net.session import FAULTS, translate
 
         try:
             while chunk := self.raw.read1(_CHUNK, decode_content=decode):
@@ -168,118 +166,87 @@ class Transport:
         return self.retrying(url, attempt, quick=quick)
 
     def retrying(self, url: str, attempt: Callable[[], T], *, quick: bool = False) -> T:
-        """A host that a quick request could not reach is not waited for by the next."""
+        """Call `attempt` until it succeeds or no try is left.
+
+        A host that a quick request could not reach is not waited for by the next.
+        """
         if quick and (earlier := self._given_up.get(origin(url))):
             raise FetchError(url, earlier.cause, hints=earlier.hints)
-        failures = 0
+        retry = None
         while True:
             try:
                 return attempt()
             except TransientError as error:
-                failures += 1
-                if (delay := self._delay(error, failures, quick)) is None:
-                    if quick and isinstance(error, TimedOutError):
-                        error.hints.append(f"on a slow link, allow more seconds with {_QUICK_VARIABLE}=30")
-                    if quick and isinstance(error, TimedOutError | UnreachableError):
-                        self._given_up[origin(url)] = error
-                    raise
-                self._wait(error, delay)
+                retry = self.pause(url, error, retry, quick=quick)
 
-    def pause(self, error: TransientError, failures: int) -> None:
-        """Wait before the next try, or raise `error` if there is to be none."""
-        if (delay := self._delay(error, failures, quick=False)) is None:
+    def pause(self, url: str, error: TransientError, retry: Retry | None, *, quick: bool = False) -> Retry:
+        """Wait before the next try and return the tries left, or raise `error`. None starts a new count."""
+        from gpuenv.net.session import next_retry
+
+        following = next_retry(retry, error, self.settings.retries, quick=quick)
+        if following is None or following[1] > (self._quick_seconds * 2 / 3 if quick else MAX_RETRY_AFTER):
+            if quick and isinstance(error, TimedOutError):
+                error.hints.append(f"on a slow link, allow more seconds with {_QUICK_VARIABLE}=30")
+            if quick and isinstance(error, TimedOutError | UnreachableError):
+                self._given_up[origin(url)] = error
             raise error
-        self._wait(error, delay)
-
-    def _delay(self, error: TransientError, failures: int, quick: bool) -> float | None:
-        allowed = self.settings.retries
-        if isinstance(error, TimedOutError):
-            allowed = min(allowed, 0 if quick else 1)
-        elif quick:
-            allowed = min(allowed, 1 if isinstance(error, UnreachableError) else 2)
-        delay = max(error.retry_after or 0, min(FIRST_BACKOFF * 3.0 ** min(failures - 1, 5), 10))
-        longest = self._quick_seconds * 2 / 3 if quick else MAX_RETRY_AFTER
-        return delay if failures <= allowed and delay <= longest else None
-
-    def _wait(self, error: TransientError, delay: float) -> None:
+        retry, delay = following
         tell = self.reporter.status if delay > 2 else self.reporter.detail
         tell(f"{error.message}; trying again in {delay:.1f} s")
         time.sleep(delay)
+        return retry
 
     @contextmanager
     def request(self, url: str, headers: Mapping[str, str], *, quick: bool = False) -> Iterator[Response]:
-        """One try, redirects followed. Raises TransientError for a status that is worth another."""
+        """Make one try, following redirects. Raises TransientError for a status that is worth another."""
         if self.settings.offline:
             raise faults.offline_error(url)
-        address = url
-        for _ in range(MAX_REDIRECTS + 1):
-            with self._exchange(self.credentials.adopt(address), headers, quick) as response:
-                if response.status in (301, 302, 303, 307, 308) and "Location" in response.headers:
-                    address = self._redirect_target(response)
-                    continue
-                if response.status >= 400:
-                    error = faults.status_error(url, response.status)
-                    if isinstance(error, TransientError):
-                        error.retry_after = _retry_after(response.headers.get("Retry-After", ""))
-                        raise error
-                yield response
-                return
-        raise FetchError(url, f"it redirects more than {MAX_REDIRECTS} times", hints=["check the address"])
+        session = self._once("session", self._connect, url)
+        from gpuenv.net.session import Deadline
 
-    def _redirect_target(self, response: Response) -> str:
-        from gpuenv.net.tls import is_trusted
-
-        try:
-            target = urljoin(response.url, response.headers["Location"])
-            scheme = origin(target)[0]
-        except ValueError:
-            target, scheme = "an invalid address", ""
-        plain_allowed = response.url.startswith("http:") or (scheme and is_trusted(target, self.settings))
-        if scheme == "https" or (scheme == "http" and plain_allowed):
-            return target
-        hints = ["to allow plain HTTP, name that host in `trusted-host`"] if scheme == "http" else []
-        raise FetchError(response.url, f"it redirects to {target}, which is not safe to follow", hints=hints)
-
-    @contextmanager
-    def _exchange(self, url: str, headers: Mapping[str, str], quick: bool) -> Iterator[Response]:
-        connections = self._once("connections", self._connect, url)
-        timeout = self._quick_seconds * QUICK_ANSWER_FACTOR if quick else self.settings.timeout
-        arguments = url, headers, self.credentials.login(url), timeout
+        deadline = Deadline(None, self.settings.timeout)
+        if quick:
+            deadline = Deadline(self._quick_seconds, self._quick_seconds * QUICK_ANSWER_FACTOR)
         started = time.monotonic()
-        with self._counting:
-            self.traffic.requests += 1
-        # A name lookup, a host with many addresses or dripping headers can outlast any socket's time-out.
-        with nullcontext() if quick else self._slots:
-            asked = threading.Event()
-            pending = submit(connections.get, *arguments, asked)
-            pending.add_done_callback(lambda _: asked.set())
-            if not asked.wait(self._quick_seconds if quick else None):
-                raise TimedOutError(url, f"no connection within {self._quick_seconds:g} s")
-            if not wait([pending], timeout + 1).done:
-                raise TimedOutError(url, f"no answer within {timeout:g} s")
-            response = Response(url, pending.result(), timeout)
-        try:
-            yield response
-        finally:
+
+        def finish(response: Response) -> None:
             response.close()
             self._record(response, headers.get("Range"), time.monotonic() - started)
 
-    def _connect(self, first_url: str) -> Connections:
+        def skip_redirect_body(answer: requests.Response, **_: object) -> None:
+            if answer.is_redirect:  # requests would read it whole, however large
+                finish(Response(answer.url, answer.raw, deadline.answer))
+
+        address = self.credentials.adopt(url)
+        with nullcontext() if quick else self._slots:
+            answer = session.open(address, headers, deadline, skip_redirect_body)
+        response = Response(answer.url if answer.history else address, answer.raw, deadline.answer)
+        try:
+            error = faults.status_error(url, response.status) if response.status >= 400 else None
+            if isinstance(error, TransientError):
+                error.retry_after = response.headers.get("Retry-After", "")
+                raise error
+            yield response
+        finally:
+            finish(response)
+
+    def _connect(self, first_url: str) -> Session:
         from gpuenv.net.tls import TlsContexts
 
         # OpenSSL reads the authorities on another core, in about the time that requests takes to import.
         contexts = TlsContexts(self.settings)
         secure = [url for url in (first_url, self.settings.index_url or "") if url.startswith("https:")]
         loading = [submit(contexts.for_url, url) for url in secure[:1]]
-        from gpuenv.net.connections import Connections
+        from gpuenv.net.session import Session
 
         wait(loading)
         self.is_ready.set_result(None)
-        return Connections(self.settings, contexts)
+        return Session(self.settings, self.credentials, contexts)
 
     def _record(self, response: Response, span: str | None, seconds: float) -> None:
         address = " ".join(filter(None, (redact(response.url.partition("?")[0]), span)))
         with self._counting:  # this also keeps the threads' lines apart
+            self.traffic.requests += 1
             self.traffic.bytes += response.raw.tell()
             this = f"{response.status}, {size_text(response.raw.tell())} in {seconds * 1000:.0f} ms"
             total = f"requests so far: {self.traffic.requests}, {size_text(self.traffic.bytes)}"
@@ -291,14 +258,3 @@ def _quick_seconds() -> float:
     if not re.fullmatch(r"\d{1,5}(\.\d+)?", text) or float(text) == 0:
         raise InputError(f"{_QUICK_VARIABLE} is `{text}`", hints=["give a number of seconds, such as 30"])
     return float(text)
-
-
-def _retry_after(header: str) -> float | None:
-    if header.strip().isdecimal():
-        return float(header)
-    from email.utils import parsedate_to_datetime
-
-    try:
-        return parsedate_to_datetime(header).timestamp() - time.time()
-    except (TypeError, ValueError, OverflowError):
-        return None

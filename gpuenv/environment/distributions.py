@@ -14,6 +14,7 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from gpuenv.base.metadata import parse_fields
 from gpuenv.base.urls import local_path
 from gpuenv.compat import Variant
 
@@ -47,33 +48,6 @@ def _names(folder: Path) -> list[str]:
         return []
 
 
-def _headers(path: Path) -> list[tuple[str, str]]:
-    """The fields of a metadata file, without reading the long description that follows them."""
-    fields = []
-    try:
-        with path.open(encoding="utf-8", errors="replace") as file:
-            for line in file:
-                if line == "\n":
-                    break
-                key, colon, value = line.partition(":")
-                if colon and not line[0].isspace():
-                    fields.append((key.lower(), value.strip()))
-    except OSError:
-        pass
-    return fields
-
-
-def _egg_requirements(text: str) -> Iterator[str]:
-    """From `requires.txt`, where a heading `[extra:marker]` conditions the lines below it."""
-    conditions: list[str] = []
-    for line in filter(None, map(str.strip, text.splitlines())):
-        if line.startswith("["):
-            extra, _, marker = line.strip("[]").partition(":")
-            conditions = [f"({marker})"] * bool(marker) + [f'extra == "{extra}"'] * bool(extra)
-        else:
-            yield f"{line} ; {' and '.join(conditions)}" if conditions else line
-
-
 @dataclass(frozen=True)
 class Installed:
     """One installed distribution."""
@@ -96,7 +70,14 @@ class Installed:
     @cached_property
     def requires(self) -> tuple[str, ...]:
         """Its `Requires-Dist` lines."""
-        return self.declared or tuple(_egg_requirements(_read(self.info / "requires.txt")))
+        if self.declared or not (self.info / "requires.txt").is_file():
+            return self.declared
+        from importlib.metadata import PathDistribution
+
+        try:
+            return tuple(PathDistribution(self.info).requires or ())
+        except (OSError, UnicodeError):
+            return ()
 
     @cached_property
     def installer(self) -> str:
@@ -127,7 +108,7 @@ class Installed:
     @property
     def platform_tags(self) -> set[str]:
         """Those of the wheel that it came in."""
-        return {value.rpartition("-")[2] for key, value in _headers(self.info / "WHEEL") if key == "tag"}
+        return set(re.findall(r"(?im)^Tag:.*-(\S+)", _read(self.info / "WHEEL")))
 
     @cached_property
     def version_file(self) -> str:
@@ -226,11 +207,10 @@ def _is_module_file(filename: str, module: str) -> bool:
 
 def _load(info: Path, *, develop: bool, conda_prefix: Path | None) -> Installed | None:
     metadata = "METADATA" if info.suffix == ".dist-info" else "PKG-INFO"
-    headers = _headers(info / metadata if info.is_dir() else info)
-    fields = dict(reversed(headers))
+    fields = parse_fields(_read(info / metadata if info.is_dir() else info))
     if not fields.get("name") or not fields.get("version"):
         return None
-    declared = tuple(value for key, value in headers if key == "requires-dist")
+    declared = tuple(fields.get("requires_dist", ()))
     return Installed(
         canonicalize_name(fields["name"]), fields["version"], info, declared, develop, conda_prefix
     )

@@ -182,6 +182,8 @@ class HttpFile(RemoteFile):
 
     def read_at(self, start: int, count: int) -> bytes:
         end = min(start + count, self.size)
+        if not self._tail and start >= (tail_start := max(0, self.size - TAIL_BYTES)):
+            self._tail = b"".join(self.stream(tail_start, self.size))
         block_start, block = self._block
         if start >= min(end, self.size - len(self._tail)):
             return super().read_at(start, count)

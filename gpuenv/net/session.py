@@ -91,7 +91,7 @@ class Session(requests.Session):
         named = {}
         if (proxy := self._settings.proxy) and not should_bypass_proxies(prepared_request.url, None):
             named = {"http": proxy, "https": proxy}
-        return super().rebuild_proxies(prepared_request, named)
+        return super().rebuild_proxies(prepared_request, named)  # type: ignore[no-untyped-call]
 
 
 def next_retry(
@@ -141,7 +141,7 @@ class _Adapter(HTTPAdapter):
         super().__init__(pool_connections=POOL_SIZE, pool_maxsize=POOL_SIZE)
         self._contexts = contexts
 
-    def send(self, request: Any, *_: Any, timeout: Any = None, **options: Any) -> requests.Response:  # type: ignore[override]
+    def send(self, request: Any, *_: Any, timeout: Any = None, **options: Any) -> requests.Response:
         url, (connection, answer) = request.url, timeout
         # The context is made here: inside `send`, a bad certificate file would pass for a bad URL.
         if url.startswith("https:") and not self._contexts.for_url(url).check_hostname:

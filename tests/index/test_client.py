@@ -88,8 +88,8 @@ def test_a_warm_run_makes_no_request_and_does_not_import_requests(server, connec
         import sys
         early = set(sys.modules)
         from gpuenv.index.client import IndexClient
-        from gpuenv.settings.indexes import load_sources
-        client = IndexClient(load_sources(index_url=sys.argv[1]))
+        from gpuenv.settings.indexes import load_index_settings
+        client = IndexClient(load_index_settings(index_url=sys.argv[1]))
         [file] = client.project("demo")
         client.metadata(file)
         print(file.version, sys.modules.keys() & {"requests", "ssl", "zipfile"} - early)

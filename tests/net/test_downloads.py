@@ -18,8 +18,8 @@ DOWNLOAD = """
 import pathlib, sys
 from gpuenv.base.errors import GpuenvError
 from gpuenv.index.client import IndexClient
-from gpuenv.settings.indexes import load_sources
-client = IndexClient(load_sources(index_url=sys.argv[1]))
+from gpuenv.settings.indexes import load_index_settings
+client = IndexClient(load_index_settings(index_url=sys.argv[1]))
 try:
     [file] = client.project("demo")
     client.download(file.url, pathlib.Path(sys.argv[2]), file.sha256)

@@ -134,7 +134,7 @@ def test_eggs_source_trees_and_editables_are_found(env, tmp_path):
 
     found = env.distributions()
     assert versions(env) == {"old-style": "1.0", "bare": "2.0", "laid": "3.0", "mine": "4.0", "modern": "5.0"}
-    assert found["old-style"].requires == ("six", "cupy ; (python_version>'3') and extra == \"gpu\"")
+    assert found["old-style"].requires == ("six", "cupy; (python_version>'3') and extra == \"gpu\"")
     assert [name for name in found if found[name].editable] == ["modern", "mine"]
     assert found["mine"].files() == [extension]
     assert found["modern"].source_dir == tmp_path / "a b"

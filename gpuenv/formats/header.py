@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from gpuenv.base.errors import InputError
@@ -60,10 +62,9 @@ def toml_value(value: Any) -> str:
         return "{ " + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items() if item) + " }"
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(toml_value, value))}]"
-    import tomlkit
-
+    # JSON writes strings, whole numbers and booleans as TOML does.
     # pip ends a line, and so a comment, at characters such as U+2028, and decodes by the locale.
-    return re.sub(r"[^ -~]", _escape, tomlkit.item(value).as_string())
+    return re.sub(r"[^ -~]", _escape, json.dumps(value, ensure_ascii=False))
 
 
 def _escape(match: re.Match[str]) -> str:
@@ -145,8 +146,9 @@ def without_header(text: str) -> str:
     return text[: title if all_comments else block.start()] + text[block.end() :]
 
 
+@lru_cache(maxsize=1)
 def read_header(text: str, origin: object) -> Header | None:
-    """None for a file that gpuenv did not write."""
+    """Return the header of a lock, or None for a file that gpuenv did not write."""
     opening = re.search(rf"(?m)^[ \t]*{_OPENING}[ \t]*$", text)
     if not opening:
         return None

@@ -45,7 +45,7 @@ _FLAGS = {
 }
 _COMMENT = re.compile(r"(?:^|\s)#")
 _OPTION_START = re.compile(r"(?:^|\s)(?=--?[A-Za-z])")
-_WORD = re.compile(r"""(?:"[^"]*"|'[^']*'|\S)+""")
+_WORD = re.compile(r"""(?:[^\s"']+|"[^"]*"|'[^']*'|\S)+""")
 _HASH = re.compile(r"sha256:[0-9a-f]{64}|sha384:[0-9a-f]{96}|sha512:[0-9a-f]{128}")
 
 
@@ -89,7 +89,7 @@ def split_line(text: str) -> Line:
             f"the line is longer than the limit of {MAX_LINE_LENGTH} characters",
             hints=["check that this is the file you meant"],
         )
-    text = re.sub(r"(?:^|(?<=\s))[\u2013\u2014](?=([a-z]{2})?)", lambda dash: "--" if dash[1] else "-", text)
+    text = re.sub(r"[\u2013\u2014](?<!\S.)(?=([a-z]{2})?)", lambda dash: "--" if dash[1] else "-", text)
     requirement, *rest = _OPTION_START.split(text, maxsplit=1)
     # Not shlex, which would take the backslashes out of Windows paths.
     words = [re.sub(r"""(["'])(.*?)\1""", r"\2", word) for word in _WORD.findall("".join(rest))][::-1]

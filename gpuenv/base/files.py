@@ -73,6 +73,31 @@ def read_log(path: Path) -> str:
     return clean_text(webencodings.decode(read_bytes(path), "utf-8")[0])
 
 
+def read_if_possible(path: Path) -> str:
+    """Return the stripped text of a file that a program wrote, or nothing if it cannot be read."""
+    try:
+        return path.read_text(encoding="utf-8", errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def sha256_of(path: Path) -> str:
+    from hashlib import sha256
+
+    digest = sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**20):
+            digest.update(chunk)
+    return digest.hexdigest()
+
+
+def record_hash(path: Path) -> str:
+    """Return a file's hash in the form that a wheel's RECORD holds."""
+    from base64 import urlsafe_b64encode
+
+    return "sha256=" + urlsafe_b64encode(bytes.fromhex(sha256_of(path))).decode().rstrip("=")
+
+
 def parse_toml(text: str, origin: object) -> dict[str, Any]:
     if sys.version_info >= (3, 11):
         import tomllib

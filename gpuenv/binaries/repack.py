@@ -1,12 +1,11 @@
 """Packing an unpacked wheel again."""
 
-import base64
 import csv
-import hashlib
 import io
 import zipfile
 from pathlib import Path
 
+from gpuenv.base.files import record_hash
 from gpuenv.binaries.reader import is_library_name
 
 
@@ -36,15 +35,6 @@ def pack(folder: Path, wheel: Path) -> None:
             if path != info / "RECORD":
                 name = path.relative_to(folder).as_posix()
                 archive.write(path, name)
-                digest = base64.urlsafe_b64encode(bytes.fromhex(sha256_of(path))).rstrip(b"=").decode()
-                rows.writerow([name, f"sha256={digest}", path.stat().st_size])
+                rows.writerow([name, record_hash(path), path.stat().st_size])
         rows.writerow([f"{info.name}/RECORD", "", ""])
         archive.writestr(f"{info.name}/RECORD", record.getvalue())
-
-
-def sha256_of(path: Path) -> str:
-    hasher = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(2**20):
-            hasher.update(block)
-    return hasher.hexdigest()

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from gpuenv.base import cache, store
 from gpuenv.base.errors import InputError
-from gpuenv.binaries.repack import sha256_of
+from gpuenv.base.files import sha256_of
 from gpuenv.builder.compilation import Source, compile_wheel
 from gpuenv.builder.editable import make_editable
 from gpuenv.builder.jobs import job_count

@@ -8,20 +8,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from gpuenv.base.errors import InputError
+from gpuenv.base.files import read_if_possible
 
 _GIB = 2**30
 
 
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace").strip()
-    except OSError:
-        return ""
-
-
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
     """This process's control group and those above it, in either version's layout. Any may set a limit."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
+    for line in read_if_possible(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             top = root / "sys/fs/cgroup" / controllers
@@ -32,8 +26,8 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 def usable_cores(root: Path = Path("/")) -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     for group in _cgroups(root, "cpu"):
-        limit = _read(group / "cpu.max") or " ".join(
-            _read(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")
+        limit = read_if_possible(group / "cpu.max") or " ".join(
+            read_if_possible(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")
         )
         if match := re.fullmatch(r"(\d+) ([1-9]\d*)", limit):
             cores = min(cores, math.ceil(int(match[1]) / int(match[2])))
@@ -42,12 +36,12 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def free_memory(root: Path = Path("/")) -> float:
     """In bytes; infinite where the system does not say."""
-    available = re.search(r"MemAvailable:\s*(\d+)", _read(root / "proc/meminfo"))
+    available = re.search(r"MemAvailable:\s*(\d+)", read_if_possible(root / "proc/meminfo"))
     free = int(available[1]) * 1024 if available else math.inf
     for group in _cgroups(root, "memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
+        limit = read_if_possible(group / "memory.max") or read_if_possible(group / "memory.limit_in_bytes")
         # Cached files count as used, but give way.
-        used = re.findall(r"^(?:anon|total_rss) (\d+)", _read(group / "memory.stat"), re.MULTILINE)
+        used = re.findall(r"^(?:anon|total_rss) (\d+)", read_if_possible(group / "memory.stat"), re.MULTILINE)
         if limit.isdigit():
             free = min(free, int(limit) - sum(map(int, used)))
     return free

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
+from gpuenv.base.files import read_if_possible
 from gpuenv.base.text import command_line
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.environment.discovery import Environment, torch_facts
@@ -38,10 +39,6 @@ def nvidia_folders(site: Path) -> list[Path]:
     )
 
 
-def _text(path: Path) -> str:
-    return path.read_text(encoding="utf-8", errors="replace") if path.is_file() else ""
-
-
 def find_torch(env: Environment) -> TorchBuild:
     installed, facts = env.distributions().get("torch"), torch_facts(env)
     if installed is None or not facts:
@@ -53,8 +50,10 @@ def find_torch(env: Environment) -> TorchBuild:
             ],
         )
     folder = (installed.source_dir or installed.root) / "torch"
-    extension_tools = _text(folder / "utils" / "cpp_extension.py")
-    headers = "".join(_text(folder / "include" / name) for name in _HEADERS_THAT_CHECK_THE_STANDARD)
+    extension_tools = read_if_possible(folder / "utils" / "cpp_extension.py")
+    headers = "".join(
+        read_if_possible(folder / "include" / name) for name in _HEADERS_THAT_CHECK_THE_STANDARD
+    )
     accepted = re.search(r"supported_arches = \[(.*?)\]", extension_tools, re.DOTALL)
     cuda = re.match(r"\d+\.\d+", facts.get("cuda") or "")
     # The same commit is published with both of libstdc++'s ABIs, and by conda-forge.

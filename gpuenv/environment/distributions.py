@@ -14,31 +14,13 @@ from typing import Any
 
 from packaging.utils import canonicalize_name
 
+from gpuenv.base.files import read_if_possible, record_hash
 from gpuenv.base.metadata import parse_fields
 from gpuenv.base.urls import local_path
 from gpuenv.compat import Variant
 
 _MAY_BE_LIBRARY = re.compile(r"\.(so|dll|pyd|dylib)(\.\d+)*\b")
 LIBRARY = re.compile(_MAY_BE_LIBRARY.pattern + "$")
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
-
-
-def record_hash(path: Path) -> str:
-    """Return a file's hash in the form that RECORD holds."""
-    import base64
-    import hashlib
-
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while chunk := file.read(2**20):
-            digest.update(chunk)
-    return "sha256=" + base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
 
 
 def _names(folder: Path) -> list[str]:
@@ -82,13 +64,13 @@ class Installed:
     @cached_property
     def installer(self) -> str:
         """`pip`, `uv`, `conda`, `debian`...; empty where nothing says."""
-        return _read(self.info / "INSTALLER").strip().lower() or ("conda" if self._conda_record else "")
+        return read_if_possible(self.info / "INSTALLER").lower() or ("conda" if self._conda_record else "")
 
     @cached_property
     def direct_url(self) -> dict[str, Any]:
         """Its `direct_url.json`; empty if it came from an index."""
         try:
-            record = json.loads(_read(self.info / "direct_url.json"))
+            record = json.loads(read_if_possible(self.info / "direct_url.json"))
         except ValueError:
             return {}
         return record if isinstance(record, dict) else {}
@@ -108,12 +90,12 @@ class Installed:
     @property
     def platform_tags(self) -> set[str]:
         """Those of the wheel that it came in."""
-        return set(re.findall(r"(?im)^Tag:.*-(\S+)", _read(self.info / "WHEEL")))
+        return set(re.findall(r"(?im)^Tag:.*-(\S+)", read_if_possible(self.info / "WHEEL")))
 
     @cached_property
     def version_file(self) -> str:
         """The text of the `version.py` that the builds of torch and its family write."""
-        return _read((self.source_dir or self.root) / self.name.replace("-", "_") / "version.py")
+        return read_if_possible((self.source_dir or self.root) / self.name.replace("-", "_") / "version.py")
 
     @property
     def variant(self) -> Variant | None:
@@ -128,10 +110,10 @@ class Installed:
 
     def recorded(self) -> list[str]:
         """The absolute paths that its installer wrote down; much quicker than `files` for a large one."""
-        if text := _read(self.info / "RECORD"):
+        if text := read_if_possible(self.info / "RECORD"):
             base, lines = self.root, text.splitlines()
             names = [next(csv.reader([n]))[0] if n[0] == '"' else n.split(",")[0] for n in lines if n]
-        elif text := _read(self.info / "installed-files.txt"):
+        elif text := read_if_possible(self.info / "installed-files.txt"):
             base, names = self.info, text.splitlines()
         elif self.conda_prefix and self._conda_record:
             base, names = self.conda_prefix, self._conda_record.get("files", [])
@@ -141,7 +123,11 @@ class Installed:
 
     def library_sizes(self) -> dict[str, int]:
         """The size that each of its shared libraries had when it was installed."""
-        lines = [line for line in _read(self.info / "RECORD").splitlines() if _MAY_BE_LIBRARY.search(line)]
+        lines = [
+            line
+            for line in read_if_possible(self.info / "RECORD").splitlines()
+            if _MAY_BE_LIBRARY.search(line)
+        ]
         return {
             os.path.normpath(self.root / row[0]): int(row[2])
             for row in csv.reader(lines)
@@ -150,14 +136,14 @@ class Installed:
 
     def has_changed(self, path: Path) -> bool:
         """Whether a file's content differs from what its installer recorded."""
-        for row in csv.reader(_read(self.info / "RECORD").splitlines()):
+        for row in csv.reader(read_if_possible(self.info / "RECORD").splitlines()):
             if len(row) == 3 and row[1].startswith("sha256=") and self.root / row[0] == path:
                 return not path.is_file() or record_hash(path) != row[1]
         return False
 
     def modules(self) -> list[str]:
         """The top-level names that it can be imported by."""
-        if listed := _read(self.info / "top_level.txt").split():
+        if listed := read_if_possible(self.info / "top_level.txt").split():
             return listed
         prefix = f"{self.root}{os.sep}"
         names = {
@@ -192,7 +178,7 @@ class Installed:
             if (
                 release
                 and f"-{release[0]}" in name
-                and f"/{self.info.name}" in (text := _read(folder / name))
+                and f"/{self.info.name}" in (text := read_if_possible(folder / name))
             ):
                 try:
                     return dict(json.loads(text))
@@ -207,7 +193,7 @@ def _is_module_file(filename: str, module: str) -> bool:
 
 def _load(info: Path, *, develop: bool, conda_prefix: Path | None) -> Installed | None:
     metadata = "METADATA" if info.suffix == ".dist-info" else "PKG-INFO"
-    fields = parse_fields(_read(info / metadata if info.is_dir() else info))
+    fields = parse_fields(read_if_possible(info / metadata if info.is_dir() else info))
     if not fields.get("name") or not fields.get("version"):
         return None
     declared = tuple(fields.get("requires_dist", ()))
@@ -220,7 +206,7 @@ def _added_folders(site: Path, names: Iterable[str]) -> Iterator[Path]:
     """The folders that `.pth` and `.egg-link` files put on the import path."""
     for name in names:
         if name.endswith((".pth", ".egg-link")):
-            lines = _read(site / name).splitlines()[: 1 if name.endswith(".egg-link") else None]
+            lines = read_if_possible(site / name).splitlines()[: 1 if name.endswith(".egg-link") else None]
             for line in map(str.strip, lines):
                 if line and not line.startswith(("#", "import ", "import\t")) and "\0" not in line:
                     yield Path(os.path.normpath(site / line))

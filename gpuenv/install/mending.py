@@ -14,9 +14,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from gpuenv.base.errors import ToolError
+from gpuenv.base.files import record_hash
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
-from gpuenv.environment.distributions import Installed, record_hash
+from gpuenv.environment.distributions import Installed
 from gpuenv.environment.vendor import can_mend
 from gpuenv.model.tags import FIXED_STACK_FROM
 from gpuenv.model.target import Target

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from gpuenv.base.errors import NetworkError, ToolError
+from gpuenv.base.files import sha256_of
 from gpuenv.base.locks import locked_if_possible
 from gpuenv.base.text import redact
 from gpuenv.base.urls import file_name, is_local
@@ -128,7 +129,7 @@ def download(
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
         with _partial_file(destination, resumable=wanted is not None) as partial:
-            if wanted and _has_hash(destination, wanted, transport):
+            if wanted and destination.is_file() and sha256_of(destination) == wanted:
                 if advance:
                     advance(destination.stat().st_size)
                 return wanted
@@ -143,10 +144,6 @@ def download(
             f"cannot write {destination}: {error.strerror}",
             hints=["check the free space and the permissions there, then run the same command again"],
         ) from error
-
-
-def _has_hash(path: Path, sha256: str, transport: Transport) -> bool:
-    return path.is_file() and hash_url(transport, path.absolute().as_uri()) == sha256
 
 
 @contextlib.contextmanager

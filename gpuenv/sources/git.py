@@ -77,9 +77,16 @@ class Git:
         if finished.returncode:
             raise ToolError(
                 f"cannot check out {self.url}",
-                details=redact(finished.stderr).splitlines()[:4],
+                details=finished.stderr.splitlines()[:4],
                 hints=["check the free space in the cache"],
             )
+
+    def _fetch(self, *arguments: str, cwd: Path | None = None, timeout: float | None = None) -> str:
+        """Run a command that asks the server, and return its output."""
+        finished = self._run(*arguments, cwd=cwd, timeout=timeout)
+        if finished.returncode:
+            raise self._unreachable(finished.stderr)
+        return finished.stdout
 
     def _unreachable(self, output: str, what: str | None = None) -> NetworkError:
         if self._offline:
@@ -88,7 +95,7 @@ class Git:
             )
         return NetworkError(
             f"cannot fetch {what or self.url}",
-            details=[redact(line) for line in output.splitlines() if line.strip()][:4],
+            details=[line for line in output.splitlines() if line.strip()][:4],
             hints=["check the address and your access, or give a local clone's folder in its place"],
         )
 
@@ -100,22 +107,14 @@ class Git:
 
     def commit_of(self, ref: str | None, scratch: Path) -> str:
         """The commit that a tag, a branch or a shortened commit stands for."""
-        listed = self._run("ls-remote", "--", self.url, timeout=LIST_SECONDS)
-        if listed.returncode:
-            raise self._unreachable(listed.stderr)
-        refs = {
-            name: commit for commit, _, name in (line.partition("\t") for line in listed.stdout.splitlines())
-        }
+        listed = self._fetch("ls-remote", "--", self.url, timeout=LIST_SECONDS)
+        refs = {name: commit for commit, _, name in (line.partition("\t") for line in listed.splitlines())}
         ref = ref or "HEAD"
         for name in (ref, f"refs/tags/{ref}", f"refs/heads/{ref}", f"refs/{ref}"):
             if commit := refs.get(f"{name}^{{}}", refs.get(name)):
                 return commit
         if re.fullmatch(r"[0-9a-fA-F]{4,40}", ref):
-            cloned = self._run(
-                "clone", "-q", "--bare", "--filter=tree:0", "--", self.url, str(scratch / "bare")
-            )
-            if cloned.returncode:
-                raise self._unreachable(cloned.stderr)
+            self._fetch("clone", "-q", "--bare", "--filter=tree:0", "--", self.url, str(scratch / "bare"))
             found = self._run("rev-parse", "--verify", "-q", f"{ref}^{{commit}}", cwd=scratch / "bare")
             if not found.returncode:
                 return found.stdout.strip()
@@ -129,9 +128,7 @@ class Git:
         self._change("remote", "add", "origin", self.url, cwd=folder)
         if self._run("fetch", "-q", "--depth=1", "origin", commit, cwd=folder).returncode:
             # Older servers hand out only the tips of branches and tags.
-            fetched = self._run("fetch", "-q", "--tags", "origin", cwd=folder)
-            if fetched.returncode:
-                raise self._unreachable(fetched.stderr)
+            self._fetch("fetch", "-q", "--tags", "origin", cwd=folder)
         (folder / ".git" / "FETCH_HEAD").unlink(missing_ok=True)  # it has the URL's real path
         if self._run("cat-file", "-e", f"{commit}^{{commit}}", cwd=folder).returncode:
             raise self._no_such(commit)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import os
 import re
-from base64 import urlsafe_b64encode
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuenv.base.files import read_if_possible, record_hash
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.data.roles import Necessity, listed_role
 from gpuenv.doctor.context import CheckContext, Results
@@ -199,15 +199,9 @@ def _check_package(context: CheckContext, package: Installed) -> Results:
 
 def _has_changed(package: Installed, path: str) -> bool:
     """Whether its RECORD has another hash for the file. The size can be right where a write was lost."""
-    from gpuenv.binaries.repack import sha256_of
-
-    try:
-        record = (package.info / "RECORD").read_text("utf-8", "replace")
-        digest = bytes.fromhex(sha256_of(Path(path)))
-    except OSError:
-        return False
-    hashes = re.findall(rf'{re.escape(os.path.basename(path))}"?,sha256=([\w-]+)', record)
-    return bool(hashes) and urlsafe_b64encode(digest).decode().rstrip("=") not in hashes
+    record = read_if_possible(package.info / "RECORD")
+    hashes = re.findall(rf'{re.escape(os.path.basename(path))}"?,(sha256=[\w-]+)', record)
+    return bool(hashes) and os.access(path, os.R_OK) and record_hash(Path(path)) not in hashes
 
 
 def _check_files(inventory: Inventory, package: Installed) -> Results:

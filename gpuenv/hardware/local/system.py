@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
+from gpuenv.base.files import read_if_possible
 from gpuenv.compat import CudaVersion
 from gpuenv.data.cards import PciDevice
 from gpuenv.hardware.description import platform_of
@@ -26,13 +27,6 @@ class Jetson(NamedTuple):
 
 def _path(absolute: str) -> Path:
     return Path(os.environ.get("GPUENV_SYSROOT", "") + absolute)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8", errors="replace").strip()
-    except OSError:
-        return ""
 
 
 def system_and_cpu() -> tuple[str, str]:
@@ -58,7 +52,7 @@ def this_glibc() -> tuple[int, int] | None:
 
 
 def is_wsl() -> bool:
-    return "microsoft" in _read(_path("/proc/sys/kernel/osrelease")).lower()
+    return "microsoft" in read_if_possible(_path("/proc/sys/kernel/osrelease")).lower()
 
 
 def is_container() -> bool:
@@ -106,10 +100,10 @@ def pci_gpus() -> list[PciDevice]:
     found = _windows_adapters()
     for device in sorted(_path("/sys/bus/pci/devices").glob("*")):
         if (
-            _read(device / "class").startswith(_GPU_CLASSES)
+            read_if_possible(device / "class").startswith(_GPU_CLASSES)
             and (device / "driver").resolve().name != "vfio-pci"
         ):
-            ids = (_read(device / "vendor"), _read(device / "device"))
+            ids = (read_if_possible(device / "vendor"), read_if_possible(device / "device"))
             found.append(PciDevice(*(int(number or "0", 16) for number in ids)))
     return found
 
@@ -117,10 +111,10 @@ def pci_gpus() -> list[PciDevice]:
 def jetson() -> Jetson | None:
     """The module and its CUDA. Before JetPack 6 a Jetson has neither NVML nor nvidia-smi."""
     chips = {"210": "Tegra X1", "186": "Tegra X2", "194": "Xavier", "234": "Orin", "264": "Thor"}
-    match = re.search(r"nvidia,tegra(\d{3})", _read(_path("/proc/device-tree/compatible")))
+    match = re.search(r"nvidia,tegra(\d{3})", read_if_possible(_path("/proc/device-tree/compatible")))
     if not match or match[1] not in chips:
         return None
-    release = re.search(r"R(\d+) .*REVISION: (\d+)", _read(_path("/etc/nv_tegra_release")))
+    release = re.search(r"R(\d+) .*REVISION: (\d+)", read_if_possible(_path("/etc/nv_tegra_release")))
     version = (int(release[1]), int(release[2])) if release else (0, 0)
     known = [cuda for first, cuda in _JETSON_CUDA.items() if first <= version]
     return Jetson(chips[match[1]], CudaVersion.parse(known[-1]) if known else None)

@@ -7,10 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from gpuenv.base.errors import InputError, NetworkError
-from gpuenv.base.files import read_text
+from gpuenv.base.files import read_text, sha256_of
 from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name, local_path
-from gpuenv.binaries.repack import sha256_of
 from gpuenv.formats.pins import hashes_of
 from gpuenv.index.pages import list_folder
 from gpuenv.install.wheelhouse.choice import best_first, source_names, torch_of

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from packaging.version import Version
@@ -23,8 +24,7 @@ from gpuenv.settings.indexes import load_index_settings
 from gpuenv.settings.model import IndexSettings
 
 
-@dataclass(frozen=True)
-class Draft:
+class Draft(NamedTuple):
     plan: Plan
     client: IndexClient
     command: str

@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,8 +46,7 @@ from gpuenv.resolver.core import resolve_request, resolve_split
 from gpuenv.resolver.fleet import merged
 
 
-@dataclass(frozen=True)
-class LockJob:
+class LockJob(NamedTuple):
     inputs: Inputs
     options: LockOptions
     kind: str

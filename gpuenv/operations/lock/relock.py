@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
@@ -29,8 +30,7 @@ from gpuenv.model.variants import public_version
 _LIKE_A_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[\w.+%!]*)")
 
 
-@dataclass(frozen=True)
-class PreviousLock:
+class PreviousLock(NamedTuple):
     """What an earlier lock pinned."""
 
     packages: Sequence[Package] = ()

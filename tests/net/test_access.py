@@ -200,3 +200,22 @@ def test_a_proxy_that_wants_a_password(server, connect):
     with pytest.raises(NetworkError, match="407") as caught:
         connect().project("demo")
     assert "HTTPS_PROXY" in caught.value.hints[0]
+
+
+def test_netrcs_default_entry_does_not_follow_a_redirect(server, other, connect):
+    (Path.home() / ".netrc").write_text("default login bob password pw\n")
+    server.fail("/moved", redirect(other.publish(*DEMO).replace("127.0.0.1", "localhost")))
+    assert connect().get(f"{server.url}/moved") == DEMO[1]
+    assert ["Authorization" in seen.headers for seen in server.requests + other.requests] == [True, False]
+
+
+def test_a_redirect_to_a_host_in_no_proxy_leaves_the_proxy(server, other, connect, monkeypatch):
+    monkeypatch.setenv("PIP_PROXY", server.with_login(server.url, "bob:pw"))
+    monkeypatch.setenv("no_proxy", "localhost")
+    server.fail("*", redirect(other.publish(*DEMO).replace("127.0.0.1", "localhost")))
+    with refusing_url() as behind:
+        assert connect().get(f"{behind}/moved") == DEMO[1]
+    assert ["Proxy-Authorization" in seen.headers for seen in server.requests + other.requests] == [
+        True,
+        False,
+    ]

@@ -157,3 +157,15 @@ def test_the_query_of_a_signed_address_is_not_shown(server, other, connect):
     other.fail_always("*", cut_after(1))
     with pytest.raises(NetworkError, match=f"^cannot fetch {other.url}/blob: "):
         connect().project("demo")
+
+
+def test_the_body_of_a_redirect_is_not_read(server, connect):
+    server.fail("/moved", status(302, bytes(10**7), Location=server.add("/file", b"content")))
+    client = connect()
+    assert client.get(f"{server.url}/moved") == b"content"
+    assert (client.traffic.requests, client.traffic.bytes) == (2, len(b"content"))
+
+
+def test_an_unreadable_retry_after_counts_as_none(server, connect):
+    server.fail("*", status(429, Retry_After="soon"))
+    assert len(connect().project("demo")) == 1

@@ -1,14 +1,16 @@
 """What a wheel declares, read from as little of it as possible."""
 
 import re
+import struct
 import zipfile
 import zlib
+from collections.abc import Iterator
 from contextlib import suppress
 
 from gpuenv.base.metadata import parse_fields
 from gpuenv.model.links import Metadata
 from gpuenv.net.faults import FetchError
-from gpuenv.net.ranges import RemoteFile
+from gpuenv.net.ranges import TAIL_BYTES, RemoteFile
 
 MAX_METADATA_BYTES = 16 * 2**20
 
@@ -23,14 +25,37 @@ def parse_metadata(data: bytes) -> Metadata | None:
     return Metadata(tuple(fields.get("requires_dist", ())), fields.get("requires_python") or None)
 
 
+class _LastMembers(RemoteFile):
+    """A zip file that lists only the members whose directory entries lie in its tail.
+
+    METADATA is among a wheel's last members, so this spares us torch's megabyte of directory.
+    """
+
+    def __init__(self, whole: RemoteFile) -> None:
+        self._whole, self._start = whole, max(0, whole.size - TAIL_BYTES)
+        tail = whole.read_at(self._start, TAIL_BYTES)
+        first, end = tail.index(b"PK\1\2"), tail.rindex(b"PK\5\6")
+        self._tail = tail[:end] + struct.pack("<4s8xII2x", b"PK\5\6", end - first, self._start + first)
+        self.size = self._start + len(self._tail)
+
+    def stream(self, start: int, end: int) -> Iterator[bytes]:
+        if start < self._start:
+            yield self._whole.read_at(start, end - start)
+        else:
+            yield self._tail[start - self._start : end - self._start]
+
+
 def wheel_metadata(wheel: RemoteFile) -> Metadata:
-    wheel.reads_behind = True
-    with suppress(zipfile.BadZipFile, zlib.error, OSError, EOFError, RuntimeError, UnicodeError):
-        archive = zipfile.ZipFile(wheel)
-        for name in filter(_MEMBER.fullmatch, archive.namelist()):
-            with archive.open(name) as file:
-                if metadata := parse_metadata(file.read(MAX_METADATA_BYTES)):
-                    return metadata
+    """Return what a wheel requires, from the end of its directory or else from all of it."""
+    for is_partial in (True, False):
+        with suppress(
+            zipfile.BadZipFile, zlib.error, struct.error, OSError, EOFError, RuntimeError, ValueError
+        ):
+            archive = zipfile.ZipFile(_LastMembers(wheel) if is_partial else wheel)
+            for name in filter(_MEMBER.fullmatch, archive.namelist()):
+                with archive.open(name) as file:
+                    if metadata := parse_metadata(file.read(MAX_METADATA_BYTES)):
+                        return metadata
     raise FetchError(
         wheel.url, "it is not a wheel with readable metadata", hints=["the index's copy may be damaged"]
     )

@@ -38,8 +38,6 @@ class RemoteFile(io.RawIOBase):
 
     url: str
     size: int
-    reads_behind = False
-    """Whether to fetch, with a zip's directory, the members just before it: in a wheel, the metadata."""
     _position = 0
 
     def stream(self, start: int, end: int) -> Iterator[bytes]:
@@ -182,8 +180,6 @@ class HttpFile(RemoteFile):
 
     def read_at(self, start: int, count: int) -> bytes:
         end = min(start + count, self.size)
-        if not self._tail and start >= (tail_start := max(0, self.size - TAIL_BYTES)):
-            self._tail = b"".join(self.stream(tail_start, self.size))
         block_start, block = self._block
         if start >= min(end, self.size - len(self._tail)):
             return super().read_at(start, count)
@@ -191,13 +187,8 @@ class HttpFile(RemoteFile):
             follows = block_start <= start <= block_start + len(block)
             self._read_ahead = min(2 * self._read_ahead, _MAX_READ_AHEAD) if follows else _READ_AHEAD
             known = block[start - block_start :] if follows else b""
+            block = known + b"".join(self.stream(start + len(known), max(end, start + self._read_ahead)))
             block_start = start
-            if self.reads_behind and end >= self.size - len(self._tail) and not follows:
-                # A wheel's RECORD, compressed, is less than half as long as its directory.
-                block_start = max(0, start - count // 2 - _READ_AHEAD)
-            block = known + b"".join(
-                self.stream(block_start + len(known), max(end, start + self._read_ahead))
-            )
             self._block = block_start, block
         return block[start - block_start : end - block_start]
 

@@ -52,10 +52,11 @@ def wheel_metadata(wheel: RemoteFile) -> Metadata:
             zipfile.BadZipFile, zlib.error, struct.error, OSError, EOFError, RuntimeError, ValueError
         ):
             archive = zipfile.ZipFile(_LastMembers(wheel) if is_partial else wheel)
-            for name in filter(_MEMBER.fullmatch, archive.namelist()):
-                with archive.open(name) as file:
-                    if metadata := parse_metadata(file.read(MAX_METADATA_BYTES)):
-                        return metadata
+            for member in archive.infolist():
+                if _MEMBER.fullmatch(member.filename) and member.file_size <= MAX_METADATA_BYTES:
+                    with archive.open(member) as file:
+                        if metadata := parse_metadata(file.read(MAX_METADATA_BYTES)):
+                            return metadata
     raise FetchError(
         wheel.url, "it is not a wheel with readable metadata", hints=["the index's copy may be damaged"]
     )

@@ -3,7 +3,6 @@
 import ast
 import configparser
 import contextlib
-import email.parser
 import os
 import re
 import warnings
@@ -18,6 +17,7 @@ from packaging.version import InvalidVersion, Version
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import parse_toml, read_text
+from gpuenv.base.metadata import parse_fields
 from gpuenv.model.links import SourceInfo
 
 _USES_TORCH = re.compile(r"cpp_extension|CUDAExtension|CppExtension|(?i:find_package\s*\(\s*Torch\b)")
@@ -174,30 +174,27 @@ class Project:
                 yield f"{requirement} ; {' and '.join(f'({part})' for part in parts)}"
 
     def describe(self) -> SourceInfo:
-        project, released = (
-            self._table("project"),
-            email.parser.HeaderParser().parsestr(self._text("PKG-INFO")),
-        )
+        project, released = self._table("project"), parse_fields(self._text("PKG-INFO"))
         names = (
             project.get("name"),
-            released["Name"],
+            released.get("name"),
             self._setup_argument("name"),
             self._setup_cfg("metadata", "name"),
         )
         name = next(filter(None, map(_valid_name, names)), None)
         versions = (
             project.get("version"),
-            released["Version"],
+            released.get("version"),
             self._setup_argument("version"),
             self._setup_cfg("metadata", "version"),
             name and self._stated_version(name),
         )
         requires = (
             _valid_requirements(project.get("dependencies"))
-            or _valid_requirements(released.get_all("Requires-Dist"))
+            or _valid_requirements(released.get("requires_dist"))
             or _valid_requirements(self._setup_argument("install_requires"))
             or _valid_requirements(self._setup_cfg("options", "install_requires"))
-            or (self._egg_requires() if released["Name"] else ())
+            or (self._egg_requires() if released.get("name") else ())
         )
         version = next(filter(None, map(_valid_version, versions)), None)
         requires += tuple(self._optional_requires())

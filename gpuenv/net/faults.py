@@ -1,7 +1,6 @@
 """The ways in which a request fails, each with its message and its next step."""
 
 from collections.abc import Iterable
-from http import HTTPStatus
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import printable, redact
@@ -62,6 +61,8 @@ class UnreachableError(TransientError):
 
 
 def status_error(url: str, status: int) -> FetchError:
+    from http import HTTPStatus
+
     phrase = next((known.phrase for known in HTTPStatus if known == status), "")
     transient = status in (408, 429) or (status >= 500 and status not in (501, 505))
     hint = _STATUS_HINTS.get(status, "the server has a fault; try again later" if transient else TRY_AGAIN)

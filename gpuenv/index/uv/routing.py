@@ -8,7 +8,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
-from html import escape
 from pathlib import Path
 
 from packaging.version import Version
@@ -54,5 +53,7 @@ def _anchor(file: DistFile) -> str:
         "data-core-metadata": metadata if file.has_metadata else None,
         "data-yanked": "yanked" if file.yanked else None,
     }
+    from html import escape
+
     inside = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items() if value)
     return f"<a {inside}>{file.filename}</a>"

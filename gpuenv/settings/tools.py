@@ -2,7 +2,6 @@
 
 import os
 import sys
-import tempfile
 from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
@@ -75,6 +74,8 @@ def run_uv(
     With `show_output`, uv draws on our standard error, and `stderr` is empty. `environment` adds variables.
     `watch` gets the standard error so far each time the network time-out passes, and may raise to stop uv.
     """
+    import tempfile
+
     import tomlkit
 
     values = _user_settings()

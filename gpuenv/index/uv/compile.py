@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import sys
-import tempfile
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -81,6 +80,8 @@ class Uv:
     def _run(
         self, job: CompileInput, routes: Mapping[str, PackageIndex], *, cached_stubs: bool = True
     ) -> list[str]:
+        import tempfile
+
         from gpuenv.index.uv.recheck import UV_LOG, look_for_drips, recheck_missing
 
         with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:

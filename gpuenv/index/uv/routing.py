@@ -45,6 +45,8 @@ def with_routes(
 
 
 def _anchor(file: DistFile) -> str:
+    from html import escape
+
     metadata = f"sha256={file.metadata_sha256}" if file.metadata_sha256 else "true"
     attributes = {
         "href": f"{file.url}#sha256={file.sha256}" if file.sha256 else file.url,
@@ -53,7 +55,5 @@ def _anchor(file: DistFile) -> str:
         "data-core-metadata": metadata if file.has_metadata else None,
         "data-yanked": "yanked" if file.yanked else None,
     }
-    from html import escape
-
     inside = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items() if value)
     return f"<a {inside}>{file.filename}</a>"

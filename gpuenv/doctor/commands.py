@@ -8,7 +8,7 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.text import command_line
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.doctor.stack import is_catalogued, is_out_of_reach, name_to_request, source_of, stack_members
+from gpuenv.doctor.stack import is_catalogued, is_out_of_reach, name_to_request, stack_members
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.locations import location_text
 
@@ -25,7 +25,7 @@ def why_left_alone(finding: Diagnostic, inventory: Inventory) -> str | None:
         return f"No torch for Python {inventory.env.python} runs there"
     if inventory.env.externally_managed:
         return "This Python belongs to the system's package manager"
-    rebuilt = finding.package in inventory.packages and source_of(inventory.packages[finding.package or ""])
+    rebuilt = finding.package in inventory.packages and inventory.packages[finding.package or ""].source
     if inventory.vendor and finding.remedy.moves_stack and (finding.package == "torch" or not rebuilt):
         advice = (
             "" if finding.package == "torch" else ", so take its companions from there too, or compile them"
@@ -40,7 +40,7 @@ def needs_its_source(finding: Diagnostic, inventory: Inventory) -> bool:
 
 
 def _requirement(name: str, inventory: Inventory) -> str:
-    source = source_of(inventory.packages[name]) if name in inventory.packages else None
+    source = inventory.packages[name].source if name in inventory.packages else None
     return f"{name} @ {location_text(source)}" if source else name_to_request(name)
 
 
@@ -63,16 +63,14 @@ def _is_unknown(finding: Diagnostic, inventory: Inventory) -> bool:
     package = inventory.packages.get(finding.package or "")
     if package is None or _is_beyond_install(finding) or package.name not in finding.remedy.reinstall:
         return False
-    return not (is_catalogued(package.name) or is_gpu_runtime(package.name) or source_of(package))
+    return not (is_catalogued(package.name) or is_gpu_runtime(package.name) or package.source)
 
 
 def _install_reaches(finding: Diagnostic, inventory: Inventory, members: Sequence[str]) -> bool:
     """Whether a plain `gpuenv install` of the stack makes the change."""
     packages = [inventory.packages[name] for name in members if name in inventory.packages]
     return (
-        all(
-            is_catalogued(p.name) and name_to_request(p.name) == p.name and not source_of(p) for p in packages
-        )
+        all(is_catalogued(p.name) and name_to_request(p.name) == p.name and not p.source for p in packages)
         and set(finding.remedy.reinstall) <= set(members)
         and not _is_beyond_install(finding)
         and not finding.remedy.remove

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Iterable
 
-from gpuenv.base.urls import local_path
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.diagnostics import Diagnostic
-from gpuenv.model.request import Location
 
 _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 
@@ -28,27 +25,13 @@ def name_to_request(name: str) -> str:
     return companion.name if companion and companion.distributions else name
 
 
-def source_of(package: Installed) -> Location | None:
-    """The folder or the commit that it was built from, if that is known and still there."""
-    origin = package.direct_url
-    url, subdirectory = str(origin.get("url")), origin.get("subdirectory")
-    if origin.get("vcs_info", {}).get("vcs") == "git":
-        return Location("git", url, origin["vcs_info"].get("commit_id"), subdirectory)
-    folder = package.source_dir or (
-        local_path(url) if "dir_info" in origin and url.startswith("file:") else None
-    )
-    if folder and any(os.path.isfile(folder / name) for name in ("setup.py", "pyproject.toml")):
-        return Location("directory", str(folder), editable=package.editable)
-    return None
-
-
 def is_out_of_reach(package: Installed) -> bool:
     """Whether it came from no index and its source is gone. On PyPI, its name may be somebody else's."""
     if is_catalogued(package.name) or is_gpu_runtime(package.name):
         return False
     if not _PROJECT_NAME.fullmatch(package.name):
         return True
-    return not source_of(package) and (bool(package.direct_url) or package.info.suffix != ".dist-info")
+    return not package.source and (bool(package.direct_url) or package.info.suffix != ".dist-info")
 
 
 def stack_members(inventory: Inventory, findings: Iterable[Diagnostic]) -> list[str]:

@@ -40,6 +40,12 @@ class Changes:
         return {*(package.name for package in self.install), *self.remove}
 
     @property
+    def leaving(self) -> list[Installed]:
+        """The installed packages that are removed or replaced."""
+        names = self.names
+        return [old for name, old in self.before.items() if name in names]
+
+    @property
     def replaces_torch(self) -> bool:
         return "torch" in self.before and "torch" in self.names
 
@@ -129,7 +135,7 @@ def _is_right(package: Package, old: Installed, plan: Plan, torch_stays: bool) -
     if location and location.kind == "directory":
         return False
     if location and location.kind == "git":
-        return location.ref == old.direct_url.get("vcs_info", {}).get("commit_id") and bool(location.ref)
+        return bool(location.ref and old.source and old.source.ref == location.ref)
     if package.in_stack or package.name == "torch":
         return _is_same_build(package, old, plan, torch_stays) and _is_intact(old)
     if parse_version(package.version) != parse_version(old.version) or not package.version:
@@ -159,12 +165,14 @@ def _is_same_build(package: Package, old: Installed, plan: Plan, torch_stays: bo
 
 
 def _came_from(package: Package, old: Installed) -> bool:
-    recorded = old.direct_url.get("archive_info", {}).get("hashes", {}).get("sha256")
+    if (origin := old.direct_url) is None:
+        return False
+    recorded = origin.archive_info and (origin.archive_info.hashes or {}).get("sha256")
     if recorded and package.hashes:
         return f"sha256:{recorded}" in package.hashes
     if package.location is None or package.location.url.startswith("file:"):  # a local file can be rewritten
         return False
-    return unquote(str(old.direct_url.get("url"))).partition("#")[0] == unquote(package.location.url)
+    return unquote(origin.url).partition("#")[0] == unquote(package.location.url)
 
 
 def _is_intact(old: Installed) -> bool:

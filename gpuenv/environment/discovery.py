@@ -18,8 +18,6 @@ from gpuenv.compat import Variant
 from gpuenv.environment.distributions import Installed, scan
 from gpuenv.model.target import Platform, PythonVersion
 
-__all__ = ["Environment", "Installed", "find_environment", "installed_variant"]
-
 SCRIPTS = Path(__file__).with_name("scripts")
 OLDEST_PYTHON = (3, 6)
 DESCRIBE_SECONDS = 60

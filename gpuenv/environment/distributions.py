@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from packaging.utils import canonicalize_name
 
@@ -18,6 +18,11 @@ from gpuenv.base.files import read_if_possible, record_hash
 from gpuenv.base.metadata import parse_fields
 from gpuenv.base.urls import local_path
 from gpuenv.compat import Variant
+from gpuenv.model.locations import is_project
+from gpuenv.model.request import Location
+
+if TYPE_CHECKING:
+    from packaging.direct_url import DirectUrl
 
 _MAY_BE_LIBRARY = re.compile(r"\.(so|dll|pyd|dylib)(\.\d+)*\b")
 LIBRARY = re.compile(_MAY_BE_LIBRARY.pattern + "$")
@@ -67,25 +72,42 @@ class Installed:
         return read_if_possible(self.info / "INSTALLER").lower() or ("conda" if self._conda_record else "")
 
     @cached_property
-    def direct_url(self) -> dict[str, Any]:
-        """Its `direct_url.json`; empty if it came from an index."""
+    def direct_url(self) -> DirectUrl | None:
+        """Its `direct_url.json`; None if it came from an index."""
+        if not (text := read_if_possible(self.info / "direct_url.json")):
+            return None
+        from packaging.direct_url import DirectUrl, DirectUrlValidationError
+
         try:
-            record = json.loads(read_if_possible(self.info / "direct_url.json"))
-        except ValueError:
-            return {}
-        return record if isinstance(record, dict) else {}
+            record = dict(json.loads(text))
+            return DirectUrl.from_dict(record)
+        except DirectUrlValidationError:  # it still says that no index supplied the package
+            return DirectUrl(url=str(record.get("url")))
+        except (ValueError, TypeError):
+            return None
 
     @property
     def editable(self) -> bool:
-        return self.develop or bool(self.direct_url.get("dir_info", {}).get("editable"))
+        origin = self.direct_url
+        return self.develop or bool(origin and origin.dir_info and origin.dir_info.editable)
 
     @cached_property
     def source_dir(self) -> Path | None:
         """Where the code of an editable install lies."""
         if self.develop:
             return self.root
-        url = str(self.direct_url.get("url"))
-        return local_path(url) if self.editable and url.startswith("file:") else None
+        return local_path(self.direct_url.url) if self.direct_url and self.editable else None
+
+    @cached_property
+    def source(self) -> Location | None:
+        """The commit or the folder that it was built from, if that is known and still there."""
+        origin = self.direct_url
+        if origin and origin.vcs_info and origin.vcs_info.vcs == "git":
+            return Location("git", origin.url, origin.vcs_info.commit_id, origin.subdirectory)
+        folder = local_path(origin.url) if origin and origin.dir_info else self.source_dir
+        if folder and is_project(folder):
+            return Location("directory", str(folder), editable=self.editable)
+        return None
 
     @property
     def platform_tags(self) -> set[str]:

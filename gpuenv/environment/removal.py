@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import os
 from collections.abc import Collection, Iterator
-from pathlib import Path
 
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed, scan
-
-EASY_INSTALL = "easy-install.pth"
+from gpuenv.environment.eggs import egg_links
 
 
 def files_to_remove(env: Environment, names: Collection[str]) -> list[str]:
@@ -30,9 +28,7 @@ def files_to_remove(env: Environment, names: Collection[str]) -> list[str]:
 
 def _files(installed: Installed, env: Environment) -> Iterator[str]:
     if installed.develop:  # the user's source tree stays; only the link to it goes
-        for link in (link for site in env.own_site_dirs for link in site.glob("*.egg-link")):
-            if _leads_to(link.parent, link.read_text("utf-8", "replace").partition("\n")[0], [installed]):
-                yield str(link)
+        yield from map(str, egg_links(env.own_site_dirs, installed.root))
         return
     yield from installed.recorded() or ([] if installed.editable else map(str, installed.files()))
     metadata = installed.root if installed.root.suffix == ".egg" else installed.info
@@ -48,23 +44,3 @@ def bytecode_of(paths: Collection[str]) -> Iterator[str]:
         for name in os.listdir(cache) if os.path.isdir(cache) else ():
             if os.path.join(folder, f"{name.partition('.')[0]}.py") in paths:
                 yield os.path.join(cache, name)
-
-
-def _leads_to(site: Path, line: str, packages: Collection[Installed]) -> bool:
-    return any(os.path.normpath(site / line.strip()) == str(installed.root) for installed in packages)
-
-
-def stage_egg_list(
-    env: Environment, leaving: Collection[Installed], staged_site: Path, *, will_grow: bool
-) -> None:
-    """Stage setuptools' list of eggs and source trees without the ones that are leaving.
-
-    If pip is about to add to the list, it is staged even unchanged, so that the old one can come back.
-    """
-    site = env.own_site_dirs[0]
-    eggs = [installed for installed in leaving if installed.develop or installed.root.suffix == ".egg"]
-    if (eggs or will_grow) and (site / EASY_INSTALL).is_file():
-        lines = os.fsdecode((site / EASY_INSTALL).read_bytes()).splitlines(keepends=True)
-        staged_site.mkdir(parents=True, exist_ok=True)
-        remaining = "".join(line for line in lines if not _leads_to(site, line, eggs))
-        (staged_site / EASY_INSTALL).write_bytes(os.fsencode(remaining))

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import cast
+from urllib.parse import unquote
 
 from packaging.markers import Marker
+from packaging.utils import canonicalize_name
 
 from gpuenv.model.locations import is_url, location_text, parse_location, path_of
 from gpuenv.model.plan import Evidence, Package
 from gpuenv.model.requirements import checked_version, parse_marker
 from gpuenv.model.tags import marker_environment
 from gpuenv.model.target import Platform, PythonVersion
+from gpuenv.settings.model import IndexSettings
 
 
 def installable(packages: Iterable[Package]) -> list[Package]:
@@ -74,6 +78,20 @@ def requirement_lines(packages: Iterable[Package]) -> list[str]:
         " ".join([pin_text(package), *(f"--hash={value}" for value in hashes_of(package))])
         for package in installable(packages)
     ]
+
+
+def index_options(settings: IndexSettings) -> list[tuple[str, str]]:
+    """Return pip's options for the indexes and folders in `settings`, leaving out PyPI."""
+    options = [("--extra-index-url", url) for url in settings.extra_index_urls]
+    if settings.index_url and settings.index_url.rstrip("/") != IndexSettings().index_url:
+        options.insert(0, ("--index-url", settings.index_url))
+    return options + [("--find-links", url) for url in settings.find_links]
+
+
+def loose_pins(text: str) -> list[tuple[str, str]]:
+    """Return each name and version that looks pinned in a lock's text, however damaged."""
+    found = re.findall(r'(?m)^(?: +- ")?([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[\w.+%!]*)', text)
+    return [(canonicalize_name(name), unquote(version)) for name, version in found]
 
 
 def as_copy(package: Package) -> Package:

@@ -93,14 +93,14 @@ def _compiled_for_old_torch(other: Installed, changes: Changes, plan: Plan) -> I
 
 
 def _hand_made(changes: Changes) -> Iterator[Break]:
-    """An editable or git install cannot be had again from an index."""
+    """Yield the editable and git installs that would go, as no index can bring them back."""
     new = {package.name: package for package in changes.install}
-    for old in (old for name, old in changes.before.items() if name in changes.names):
+    for old in changes.leaving:
         package = new.get(old.name)
         kind = package.location.kind if package and package.location else None
-        is_from_git = "vcs_info" in old.direct_url
+        is_from_git = old.direct_url and old.direct_url.vcs_info
         if kind != "directory" and (old.editable or (is_from_git and kind != "git")):
-            origin = old.source_dir or old.direct_url.get("url")
+            origin = old.source_dir or (old.direct_url and old.direct_url.url)
             fate = f"replaced by {package.version}" if package else "removed"
             yield Break(old.name, f"{old.name} {old.version} from {origin} is {fate}")
 

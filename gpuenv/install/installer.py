@@ -13,7 +13,8 @@ from gpuenv.base.text import command_line, listing
 from gpuenv.environment.changes import Changes, find_changes
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import scan
-from gpuenv.environment.removal import EASY_INSTALL, files_to_remove, stage_egg_list
+from gpuenv.environment.eggs import EASY_INSTALL, stage_egg_list
+from gpuenv.environment.removal import files_to_remove
 from gpuenv.environment.transaction import Stamp, Transaction, transaction
 from gpuenv.environment.vendor import refuse_to_replace
 from gpuenv.index.client import IndexClient
@@ -117,8 +118,8 @@ def installing(
         overwritten = overwritten_libraries(changes, backend.trees())
         announce([found.message for found in overwritten])
         changes = _with_breaks(changes, overwritten)
-        leaving = [old for old in changes.before.values() if old.name in changes.names]
-        stage_egg_list(env, leaving, backend.site, will_grow=bool(backend.deferred))
+        eggs = [old.root for old in changes.leaving if old.develop or old.root.suffix == ".egg"]
+        stage_egg_list(env.own_site_dirs[0], backend.site, eggs, will_grow=bool(backend.deferred))
         if before_swap:
             before_swap()
         _swap_in(changes, env, backend, work)

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from urllib.parse import unquote
 
 from gpuenv.base.text import command_line, redact
 from gpuenv.data.frameworks import is_gpu_runtime
+from gpuenv.formats.pins import index_options
 from gpuenv.model.locations import location_text
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
@@ -13,7 +15,7 @@ from gpuenv.settings.model import IndexSettings
 
 
 def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
-    """Leaves out what must be compiled, and what the named packages pull in by themselves."""
+    """Return the command, without what must be compiled, or what the named packages pull in by themselves."""
     named = [
         package
         for package in plan.packages
@@ -24,7 +26,7 @@ def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
     words: list[str] = []
     indexes = list(settings.extra_index_urls)
     for package in sorted(named, key=lambda package: (package.name != "torch", not package.in_stack)):
-        name = package.name + f"[{','.join(package.extras)}]" * bool(package.extras)
+        name = f"{package.name}[{','.join(package.extras)}]" if package.extras else package.name
         if index := _variant_index(package, settings):
             indexes.append(index)
         if index or package.location is None:
@@ -33,13 +35,13 @@ def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
             words += _direct(name, package.location)
     if not words:
         return None
-    if settings.index_url is None:
-        words.append("--no-index")
-    elif settings.index_url.rstrip("/") != IndexSettings().index_url:
-        words += ["--index-url", settings.index_url]
-    words += [word for index in dict.fromkeys(indexes) for word in ("--extra-index-url", index)]
-    words += [word for link in settings.find_links for word in ("--find-links", link)]
+    words += index_arguments(replace(settings, extra_index_urls=tuple(dict.fromkeys(indexes))))
     return command_line(["pip", "install", *map(redact, words)])
+
+
+def index_arguments(settings: IndexSettings) -> list[str]:
+    words = [word for option in index_options(settings) for word in option]
+    return words if settings.index_url else ["--no-index", *words]
 
 
 def _variant_index(package: Package, settings: IndexSettings) -> str | None:
@@ -54,5 +56,6 @@ def _variant_index(package: Package, settings: IndexSettings) -> str | None:
 
 def _direct(name: str, location: Location) -> list[str]:
     if location.kind == "directory":
-        return ["-e"] * location.editable + [location.url + name[len(name.partition("[")[0]) :]]
+        folder = location.url + name[len(name.partition("[")[0]) :]
+        return ["-e", folder] if location.editable else [folder]
     return [f"{name} @ {location_text(location, None)}"]

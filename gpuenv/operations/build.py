@@ -16,6 +16,7 @@ from gpuenv.builder.torch_build import find_torch
 from gpuenv.compat import Support, runtime_support
 from gpuenv.environment.discovery import Environment, find_environment
 from gpuenv.index.client import IndexClient
+from gpuenv.model.locations import is_project
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
@@ -48,7 +49,7 @@ def build(
 
 def read_requirement(text: str) -> InstallRequirement:
     """Parse a requirement, in which a folder needs no `./`, and a repository no `git+`."""
-    if any(os.path.isfile(os.path.join(text, name)) for name in ("setup.py", "pyproject.toml")):
+    if is_project(Path(text)):
         text = os.path.abspath(text)
     elif _PLAIN_REPOSITORY.fullmatch(text):
         text = f"git+{text}"

@@ -15,13 +15,12 @@ from gpuenv.base.masking import VARIABLE, mask
 from gpuenv.base.text import command_line, listing, redact, redact_argument
 from gpuenv.base.urls import is_local, local_path, project_page
 from gpuenv.formats.header import Header
-from gpuenv.formats.pins import as_copy, installable, package_records, pin_text
+from gpuenv.formats.pins import as_copy, index_options, installable, package_records, pin_text
 from gpuenv.index.client import IndexClient
 from gpuenv.model.locations import location_text, path_of, portable_path
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.settings.indexes import load_index_settings
-from gpuenv.settings.model import IndexSettings
 
 
 class Draft(NamedTuple):
@@ -88,10 +87,7 @@ class Draft(NamedTuple):
     def index_options(self) -> list[str]:
         """The lines that let pip and uv find every pin without flags."""
         settings = self.client.settings
-        named = [("--extra-index-url", url) for url in settings.extra_index_urls]
-        if settings.index_url and settings.index_url.rstrip("/") != IndexSettings().index_url:
-            named.insert(0, ("--index-url", settings.index_url))
-        named += [("--find-links", url) for url in (*settings.find_links, *self._hidden_pages())]
+        named = index_options(settings) + [("--find-links", url) for url in self._hidden_pages()]
         if any(mask(url) != url for _, url in named):
             left = self._secret_settings()
             named = [(option, url) for option, url in named if not any(_repeats(url, own) for own in left)]

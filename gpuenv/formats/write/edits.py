@@ -5,12 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
-from urllib.parse import unquote
 
 from packaging.utils import canonicalize_name
 
 from gpuenv.base.files import parse_toml
 from gpuenv.formats.header import Header
+from gpuenv.formats.pins import loose_pins
 from gpuenv.formats.tables import table_at, tables_at
 from gpuenv.model.variants import public_version
 
@@ -108,17 +108,12 @@ def _by_hand(text: str, header: Header | None) -> list[_Line]:
     return found
 
 
-def _versions(text: str) -> set[tuple[str, str]]:
-    """Return each pinned name with its version, both with and without a local tag."""
-    found = re.findall(r'(?m)^(?: +- ")?([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[\w.+%!]*)', text)
-    pins = {(name, unquote(version)) for name, version in found}
-    return pins | {(name, str(public_version(version))) for name, version in pins}
-
-
 def lost_lines(old: str, header: Header | None, new: str, kind: str) -> list[str]:
     """Return the lines of `old` that gpuenv did not write, and `new` does not have."""
     kept = {line.strip() for line in new.split("\n")} | {line.text for line in _lines(new, kind)}
-    versions = _versions(new)
+    versions = {
+        (name, form) for name, version in loose_pins(new) for form in (version, str(public_version(version)))
+    }
 
     def is_kept(line: _Line) -> bool:
         pin = _PIN.fullmatch(line.text)

@@ -16,6 +16,7 @@ from gpuenv.environment.transaction import (
     transaction,
 )
 from gpuenv.index.client import IndexClient
+from gpuenv.install.installer import installing
 from gpuenv.install.mending import mend
 from gpuenv.operations.doctor.repair import Repair, mendable, plan_repair
 from gpuenv.operations.doctor.run import DoctorResult, Views
@@ -91,7 +92,15 @@ def _make(
         for line in way_back:
             reporter.status(line)
 
-    with repair.applying(client, stamp, show_way_back) as swap:
+    with installing(
+        repair.plan,
+        repair.env,
+        client,
+        reinstall=repair.reinstall,
+        remove=repair.remove,
+        before_swap=show_way_back,
+        planned_for=stamp,
+    ) as swap:
         reporter.status("Checking again")
         report = look()
         if not keep_failed and (new := new_faults(report.problems, before.problems)):

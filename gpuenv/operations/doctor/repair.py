@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuenv.base.errors import NoSolutionError
@@ -12,14 +11,13 @@ from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.commands import needs_its_source, why_left_alone
 from gpuenv.doctor.examine import Report
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.doctor.stack import is_catalogued, name_to_request, source_of, stack_members
+from gpuenv.doctor.stack import is_catalogued, name_to_request, stack_members
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import mentions
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
-from gpuenv.environment.transaction import Stamp
 from gpuenv.index.client import IndexClient
-from gpuenv.install.installer import Swap, installing, preview
+from gpuenv.install.installer import preview
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import InstallRequirement, Request
@@ -44,20 +42,6 @@ class Repair:
     reinstall: frozenset[str]
     remove: frozenset[str]
 
-    def applying(
-        self, client: IndexClient, planned_for: Stamp, before_swap: Callable[[], None]
-    ) -> AbstractContextManager[Swap]:
-        """Make the change, and undo it unless the block ends normally."""
-        return installing(
-            self.plan,
-            self.env,
-            client,
-            reinstall=self.reinstall,
-            remove=self.remove,
-            before_swap=before_swap,
-            planned_for=planned_for,
-        )
-
 
 def _held(inventory: Inventory, name: str) -> InstallRequirement:
     return InstallRequirement(name, f"=={public_version(inventory.packages[name].version)}")
@@ -74,7 +58,7 @@ def _requests(inventory: Inventory, findings: Sequence[Diagnostic], *, strict: b
 
     def reqs(names: Sequence[str]) -> Iterator[InstallRequirement]:
         for name in names:
-            source = source_of(inventory.packages[name]) if name in inventory.packages else None
+            source = inventory.packages[name].source if name in inventory.packages else None
             yield (
                 InstallRequirement(name, location=source)
                 if source

@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote
-
-from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import read_text
@@ -18,6 +15,7 @@ from gpuenv.base.text import redact_argument
 from gpuenv.compat import Variant
 from gpuenv.data.frameworks import TORCH
 from gpuenv.formats.header import NewerLockError
+from gpuenv.formats.pins import loose_pins
 from gpuenv.formats.read.inputs import collect
 from gpuenv.formats.read.lockfile import Lock, read_locks
 from gpuenv.index.client import IndexClient
@@ -26,8 +24,6 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
-
-_LIKE_A_PIN = re.compile(r"(?m)^([\w.-]+)(?:\[[\w,.-]*\])?(?:==| @ \S*/\w+-)(\d[\w.+%!]*)")
 
 
 class PreviousLock(NamedTuple):
@@ -47,7 +43,7 @@ class PreviousLock(NamedTuple):
 
 
 def earlier_pins(path: Path, client: IndexClient) -> tuple[PreviousLock, list[Lock]]:
-    """The pins at `path`, which may be another tool's, and gpuenv's locks there."""
+    """Return the pins at `path`, which may be another tool's, and gpuenv's locks there."""
     try:
         if locks := read_locks(path):
             return PreviousLock.of(locks[0]), locks
@@ -56,24 +52,19 @@ def earlier_pins(path: Path, client: IndexClient) -> tuple[PreviousLock, list[Lo
         raise
     except InputError as error:  # as after a git merge
         client.reporter.warn(f"{error.message}; the pins that can still be read there are kept")
-        return _salvaged(read_text(path)), []
-    pins = ((req.name, exact_version(req)) for req in reading.requirements)
-    packages = [
-        Package(name, version, in_stack=name in TORCH.members) for name, version in pins if name and version
-    ]
+        text = read_text(path)
+        recorded = re.search(r'(?m)^# variant = "([\w.]+)"', text)
+        pins = ((name, version) for name, version in loose_pins(text) if public_version(version))
+        return PreviousLock(_packages(pins), Variant.named(recorded and recorded[1])), []
+    packages = _packages((req.name, exact_version(req)) for req in reading.requirements)
     tagged = (Variant.in_label(package.version) for package in packages if package.name == "torch")
     return PreviousLock(packages, next(tagged, None) or reading.file_variant), []
 
 
-def _salvaged(text: str) -> PreviousLock:
-    pins = ((canonicalize_name(name), unquote(version)) for name, version in _LIKE_A_PIN.findall(text))
-    packages = [
-        Package(name, version, in_stack=name in TORCH.members)
-        for name, version in pins
-        if public_version(version)
+def _packages(pins: Iterable[tuple[str | None, str | None]]) -> list[Package]:
+    return [
+        Package(name, version, in_stack=name in TORCH.members) for name, version in pins if name and version
     ]
-    variant = re.search(r'(?m)^# variant = "([\w.]+)"', text)
-    return PreviousLock(packages, Variant.named(variant and variant[1]))
 
 
 def keeping(request: Request, earlier: PreviousLock, upgrades: Sequence[InstallRequirement]) -> Request:

@@ -18,11 +18,10 @@ from gpuenv.index.builds import BuildLister
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import Build
-from gpuenv.model.dependencies import expand
 from gpuenv.model.links import Metadata
-from gpuenv.model.tags import marker_environment, wheel_tag_ranks
 from gpuenv.model.target import Target
 from gpuenv.model.target_python import TargetPython
+from gpuenv.resolver.context import split_local
 from gpuenv.settings.model import TORCH_INDEX
 
 
@@ -37,11 +36,6 @@ class PipCandidate(NamedTuple):
     """Whether the indexes have any file of the package, of whatever version."""
     version: str = ""
 
-    @property
-    def torch(self) -> SpecifierSet | None:
-        """None if it does not ask for torch."""
-        return self.requires.get("torch")
-
 
 class PipView:
     """For a target on one platform."""
@@ -49,19 +43,17 @@ class PipView:
     def __init__(self, reading: Collector, target: Target, client: IndexClient) -> None:
         self._reading, self._platform, self._client = reading, target.platform, client
         self._catalog = Catalog(client, target.platform)
-        self._host = TargetPython(target)
-        self._ranks = wheel_tag_ranks(target.python, target.platform, target.glibc)
-        self.environment = {**marker_environment(target.python, target.platform), "extra": ""}
+        self.python = TargetPython(target)
 
     def all_builds(self, name: str) -> list[Build]:
-        """The target's wheels on any index. The shipped data stands in for a PyTorch index that is off."""
+        """Return the target's wheels on any index. Shipped data stands in for PyTorch's, if it is off."""
         builds = list(self._catalog.builds(name))
         if self._client.settings.torch_index is None and name in TORCH.members:
             builds += BuildLister(name, self._platform, shipped_tables()).shipped_for_torch_index(TORCH_INDEX)
-        return [build for build in builds if build.file.rank(self._ranks) is not None]
+        return [build for build in builds if self.python.rank(build.file) is not None]
 
     def candidates(self, name: str, allowed: SpecifierSet, *, yanked: bool) -> list[Build]:
-        """The wheels on the indexes that the file names, in pip's order: a local tag beats none."""
+        """Return the wheels on the indexes that the file names, in pip's order: a local tag beats none."""
         reading = self._reading
         direct = torch_url(reading.build_urls.get(name, ""), reading.settings)
         variants = {url.variant for url in ([direct] if direct else reading.torch_urls)}
@@ -80,15 +72,11 @@ class PipView:
             fitting, key=lambda build: (Version(build.label), not build.from_user_index), reverse=True
         )
 
-    def declared_torch(self, build: Build) -> SpecifierSet:
-        """pip goes by metadata, even where that allows a torch that the wheel cannot work with."""
-        return self.declared(build).get("torch", SpecifierSet())
-
     def declared(self, build: Build) -> dict[str, SpecifierSet]:
         return self._requires(build.name, self._catalog.metadata(build))
 
     def release(self, name: str, allowed: SpecifierSet, extras: Iterable[str] = ()) -> PipCandidate:
-        public = _public(allowed)
+        public = split_local(allowed)[0]
         if name in TORCH.members:
             builds = list(public.filter(self.all_builds(name), key=lambda build: build.version))
             newest = max(builds, key=lambda build: (build.version, build.from_user_index), default=None)
@@ -97,9 +85,9 @@ class PipView:
             )
         try:
             listed = self._client.project(name)
-            usable = (file for file in listed if self._host.has_python(file.requires_python))
+            usable = (file for file in listed if self.python.has_python(file.requires_python))
             files = list(public.filter(usable, key=lambda file: file.version))
-            wheels = [file for file in files if file.rank(self._ranks) is not None]
+            wheels = [file for file in files if self.python.rank(file) is not None]
             if not wheels:
                 return PipCandidate(any(not file.is_wheel for file in files), listed=bool(listed))
             wheel = max(wheels, key=lambda file: Version(file.version))
@@ -113,14 +101,10 @@ class PipView:
     def _requires(
         self, package: str, metadata: Metadata, extras: Iterable[str] = ()
     ) -> dict[str, SpecifierSet]:
-        """The limits on the packages that decide whether torch works, without local tags."""
+        """Return the limits on the packages that decide whether torch works, without local tags."""
         limits: dict[str, SpecifierSet] = {}
-        for requirement in expand(package, metadata.requires_dist, extras, self.environment):
+        for requirement in self.python.applicable(package, metadata.requires_dist, extras):
             name = requirement.name
             if name.startswith("torch") or is_gpu_runtime(name) or name in limited_packages():
-                limits[name] = limits.get(name, SpecifierSet()) & _public(requirement.specifier)
+                limits[name] = limits.get(name, SpecifierSet()) & split_local(requirement.specifier)[0]
         return limits
-
-
-def _public(specifier: SpecifierSet) -> SpecifierSet:
-    return SpecifierSet(",".join(str(clause).partition("+")[0] for clause in specifier))

@@ -13,13 +13,14 @@ from packaging.specifiers import SpecifierSet
 from gpuenv.base.text import listing
 from gpuenv.compat import Variant
 from gpuenv.compat.variants import ANY
-from gpuenv.data.companions import admits, load_companions
+from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Setting, has_issues, judge
 from gpuenv.formats.gpu_urls import torch_url, variant_in
 from gpuenv.formats.read.collector import Collector
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import Build
+from gpuenv.model.dependencies import allows
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Location
@@ -73,7 +74,7 @@ class PipChoice:
     def _by_name(self, reqs: Iterable[InstallRequirement]) -> dict[str, list[InstallRequirement]]:
         named: dict[str, list[InstallRequirement]] = defaultdict(list)
         for req in reqs:
-            if req.marker and not Marker(req.marker).evaluate(self._view.environment):
+            if req.marker and not Marker(req.marker).evaluate({**self._view.python.markers, "extra": ""}):
                 continue
             if req.name is None:
                 self._unchecked["built from source"].append(str(req))
@@ -102,24 +103,19 @@ class PipChoice:
         return next((req.location for req in self._all(name) if req.location), None)
 
     def _torch(self) -> Package | None:
-        wanted = {
-            name: release.torch for name, release in self._releases.items() if release.torch is not None
-        }
+        wanted = {name: r.requires["torch"] for name, r in self._releases.items() if "torch" in r.requires}
         if not wanted and "torch" not in self._requirements:
             return None
         # pip goes back to an older release of an unpinned package, so that one yields to any other limit.
         firm = {name: limit for name, limit in wanted.items() if self._pin(name)}
         if pin := self._pin("torch"):
-            for name in (
-                n for n, limit in firm.items() if n not in TORCH.members and not admits(str(limit), pin)
-            ):
-                message = f"{name} {self._pin(name)} needs torch{firm[name]}, and the file pins {pin}"
-                self.problems.append(Diagnostic("torch-mismatch", name, message, f"{_LOCK_IT} --relax"))
+            for name, limit in firm.items():
+                if name not in TORCH.members and not allows(limit, pin):
+                    message = f"{name} {self._pin(name)} needs torch{limit}, and the file pins {pin}"
+                    self.problems.append(Diagnostic("torch-mismatch", name, message, f"{_LOCK_IT} --relax"))
             return self._package("torch", None)
         for limits in (wanted, firm):
-            allowed = SpecifierSet(
-                ",".join(filter(None, map(str, [self._specifier("torch"), *limits.values()])))
-            )
+            allowed = reduce(SpecifierSet.__and__, limits.values(), self._specifier("torch"))
             if self._view.candidates("torch", allowed, yanked=False):
                 break
         return (
@@ -128,14 +124,14 @@ class PipChoice:
 
     def _package(self, name: str, torch: Package | None) -> Package | None:
         pin, location = self._pin(name), self._location(name)
-        if pin and not location and not admits(str(self._specifier(name)), pin):
+        if pin and not location and not allows(self._specifier(name), pin):
             message = f"no version of {name} satisfies all of {self._specifier(name)}"
             self.problems.append(Diagnostic("conflict", name, message, "keep one of those requirements"))
             return None
         if name in TORCH.members and not location:
             return self._pinned(name, pin) if pin else self._newest(name, self._specifier(name), torch)
         companion, release = self._companions.find(name), self._releases.get(name)
-        links_to_torch = bool(release and release.compiled and release.torch is not None)
+        links_to_torch = bool(release and release.compiled and "torch" in release.requires)
         if not (pin or location):
             if companion or links_to_torch:
                 message = f"{name} is built for one torch and CUDA, and without a pin it cannot be checked"
@@ -203,7 +199,7 @@ class PipChoice:
         if not build.listed:  # its metadata may be another build's
             return
         for name, limit in self._view.declared(build).items():
-            if is_gpu_runtime(name) and (pin := self._pin(name)) and not admits(str(limit), pin):
+            if is_gpu_runtime(name) and (pin := self._pin(name)) and not allows(limit, pin):
                 message = f"{build.name} {build.label} needs {name}{limit}, and the file pins {pin}"
                 self.problems.append(Diagnostic("conflict", name, message, f"remove that pin, or {_LOCK_IT}"))
 
@@ -229,21 +225,16 @@ class PipChoice:
         return Package(name, f"{release}+{tag}" if tag else release)
 
     def _newest(self, name: str, allowed: SpecifierSet, torch: Package | None) -> Package | None:
-        builds = self._view.candidates(name, allowed, yanked=False)
-        version = torch and torch.version
-        build = next(
-            (b for b in builds if not version or admits(str(self._view.declared_torch(b)), version)), None
-        )
-        if build is None:
-            message = (
-                f"no wheel of {name}{allowed} fits Python {self._target.python} and the rest of the file"
-            )
-            self.problems.append(Diagnostic("no-wheel", name, message, _LOCK_IT))
-            return None
-        package = self._of(build)
-        message = f"{name} is not pinned: checked {package.version}, {_TODAY}"
-        self.guesses.append(Diagnostic("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
-        return package
+        """Return the wheel that pip takes. It goes by metadata, even where that allows too much."""
+        for build in self._view.candidates(name, allowed, yanked=False):
+            if not torch or allows(self._view.declared(build).get("torch", SpecifierSet()), torch.version):
+                package = self._of(build)
+                message = f"{name} is not pinned: checked {package.version}, {_TODAY}"
+                self.guesses.append(Diagnostic("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
+                return package
+        message = f"no wheel of {name}{allowed} fits Python {self._target.python} and the rest of the file"
+        self.problems.append(Diagnostic("no-wheel", name, message, _LOCK_IT))
+        return None
 
     def _of(self, build: Build) -> Package:
         """A few files on PyTorch's index lack the tag that tells them from PyPI's."""

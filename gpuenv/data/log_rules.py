@@ -14,6 +14,7 @@ class LogRule(NamedTuple):
     cause: str
     package: str | None = None
     fix: str = ""
+    manual: bool = False
     advice: Literal["torch", "compile"] | None = None
     not_after: str | None = None
 

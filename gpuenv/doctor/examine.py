@@ -45,8 +45,6 @@ _CHECKS = (
 class Report:
     problems: list[Diagnostic]
     warnings: list[str]
-    findings: list[Diagnostic]
-    """The problems again, each with the change that removes it."""
     context: CheckContext
     options: list[str]
     verification: Verification | None = None
@@ -92,14 +90,7 @@ def _run(context: CheckContext, known: Sequence[Diagnostic]) -> tuple[Verificati
     names = ["torch"] * bool(inventory.torch) + [package.name for package in inventory.extensions]
     verification = verify(inventory.env, names, gpus_here(context.target, inventory.variant))
     explained = {finding.package for finding in known}
-    findings = []
-    for problem in verification.problems:
-        package, fix = problem.package, problem.fix
-        if package not in explained and "torch" not in explained:
-            is_manual = not fix.startswith("gpuenv ")
-            remedy = Remedy(manual=fix) if is_manual else Remedy(reinstall=(package or "torch",))
-            findings.append(problem._replace(remedy=remedy, from_run=True))
-    return verification, findings
+    return verification, [p for p in verification.problems if not explained & {p.package, "torch"}]
 
 
 def examine(
@@ -131,4 +122,4 @@ def examine(
         ]
     words = ["--python", str(env.executable)] if options is None else list(options)
     problems = [with_fix(finding, context.inventory, words) for finding in findings]
-    return Report(problems, warnings, findings, context, words, verification)
+    return Report(problems, warnings, context, words, verification)

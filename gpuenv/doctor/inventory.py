@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-from collections.abc import Iterable, Iterator
-from functools import cache, cached_property
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache, cached_property, partial
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -52,6 +52,14 @@ def links_torch(library: Library) -> bool:
     return library.torch_abi is not None or any(map(TORCH_LIBRARY.match, library.needed))
 
 
+def _symbols(read: Callable[[str], frozenset[str]], path: str) -> frozenset[str]:
+    """Return what `read` finds, or nothing for a file that is damaged."""
+    try:
+        return read(path)
+    except InputError:
+        return frozenset()
+
+
 class Inventory:
     def __init__(self, env: Environment) -> None:
         self.env = env
@@ -62,8 +70,8 @@ class Inventory:
         self.paths = cache(self._paths)
         self.libraries = cache(self._libraries)
         self.read = cache(self._read)
-        self.exported = cache(self._exported)
-        self.undefined = cache(self._undefined)
+        self.exported = cache(partial(_symbols, exported_symbols))
+        self.undefined = cache(partial(_symbols, undefined_symbols))
         self.nvidia_symbols = cache(self._nvidia_symbols)
         self._real_folder = cache(os.path.realpath)
 
@@ -180,18 +188,6 @@ class Inventory:
         for path in paths:
             with contextlib.suppress(InputError):
                 yield read_library(path)
-
-    def _exported(self, path: str) -> frozenset[str]:
-        try:
-            return exported_symbols(path)
-        except InputError:
-            return frozenset()
-
-    def _undefined(self, path: str) -> frozenset[str]:
-        try:
-            return undefined_symbols(path)
-        except InputError:
-            return frozenset()
 
     def _nvidia_symbols(self, path: str) -> dict[str, list[str]]:
         """What a library takes from NVIDIA's, by the start of their names."""

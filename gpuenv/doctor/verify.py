@@ -19,7 +19,7 @@ from gpuenv.compat import Capability, Gpu, Variant
 from gpuenv.doctor.symbols import TORCH_LIBRARY
 from gpuenv.environment.discovery import Environment, script_results
 from gpuenv.environment.distributions import Installed
-from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 from gpuenv.model.target import Target
 
 VERIFY_SECONDS = 600
@@ -110,22 +110,23 @@ def verify(
     names = sorted(dict.fromkeys(package_names), key=lambda name: name != "torch")
     modules = {_module(name, installed.get(name)): name for name in names}
     result = Verification()
-    doctor = command_line(["gpuenv", "doctor", "--run", "--fix", "--python", env.executable])
     for step in _run(env, list(modules)) if modules else ():
         if step["step"] == "import":
             name = modules[step["subject"]]
-            _judge_import(result, step, name, installed.get(name), gpus, doctor)
+            _judge_import(result, step, name, installed.get(name), gpus)
             if name == "torch" and name not in result.imported:
                 break  # the rest would only repeat its error
         elif step["step"] == "driver":
-            _judge_driver(result, step, installed.get("torch"), gpus, doctor)
+            _judge_driver(result, step, installed.get("torch"), gpus)
         else:
-            _judge_launch(result, step, gpus, doctor)
+            _judge_launch(result, step, gpus)
     if gpus and "torch" in result.imported and not (result.launched or result.problems or result.warnings):
         result.why_no_launch = "this torch cannot launch kernels"
         result.warnings.append(f"no kernel was launched on {listing(dict.fromkeys(gpus))}")
     elif gpus and "torch" not in result.imported:
         result.why_no_launch = "torch was not imported"
+    doctor = command_line(["gpuenv", "doctor", "--run", "--fix", "--python", env.executable])
+    result.problems = [p._replace(fix=p.remedy.manual or doctor, from_run=True) for p in result.problems]
     return result
 
 
@@ -163,11 +164,12 @@ def _how_it_ended(code: int) -> str:
     return f"exited with code {code}"
 
 
-def _problem(package: str, doing: str, error: str, otherwise: str, fix: str) -> Diagnostic:
+def _problem(package: str, doing: str, error: str, otherwise: str) -> Diagnostic:
+    """Return the problem of a step that failed. `otherwise` is the code of an error that is not known."""
     code = next((code for text, code in _CODES.items() if text in error), otherwise)
     message = f"{doing} failed: {' '.join(error.split())[:500]}"
     outside = code in ("missing-library", otherwise) and _is_lack_of_the_system(error)
-    return Diagnostic(code, package, message, fix, outside=outside)
+    return Diagnostic(code, package, message, remedy=Remedy(reinstall=(package,)), outside=outside)
 
 
 def _is_lack_of_the_system(error: str) -> bool:
@@ -183,17 +185,16 @@ def _judge_import(
     name: str,
     installed: Installed | None,
     gpus: Collection[Gpu] | None,
-    doctor: str,
 ) -> None:
     error, file = step["error"], step.get("file")
     if error and not gpus and any(text in error for text in _NEEDS_A_GPU):
         result.warnings.append(f"{name} was not checked: it cannot be imported without an NVIDIA driver")
     elif error:
-        result.problems.append(_problem(name, f"`import {step['subject']}`", error, "import-failed", doctor))
+        result.problems.append(_problem(name, f"`import {step['subject']}`", error, "import-failed"))
     elif file and installed and not installed.editable and (folder := _shadowing_folder(file, installed)):
         message = f"`import {step['subject']}` finds {file}, not the {name} that is installed"
-        fix = f"take {folder} out of PYTHONPATH"
-        result.problems.append(Diagnostic("shadowed-package", name, message, fix, outside=True))
+        remedy = Remedy(manual=f"take {folder} out of PYTHONPATH")
+        result.problems.append(Diagnostic("shadowed-package", name, message, remedy=remedy, outside=True))
     else:
         result.imported.append(name)
 
@@ -211,7 +212,6 @@ def _judge_driver(
     step: dict[str, Any],
     torch: Installed | None,
     gpus: Collection[Gpu] | None,
-    doctor: str,
 ) -> None:
     error = step["error"]
     if not error:
@@ -223,30 +223,28 @@ def _judge_driver(
         result.warnings.append("no GPU was checked: they are busy, or their memory is full")
     elif gpus or (gpus is None and "too old" in error):
         result.why_no_launch = "CUDA did not start"
-        result.problems.append(_start_problem(error, doctor)._replace(gpus=tuple(gpus or ())))
+        result.problems.append(_start_problem(error)._replace(gpus=tuple(gpus or ())))
     elif "no NVIDIA driver" not in error:
         result.why_no_launch = "torch finds no GPU here"
 
 
-def _start_problem(error: str, doctor: str) -> Diagnostic:
+def _start_problem(error: str) -> Diagnostic:
     """No kernel has run yet, so another torch helps only if this one is too new for the driver."""
     from gpuenv.doctor.logs.explain import explain
 
-    problem = _problem("torch", "starting CUDA", error, "launch-failed", doctor)
+    problem = _problem("torch", "starting CUDA", error, "launch-failed")
     if problem.code == "driver-too-old":
         return problem
     known = next((each for each in explain(error).problems if each.code == "driver-broken"), None)
+    problem = problem._replace(remedy=Remedy(manual=_CHECK_DRIVER))
     if known is None:
-        return problem._replace(fix=_CHECK_DRIVER)
-    problem = problem._replace(code=known.code, outside=True)
-    if known.fix.startswith("gpuenv "):  # which would only see the GPU again
-        return problem._replace(fix=_CHECK_DRIVER)
-    return problem._replace(message=f"{problem.message}: {known.message}", fix=known.fix)
+        return problem
+    if known.remedy.manual:  # the other fixes would only see the GPU again
+        problem = problem._replace(message=f"{problem.message}: {known.message}", remedy=known.remedy)
+    return problem._replace(code=known.code, outside=True)
 
 
-def _judge_launch(
-    result: Verification, step: dict[str, Any], gpus: Collection[Gpu] | None, doctor: str
-) -> None:
+def _judge_launch(result: Verification, step: dict[str, Any], gpus: Collection[Gpu] | None) -> None:
     gpu = Gpu(step["subject"], "cuda", Capability(*step["capability"]) if step["capability"] else None)
     error = step["error"]
     if not error:
@@ -256,7 +254,7 @@ def _judge_launch(
     if any(text in error for text in _BUSY):
         result.warnings.append(f"{gpu} was not checked: it is busy, or its memory is full")
     elif gpus is None or gpu.capability is None or gpu.capability in {other.capability for other in gpus}:
-        problem = _problem("torch", f"a kernel launch on {gpu}", error, "launch-failed", doctor)
+        problem = _problem("torch", f"a kernel launch on {gpu}", error, "launch-failed")
         result.problems.append(problem._replace(gpus=(gpu,)))
     else:
         result.warnings.append(f"this machine's {gpu} is not part of the target, and the stack fails on it")

@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
 
 from gpuenv.base.files import read_if_possible, record_hash
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
@@ -33,13 +32,6 @@ _MAIN_TORCH_LIBRARIES = ("c10.", "torch_cpu.", "torch_python.", "c10_cuda.", "to
 _ADD_TO_LIBRARY_PATH = Remedy(manual="export LD_LIBRARY_PATH=FOLDER_OF_THAT_LIBRARY:$LD_LIBRARY_PATH")
 
 
-class Fault(NamedTuple):
-    code: str
-    cause: str
-    certain: bool = True
-    """False where the library that is missing may belong to a plugin that nobody uses."""
-
-
 def _may_be_preloaded(inventory: Inventory, package: Installed, library: Library, name: str) -> bool:
     """Packages open libraries by path before they need them, which the loader's rules do not show."""
     for path in filter(os.path.exists, inventory.recorded_as(name)):
@@ -51,24 +43,25 @@ def _may_be_preloaded(inventory: Inventory, package: Installed, library: Library
     return any(sibling.soname == name for sibling in inventory.libraries(package.name))
 
 
-def _missing_fault(inventory: Inventory, library: Library, missing: Missing) -> Fault:
+def _missing_fault(inventory: Inventory, library: Library, missing: Missing) -> Diagnostic:
     name, needs = missing.name, f"{inventory.shown(library.path)} needs {missing.name}"
     if missing.unreadable:
-        return Fault("missing-library", f"{needs}, and {missing.unreadable} is damaged")
+        return Diagnostic("missing-library", None, f"{needs}, and {missing.unreadable} is damaged")
     if TORCH_LIBRARY.match(name):
         if inventory.torch is None:
-            return Fault("missing-library", f"{needs}, and torch is not installed")
+            return Diagnostic("missing-library", None, f"{needs}, and torch is not installed")
         if TORCH_CUDA_LIBRARY.match(name) or "hip" in name or "xpu" in name:
-            return Fault("variant-mismatch", f"{needs}, which {inventory.torch_name} does not have")
-        return Fault("torch-mismatch", f"{needs}, which {inventory.torch_name} does not have")
+            return Diagnostic(
+                "variant-mismatch", None, f"{needs}, which {inventory.torch_name} does not have"
+            )
+        return Diagnostic("torch-mismatch", None, f"{needs}, which {inventory.torch_name} does not have")
     major, torch_cuda = cuda_major_of(name), inventory.torch_cuda
     if major and torch_cuda and major != torch_cuda.major:
         brings = f"it was built for CUDA {major}, and {inventory.torch_name} brings CUDA {torch_cuda}"
-        return Fault("missing-library", f"{needs}, which cannot be found: {brings}")
-    certain = bool(_CORE_CUDA.match(name)) or (
-        is_cuda_library(name) and "cudnn" in name and links_torch(library)
-    )
-    return Fault("missing-library", f"{needs}, which cannot be found", certain)
+        return Diagnostic("missing-library", None, f"{needs}, which cannot be found: {brings}")
+    # Any other library is the system's to supply, and may belong to a plugin that nobody uses.
+    is_ours = _CORE_CUDA.match(name) or (is_cuda_library(name) and "cudnn" in name and links_torch(library))
+    return Diagnostic("missing-library", None, f"{needs}, which cannot be found", outside=not is_ours)
 
 
 def _torch_providers(context: CheckContext) -> list[str]:
@@ -91,7 +84,7 @@ def _torch_providers(context: CheckContext) -> list[str]:
 
 def _symbol_fault(
     context: CheckContext, package: Installed, library: Library, scope: Sequence[str]
-) -> Fault | None:
+) -> Diagnostic | None:
     inventory, torch_paths = context.inventory, _torch_providers(context)
     undefined, shown = inventory.undefined(library.path), inventory.shown(library.path)
     # Beside a torch that is itself damaged, any symbol could seem to be missing.
@@ -100,12 +93,16 @@ def _symbol_fault(
         if lacking := inventory.lacking(filter(is_torch_symbol, undefined), providers):
             more = f" and {len(lacking) - 1} more symbols" if len(lacking) > 1 else ""
             cause = f"{shown} needs {readable(lacking[0])}{more}, which {inventory.torch_name} does not have"
-            return Fault("undefined-symbol", f"{cause}: it was compiled {_against(inventory, library)}")
+            return Diagnostic(
+                "undefined-symbol", None, f"{cause}: it was compiled {_against(inventory, library)}"
+            )
     for stem, wanted in inventory.nvidia_symbols(library.path).items():
         providers = [path for path in scope if os.path.basename(path).startswith(stem)]
         if providers and (lacking := inventory.lacking(wanted, [*providers, *scope])):
             cause = f"{shown} needs {lacking[0]}, which {inventory.shown(providers[0])} does not have"
-            return Fault("undefined-symbol", f"{cause}: it was compiled with a newer CUDA than torch")
+            return Diagnostic(
+                "undefined-symbol", None, f"{cause}: it was compiled with a newer CUDA than torch"
+            )
     return None
 
 
@@ -120,10 +117,10 @@ def _against(inventory: Inventory, library: Library) -> str:
     return "against another torch"
 
 
-def _fault(context: CheckContext, package: Installed, library: Library) -> Fault | None:
+def _fault(context: CheckContext, package: Installed, library: Library) -> Diagnostic | None:
     inventory = context.inventory
     scope: list[str] = []
-    faults: list[Fault] = []
+    faults: list[Diagnostic] = []
     if context.torch_import:
         process = context.torch_import.process.fork()
         torch_lacks = {each.name for each in context.torch_import.missing}
@@ -137,22 +134,22 @@ def _fault(context: CheckContext, package: Installed, library: Library) -> Fault
         scope = [each.path for each in process.tree(library.path)[1:]]
     elif inventory.variant == "cpu" and any(map(TORCH_CUDA_LIBRARY.match, library.needed)):
         cause = f"{inventory.shown(library.path)} needs torch's CUDA libraries"
-        return Fault("variant-mismatch", f"{cause}, which {inventory.torch_name} does not have")
+        return Diagnostic("variant-mismatch", None, f"{cause}, which {inventory.torch_name} does not have")
     else:
         scope = [path for name in library.needed for path in inventory.recorded_as(name)]
     # A fault of the variant explains the missing CUDA libraries that come with it.
-    certain = sorted((fault for fault in faults if fault.certain), key=lambda f: f.code == "missing-library")
+    certain = sorted((f for f in faults if not f.outside), key=lambda f: f.code == "missing-library")
     symbols = None if certain or not links_torch(library) else _symbol_fault(context, package, library, scope)
     return next(filter(None, [*certain, symbols, *faults]), None)
 
 
 def _group_faults(
     context: CheckContext, package: Installed, libraries: Sequence[Library]
-) -> Iterator[Fault | None]:
+) -> Iterator[Diagnostic | None]:
     """For each group of alternatives: None if one of them loads, else the fault of the one nearest to it."""
     for group in alternatives(libraries):
         faults = [_fault(context, package, library) for library in group]
-        yield None if None in faults else min(filter(None, reversed(faults)), key=lambda fault: fault.certain)
+        yield None if None in faults else min(filter(None, reversed(faults)), key=lambda f: not f.outside)
 
 
 def _uses_cuda(library: Library) -> bool:
@@ -187,14 +184,14 @@ def _check_package(context: CheckContext, package: Installed) -> Results:
         faults = list(
             _group_faults(context, package, [library for library in tied if _need_of(library) is need])
         )
-        first_of_code = {f.code: f for f in reversed(faults) if f and (f.certain or None not in faults)}
-        for code, fault in first_of_code.items():
+        first_of_code = {f.code: f for f in reversed(faults) if f and not (f.outside and None in faults)}
+        for fault in first_of_code.values():
             if need is Necessity.REQUIRED and _depends_on(inventory, package, tied):
-                remedy = Remedy(reinstall=(package.name,)) if fault.certain else _ADD_TO_LIBRARY_PATH
-                cause = f"{title} cannot load: {fault.cause}"
-                yield Diagnostic(code, package.name, cause, remedy=remedy, outside=not fault.certain)
+                remedy = _ADD_TO_LIBRARY_PATH if fault.outside else Remedy(reinstall=(package.name,))
+                cause = f"{title} cannot load: {fault.message}"
+                yield fault._replace(package=package.name, message=cause, remedy=remedy)
             elif context.target.gpus:
-                yield f"{title} cannot load a part of its code: {fault.cause}"
+                yield f"{title} cannot load a part of its code: {fault.message}"
 
 
 def _has_changed(package: Installed, path: str) -> bool:
@@ -205,7 +202,7 @@ def _has_changed(package: Installed, path: str) -> bool:
 
 
 def _check_files(inventory: Inventory, package: Installed) -> Results:
-    """Faults that keep a package's libraries from being read at all."""
+    """Diagnostics that keep a package's libraries from being read at all."""
     paths, title = inventory.paths(package.name), inventory.title(package.name)
     remedy = Remedy(reinstall=(package.name,))
     if not inventory.libraries(package.name):

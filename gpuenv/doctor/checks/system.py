@@ -14,31 +14,20 @@ from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.inventory import alternatives
 from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
 from gpuenv.doctor.torch_import import start_python
-from gpuenv.environment.distributions import Installed
 from gpuenv.environment.transaction import is_interrupted
 from gpuenv.environment.vendor import can_mend
 from gpuenv.model.binaries import Library
 from gpuenv.model.diagnostics import Diagnostic, Remedy
-from gpuenv.model.tags import FIXED_STACK_FROM
+from gpuenv.model.tags import FIXED_STACK_FROM, platform_tags
 
 NVCC_SECONDS = 20
 _LIBSTDCXX = "libstdc++.so.6"
-_LEGACY_TAGS = {"manylinux1": 5, "manylinux2010": 12, "manylinux2014": 17}
 
 
 def check_interrupted(context: CheckContext) -> Results:
     if is_interrupted(context.inventory.env):
         cause = "an install was killed while it was moving files, so the environment is half old and half new"
         yield Diagnostic("interrupted-install", None, cause)
-
-
-def _tag_admits(package: Installed, glibc: tuple[int, int]) -> bool:
-    for tag in (tag for tags in package.platform_tags for tag in tags.split(".")):
-        named = re.match(r"manylinux_2_(\d+)", tag)
-        minor = int(named[1]) if named else _LEGACY_TAGS.get(tag.partition("_")[0])
-        if minor is not None and (2, minor) <= glibc:
-            return True
-    return False
 
 
 def _most_demanding(libraries: list[Library]) -> Library | None:
@@ -53,6 +42,7 @@ def check_glibc(context: CheckContext) -> Results:
     if glibc is None or context.torch_import is None:
         return
     assumed = all("glibc" in machine.assumed for machine in context.target.machines if machine.glibc == glibc)
+    admitted = {tag for tag in platform_tags(context.platform, glibc) if tag.startswith("manylinux")}
     in_use = [each.library for each in context.torch_import.in_use.loaded]
     for name, package in inventory.packages.items():
         if is_gpu_runtime(name) and "triton" not in name:  # these hold plugins that are rarely loaded
@@ -62,7 +52,8 @@ def check_glibc(context: CheckContext) -> Results:
         library = _most_demanding(libraries)
         if library is None or library.glibc is None or library.glibc <= glibc:
             continue
-        if name != "torch" and package not in inventory.extensions and _tag_admits(package, glibc):
+        tags = {tag for tags in package.platform_tags for tag in tags.split(".")}
+        if name != "torch" and package not in inventory.extensions and tags & admitted:
             continue
         cause = "{} needs glibc {}.{} for {}, and the target has {}.{}".format(
             inventory.title(name), *library.glibc, library.filename, *glibc

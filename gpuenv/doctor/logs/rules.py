@@ -16,7 +16,7 @@ from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import Facts
 from gpuenv.doctor.stack import is_catalogued
 from gpuenv.doctor.torch_builds import PublishedTorch, advice_on, nearest_build, suits
-from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.diagnostics import Diagnostic, Remedy
 
 MAX_SIGHTINGS = 30
 """For each message, not counting repeats: every process of a distributed job prints the same error."""
@@ -89,7 +89,8 @@ def from_data(entry: LogRule) -> Rule:
             return replace_torch(entry.code, cause, seen.facts)
         if entry.advice == "compile":
             return compile_again(entry.code, cause, seen.log)
-        return Diagnostic(entry.code, entry.package, cause, seen.fill(entry.fix))
+        fix = seen.fill(entry.fix)
+        return Diagnostic(entry.code, entry.package, cause, fix, Remedy(manual=fix if entry.manual else None))
 
     return explain
 

@@ -34,6 +34,8 @@ _BUILD_FOLDER = re.compile(
 class _LocatedError(InputError):
     """Its message starts with the line at fault."""
 
+    origin: str
+
 
 @contextmanager
 def located(origin: str | None) -> Iterator[None]:
@@ -44,10 +46,12 @@ def located(origin: str | None) -> Iterator[None]:
         if origin is None:
             raise
         if isinstance(error, _LocatedError):
-            if not error.message.startswith(f"{origin}:"):
+            if not f"{error.origin}:".startswith(f"{origin}:"):  # a line of the same file
                 error.details.append(f"included from {origin}")
             raise
-        raise _LocatedError(f"{origin}: {error.message}", details=error.details, hints=error.hints) from error
+        placed = _LocatedError(f"{origin}: {error.message}", details=error.details, hints=error.hints)
+        placed.origin = origin
+        raise placed from error
 
 
 def check_count(so_far: int) -> None:

@@ -51,7 +51,7 @@ def fix(
             stamp, report = stamp_of(env), look()
         else:
             reporter.warn("nothing was mended; `--yes` mends without asking")
-    if all(finding.remedy.mend for finding in report.findings):
+    if all(finding.remedy.mend for finding in report.problems):
         return DoctorResult(report)
     client = IndexClient(source.settings(), reporter)
     try:

@@ -131,7 +131,7 @@ def _first_good(requests: Sequence[Request], report: Report, client: IndexClient
 
 def mendable(report: Report) -> list[Installed]:
     """Return the packages whose problem a change to their own files solves."""
-    names = dict.fromkeys(finding.package or "" for finding in report.findings if finding.remedy.mend)
+    names = dict.fromkeys(finding.package or "" for finding in report.problems if finding.remedy.mend)
     return [report.context.inventory.packages[name] for name in names]
 
 
@@ -140,7 +140,7 @@ def plan_repair(report: Report, client: IndexClient) -> Repair | None:
     inventory = report.context.inventory
     findings = [
         finding
-        for finding in report.findings
+        for finding in report.problems
         if not (
             finding.remedy.manual
             or finding.remedy.mend

@@ -104,6 +104,12 @@ class Companion:
         return self.base.min_capability
 
     @property
+    def uses_torch(self) -> bool:
+        """Whether it needs torch, or has wheels or sources that are chosen or compiled for one."""
+        needs_torch = any(Requirement(line).name == "torch" for line in self.also_requires)
+        return needs_torch or bool(self.on_torch_index or self.index or self.git or self.sdist)
+
+    @property
     def names(self) -> list[str]:
         return list(dict.fromkeys([self.name, *self.aliases, *self.distributions]))
 

@@ -89,10 +89,8 @@ class Catalog:
         by_name_alone = (
             build.variant and build.from_user_index and "+" not in build.label and not self._row(build)
         )
-        if build.variant not in (UNREAD, "") and not (
-            by_name_alone and self.platform is not Platform.MACOS_ARM64
-        ):
-            return build.variant or ANY
+        if build.variant != UNREAD and not (by_name_alone and self.platform is not Platform.MACOS_ARM64):
+            return build.variant
         if build.file.url not in self._read_variants:
             self._read_variants[build.file.url] = self._read_variant(build)
         return self._read_variants[build.file.url]

@@ -8,26 +8,27 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.compat import Device, Runs, Verdict
+from gpuenv.compat import Device, Runs, Variant, Verdict
 from gpuenv.compat.pairing import Aspect, Rejection
+from gpuenv.compat.variants import ANY, UNREAD
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Issue, has_issues, judge
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.model.builds import Build
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Location
 from gpuenv.model.target import Machine, Target
-from gpuenv.model.variants import fits_any_variant, folder_of, is_variant, public_version, variant_in_label
+from gpuenv.model.variants import folder_of, public_version
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.companion_files import Offer
-from gpuenv.resolver.candidates.framework import cuda_of
 from gpuenv.resolver.candidates.verdicts import measured_verdicts, verdict_warning
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.completeness import lock_problems
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
-from gpuenv.resolver.model import Constraint, Query, Release, describe
+from gpuenv.resolver.model import Base, Constraint, Query, Release, describe
 from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.repository import Repository
@@ -89,11 +90,11 @@ class _Check:
             self._torch(torch)
         self.context.companions.wake(self.packages)
         for package in self.packages.values():
-            if package.in_stack and not package.name.startswith(("triton", "pytorch-triton", "rocm")):
+            if package.in_stack and not is_gpu_runtime(package.name):
                 adopt(self.context, package.name)
             name = self.context.stack_name(package.name)
             try:
-                if name in FAMILY[1:]:
+                if name in TORCH.followers:
                     self._follower(package, torch)
                 elif name and name != "torch":
                     self._companion(package, torch)
@@ -107,8 +108,8 @@ class _Check:
             self._requirements()
         gpus = gpu_verdicts(self.target, self.runs) if self.runs else ()
         label = self.packages["torch"].version if "torch" in self.packages else ""
-        variant = variant_in_label(label) or ""
-        if variant.startswith(("rocm", "xpu")) and not self.target.devices:
+        variant = Variant.in_label(label) or ANY
+        if variant.accelerator in ("rocm", "xpu") and not self.target.devices:
             gpus = other_gpu_verdicts(self.target, variant)
             self.warnings.append(
                 f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code"
@@ -148,7 +149,7 @@ class _Check:
     def _torch(self, torch: Build) -> None:
         verdicts = self.family.verdicts(torch)[0]
         self._report("torch", describe(torch), verdicts, "cpu-build" if torch.variant == "cpu" else None)
-        setting = self.family.setting._replace(cuda=cuda_of(torch))
+        setting = self.family.setting._replace(cuda=torch.variant.cuda)
         for issue in judge("torch", torch.version, setting, beside=self.versions):
             self._issue(issue, torch)
 
@@ -203,7 +204,7 @@ class _Check:
         given = location if location and location.kind != "wheel" and location.url != companion.git else None
         release = Release(companion, public_version(package.version), given)
         rejection = companions.rule_against(release) or (
-            torch and companions.rule_against_pair(release, torch)
+            torch and companions.rule_against_pair(release, Base.of(torch))
         )
         if rejection:
             return self._reject(package, rejection)
@@ -233,13 +234,17 @@ class _Check:
         companion, location = release.companion, package.location
         if torch:
             offer = Offer(wheel, location and "the lock", made_for_torch=bool(location and package.in_stack))
-            result = self.policy.companions.tie_wheel(release, offer, torch)
+            result = self.policy.companions.tie_wheel(release, offer, Base.of(torch))
             if isinstance(result, Rejection):
                 return self._reject(package, result)
             self.warnings += [*result.warnings, *filter(None, result.compromises.values())]
         if self.target.devices:
             verdicts, _ = measured_verdicts(
-                self.context, companion.name, wheel, self.target.devices, torch and cuda_of(torch)
+                self.context,
+                companion.name,
+                wheel,
+                self.target.devices,
+                torch.variant.cuda if torch else None,
             )
             if companion.compiles_on_first_use and not verdicts:
                 return self._unknown(package, "it compiles on first use")
@@ -282,8 +287,8 @@ class _Check:
         file = file_at(location, package.name)
         version = public_version(file.version) or Version("0")
         folder = folder_of(file.url)
-        named = variant_in_label(file.version) or (folder if is_variant(folder) else "")
-        variant = None if fits_any_variant(package.name, version) else named
+        named = Variant.in_label(file.version) or Variant.named(folder) or UNREAD
+        variant = ANY if TORCH.fits_any_variant(package.name, version) else named
         readable = self._nearby(package, [file])[0]
         return Build(
             package.name, version, file.version, variant, readable, from_user_index=False, listed=True
@@ -291,7 +296,7 @@ class _Check:
 
     def _listed_builds(self, package: Package) -> list[Build]:
         name, label = package.name, package.version
-        version, variant = public_version(label), variant_in_label(label)
+        version, variant = public_version(label), Variant.in_label(label)
         same = self.family.catalog.releases(name).get(version, []) if version else []
         pinned = [
             b for b in same if ("+" in label or b.from_user_index) and _is_the_pinned_file(package, b.file)

@@ -120,7 +120,7 @@ class Resolution:
             return [Solver(policy, kept, hashes=self.for_download).solve() for policy in policies]
 
         solutions = solve(torch)
-        versions = {solution.stack.torch.version for solution in solutions if solution.stack}
+        versions = {each.stack.torch.version for each in solutions if each.stack and each.stack.torch}
         return (solve(min(versions)), min(versions)) if len(versions) > 1 else (solutions, torch)
 
     def _relaxed(self, policies: Sequence[Policy], request: Request, conflict: Conflict) -> Relaxed:
@@ -149,7 +149,7 @@ class Resolution:
         torch_reason = None
         if any(new.name == "torch" and new.specifier for _, new in relaxed.moves):
             torch_reason = "the nearest to the pin that works"
-        elif stack and stack.torch.version == shared:
+        elif stack and stack.torch and stack.torch.version == shared:
             torch_reason = "the newest that keeps the machines on one version, or on few"
         plan = make_plan(policy, solution, torch_reason)
         plan = replace(plan, packages=restricted(plan.packages, target, self.context, self.request))
@@ -280,7 +280,7 @@ def usable_pythons(request: Request, target: Target, repository: Repository) -> 
                 worst,
                 [p.version or Version("0") for p in asked],
                 -compiled,
-                stack.torch.version,
+                stack.torch.version if stack.torch else Version("0"),
             )
         elif not any(constraint.required for constraint in query.constraints):
             ranks[python] = (99, [], 0, Version("0"))

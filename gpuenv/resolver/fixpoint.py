@@ -187,7 +187,7 @@ class Solver:
         overruled = self._torch_issues(query, stack)
         constraints += [
             str(issue.needs)
-            for issue in (self.policy.family.issues(stack.torch) if stack else ())
+            for issue in (self.policy.family.issues(stack.torch) if stack and stack.torch else ())
             if issue.needs and issue not in overruled
         ]
         pinned = {
@@ -247,7 +247,7 @@ class Solver:
             for selection in reversed(selections)
             if selection.version and failure.mentions(selection.distribution)
         ]
-        if stack and not blamed:
+        if stack and stack.torch and not blamed:
             issues = self.policy.family.issues(stack.torch)
             if any(issue.needs and failure.mentions(issue.needs.name) for issue in issues):
                 blamed = [stack.selections["torch"]]
@@ -378,13 +378,14 @@ class Solver:
 
     def _torch_issues(self, query: Query, stack: Stack | None) -> tuple[Issue, ...]:
         """Return those that are certain before uv has chosen the ordinary packages."""
-        return tuple(FollowerFinder(self.policy.family, query).issues(stack.torch)) if stack else ()
+        torch = stack.torch if stack else None
+        return tuple(FollowerFinder(self.policy.family, query).issues(torch)) if torch else ()
 
     def _issues(self, job: CompileInput, stack: Stack | None) -> tuple[Issue, ...]:
         versions = {name: job.stubs.get(name, node).version for name, node in self.tree.items()}
         issues = list(self.dependents.issues(self.tree, job, versions))
-        if stack and "torch" in self.tree:
-            setting = self.policy.family.setting._replace(cuda=stack.torch.variant.cuda)
+        if stack and stack.torch and "torch" in self.tree:
+            setting = self.policy.family.setting._replace(cuda=stack.variant.cuda)
             issues += judge("torch", stack.torch.version, setting, beside=versions)
         return tuple(issues)
 

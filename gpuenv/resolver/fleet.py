@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import combinations
 from typing import NamedTuple
 
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.text import listing
@@ -18,10 +17,12 @@ from gpuenv.model.tags import platform_marker
 from gpuenv.model.target import Machine, Target
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Constraint, Cost, Query, Stack
+from gpuenv.resolver.model import Base, Cost, Query, Stack
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.provider import exactly
 
 _MOST_LOCKS_SEARCHED_EXACTLY = 4
+_NO_TORCH = Version("0")
 _NOTES_SHOWN = 3
 Kinds = frozenset[int]
 """Groups of like machines, by their places in what `group_machines` returns."""
@@ -35,12 +36,15 @@ class _Trait(NamedTuple):
 def held_back(context: Context, target: Target, query: Query, stack: Stack) -> list[str]:
     """The drivers and GPUs without which the other machines would get a newer torch."""
     groups = group_machines(target.machines)
-    if len(groups) < 2 or any(
-        constraint.name == "torch" and constraint.pinned for constraint in query.constraints
+    torch = stack.torch
+    if (
+        torch is None
+        or len(groups) < 2
+        or any(constraint.name == "torch" and constraint.pinned for constraint in query.constraints)
     ):
         return []
     family = Policy(context, target).family
-    obstacles = _obstacles(family, query, stack)
+    obstacles = _obstacles(family, query, torch.version)
     notes: dict[Kinds, tuple[Version, str]] = {}
     for trait, kinds in _traits(groups).items():
         others = tuple(group[0] for number, group in enumerate(groups) if number not in kinds)
@@ -49,7 +53,7 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
         if not rest.devices or not any(blocking.isdisjoint(rest.devices) for blocking in obstacles):
             continue
         better = Policy(context, rest).choose(replace(query, preferred={}))
-        if better is None or better.torch.version <= stack.torch.version:
+        if better is None or better.torch is None or better.torch.version <= torch.version:
             continue
         owners = tuple(machine for number in sorted(kinds) for machine in groups[number])
         verdicts = map(family.verdicts(better.torch)[0].get, replace(target, machines=owners).devices)
@@ -64,9 +68,9 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
     return [note for _, note in sorted(telling, reverse=True)[:_NOTES_SHOWN]]
 
 
-def _obstacles(family: FrameworkFinder, query: Query, stack: Stack) -> list[set[Device]]:
+def _obstacles(family: FrameworkFinder, query: Query, chosen: Version) -> list[set[Device]]:
     """For each newer CUDA build that some devices cannot run, those devices."""
-    newer = (t for t in family.torches([], query) if t.version > stack.torch.version and t.variant.cuda)
+    newer = (t for t in family.torches([], query) if t.version > chosen and t.variant.cuda)
     failing = ({d for d, v in family.verdicts(torch)[0].items() if v.runs is Runs.NO} for torch in newer)
     return [devices for devices in failing if devices]
 
@@ -88,14 +92,18 @@ def _owned(machines: Sequence[Machine], trait: str) -> str:
     return f"the {trait} of {describe_group(machines)}"
 
 
-def fewest_parts(context: Context, target: Target, query: Query) -> list[tuple[Target, Version]] | None:
+def fewest_parts(
+    context: Context, target: Target, query: Query
+) -> list[tuple[Target, Version | None]] | None:
     """One platform's machines in the fewest parts that each have a stack, with the torch to aim for."""
     groups = group_machines(target.machines)
     serves: dict[tuple[Version, str], set[int]] = {}
     for number, group in enumerate(groups):
         policy = Policy(context, replace(target, machines=(group[0],)))
-        for torch in _workable(policy, query):
-            serves.setdefault(torch, set()).add(number)
+        for base in _workable(policy, query):
+            serves.setdefault((base.torch.version if base.torch else _NO_TORCH, base.variant), set()).add(
+                number
+            )
     everyone = frozenset(range(len(groups)))
     # Machines without a GPU can join any part.
     idle = {number for number in everyone if not groups[number][0].gpus}
@@ -111,23 +119,23 @@ def fewest_parts(context: Context, target: Target, query: Query) -> list[tuple[T
     for version, kinds in cover:
         machines = tuple(machine for number in sorted(kinds & left) for machine in groups[number])
         left -= kinds
-        parts.append((replace(target, machines=machines), version))
+        parts.append((replace(target, machines=machines), None if version is _NO_TORCH else version))
     return parts
 
 
-def _workable(policy: Policy, query: Query) -> Iterator[tuple[Version, str]]:
-    """Each torch that a whole stack can be made with, at no worse a compromise than the best one's."""
+def _workable(policy: Policy, query: Query) -> Iterator[Base]:
+    """Yield each base that a whole stack can be made with, at no worse a compromise than the best one's."""
     best = policy.choose(query)
     if best is None or not policy.target.devices:
         return
     allowed = best.compromises
     search = policy.search(query, lambda made: made.cost <= Cost.KNOWN_BAD and made not in allowed)
     only_family = all(constraint.in_family for constraint in query.constraints)
-    for torch in search.torches(constraint for constraint in query.constraints if constraint.in_family):
-        exactly = Constraint("torch", SpecifierSet(f"=={torch.version}"), required=False)
-        fixed = replace(query, constraints=(*query.constraints, exactly), variant=torch.variant)
+    for base in search.bases([constraint for constraint in query.constraints if constraint.in_family]):
+        pin = [exactly("torch", base.torch.version)] if base.torch else []
+        fixed = replace(query, constraints=(*query.constraints, *pin), variant=base.variant)
         if only_family or policy.search(fixed, search.forbidden).run():
-            yield torch.version, torch.variant
+            yield base
 
 
 def _smallest_cover(

@@ -13,6 +13,7 @@ from packaging.specifiers import Specifier, SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
+from gpuenv.base.text import listing
 from gpuenv.compat import Device, Runs, Variant, Verdict
 from gpuenv.data.companions import Companion
 from gpuenv.data.frameworks import TORCH
@@ -188,18 +189,38 @@ class Selection:
         return f"{self.distribution} {self.label}".rstrip()
 
 
+class Base(NamedTuple):
+    """What a stack's companions must go with: a variant and, if anything needs one, its build of torch."""
+
+    variant: Variant
+    torch: Build | None = None
+
+    @classmethod
+    def of(cls, torch: Build) -> Base:
+        return cls(torch.variant, torch)
+
+    def __str__(self) -> str:
+        return describe(self.torch) if self.torch else f"the variant {self.variant}"
+
+
 @dataclass(frozen=True)
 class Stack:
-    torch: Build
-    """Its variant is settled. It sets the CUDA even where nothing needs torch itself, as with cupy."""
+    """A variant, and the packages that were chosen for it."""
+
+    variant: Variant
     selections: Mapping[str, Selection]
+
+    @property
+    def torch(self) -> Build | None:
+        selection = self.selections.get("torch")
+        return selection.build if selection else None
 
     @property
     def compromises(self) -> set[Compromise]:
         return {made for selection in self.selections.values() for made in selection.made}
 
     def __str__(self) -> str:
-        return describe(self.torch)
+        return describe(self.torch) if self.torch else listing(self.selections.values())
 
 
 class Relaxed(NamedTuple):

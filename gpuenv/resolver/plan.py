@@ -59,7 +59,7 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
         insist_on_complete(
             packages, {**solution.requires, **{p.distribution: p.requires for p in selections}}
         )
-    cuda = stack and stack.torch.variant.cuda
+    cuda = stack and stack.variant.cuda
     unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
     runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)
     gpus = gpu_verdicts(target, runs) if stack else ()
@@ -67,9 +67,9 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
         warnings.append(f"no GPU code was found in {listing(selections)}, so whether it runs is unknown")
     return Plan(
         target=target,
-        variant=stack.torch.variant if stack else None,
+        variant=stack.variant if stack else None,
         packages=tuple(packages),
-        gpus=gpus or other_gpu_verdicts(target, stack.torch.variant if stack else None),
+        gpus=gpus or other_gpu_verdicts(target, stack.variant if stack else None),
         oldest_driver=_oldest_driver(target, cuda, any(Runs.JIT in each.values() for each in runs))
         if cuda
         else None,
@@ -110,7 +110,7 @@ def _hashes_apply(policy: Policy, solution: Solution, req: InstallRequirement, s
     }
     tag = req.specifier.partition("+")[2].lower()
     same_build = req.name == selection.distribution and tag == selection.label.partition("+")[2].lower()
-    same_variant = solution.query.file_variant in (None, solution.stack.torch.variant)
+    same_variant = solution.query.file_variant in (None, solution.stack.variant)
     is_git = bool(selection.location and selection.location.kind == "git")
     return same_build and same_variant and not is_git and others.isdisjoint(req.hashes)
 

@@ -34,9 +34,8 @@ class Policy:
 
     def prefetch(self, query: Query) -> None:
         names = [constraint.name for constraint in query.constraints if constraint.required]
-        self.family.catalog.prefetch(
-            ["torch", *(name for name in names if name in TORCH.members)] if names else []
-        )
+        if self.search(query).needs_torch():
+            self.family.catalog.prefetch(["torch", *(name for name in names if name in TORCH.members)])
         for name in names:
             if companion := self.context.companions.find(name):
                 self.companions.files.prefetch(companion)
@@ -51,7 +50,7 @@ class Policy:
         """The best stack, without the dependencies of torch's family; `complete` adds those."""
         self.prefetch(query)
         catalog = self.family.catalog
-        if self.context.repository.settings.channel != "stable":
+        if self.context.repository.settings.channel != "stable" and self.search(query).needs_torch():
             catalog.releases("torch")
             if catalog.torch_index_error:  # the shipped data knows only the stable channel
                 raise catalog.torch_index_error
@@ -79,7 +78,7 @@ class Policy:
     def _with_less_compiling(self, stack: Stack, query: Query) -> Stack:
         """A prebuilt wheel of the same release is worth a torch that is up to a year older."""
         compiled = [selection for selection in stack.selections.values() if selection.source == "build"]
-        released = compiled and self.family.catalog.released("torch", stack.torch.version)
+        released = compiled and stack.torch and self.family.catalog.released("torch", stack.torch.version)
         if not released:
             return stack
         same = [

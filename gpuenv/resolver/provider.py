@@ -1,7 +1,8 @@
 """One run of resolvelib over the GPU stack, making only the compromises that it is allowed.
 
-Companions are pinned first, each at its newest release that some allowed torch goes with; torch comes last.
-Each release puts a need on torch ("I have a file for you"), and so do torchvision and the other followers.
+Companions are pinned first, each at its newest release that goes with some allowed base. The base comes last:
+a variant, with a build of torch if anything needs one. Each release constrains the base ("I have a file for
+you"), and so do torch's followers.
 """
 
 from __future__ import annotations
@@ -9,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice, tee
 from typing import Any
 
@@ -17,14 +19,27 @@ from packaging.version import Version
 from resolvelib import AbstractProvider, BaseReporter, ResolutionImpossible, ResolutionTooDeep, Resolver
 from resolvelib.structs import RequirementInformation
 
+from gpuenv.compat import Variant
 from gpuenv.compat.pairing import Rejection
 from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.candidates.companions import CompanionFinder, rules_for
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash
-from gpuenv.resolver.model import Compromise, Constraint, Cost, Query, Release, Selection, Stack, unsettled
+from gpuenv.resolver.candidates.variants import running_variants, variant_costs
+from gpuenv.resolver.model import (
+    Base,
+    Compromise,
+    Constraint,
+    Cost,
+    Query,
+    Release,
+    Selection,
+    Stack,
+    unsettled,
+)
 
-Candidate = Build | Release
+Candidate = Base | Release
+_BASE = "<base>"
 _MAX_ROUNDS = 2000
 _METADATA_LOOKAHEAD = 12
 
@@ -50,34 +65,42 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         self._torches: dict[tuple[Constraint, ...], Iterator[Build]] = {}
 
     def run(self) -> Stack | None:
+        linked = len(self.companions.linked_to_torch)
+        stack = self._resolve()
+        # A wheel can prove to need torch although nothing said so.
+        return stack if len(self.companions.linked_to_torch) == linked else self.run()
+
+    def _resolve(self) -> Stack | None:
         try:
             result = Resolver(self, BaseReporter()).resolve(self._roots, max_rounds=_MAX_ROUNDS)
         except ResolutionImpossible:
             return None
         except ResolutionTooDeep:
             raise unsettled(_MAX_ROUNDS) from None
-        torch = result.mapping["torch"]
-        assert isinstance(torch, Build)
+        base = result.mapping[_BASE]
+        assert isinstance(base, Base)
         releases = [release for release in result.mapping.values() if isinstance(release, Release)]
-        selections = {release.companion.name: self.fit(release, torch) for release in releases}
+        selections = {release.companion.name: self.fit(release, base) for release in releases}
         companions = {
             name: selection for name, selection in selections.items() if isinstance(selection, Selection)
         }
+        if base.torch is None:
+            return Stack(base.variant, companions)
         constraints = [
             *self._roots,
             *(constraint for release in releases for constraint in self.get_dependencies(release)),
         ]
         family = self.followers.selections(
-            torch, self._with_constraints(n for n in constraints if n.in_family)
+            base.torch, self._with_constraints(n for n in constraints if n.in_family)
         )
         assert isinstance(family, dict)
-        return Stack(torch, {**family, **companions})
+        return Stack(base.variant, {**family, **companions})
 
     def identify(self, requirement_or_candidate: Constraint | Candidate) -> str:
         if isinstance(requirement_or_candidate, Release):
             return requirement_or_candidate.companion.name
-        if isinstance(requirement_or_candidate, Build) or requirement_or_candidate.in_family:
-            return "torch"
+        if isinstance(requirement_or_candidate, Base) or requirement_or_candidate.in_family:
+            return _BASE
         return requirement_or_candidate.name
 
     def get_preference(
@@ -88,7 +111,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         information: Mapping[str, Iterator[RequirementInformation[Constraint, Candidate]]],
         backtrack_causes: Sequence[RequirementInformation[Constraint, Candidate]],
     ) -> Any:
-        return identifier == "torch", self._order.get(identifier, len(self._order)), identifier
+        return identifier == _BASE, self._order.get(identifier, len(self._order)), identifier
 
     def find_matches(
         self,
@@ -98,22 +121,21 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
     ) -> Callable[[], Iterator[Candidate]]:
         constraints = list(requirements[identifier])
         excluded = set(incompatibilities.get(identifier, ()))
-        if identifier != "torch":
+        if identifier != _BASE:
             return lambda: (
                 r for r in self.releases(identifier, constraints) if r not in excluded and self._is_viable(r)
             )
         chosen = {constraint.release.companion.name for constraint in constraints if constraint.release}
         # Looking ahead to the companions still to be pinned spares resolvelib nearly all backtracking.
         waiting = {
-            name: list(requirements[name])
-            for name in requirements
-            if chosen and name not in {*chosen, "torch"}
+            name: list(requirements[name]) for name in requirements if chosen and name not in {*chosen, _BASE}
         }
         return lambda: (
-            torch
-            for torch in self.torches(constraints)
-            if torch not in excluded
-            and all(self._has_release(name, waiting[name], torch) for name in waiting)
+            base
+            for base in self.bases(constraints)
+            if base not in excluded
+            and self._suits_releases(base, constraints)
+            and all(self._has_release(name, waiting[name], base) for name in waiting)
         )
 
     def is_satisfied_by(self, requirement: Constraint, candidate: Candidate) -> bool:
@@ -125,16 +147,17 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
                 and self._distribution(candidate.companion.name, [requirement])
                 in (None, candidate.distribution)
             )
-        if requirement.name == "torch" and not requirement.admits(candidate.version):
+        torch = candidate.torch
+        if torch is None:
+            return not self.needs_torch([requirement]) and self._suits_releases(candidate, [requirement])
+        if requirement.name == "torch" and not requirement.admits(torch.version):
             return False
         if requirement.release:
             return self._accepts(self.fit(requirement.release, candidate))
-        return isinstance(
-            self.followers.selections(candidate, [requirement, *self._family_constraints]), dict
-        )
+        return isinstance(self.followers.selections(torch, [requirement, *self._family_constraints]), dict)
 
     def get_dependencies(self, candidate: Candidate) -> list[Constraint]:
-        if isinstance(candidate, Build):
+        if isinstance(candidate, Base):
             return []
         if candidate not in self._dependencies:
             constraints = self.context.constraints_in(self.companions.declared(candidate), str(candidate))
@@ -147,20 +170,40 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             self._dependencies[candidate] = [*general, anchor]
         return self._dependencies[candidate]
 
+    def needs_torch(self, constraints: Iterable[Constraint] = ()) -> bool:
+        """Whether the request, or one of these constraints, brings torch into the stack."""
+        for constraint in (*self._roots, *constraints):
+            if constraint.release and self.companions.uses_torch(constraint.release):
+                return True
+            if constraint.required:
+                companion = self.context.companions.find(constraint.name)
+                if constraint.in_family or (
+                    companion and self.companions.uses_torch(Release(companion, None, constraint.location))
+                ):
+                    return True
+        return False
+
+    def bases(self, constraints: Sequence[Constraint]) -> Iterator[Base]:
+        """Return the bases that run and meet the limits on torch's family, best first."""
+        if self.needs_torch(constraints):
+            return map(Base.of, self.torches(constraints))
+        return map(Base, self._variants)
+
+    @cached_property
+    def _variants(self) -> list[Variant]:
+        return running_variants(self.query, self.family.devices)
+
+    def _suits_releases(self, base: Base, constraints: Iterable[Constraint]) -> bool:
+        return all(self._accepts(self.fit(each.release, base)) for each in constraints if each.release)
+
     def torches(self, constraints: Iterable[Constraint]) -> Iterator[Build]:
-        """The builds of torch that meet the needs and run, best first."""
+        """Yield the builds of torch that run and meet the limits on its family, best first."""
         constraints = self._with_constraints(constraints)
         # Most releases of a companion ask the same of torch, so each answer is found once, as far as needed.
         key = tuple(dict.fromkeys(n._replace(by=n.by and "a package") for n in constraints if not n.release))
         if key not in self._torches:
             self._torches[key] = tee(self._with_family(key), 1)[0]
-        for torch in copy(self._torches[key]):
-            if all(
-                self._accepts(self.fit(constraint.release, torch))
-                for constraint in constraints
-                if constraint.release
-            ):
-                yield torch
+        yield from copy(self._torches[key])
 
     def _with_family(self, constraints: Sequence[Constraint]) -> Iterator[Build]:
         for torch in self.family.torches(
@@ -260,17 +303,20 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         if clash(release, self.companions.declared(release), self.query.ordinary):
             return False
         constraints = [constraint for constraint in self.get_dependencies(release) if constraint.in_family]
-        return next(self.torches([*self._family_constraints, *constraints]), None) is not None
+        bases = self.bases([*self._family_constraints, *constraints])
+        return any(self._suits_releases(base, constraints) for base in bases)
 
-    def _has_release(self, name: str, constraints: Sequence[Constraint], torch: Build) -> bool:
-        return any(
+    def _has_release(self, name: str, constraints: Sequence[Constraint], base: Base) -> bool:
+        torch = base.torch
+        # Without torch there is no telling: a release that is still to come may bring it in.
+        return torch is None or any(
             not self.companions.rule_against(release)
             and all(n.admits(torch.version) for n in self.get_dependencies(release) if n.name == "torch")
-            and self._accepts(self.fit(release, torch))
+            and self._accepts(self.fit(release, base))
             for release in self.releases(name, constraints)
         )
 
-    def fit(self, release: Release, torch: Build) -> Selection | Rejection:
+    def fit(self, release: Release, base: Base) -> Selection | Rejection:
         query = self.query
         # The metadata may settle this before a large wheel is read.
         if query.ordinary and (
@@ -280,11 +326,15 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         if not self._allows(self.companions.presumed(release)):
             return Rejection("source", f"{release} is large, and was not read")
         selection = self.companions.fit(
-            release, torch, prebuilt=release.companion.name in query.prebuilt, strict=query.strict
+            release, base, prebuilt=release.companion.name in query.prebuilt, strict=query.strict
         )
         if isinstance(selection, Rejection):
             return selection
         compromises = {**selection.compromises, **self._moved(release)}
+        if base.torch is None:  # otherwise torch's selection bears the variant's costs
+            compromises |= variant_costs(base.variant, query, self.family.devices)
+            if query.preferred_variant not in (None, base.variant):
+                compromises[Cost.OTHER_TORCH_VARIANT] = ""
         if release.preferred_name not in (None, selection.distribution):
             compromises[Cost.NOT_THE_FILES_VARIANT] = (
                 f"{release.preferred_name} does not fit here, so {selection} replaces it"

@@ -199,7 +199,7 @@ class Relaxer:
 
     def _tag(self, name: str, stack: Stack) -> str:
         """What a pin that had a `+variant` gets in its place. No one tag suits several platforms."""
-        selection, tag = stack.selections.get(name), f"+{stack.torch.variant}"
+        selection, tag = stack.selections.get(name), f"+{stack.variant}"
         if not (selection and selection.file and name in TORCH.indexed) or len(self.policies) > 1:
             return ""
         return tag if name == "torch" or selection.label.endswith(tag) else ""

@@ -8,7 +8,7 @@ import random
 import pytest
 from packaging.specifiers import SpecifierSet
 
-from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu
+from gpuenv.compat import Capability, DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
 from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement, Request
@@ -40,7 +40,7 @@ BAD_PAIRS = {((8, 9), variant) for variant in ("cu110", "cu111", "cu113", "cu117
 
 def rank(build, catalog, devices, from_user_index):
     """Higher is better; None if it does not run."""
-    table, cuda = catalog.code(build), CudaVersion.of_variant(build.variant or "")
+    table, cuda = catalog.code(build), build.variant.cuda
     if cuda is None or table is None:
         return None
     jit = False

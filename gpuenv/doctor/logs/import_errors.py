@@ -6,7 +6,8 @@ from packaging.version import Version
 
 from gpuenv.base.text import command_line
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
-from gpuenv.compat import CudaVersion
+from gpuenv.compat import Variant
+from gpuenv.compat.variants import ANY
 from gpuenv.data.known_issues import Setting, judge
 from gpuenv.doctor.logs.blame import distribution_of, importing_package, library_owner
 from gpuenv.doctor.logs.cleaning import pattern
@@ -208,7 +209,7 @@ def xformers_build(seen: LogMatch) -> Diagnostic | None:
     built, installed = Version(seen.match[1]), Version(seen.match[3])
     if installed.local == "cpu":
         return None
-    cuda = {CudaVersion.of_variant(version.local or "") for version in (built, installed)}
+    cuda = {(Variant.named(version.local) or ANY).cuda for version in (built, installed)}
     code = "variant-mismatch" if built.public == installed.public and len(cuda) > 1 else "torch-mismatch"
     cause = f"xformers was built for torch {built} and cannot load beside torch {installed}"
     if built == installed:

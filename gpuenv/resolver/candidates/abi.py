@@ -12,19 +12,19 @@ from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.resolver.candidates.companion_files import Offer, upload_date, uses_cxx11_abi
 from gpuenv.resolver.context import split_local
-from gpuenv.resolver.model import Cost, Selection, describe
+from gpuenv.resolver.model import Base, Cost, Selection, describe
 from gpuenv.resolver.repository import BuildCatalog, Repository
 
 _TORCH_IN_TAG = re.compile(r"(?:torch|pt)\.?([12])\.(\d+)|pt([12])(\d+)(?:cu|cpu)")
 _CUDA_IN_TAG = re.compile(r"(?<![a-z])cu\.?(\d\d)")
 
 
-def tag_against(label: str, file: DistFile, torch: Build) -> Rejection | None:
+def tag_against(label: str, file: DistFile, base: Base) -> Rejection | None:
     """Local tags such as `+pt28cu126` or `+cu12torch2.6` say what a wheel was built with."""
-    local, cuda = file.version.partition("+")[2].lower(), torch.variant.cuda
-    if named := _TORCH_IN_TAG.search(local):
+    local, cuda = file.version.partition("+")[2].lower(), base.variant.cuda
+    if base.torch and (named := _TORCH_IN_TAG.search(local)):
         series = tuple(int(part) for part in named.groups() if part)
-        if series != torch.version.release[:2]:
+        if series != base.torch.version.release[:2]:
             return Rejection("torch", f"{label} is built for torch {series[0]}.{series[1]}")
     if (major := _CUDA_IN_TAG.search(local)) and (cuda is None or int(major[1]) != cuda.major):
         return Rejection("cuda", f"{label} is built for CUDA {major[1]}")

@@ -22,6 +22,7 @@ from gpuenv.model.links import DistFile, WheelName
 from gpuenv.model.request import Location
 from gpuenv.model.target import Platform, PythonVersion
 from gpuenv.model.variants import public_version
+from gpuenv.resolver.model import Base
 from gpuenv.resolver.repository import Repository
 
 
@@ -123,12 +124,12 @@ class CompanionFiles:
         self,
         companion: Companion,
         version: Version,
-        torch: Build,
+        base: Base,
         distribution: str | None = None,
         preferred_name: str | None = None,
     ) -> Iterator[list[Offer]]:
         """Place by place, in order of trust, the wheels for every Python. A place is asked when reached."""
-        cuda = torch.variant.cuda
+        cuda, torch = base.variant.cuda, base.torch
         names = sorted(nearest_distribution(companion, cuda), key=lambda name: name != preferred_name)
         if distribution:
             names = [
@@ -146,9 +147,11 @@ class CompanionFiles:
             yield [
                 Offer(build.file, "PyTorch's index")
                 for build in builds
-                if build.variant == torch.variant and not build.from_user_index
+                if build.variant == base.variant and not build.from_user_index
             ]
-        for index in self._indexes(companion) if distribution in (None, companion.name) else ():
+        for index in self._indexes(companion):
+            if torch is None or distribution not in (None, companion.name):
+                break
             endings = tuple(
                 _comparable(self._fill(local, companion, version, torch)) for local in index.local
             )

@@ -24,10 +24,10 @@ from gpuenv.model.target import Target
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.candidates.abi import tag_against, tied_by_abi
 from gpuenv.resolver.candidates.companion_files import Offer
-from gpuenv.resolver.candidates.framework import FrameworkFinder, cuda_of
+from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.candidates.verdicts import costs, is_unreadable, measured_verdicts, refusal
 from gpuenv.resolver.context import Context, split_local
-from gpuenv.resolver.model import Compromise, Cost, Release, Selection, describe
+from gpuenv.resolver.model import Base, Compromise, Cost, Release, Selection
 
 _LATEST = Version("9999")
 
@@ -49,12 +49,20 @@ class CompanionFinder:
         self._declared: dict[Release, tuple[Requirement, ...]] = {}
         self._prefetched: set[Release] = set()
         self._with_ptx: dict[str, Selection] = {}
+        self.linked_to_torch: set[str] = set()
+        """The companions with a wheel that proved to need torch, although nothing had said so."""
 
-    def fit(self, release: Release, torch: Build, *, prebuilt: bool, strict: bool) -> Selection | Rejection:
-        key = (release, torch.file.url, prebuilt, strict)
+    def uses_torch(self, release: Release) -> bool:
+        """Whether a release needs torch, whatever its metadata says."""
+        companion, location = release.companion, release.location
+        is_source = location is not None and location.kind != "wheel"
+        return is_source or companion.uses_torch or companion.name in self.linked_to_torch
+
+    def fit(self, release: Release, base: Base, *, prebuilt: bool, strict: bool) -> Selection | Rejection:
+        key = (release, base.torch.file.url if base.torch else base.variant, prebuilt, strict)
         if key not in self._fits:
             self.context.check_deadline()
-            self._fits[key] = selection = self._fit(release, torch, prebuilt, strict)
+            self._fits[key] = selection = self._fit(release, base, prebuilt, strict)
             if isinstance(selection, Selection) and selection.version and Cost.JIT in selection.compromises:
                 self._with_ptx.setdefault(selection.name, selection)
         return self._fits[key]
@@ -118,11 +126,11 @@ class CompanionFinder:
             )
         return None
 
-    def _fit(self, release: Release, torch: Build, prebuilt: bool, strict: bool) -> Selection | Rejection:
-        if rejection := self.rule_against(release) or self.rule_against_pair(release, torch):
+    def _fit(self, release: Release, base: Base, prebuilt: bool, strict: bool) -> Selection | Rejection:
+        if rejection := self.rule_against(release) or self.rule_against_pair(release, base):
             return rejection
         rejections, best = [], None
-        for result in self._wheels(release, torch, strict):
+        for result in self._wheels(release, base, strict):
             if isinstance(result, Rejection):
                 rejections.append(result)
             elif best is None or _worst_cost(result) > _worst_cost(best):
@@ -131,15 +139,15 @@ class CompanionFinder:
                 break
         if strict and release.companion.compiles_on_first_use and self.devices:
             rejections.append(Rejection("gpu", f"{release} compiles on first use, so it cannot be checked"))
-        elif not prebuilt and (best is None or _worst_cost(best) <= Cost.JIT):
+        elif base.torch and not prebuilt and (best is None or _worst_cost(best) <= Cost.JIT):
             # Compiling is better than a wheel that may not run.
-            built = self._from_source(release, torch)
+            built = self._from_source(release, base.torch)
             if isinstance(built, Selection):
                 best = built
             elif built.aspect != "source" or not rejections:
                 rejections.append(built)
         if best is None:
-            return max(rejections or [self._no_wheel(release, torch)], key=lambda rejection: rejection.depth)
+            return max(rejections or [self._no_wheel(release, base)], key=lambda rejection: rejection.depth)
         return self._with_advice(best, release, strict)
 
     def _with_advice(self, selection: Selection, release: Release, strict: bool) -> Selection | Rejection:
@@ -155,33 +163,33 @@ class CompanionFinder:
             selection = replace(selection, compromises=compromises, verdicts=verdicts)
         return replace(selection, warnings=(*selection.warnings, advice)) if advice else selection
 
-    def rule_against_pair(self, release: Release, torch: Build) -> Rejection | None:
-        rules, companion, cuda = rules_for(release), release.companion, cuda_of(torch)
-        if not admits(rules.torch, torch.version):
+    def rule_against_pair(self, release: Release, base: Base) -> Rejection | None:
+        rules, companion, cuda = rules_for(release), release.companion, base.variant.cuda
+        if base.torch and not admits(rules.torch, base.torch.version):
             return Rejection("torch", f"{release} needs torch{rules.torch}")
         if cuda is None and companion.needs_cuda:
-            return Rejection("cuda", f"{release} works only with CUDA, not with {describe(torch)}")
+            return Rejection("cuda", f"{release} works only with CUDA, not with {base}")
         # A source tree that the user names may be a fork that lifts the limit.
         if cuda and not release.location and not admits(rules.cuda, cuda):
             note = f": {companion.note}" if companion.note else ""
             return Rejection("cuda", f"{release} needs CUDA {rules.cuda}{note}")
         return None
 
-    def _wheels(self, release: Release, torch: Build, strict: bool) -> Iterator[Selection | Rejection]:
+    def _wheels(self, release: Release, base: Base, strict: bool) -> Iterator[Selection | Rejection]:
         if release.location:
             wheel = self.sample_wheel(release)
             places = iter([[Offer(wheel, "the given file")] if wheel else []])
         else:
             assert release.version
             places = self.files.offers(
-                release.companion, release.version, torch, release.distribution, release.preferred_name
+                release.companion, release.version, base, release.distribution, release.preferred_name
             )
         for offers in places:
             ranked = [
                 (rank, offer) for offer in offers if (rank := self.target_python.rank(offer.file)) is not None
             ]
             for _, offer in sorted(ranked, key=lambda pair: (pair[1].file.yanked, pair[0])):
-                yield self._judge_wheel(release, offer, torch, strict)
+                yield self._judge_wheel(release, offer, base, strict)
             if offers and not ranked and (rejection := self._not_installable(release, offers)):
                 yield rejection
 
@@ -196,12 +204,10 @@ class CompanionFinder:
             return Rejection("python", f"{release} has no wheel for Python {target_python.version}")
         return None
 
-    def _judge_wheel(
-        self, release: Release, offer: Offer, torch: Build, strict: bool
-    ) -> Selection | Rejection:
+    def _judge_wheel(self, release: Release, offer: Offer, base: Base, strict: bool) -> Selection | Rejection:
         if rejection := self._forbidden(release, offer.distribution, offer.file):
             return rejection
-        selection, cuda = self.tie_wheel(release, offer, torch), cuda_of(torch)
+        selection, cuda = self.tie_wheel(release, offer, base), base.variant.cuda
         if isinstance(selection, Rejection) or cuda is None or not self.devices:
             return selection
         if not self.context.may_read(selection.name, offer.file):
@@ -214,7 +220,7 @@ class CompanionFinder:
             compromises={**selection.compromises, **costs(verdicts)},
         )
         if release.companion.compiles_on_first_use and not verdicts:
-            selection = self._compiling_on_first_use(selection, torch)
+            selection = self._compiling_on_first_use(selection, base)
         if refused := refusal(selection.verdicts, strict=strict):
             device, verdict = refused
             runs = "does not run" if verdict.runs is Runs.NO else "is not known to run natively"
@@ -235,11 +241,11 @@ class CompanionFinder:
         what = file.filename if file else f"the source of {release}"
         return Rejection("dependency", f"{what} cannot be used: {reason}") if reason else None
 
-    def tie_wheel(self, release: Release, offer: Offer, torch: Build) -> Selection | Rejection:
-        """Whether a wheel goes with a torch, whatever the GPUs."""
-        file, cuda = offer.file, cuda_of(torch)
+    def tie_wheel(self, release: Release, offer: Offer, base: Base) -> Selection | Rejection:
+        """Whether a wheel goes with a base, whatever the GPUs."""
+        file, cuda, torch = offer.file, base.variant.cuda, base.torch
         label = f"{offer.distribution} {file.version}"
-        if rejection := tag_against(label, file, torch):
+        if rejection := tag_against(label, file, base):
             return rejection
         metadata = self.context.repository.metadata(file)
         if not self.target_python.has_python(metadata.requires_python):
@@ -248,6 +254,9 @@ class CompanionFinder:
             )
         requires = self._requirements(release, metadata.requires_dist, file)
         for requirement in (r for r in requires if r.name.lower() == "torch"):
+            if torch is None:
+                self.linked_to_torch.add(release.companion.name)
+                break
             specifier, local = split_local(requirement.specifier)
             if not specifier.contains(torch.version, prereleases=True):
                 return Rejection("torch", f"{label} needs {requirement}")
@@ -267,12 +276,15 @@ class CompanionFinder:
         linkage = self._linkage(file)
         if linkage.cuda_major and (cuda is None or linkage.cuda_major != cuda.major):
             return Rejection("cuda", f"the wheel of {label} is built for CUDA {linkage.cuda_major}")
-        if linkage.torch_abi == "cxx":
+        if torch is None:
+            if linkage.torch_abi:
+                self.linked_to_torch.add(release.companion.name)
+        elif linkage.torch_abi == "cxx":
             tied = tied_by_abi(selection, offer, linkage, torch, self.family.catalog, self.context.repository)
             if isinstance(tied, Rejection):
                 return tied
             selection = tied
-        if not offer.made_for_torch and not linkage.torch_abi:
+        elif not offer.made_for_torch and not linkage.torch_abi:
             selection = self._with_support(selection, release, torch)
         return selection if linkage.torch_abi else replace(selection, unbundled=linkage.unbundled)
 
@@ -288,7 +300,7 @@ class CompanionFinder:
         companion = release.companion
         found = self._source(release)
         if found is None:
-            return self._no_wheel(release, torch)
+            return self._no_wheel(release, Base.of(torch))
         location, sdist = found
         if not location.editable and (rejection := self._forbidden(release, companion.name, sdist)):
             return rejection
@@ -309,7 +321,7 @@ class CompanionFinder:
                 selection, file=sdist, location=None if sdist else location, reason="installs as Python"
             )
             return (
-                self._compiling_on_first_use(selection, torch)
+                self._compiling_on_first_use(selection, Base.of(torch))
                 if companion.compiles_on_first_use
                 else selection
             )
@@ -318,7 +330,7 @@ class CompanionFinder:
     def _compiled(
         self, selection: Selection, release: Release, torch: Build, location: Location, *, is_sdist: bool
     ) -> Selection | Rejection:
-        cuda = cuda_of(torch)
+        cuda = torch.variant.cuda
         if cuda and not self.devices:
             return Rejection("gpu", f"{release} must be compiled, and no GPU was named to compile it for")
         if cuda is None and torch.variant != "cpu":
@@ -345,9 +357,9 @@ class CompanionFinder:
             selection = replace(selection, compromises={**selection.compromises, Cost.NO_TOOLCHAIN: warning})
         return selection
 
-    def _no_wheel(self, release: Release, torch: Build) -> Rejection:
+    def _no_wheel(self, release: Release, base: Base) -> Rejection:
         companion = release.companion
-        kind = "CUDA" if cuda_of(torch) else torch.variant
+        kind = "CUDA" if base.variant.cuda else base.variant
         turned_off = self.files.is_turned_off(companion)
         skipped = ", unless on its own index, which is turned off" if turned_off else ""
         return Rejection(
@@ -393,8 +405,8 @@ class CompanionFinder:
                 found[Cost.NEVER_COMPILED] = ""
         return replace(selection, compromises={**selection.compromises, **found})
 
-    def _compiling_on_first_use(self, selection: Selection, torch: Build) -> Selection:
-        cuda = cuda_of(torch)
+    def _compiling_on_first_use(self, selection: Selection, base: Base) -> Selection:
+        cuda = base.variant.cuda
         if cuda is None:
             return selection
         reason = f"it compiles on first use, with a CUDA {cuda.major} nvcc (see `gpuenv build --print-env`)"

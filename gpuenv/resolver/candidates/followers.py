@@ -19,6 +19,7 @@ from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder
+from gpuenv.resolver.candidates.variants import variant_costs
 from gpuenv.resolver.candidates.verdicts import costs, measured_verdicts, refusal
 from gpuenv.resolver.issues import describe_issue
 from gpuenv.resolver.model import ANY_VERSION, Constraint, Cost, Query, Release, Selection, describe
@@ -107,10 +108,7 @@ class FollowerFinder:
             compromises[Cost.OTHER_TORCH] = ""
         elif kept and query.preferred_variant not in (None, torch.variant):
             compromises[Cost.OTHER_TORCH_VARIANT] = ""
-        if query.file_variant not in (None, torch.variant):
-            compromises[Cost.NOT_THE_FILES_VARIANT] = ""
-        if cuda and not family.devices:
-            compromises[Cost.CUDA_WITHOUT_GPU] = ""
+        compromises |= variant_costs(torch.variant, query, family.devices)
         selection = _selection(
             torch, [constraint for constraint in constraints if constraint.name == "torch"]
         )

@@ -7,7 +7,7 @@ from itertools import takewhile
 
 from packaging.version import Version
 
-from gpuenv.compat import CudaVersion, Runs, Support, Variant, Verdict, runtime_support
+from gpuenv.compat import Runs, Support, Variant, Verdict, runtime_support
 from gpuenv.compat.variants import CPU, UNREAD
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
@@ -19,6 +19,7 @@ from gpuenv.model.target import Target
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
+from gpuenv.resolver.candidates.variants import is_wanted
 from gpuenv.resolver.candidates.verdicts import (
     Verdicts,
     foreign_verdicts,
@@ -28,10 +29,6 @@ from gpuenv.resolver.candidates.verdicts import (
 )
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint, Query
-
-
-def cuda_of(build: Build) -> CudaVersion | None:
-    return build.variant.cuda
 
 
 def carries_tag(build: Build, constraint: Constraint) -> bool:
@@ -145,12 +142,8 @@ class FrameworkFinder:
             )
 
     def _is_wanted(self, build: Build, constraints: Sequence[Constraint], query: Query) -> bool:
-        if query.variant:
-            return build.variant == query.variant
-        if build.variant.cuda or any(constraint.local or constraint.location for constraint in constraints):
-            return True
-        named = (query.file_variant, query.preferred_variant)
-        return not self.devices and (build.variant == "cpu" or build.variant in named)
+        is_named = any(constraint.local or constraint.location for constraint in constraints)
+        return (is_named and not query.variant) or is_wanted(build.variant, query, self.devices)
 
     def _variant_rank(self, build: Build, from_user_index: bool) -> tuple[int, int, int]:
         """PyPI's if the drivers support it in full, else the newest that they do, else the lowest."""

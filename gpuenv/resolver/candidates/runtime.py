@@ -18,9 +18,9 @@ from gpuenv.resolver.repository import Repository
 
 def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> list[str]:
     """The names worth asking for: torch brings its own, and those for another CUDA would clash."""
-    if stack is None:
+    if stack is None or stack.torch is None:
         return [str(req) for req in pins]
-    cuda = stack.torch.variant.cuda
+    cuda = stack.variant.cuda
     brings_its_own = any(
         is_gpu_runtime(canonicalize_name(r.name)) for r in stack.selections["torch"].requires
     )
@@ -31,9 +31,10 @@ def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> lis
 
 def prefetch_triton(repository: Repository, stack: Stack) -> None:
     """Beside a torch from PyTorch's index it is locked by URL; its page can arrive while uv works."""
-    torch = stack.selections["torch"]
+    torch = stack.selections.get("torch")
     if (
-        torch.location
+        torch
+        and torch.location
         and "triton" not in stack.selections
         and any(r.name == "triton" for r in torch.requires)
     ):
@@ -42,7 +43,7 @@ def prefetch_triton(repository: Repository, stack: Stack) -> None:
 
 def from_torch_index(family: FrameworkFinder, stack: Stack) -> Iterator[Selection]:
     """torch's dependencies that PyPI does not have: ROCm's and XPU's triton, and that of a nightly."""
-    if stack.selections["torch"].location is None:
+    if stack.torch is None or stack.selections["torch"].location is None:
         return
     nightly = family.context.repository.settings.channel != "stable"
     waiting, seen = list(stack.selections["torch"].requires), set()
@@ -50,7 +51,7 @@ def from_torch_index(family: FrameworkFinder, stack: Stack) -> Iterator[Selectio
         requirement = waiting.pop()
         name = canonicalize_name(requirement.name)
         special = name == "triton" and (
-            nightly or "+" in str(requirement.specifier) or not stack.torch.variant.cuda
+            nightly or "+" in str(requirement.specifier) or not stack.variant.cuda
         )
         if not (special or re.fullmatch(TORCH.only_on_its_index, name)) or name in seen:
             continue
@@ -58,7 +59,7 @@ def from_torch_index(family: FrameworkFinder, stack: Stack) -> Iterator[Selectio
         builds = [
             build
             for builds in family.installable(name).values()
-            for build in sorted(builds, key=lambda build: build.variant != stack.torch.variant)
+            for build in sorted(builds, key=lambda build: build.variant != stack.variant)
             if not build.from_user_index and requirement.specifier.contains(build.label, prereleases=True)
         ]
         for build in builds[:1]:

@@ -13,12 +13,13 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.text import listing
 from gpuenv.compat import Cause, Device, Runs, judge
 from gpuenv.compat.pairing import Rejection
-from gpuenv.model.builds import FAMILY, Build
+from gpuenv.data.frameworks import TORCH
+from gpuenv.model.builds import Build
 from gpuenv.model.fleet import describe_group
-from gpuenv.model.variants import is_variant
-from gpuenv.resolver.candidates.framework import carries_tag, cuda_of
+from gpuenv.resolver.candidates.framework import carries_tag
+from gpuenv.resolver.candidates.variants import obstacle, running_variants
 from gpuenv.resolver.candidates.verdicts import refusal
-from gpuenv.resolver.model import Constraint, Query, Release, describe
+from gpuenv.resolver.model import Base, Constraint, Query, Release, describe
 from gpuenv.resolver.policy import Policy
 
 _RELEASES_TRIED = 40
@@ -101,11 +102,14 @@ class Reasons:
 
     def _family(self, constraints: Sequence[Constraint]) -> Reason:
         by_name = {
-            name: [constraint for constraint in constraints if constraint.name == name] for name in FAMILY
+            name: [constraint for constraint in constraints if constraint.name == name]
+            for name in TORCH.members
         }
-        followers = [name for name in FAMILY[1:] if any(constraint.required for constraint in by_name[name])]
+        followers = [
+            name for name in TORCH.followers if any(constraint.required for constraint in by_name[name])
+        ]
         for name in ("torch", *followers):
-            may_be_bundled = name == "functorch" and not by_name[name][0].specifier
+            may_be_bundled = TORCH.members[name].bundled_from and not by_name[name][0].specifier
             if not may_be_bundled and (absent := self._absent(name, by_name[name])):
                 return absent
         subject = _subject("torch", by_name["torch"])
@@ -132,7 +136,7 @@ class Reasons:
             torches = going
         if followers:
             subject = f"{subject} for {listing(_subject(name, by_name[name]) for name in followers)}"
-        running = [t for t in torches if not ((cuda_of(t) or self.query.strict) and self._refused(t))]
+        running = [t for t in torches if not ((t.variant.cuda or self.query.strict) and self._refused(t))]
         if running:
             rejection = self.search.followers.selections(running[0], constraints)
             issues = self.search.followers.issues(running[0])
@@ -205,8 +209,8 @@ class Reasons:
 
     def _variants_of(self, builds: Iterable[Build]) -> tuple[str, ...]:
         names = sorted(
-            {b.variant for b in builds if b.variant and is_variant(b.variant)},
-            key=lambda v: (v[:2], len(v), v),
+            {b.variant for b in builds if b.variant},
+            key=lambda variant: (variant.accelerator, variant.version),
         )
         return (f"it is built for {listing(names)}", *self._only_pypi()) if names else self._only_pypi()
 
@@ -227,7 +231,7 @@ class Reasons:
             for b in self.catalog.builds("torch")
             if all(constraint.admits(b.version) for constraint in constraints)
         ]
-        wanted = [b for b in admitted if (b.variant == query.variant if query.variant else cuda_of(b))]
+        wanted = [b for b in admitted if (b.variant == query.variant if query.variant else b.variant.cuda)]
         if reason := self._glibc(subject, wanted):
             return reason
         message = f"{subject} has no {query.variant or 'CUDA'} build for {target_python}"
@@ -260,7 +264,7 @@ class Reasons:
             t for t in torches if (v := verdicts[t]) and (v.runs is not Runs.NO or v.cause is Cause.DRIVER)
         ]
         if close:
-            torch = min(close, key=lambda torch: cuda_of(torch) or (0, 0))
+            torch = min(close, key=lambda torch: torch.variant.cuda or (0, 0))
             verdict = verdicts[torch]
             assert verdict
             natively = " natively" * (verdict.runs is not Runs.NO)
@@ -285,7 +289,7 @@ class Reasons:
                 for build, table in tables
                 if table and judge(table.code, Device.of(capability)).runs is Runs.NATIVE
             ),
-            key=lambda build: (build.version, cuda_of(build)),
+            key=lambda build: (build.version, build.variant.cuda),
         )
         versions = [torch.version for torch in torches]
         between = [build for build in having if min(versions) <= build.version <= max(versions)]
@@ -346,25 +350,30 @@ class Reasons:
             *family_constraints,
             *(constraint for constraint in declared if constraint.in_family and not constraint.release),
         ]
-        torches = list(self.search.torches(constraints))
-        if not torches:
+        anchors = [constraint for constraint in declared if constraint.release]
+        bases = list(self.search.bases([*constraints, *anchors]))
+        if not bases and not self.search.needs_torch([*constraints, *anchors]):
+            return Reason("", self._against_variants(), holds_for_any_file=True)
+        if not bases:
             reason = self._family(constraints)
             limits = [constraint for constraint in declared if constraint.in_family and constraint.specifier]
             facts = [f"{release} needs {listing(limits)}"] if limits else []
-            if not any(constraint.in_family and constraint.required for constraint in constraints):
-                facts.append(f"{release} does not use torch, but gpuenv chooses its CUDA by torch's builds")
             # A follower's range says little beside the reason why no such torch runs.
             cause = sorted(reason.details, key=lambda detail: detail in reason.premises)
             cause = [detail for detail in cause if detail not in self._only_pypi()] or cause
             return Reason("", (*facts, reason.message, *cause[:1]), reason.about_python)
-        results = [self.search.fit(release, torch) for torch in torches]
+        results = [self.search.fit(release, base) for base in bases]
         rejections = [result for result in results if isinstance(result, Rejection)]
         if len(rejections) == len(results):
             rejection = max(rejections, key=lambda rejection: rejection.depth)
-            context = [f"the best torch for it here is {describe(torches[0])}"] * (rejection.aspect == "cuda")
+            best = (
+                f"torch for it here is {bases[0]}"
+                if bases[0].torch
+                else f"variant here is {bases[0].variant}"
+            )
             return Reason(
                 "",
-                (rejection.reason, *context),
+                (rejection.reason, f"the best {best}") if rejection.aspect == "cuda" else (rejection.reason,),
                 about_python=rejection.aspect == "python",
                 holds_for_any_file=rejection.aspect == "dependency",
             )
@@ -378,6 +387,18 @@ class Reasons:
             (f"{release} needs {listing(n for n in declared if not n.release)}, which do not fit together",),
         )
 
+    def _against_variants(self) -> tuple[str, ...]:
+        """Return why no variant works on the target, whatever the package."""
+        devices, forced = self.family.devices, self.query.variant
+        if forced:
+            return tuple(dict.fromkeys(filter(None, (obstacle(forced, device) for device in devices))))
+        spans = []
+        for device in devices:
+            cudas = sorted(filter(None, (variant.cuda for variant in running_variants(self.query, [device]))))
+            span = f"CUDA {cudas[0]} to {cudas[-1]}" if cudas else "no CUDA that gpuenv knows"
+            spans.append(f"{self._name(device, with_driver=True)} runs {span}")
+        return tuple(spans)
+
     def _companions(self, names: list[str]) -> Reason:
         details = []
         for name in names:
@@ -387,12 +408,15 @@ class Reasons:
                 if constraint.name == name or constraint.in_family
             ]
             if stack := self.policy.choose(replace(self.query, constraints=tuple(alone))):
-                details.append(f"by itself, {stack.selections[name]} would get {stack}")
+                details.append(
+                    f"by itself, {stack.selections[name]} would get {Base(stack.variant, stack.torch)}"
+                )
         subjects = (
             _subject(name, [constraint for constraint in self.query.constraints if constraint.name == name])
             for name in names
         )
-        return Reason(f"no one torch goes with {listing(subjects)} on {self._target()}", tuple(details))
+        shared = "torch" if self.search.needs_torch() else "variant"
+        return Reason(f"no one {shared} goes with {listing(subjects)} on {self._target()}", tuple(details))
 
     def _target(self) -> str:
         devices = self.family.devices
@@ -418,7 +442,7 @@ def _subject(name: str, constraints: Sequence[Constraint]) -> str:
 
 
 def _span(builds: Sequence[Build]) -> str:
-    variants = sorted({build.variant or "" for build in builds}, key=lambda variant: (len(variant), variant))
+    variants = sorted({build.variant for build in builds}, key=lambda variant: (len(variant), variant))
     oldest, newest = min(b.version for b in builds), max(b.version for b in builds)
     versions = f"torch {oldest}" + (f" to {newest}" if newest != oldest else "")
     kinds = listing(variants, "or") if len(variants) < 4 else f"{variants[0]} to {variants[-1]}"

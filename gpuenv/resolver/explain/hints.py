@@ -302,7 +302,11 @@ class Hints:
                 )
             )
             solution = attempt(shipped, self.request, self.target)
-            if solution and solution.stack and solution.stack.selections["torch"].location:
+            if (
+                solution
+                and solution.stack
+                and any(each.build and each.location for each in solution.stack.selections.values())
+            ):
                 yield f"by gpuenv's data, {solution.stack} runs: it is on PyTorch's index (`--torch-index`)"
 
 

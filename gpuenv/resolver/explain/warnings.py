@@ -25,7 +25,7 @@ from gpuenv.resolver.classify import variant_in_tag
 from gpuenv.resolver.context import MOST_LARGE_READS, Context
 from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.issues import issue_warning
-from gpuenv.resolver.model import Constraint, Release, Selection, Stack, describe
+from gpuenv.resolver.model import Constraint, Release, Selection, Stack
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
 
@@ -76,7 +76,7 @@ class Explainer:
         stack = self.solution.stack
         if stack is None:
             return
-        cuda = stack.torch.variant.cuda
+        cuda = stack.variant.cuda
         drivers = {d.driver: None for d in self.target.devices if d.driver and cuda}
         if cuda and (older := [d for d in drivers if runtime_support(d, cuda) is Support.MINOR]):
             yield f"CUDA {cuda} runs on {listing(older)} by minor-version compatibility, so without PTX"
@@ -88,6 +88,7 @@ class Explainer:
         if self.imposed:
             return self.imposed
         torch, family = stack.torch, self.policy.family
+        assert torch
         constraints = [constraint for constraint in self.query.constraints if constraint.name == "torch"]
         if any(constraint.pinned and constraint.by is None for constraint in constraints):
             return "as pinned"
@@ -149,18 +150,19 @@ class Explainer:
             yield f"prebuilt wheels on {host} were not considered: {error.message}"
 
     def _machine(self, stack: Stack) -> Iterator[str]:
-        variant = stack.torch.variant
+        variant = stack.variant
         if self.target.devices:
             return
         others = dict.fromkeys(gpu for machine in self.target.machines for gpu in machine.other_gpus)
         unused = [(name, kind) for name, kind in others if variant.accelerator != kind]
         for name, kind in unused if self.query.variant != "cpu" else ():
-            builds = [b for b in self.catalog.builds("torch") if b.variant.accelerator == kind]
+            torches = self.catalog.builds("torch") if stack.torch else []
+            builds = [b for b in torches if b.variant.accelerator == kind]
             newest = max(builds, key=lambda b: (b.version, b.variant.version), default=None)
             option = f"`--variant {newest.variant}`" if newest else f"a `--variant` that starts with `{kind}`"
             build = "CPU" if variant == "cpu" else variant
             yield f"{name} is not an NVIDIA GPU, and the {build} build does not use it: ask for {option}"
-        if stack.torch.variant.cuda:
+        if stack.variant.cuda:
             yield f"there is no NVIDIA GPU, so {stack} was checked against none; name one with `--gpu`"
         elif variant != "cpu":
             if not others or len(unused) < len(others):
@@ -171,14 +173,14 @@ class Explainer:
     def _authors_builds(self, stack: Stack) -> Iterator[str]:
         """The builds that suited the machine on which the requirements were written, and not this target."""
         classified, wanted = self.solution.classified, self.query.file_variant
-        if wanted not in (None, stack.torch.variant):
+        if wanted not in (None, stack.variant):
             yield f"the requirements name the {wanted} build, which does not fit here: {stack} replaces it"
         for req in classified.dropped_tags:
             selection = stack.selections.get(self.policy.context.stack_name(req.name or "") or "")
             same = (
                 selection
                 and selection.name in TORCH.members
-                and variant_in_tag(req.specifier) in (stack.torch.variant, wanted)
+                and variant_in_tag(req.specifier) in (stack.variant, wanted)
             )
             if selection and not same and not req.specifier.lower().endswith(selection.label.lower()):
                 yield f"the build {req} is not used here: {selection} replaces it"
@@ -191,13 +193,13 @@ class Explainer:
                 changed.append(f"{req} (now {node.version})")
             elif req.name and required and not node:
                 changed.append(f"{req} (not needed)")
-        if changed:
+        if changed and stack.torch:
             yield f"{stack} decides its own GPU libraries, so these pins were set aside: {', '.join(changed)}"
 
     def _selections(self, stack: Stack) -> Iterator[str]:
-        torch_verdicts = stack.selections["torch"].verdicts
+        torch_verdicts = stack.selections["torch"].verdicts if stack.torch else {}
         for selection in self.selections:
-            label = describe(stack.torch) if selection.name == "torch" else str(selection)
+            label = str(stack) if selection.name == "torch" else str(selection)
             for device, verdict in selection.verdicts.items():
                 repeats = selection.name in TORCH.followers and torch_verdicts.get(device) == verdict
                 if not repeats and (warning := verdict_warning(label, device, verdict)):
@@ -214,10 +216,10 @@ class Explainer:
         """Newer builds of torch bring NVIDIA's library wheels, which others can use; older ones do not."""
         companion, tree = self.policy.context.companions.find(selection.name), self.solution.tree
         extra = companion and companion.libraries_extra
-        if tree is None or not (selection.unbundled or extra) or not stack.torch.variant.cuda:
+        if tree is None or not (selection.unbundled or extra) or not stack.variant.cuda:
             return
         has_torch = any(other.name == "torch" for other in self.selections)
-        if has_torch and stack.torch.version >= TORCH.shares_libraries_from:
+        if has_torch and stack.torch and stack.torch.version >= TORCH.shares_libraries_from:
             return
         if not any(name.startswith(("nvidia-cuda-runtime", "nvidia-cuda-nvrtc")) for name in tree):
             missing = listing(selection.unbundled) or "CUDA's libraries"
@@ -339,8 +341,9 @@ class Explainer:
         constraints = [constraint for constraint in self.query.constraints if constraint.in_family]
         constraints.append(Constraint("torch", SpecifierSet(torch_range)))
         best = next(self.policy.search(self.query).torches(constraints), None)
-        days = (self.catalog.released("torch", build.version) for build in (best or stack.torch, stack.torch))
-        return best is not None and not _long_behind(*days)
+        if best is None or stack.torch is None:
+            return False
+        return not _long_behind(*(self.catalog.released("torch", b.version) for b in (best, stack.torch)))
 
 
 def _long_behind(chosen: date | None, latest: date | None) -> bool:

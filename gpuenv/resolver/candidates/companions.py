@@ -359,7 +359,9 @@ class CompanionFinder:
 
     def _no_wheel(self, release: Release, base: Base) -> Rejection:
         companion = release.companion
-        kind = "CUDA" if base.variant.cuda else base.variant
+        kind: str = base.variant
+        if cuda := base.variant.cuda:
+            kind = f"CUDA {cuda.major}" if companion.distributions else "CUDA"
         turned_off = self.files.is_turned_off(companion)
         skipped = ", unless on its own index, which is turned off" if turned_off else ""
         return Rejection(

@@ -40,7 +40,7 @@ def show_problems(
         print_json({"problems": found, "warnings": list(warnings), **(extra or {})})
     elif problems:
         print_problems(problems)
-        say(f"{len(problems)} problem{'s' * (len(problems) > 1)} found")
+        say(f"{len(problems)} problem{'s' if len(problems) > 1 else ''} found")
     else:
         say(when_clean)
     return 1 if problems else 0

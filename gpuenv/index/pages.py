@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
+from packaging.utils import canonicalize_name
+
 from gpuenv.base.urls import escaped, is_local
 from gpuenv.model.links import DistFile, WheelName
 
@@ -52,11 +54,6 @@ class _Link(NamedTuple):
 
 
 @lru_cache(maxsize=4096)
-def normalize(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
-
-
-@lru_cache(maxsize=4096)
 def _is_version(text: str) -> bool:
     from packaging.version import InvalidVersion, Version
 
@@ -79,7 +76,7 @@ def name_and_version(filename: str) -> tuple[str, str] | None:
             return None
     else:
         name, _, version = match[1].rpartition("-")
-    return (normalize(name), version) if name and _is_version(version) else None
+    return (canonicalize_name(name), version) if name and _is_version(version) else None
 
 
 def parse_page(body: bytes, url: str) -> Listing:

@@ -338,7 +338,7 @@ def test_a_fix_looks_again_if_the_environment_changed_while_it_asked(site, docto
     assert versions(site.env) == {"numpy": "2.0.2", "torch": "2.6.0"}
 
 
-@pytest.mark.parametrize("origin", [{"dir_info": {}}, {"archive_info": {}}])
+@pytest.mark.parametrize("origin", [{"dir_info": {}}, {"archive_info": {}}, {"dir_info": None}, {}])
 def test_a_package_of_the_users_own_is_not_replaced_by_its_namesake(site, doctor, indexes, origin):
     site.add_torch(variant="cpu")
     info = {"direct_url.json": json.dumps({"url": "file:///gone/fast-ops", **origin})}

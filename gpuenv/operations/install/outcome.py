@@ -67,7 +67,8 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap |
 
     plan = outcome.plan
     stack = [p.name for p in plan.packages if p.in_stack and not is_gpu_runtime(p.name)]
-    stack = stack or ["torch"] * ("torch" in env.distributions())
+    if not stack and "torch" in env.distributions():
+        stack = ["torch"]
     # Without a stack there is nothing to run, but any dependency may have brought GPU code.
     if not stack and not plan.target.devices:
         return outcome

@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 from gpuenv.base.errors import InputError, NoSolutionError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
-from gpuenv.compat import Runs
 from gpuenv.data.frameworks import TORCH
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.discovery import Environment, require_own_environment
@@ -34,6 +33,7 @@ from gpuenv.operations.install.destination import Destination, find_destination,
 from gpuenv.operations.install.outcome import Outcome, checked
 from gpuenv.operations.install.planning import Fitted, plan_for
 from gpuenv.operations.options import InstallOptions, RequestOptions, SourceOptions, TargetOptions
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.settings.model import IndexSettings
 
 if TYPE_CHECKING:
@@ -97,10 +97,8 @@ class InstallJob:
     def run(self, agree: Callable[[str], bool] | None) -> Outcome:
         """Install and check. Raises `StalePlanError` if the environment has changed since the planning."""
         options, destination, reporter = self.options, self.destination, self.client.reporter
-        plan, installer = (
-            self.fitted.to_install,
-            choose_installer(options.installer, self.plan.target.python),
-        )
+        plan = self.fitted.to_install
+        installer = choose_installer(options.installer, plan.target.python)
         outcome = Outcome(self.plan, destination, installer, Changes(), self.pip_command)
         if options.dry_run:
             return replace(outcome, changes=self._preview())
@@ -157,7 +155,6 @@ def _prepare_request(
     hint_options: list[str],
 ) -> InstallJob:
     """Resolve `inputs` for the environment that `options` name."""
-    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.core import resolve_request
 
     client = IndexClient(_with_wheelhouse(inputs.settings, options), reporter)
@@ -210,13 +207,11 @@ def _prepare_lock(
 ) -> InstallJob:
     """Check that this machine can run the lock at `path`. Nothing is resolved."""
     from gpuenv.formats.read.lockfile import select_lock
-    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.restrictions import allowed
 
     pythons = Pythons(settings)
-    destination, target = _target(
-        _destination(options, machines, pythons, reporter), machines, options, pythons, reporter
-    )
+    destination = _destination(options, machines, pythons, reporter)
+    destination, target = _target(destination, machines, options, pythons, reporter)
     lock = select_lock(path, target)
     if lock is None:
         raise InputError(f"{path} is not a lock that gpuenv wrote", hints=["make one with `gpuenv lock`"])
@@ -241,7 +236,7 @@ def _prepare_lock(
 
 
 def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
-    """Ordinary packages go by name, so that they are kept if installed and `pip freeze` shows no paths."""
+    """Return the wheelhouse's packages. Ordinary ones go by name, so that `pip freeze` shows no paths."""
     from gpuenv.install.wheelhouse.read import from_wheelhouse
 
     by_name = {package.name for package in plan.packages if not (package.in_stack or package.location)}
@@ -250,13 +245,12 @@ def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
 
 
 def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) -> Plan:
-    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.check import check_packages
 
     findings = check_packages(plan.packages, plan.target, IndexRepository(client), mends=True)
     faults = [problem.message for problem in findings.problems]
     if strict and not faults:
-        doubts = (verdict for verdict in findings.gpus if verdict.runs is not Runs.NATIVE)
+        doubts = (verdict for verdict in findings.gpus if verdict.runs.is_refused(strict=True))
         faults = [f"the verdict for {gpu} is `{runs}`, which `--strict` refuses" for gpu, runs in doubts]
     if faults:
         hints = [

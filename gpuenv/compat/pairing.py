@@ -10,6 +10,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.compat.variants import ANY, Variant
+from gpuenv.compat.versions import CudaVersion
 
 Aspect = Literal["torch", "source", "python", "glibc", "cuda", "dependency", "driver", "gpu"]
 """In the order in which they are checked."""
@@ -46,7 +47,14 @@ class BuildTag(NamedTuple):
         local = label.partition("+")[2].lower()
         if cuda := _CUDA_IN_TAG.search(local):
             return cls("cuda", tuple(int(part) for part in cuda.groups() if part), _torch_series(local))
-        return cls("cpu" if local.endswith("cpu") else "", (), _torch_series(local))
+        return cls("cpu" if "cpu" in local else "", (), _torch_series(local))
+
+    @property
+    def variant(self) -> Variant | None:
+        """The variant, if the tag names one in full."""
+        if len(self.version) == 2:
+            return Variant.of_cuda(CudaVersion(*self.version))
+        return Variant.named(self.accelerator)
 
 
 def _torch_series(local: str) -> tuple[tuple[int, int], ...]:

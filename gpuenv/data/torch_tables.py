@@ -77,10 +77,6 @@ def platforms_of(platform_tag: str) -> frozenset[Platform]:
     return frozenset(found)
 
 
-def platform_tag_of(filename: str) -> str:
-    return filename[filename.rfind("-") + 1 : -len(".whl")]
-
-
 @cache
 def python_and_abi(python: str) -> str:
     """`cp37-cp37m` for `cp37`, `cp313-cp313t` for `cp313t`. The tables spell out any other pair."""

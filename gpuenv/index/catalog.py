@@ -161,11 +161,6 @@ class Catalog:
         reference = self._tables.reference_wheel(build.name, version) if self.describes(build) else None
         return torch_requirement(self._tables.metadata(reference) if reference else self.metadata(build))
 
-    def fits_variant(self, build: Build, variant: Variant) -> bool:
-        """Whether a follower can be used with that variant of torch."""
-        only = self._tables.paired_variants.get((build.name, str(build.version)))
-        return build.variant in (ANY, variant) and (only is None or variant in only)
-
     def _project(self, name: str) -> BuildLister:
         if name not in self._projects:
             self._projects[name] = BuildLister(name, self.platform, self._tables)

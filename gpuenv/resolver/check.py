@@ -9,7 +9,7 @@ from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Device, Runs, Variant, Verdict
-from gpuenv.compat.pairing import Aspect, Rejection
+from gpuenv.compat.pairing import Aspect, BuildFacts, BuildTag, Rejection, pairs_with
 from gpuenv.compat.variants import ANY, UNREAD
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Issue, has_issues, judge
@@ -131,9 +131,7 @@ class _Check:
         repository, location = self.context.repository, package.location
         if package.source == "build" or (location and location.kind != "wheel"):
             return ()
-        is_off = (
-            bool(location and location.url.startswith(TORCH_INDEX)) and not repository.settings.torch_index
-        )
+        is_off = self._is_turned_off(location)
         if build := self.builds.get(package.name):
             return self.family.catalog.metadata(
                 build._replace(listed=False) if is_off else build
@@ -185,17 +183,25 @@ class _Check:
             if build and "torch" not in self.packages:
                 self._unknown(package, "torch is not pinned beside it")
             return
-        if self.family.follows(build, torch):
-            return
-        right = self.family.follower(build.name, [Constraint(build.name)], torch, Query(()))
-        fix = f"pin `{right.name}=={right.label}`" if right else _LOCK_AGAIN
-        wanted = self.family.catalog.torch_specifier(build)
-        if wanted.contains(torch.version, prereleases=True):
-            message = f"{describe(build)} and {describe(torch)} are different variants"
-            self.problems.append(Diagnostic("variant-mismatch", build.name, message, fix))
-        else:
-            message = f"{describe(build)} goes with torch{wanted}, not with {torch.version}"
-            self.problems.append(Diagnostic("torch-mismatch", build.name, message, fix))
+        family, devices = self.family, self.target.devices
+        if rejection := pairs_with(family.facts(build), family.facts(torch)):
+            right = family.follower(build.name, [Constraint(build.name)], torch, Query(()))
+            fix = f"pin `{right.name}=={right.label}`" if right else _LOCK_AGAIN
+            message = f"{rejection.reason}, and does not go with {describe(torch)}"
+            self.problems.append(Diagnostic(_CODES[rejection.aspect], build.name, message, fix))
+        elif devices and family.bridges_minors(build, torch):  # so its GPU code need not be like torch's
+            if build.listed and not self._is_turned_off(package.location):
+                verdicts, _ = measured_verdicts(
+                    self.context, build.name, build.file, devices, torch.variant.cuda
+                )
+                self._report(build.name, describe(build), verdicts)
+            else:
+                self._unknown(package, "it is for another CUDA than torch, and its wheel was not read")
+
+    def _is_turned_off(self, location: Location | None) -> bool:
+        """Whether a file is on PyTorch's index, which the user has turned off."""
+        on_index = location is not None and location.url.startswith(TORCH_INDEX)
+        return on_index and not self.context.repository.settings.torch_index
 
     def _companion(self, package: Package, torch: Build | None) -> None:
         companion, companions = self.context.companions.find(package.name), self.policy.companions
@@ -206,6 +212,9 @@ class _Check:
         rejection = companions.rule_against(release) or (
             torch and companions.rule_against_pair(release, Base.of(torch))
         )
+        if torch and not rejection:  # a tag shows a mismatch even where the wheel is out of reach
+            tagged = BuildFacts(f"{package.name} {package.version}", BuildTag.parse(package.version))
+            rejection = pairs_with(tagged, self.family.facts(torch))
         if rejection:
             return self._reject(package, rejection)
         if package.source == "build" or (location and location.kind != "wheel"):

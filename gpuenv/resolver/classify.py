@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import redact
 from gpuenv.compat import Variant
+from gpuenv.compat.pairing import BuildTag
 from gpuenv.data.companions import Companion
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.model.request import InstallRequirement, Location, Request
@@ -67,7 +68,8 @@ def classify(context: Context, target_python: TargetPython, request: Request) ->
             (ordinary if required else ordinary_constraints).append(req)
             if req.name and req.specifier:
                 specifiers[req.name] = specifiers.get(req.name, SpecifierSet()) & req.specifier
-    tagged = filter(None, (Variant.named(constraint.local) for constraint in constraints))
+    torch_first = sorted(constraints, key=lambda constraint: constraint.name != "torch")
+    tagged = filter(None, (Variant.named(constraint.local) for constraint in torch_first))
     hinted = (variant_in_tag(req.specifier) for req in sorted(dropped_tags, key=lambda w: w.name != "torch"))
     query = Query(
         constraints=tuple(constraints),
@@ -98,9 +100,8 @@ def applies(req: InstallRequirement, target_python: TargetPython) -> bool:
 
 
 def variant_in_tag(specifier: str) -> Variant | None:
-    """`cu117` for `==1.13.1+cu117` and for `==2.1.0+pt113cu117`."""
-    found = re.search(r"\+.*?(cu\d{3}|cu92|cpu)", specifier.lower())
-    return Variant.in_label(specifier) or Variant.named(found and found[1])
+    """Return `cu117` for `==1.13.1+cu117` and for `==2.1.0+pt113cu117`."""
+    return Variant.in_label(specifier) or BuildTag.parse(specifier).variant
 
 
 def _constraint(context: Context, name: str, req: InstallRequirement, required: bool) -> Constraint:
@@ -144,8 +145,8 @@ def identified(context: Context, req: InstallRequirement) -> InstallRequirement:
         return req
     if location.kind == "wheel":
         file = file_at(location, "it")
-        name = canonicalize_name(file.filename.partition("-")[0])
-        native = not context.stack_name(name) and not file.filename.endswith("-none-any.whl")
+        name = file.wheel_name.project
+        native = not context.stack_name(name) and not file.wheel_name.is_pure
         if native and context.repository.linkage(file).torch_abi:
             adopt(context, name)
         return req._replace(name=name)

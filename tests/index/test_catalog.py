@@ -5,7 +5,9 @@ import pytest
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.compat import Arch, CudaVersion, GpuCode
+from gpuenv.compat import Arch, CudaVersion, GpuCode, Variant
+from gpuenv.compat.pairing import BuildFacts, pairs_with
+from gpuenv.data.followers import follower_facts
 from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.model.target import Platform
 from tests.support.wheels import make_wheel, write_wheel
@@ -248,7 +250,9 @@ def test_torch_specifier_of_a_newer_follower_comes_from_its_file(catalog, indexe
 def test_variants_that_a_follower_fits(catalog, name, label, fitting):
     found = catalog(torch_index=None)
     build = one(found, name, label, tag="-cp39-")
-    assert [variant for variant in ("cpu", "cu102", "cu116") if found.fits_variant(build, variant)] == fitting
+    facts = follower_facts(build.name, build.version, BuildFacts(build.name, build.variant))
+    torches = [BuildFacts("torch", Variant(variant)) for variant in ("cpu", "cu102", "cu116")]
+    assert [torch.built_for for torch in torches if not pairs_with(facts, torch)] == fitting
 
 
 def test_release_dates_are_pypis(catalog):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections import defaultdict
 from collections.abc import Iterable
 from functools import reduce
@@ -12,7 +11,6 @@ from packaging.specifiers import SpecifierSet
 
 from gpuenv.base.text import listing
 from gpuenv.compat import Variant
-from gpuenv.compat.variants import ANY
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Setting, has_issues, judge
@@ -148,8 +146,6 @@ class PipChoice:
             )
         elif not companion and release and not release.installable:
             self._unchecked["no file for this Python and platform was found"].append(f"{name}=={pin}")
-        if companion and pin and torch:
-            self._compare_tags(name, pin, torch)
         # `in_stack` has a package that the data does not list judged like a companion.
         unlisted = links_to_torch and not companion
         location = location or self._index_file(name, pin)
@@ -254,24 +250,6 @@ class PipChoice:
         if not builds or builds[0].from_user_index:
             return None
         return Location("wheel", builds[0].file.url, sha256=builds[0].file.sha256)
-
-    def _compare_tags(self, name: str, pin: str, torch: Package) -> None:
-        """A tag such as `+pt113cu117` shows a mismatch even where the wheel is out of reach."""
-        tag, release = pin.partition("+")[2], public_version(torch.version)
-        built_for = re.search(r"(?:pt|torch)\.?(\d\.\d+|\d+)", tag)
-        cudas = [(variant_in(text) or ANY).cuda for text in (tag, torch.version)]
-        if (
-            built_for
-            and release
-            and not built_for[1].replace(".", "").startswith(f"{release.major}{release.minor}")
-        ):
-            code = "torch-mismatch"
-        elif cudas[0] and cudas[1] and cudas[0].major != cudas[1].major:
-            code = "variant-mismatch"
-        else:
-            return
-        message = f"by its tag, {name} {pin} was not built for torch {torch.version}"
-        self.problems.append(Diagnostic(code, name, message, _LOCK_IT))
 
     def _compare_pages(self, torch: Package | None) -> None:
         for page in self._reading.companion_pages:

@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Any
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import Cause, Runs, Verdict
-from gpuenv.compat.pairing import Rejection
+from gpuenv.compat.pairing import BuildFacts, BuildTag, Rejection, pairs_with
 from gpuenv.data.companions import Rules, admits
 from gpuenv.data.torch_tables import platforms_of
 from gpuenv.model.binaries import DamagedFileError, Linkage
@@ -22,7 +23,7 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
 from gpuenv.model.wheels import file_at, location_of
-from gpuenv.resolver.candidates.abi import tag_against, tied_by_abi
+from gpuenv.resolver.candidates.abi import tied_by_abi
 from gpuenv.resolver.candidates.companion_files import Offer
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.candidates.verdicts import costs, is_unreadable, measured_verdicts, refusal
@@ -243,9 +244,10 @@ class CompanionFinder:
 
     def tie_wheel(self, release: Release, offer: Offer, base: Base) -> Selection | Rejection:
         """Whether a wheel goes with a base, whatever the GPUs."""
-        file, cuda, torch = offer.file, base.variant.cuda, base.torch
+        file, torch = offer.file, base.torch
         label = f"{offer.distribution} {file.version}"
-        if rejection := tag_against(label, file, base):
+        framework = self.family.facts(torch) if torch else BuildFacts(str(base), base.variant)
+        if rejection := pairs_with(BuildFacts(label, BuildTag.parse(file.version)), framework):
             return rejection
         metadata = self.context.repository.metadata(file)
         if not self.target_python.has_python(metadata.requires_python):
@@ -253,15 +255,10 @@ class CompanionFinder:
                 "python", f"{label} needs Python {metadata.requires_python}, not {self.target_python.version}"
             )
         requires = self._requirements(release, metadata.requires_dist, file)
-        for requirement in (r for r in requires if r.name.lower() == "torch"):
-            if torch is None:
-                self.linked_to_torch.add(release.companion.name)
-                break
-            specifier, local = split_local(requirement.specifier)
-            if not specifier.contains(torch.version, prereleases=True):
-                return Rejection("torch", f"{label} needs {requirement}")
-            if local and not torch.label.endswith(f"+{local}"):
-                return Rejection("cuda", f"{label} needs {requirement}")
+        if torch is None and any(each.name == "torch" for each in requires):
+            self.linked_to_torch.add(release.companion.name)
+        if rejection := pairs_with(BuildFacts(label, needs=_limit_on_torch(requires)), framework):
+            return rejection
         selection = Selection(
             release.companion.name,
             offer.distribution,
@@ -274,13 +271,15 @@ class CompanionFinder:
             reason=f"wheel from {offer.host}" if offer.host else "wheel from the package index",
         )
         linkage = self._linkage(file)
-        if linkage.cuda_major and (cuda is None or linkage.cuda_major != cuda.major):
-            return Rejection("cuda", f"the wheel of {label} is built for CUDA {linkage.cuda_major}")
+        linked = BuildTag("cuda", (linkage.cuda_major,)) if linkage.cuda_major else BuildTag()
+        cxx11_abi = linkage.cxx11_abi if linkage.torch_abi == "cxx" else None
+        if rejection := pairs_with(BuildFacts(f"the wheel of {label}", linked, cxx11_abi), framework):
+            return rejection
         if torch is None:
             if linkage.torch_abi:
                 self.linked_to_torch.add(release.companion.name)
         elif linkage.torch_abi == "cxx":
-            tied = tied_by_abi(selection, offer, linkage, torch, self.family.catalog, self.context.repository)
+            tied = tied_by_abi(selection, offer, torch, self.family.catalog, self.context.repository)
             if isinstance(tied, Rejection):
                 return tied
             selection = tied
@@ -309,9 +308,9 @@ class CompanionFinder:
                 "python", f"{release} needs Python {sdist.requires_python}, not {self.target_python.version}"
             )
         requires = self._requirements(release, self._source_requires(release, location), None)
-        for requirement in (r for r in requires if r.name.lower() == "torch"):
-            if not split_local(requirement.specifier)[0].contains(torch.version, prereleases=True):
-                return Rejection("torch", f"{release} needs {requirement}")
+        source = BuildFacts(str(release), needs=split_local(_limit_on_torch(requires))[0])
+        if rejection := pairs_with(source, self.family.facts(torch)):
+            return rejection
         selection = Selection(
             companion.name, companion.name, release.version, str(release.version or ""), requires=requires
         )
@@ -415,6 +414,10 @@ class CompanionFinder:
         return replace(
             selection, verdicts=dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, reason)), evidence="none"
         )
+
+
+def _limit_on_torch(requires: Iterable[Requirement]) -> SpecifierSet:
+    return SpecifierSet(part for each in requires if each.name == "torch" for part in each.specifier)
 
 
 def _worst_cost(selection: Selection) -> int:

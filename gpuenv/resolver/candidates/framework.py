@@ -7,8 +7,11 @@ from itertools import takewhile
 
 from packaging.version import Version
 
-from gpuenv.compat import Runs, Support, Variant, Verdict, runtime_support
-from gpuenv.compat.variants import CPU, UNREAD
+from gpuenv.compat import Runs, Variant, Verdict
+from gpuenv.compat.pairing import BuildFacts, pairs_with
+from gpuenv.compat.ranking import variant_rank
+from gpuenv.compat.variants import ANY, CPU, UNREAD
+from gpuenv.data.followers import follower_facts
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
 from gpuenv.model.builds import Build
@@ -19,6 +22,7 @@ from gpuenv.model.target import Target
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
+from gpuenv.resolver.candidates.companion_files import uses_cxx11_abi
 from gpuenv.resolver.candidates.variants import is_wanted
 from gpuenv.resolver.candidates.verdicts import (
     Verdicts,
@@ -28,7 +32,7 @@ from gpuenv.resolver.candidates.verdicts import (
     table_verdicts,
 )
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Constraint, Query
+from gpuenv.resolver.model import Constraint, Query, describe
 
 
 def carries_tag(build: Build, constraint: Constraint) -> bool:
@@ -50,6 +54,7 @@ class FrameworkFinder:
         self.corrections: dict[str, Variant] = {}
         """By URL: the true variant of a file whose name suggested another."""
         self._installable = context.installable.setdefault((target.python, target.platform, target.glibc), {})
+        self._facts: dict[Build, BuildFacts] = {}
         self._verdicts: dict[str, tuple[Verdicts, Evidence]] = {}
 
     def installable(self, name: str) -> Releases:
@@ -137,22 +142,15 @@ class FrameworkFinder:
                 for build in by_variant.values()
                 if build.variant and self._is_wanted(build, constraints, query)
             ]
+            drivers = [device.driver for device in self.devices]
             yield from sorted(
-                ranked, key=lambda build: self._variant_rank(build, build.variant in from_user_index)
+                ranked,
+                key=lambda b: variant_rank(b.variant, drivers, is_default=b.variant in from_user_index),
             )
 
     def _is_wanted(self, build: Build, constraints: Sequence[Constraint], query: Query) -> bool:
         is_named = any(constraint.local or constraint.location for constraint in constraints)
         return (is_named and not query.variant) or is_wanted(build.variant, query, self.devices)
-
-    def _variant_rank(self, build: Build, from_user_index: bool) -> tuple[int, int, int]:
-        """PyPI's if the drivers support it in full, else the newest that they do, else the lowest."""
-        cuda = build.variant.cuda
-        if cuda is None:
-            return (-1, 0, 0)
-        if all(runtime_support(d.driver, cuda) is Support.FULL for d in self.devices if d.driver):
-            return (0 if from_user_index else 1, -cuda.major, -cuda.minor)
-        return (2, -cuda.major, cuda.minor)
 
     def verdicts(self, torch: Build) -> tuple[Verdicts, Evidence]:
         if torch.file.url not in self._verdicts:
@@ -177,7 +175,19 @@ class FrameworkFinder:
         self, name: str, constraints: Sequence[Constraint], torch: Build, query: Query
     ) -> Build | None:
         """The newest build that goes with `torch`, unless an older one is to be kept."""
-        fitting = (build for build in self.followers(name, constraints, query) if self.follows(build, torch))
+        named = any(constraint.local or constraint.location for constraint in constraints)
+
+        def is_worth_trying(build: Build) -> bool:
+            """Another minor of CUDA is taken only where its makers support that, or the user names it."""
+            if self.bridges_minors(build, torch):
+                return named or accepts_any_minor(name, build.version)
+            return build.variant in (ANY, torch.variant)
+
+        fitting = (
+            build
+            for build in self.followers(name, constraints, query)
+            if is_worth_trying(build) and not pairs_with(self.facts(build), self.facts(torch))
+        )
         first = next(fitting, None)
         kept = public_version(query.preferred.get(name, ""))
         if first is None or not (kept or query.until or self.bridges_minors(first, torch)):
@@ -199,18 +209,24 @@ class FrameworkFinder:
                 builds, key=lambda build: (build.label != kept, not build.listed, not build.from_user_index)
             )
 
-    def follows(self, build: Build, torch: Build) -> bool:
-        if not (self.catalog.fits_variant(build, torch.variant) or self.bridges_minors(build, torch)):
-            return False
-        return self.catalog.torch_specifier(build).contains(torch.version, prereleases=True)
+    def facts(self, build: Build) -> BuildFacts:
+        """Return what `pairs_with` needs to know of a build of torch or of a follower."""
+        if build not in self._facts:
+            facts = BuildFacts(describe(build), build.variant)
+            if build.name == "torch":
+                official = "+" not in build.label or Variant.in_label(build.label)
+                abi = uses_cxx11_abi(build) if official and self.catalog.platform.is_linux else None
+                self._facts[build] = facts._replace(cxx11_abi=abi, version=Version(build.label))
+            else:
+                facts = facts._replace(needs=self.catalog.torch_specifier(build))
+                self._facts[build] = follower_facts(build.name, build.version, facts)
+        return self._facts[build]
 
     @staticmethod
     def bridges_minors(build: Build, torch: Build) -> bool:
-        """Whether a follower is built for another minor of torch's CUDA, and accepts that."""
+        """Whether a follower is built for another minor version of torch's CUDA."""
         own, torchs = build.variant.cuda, torch.variant.cuda
-        if not (own and torchs) or own == torchs or own.major != torchs.major:
-            return False
-        return accepts_any_minor(build.name, build.version)
+        return bool(own and torchs and own != torchs and own.major == torchs.major)
 
     @staticmethod
     def bundles(name: str, constraints: Sequence[Constraint], torch: Build) -> bool:

@@ -1,0 +1,157 @@
+"""One table of stacks, put to `resolve`, `lock`, `check`, `doctor` and `explain`, which must agree."""
+
+import re
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+
+from gpuenv.compat import Variant
+from gpuenv.data.torch_tables import shipped_tables
+from gpuenv.model.target import Platform
+from tests.doctor.conftest import plain_system, site  # noqa: F401
+from tests.doctor.sites import EMPTY, extension
+from tests.support.elf import make_library
+from tests.support.indexes import indexes  # noqa: F401
+from tests.support.wheels import make_wheel
+
+
+class Stack(NamedTuple):
+    problem: str | None
+    torch: str
+    package: str = ""
+    gpu: str = "A100"
+    driver: str = "580.95"
+    instead: str | None = None
+    """The variant of the same torch that runs there."""
+
+    @property
+    def pins(self):
+        return [f"torch=={self.torch}", *self.package.split()]
+
+    @property
+    def target(self):
+        return ["--gpu", self.gpu, "--driver", self.driver, "--platform", "linux-x86_64", "--glibc", "2.35"]
+
+    @property
+    def name_and_label(self):
+        return self.package.split("==")
+
+    def __str__(self):
+        return " ".join([*self.pins, self.gpu, self.driver])
+
+
+STACKS = [
+    Stack(None, "2.7.1+cu126", gpu="P40", driver="570.86"),
+    Stack(None, "2.7.1+cu118", gpu="P40", driver="570.86"),
+    Stack("no-kernel", "2.7.1+cu128", gpu="P40", driver="570.86", instead="cu126"),
+    Stack("no-kernel", "2.7.1+cu128", gpu="P40", driver="535.183", instead="cu118"),
+    Stack("no-kernel", "2.8.0+cu126", gpu="RTX 5090", instead="cu128"),
+    Stack("no-kernel", "1.12.1+cu102", instead="cu116"),
+    Stack("driver-too-old", "2.9.0+cu130", driver="570.86", instead="cu128"),
+    Stack("driver-too-old", "2.9.0+cu130", driver="535.183", instead="cu126"),
+    Stack("driver-too-old", "2.5.1+cu124", driver="470.256", instead="cu118"),
+    # Followers
+    Stack(None, "2.5.1+cu121", "torchvision==0.20.1+cu121"),
+    Stack(None, "2.5.1+cu124", "torchvision==0.20.1+cu121"),  # it compares only CUDA's major version
+    Stack("variant-mismatch", "2.5.1+cu124", "torchaudio==2.5.1+cu121"),  # it compares the minor too
+    Stack("variant-mismatch", "2.5.1+cu121", "torchvision==0.20.1+cu118"),
+    Stack("variant-mismatch", "2.5.1+cu121", "torchvision==0.20.1+cpu"),
+    Stack("variant-mismatch", "2.5.1+cu121", "torchvision==0.20.1+rocm6.2"),
+    Stack("torch-mismatch", "2.5.1+cu121", "torchvision==0.19.0+cu121"),
+    # Companions
+    Stack(None, "2.1.0+cu121", "torch-scatter==2.1.2+pt21cu121"),
+    Stack(None, "2.5.1+cu124", "torch-scatter==2.1.2+pt25cu121"),
+    Stack(None, "2.10.0+cu128", "torch-scatter==2.1.2+pt210cu128"),
+    Stack("torch-mismatch", "2.1.0+cu121", "torch-scatter==2.1.2+pt210cu121"),
+    Stack("torch-mismatch", "2.10.0+cu128", "torch-scatter==2.1.2+pt21cu121"),
+    Stack("variant-mismatch", "2.5.1+cu121", "torch-scatter==2.1.2+pt25cu118"),
+    Stack("variant-mismatch", "2.5.1+cu121", "torch-scatter==2.1.2+pt25cpu"),
+    Stack(None, "2.6.0+cu124", "flash-attn==2.7.4+cu12torch2.6"),
+    Stack("variant-mismatch", "2.6.0+cu124", "flash-attn==2.7.4+cu11torch2.6"),
+    Stack("torch-mismatch", "2.6.0+cu124", "flash-attn==2.7.4+cu12torch2.5"),
+    Stack(None, "2.6.0+cu126", "natten==0.17.5+torch260cu126"),
+    Stack("torch-mismatch", "2.6.0+cu126", "natten==0.17.5+torch250cu124"),
+]
+ERRORS = {
+    "no-kernel": "RuntimeError: CUDA error: no kernel image is available for execution on the device",
+    "driver-too-old": "RuntimeError: The NVIDIA driver on your system is too old.",
+}
+PYTHON = ("--python-version", "3.10")
+
+
+def stacks(keep=bool):
+    return pytest.mark.parametrize("stack", list(filter(keep, STACKS)), ids=str)
+
+
+def is_companion(stack):
+    return bool(stack.package) and not stack.package.startswith(("torchvision", "torchaudio"))
+
+
+def codes(result):
+    return {problem["code"] for problem in result.json["problems"]}
+
+
+def advised(result):
+    found = re.search(r"The same release runs there as torch [\d.]+\+(\w+)", result.out)
+    return found and found[1]
+
+
+@pytest.fixture
+def published(indexes, stack):  # noqa: F811
+    """Puts the companion's wheel on PyPI. Only its tag tells what it is built for."""
+    if is_companion(stack):
+        library = make_library("8.0", needed=["libtorch_cpu.so"], undefined=[EMPTY])
+        tag = "cp37-abi3-manylinux2014_x86_64"
+        indexes.add(*make_wheel(*stack.name_and_label, tag=tag, files={"ops/_C.so": library}))
+
+
+def check(gpuenv, stack):
+    Path("pins.txt").write_text("\n".join(stack.pins))
+    return gpuenv("check", "pins.txt", *stack.target, *PYTHON, "--json")
+
+
+@stacks()
+def test_resolve_and_check(gpuenv, published, stack):
+    Path("uv.toml").write_text("no-build = true")
+    assert codes(check(gpuenv, stack)) == {stack.problem} - {None}
+    locked = gpuenv("lock", *stack.pins, *stack.target, *PYTHON, "-o", "lock.txt")
+    assert locked.code == (1 if stack.problem else 0), locked.err
+    if not stack.problem:
+        assert codes(gpuenv("check", "lock.txt", *stack.target, "--json")) == set()
+    if stack.instead:
+        release = stack.pins[0].partition("+")[0]
+        assert gpuenv("resolve", release, *stack.target, *PYTHON, "--json").json["variant"] == stack.instead
+
+
+@stacks(is_companion)
+def test_check_goes_by_the_tag_where_the_wheel_is_out_of_reach(gpuenv, indexes, stack):  # noqa: F811
+    assert codes(check(gpuenv, stack)) == {stack.problem} - {None}
+
+
+@stacks()
+def test_doctor(gpuenv, site, stack):  # noqa: F811
+    release, _, variant = stack.torch.partition("+")
+    code = shipped_tables().code(release, Variant(variant), Platform.LINUX_X86_64).code
+    site.add_torch(stack.torch, variant, kernels=" ".join(map(str, sorted(code.sass))))
+    if stack.package:
+        name, label = stack.name_and_label
+        published = shipped_tables().reference_wheel(name, label.partition("+")[0])
+        requires = shipped_tables().metadata(published).requires_dist if published else ()
+        site.add(name, label, {"ops/_C.so": extension(needed=())}, requires=requires)
+    result = gpuenv("doctor", "--python", site.env.prefix, *stack.target, "--json")
+    assert codes(result) == {stack.problem} - {None}
+    if stack.torch != "1.12.1+cu102":  # it has no wheel for the Pythons that run these tests
+        assert advised(result) == stack.instead
+
+
+@stacks(lambda stack: not stack.package)
+def test_explain(gpuenv, stack):
+    """Where torch runs, an error about kernels is another package's, and no other torch is advised."""
+    problem = stack.problem or "no-kernel"
+    log = (
+        f"PyTorch version: {stack.torch}\nPython version: 3.10\nGPU 0: NVIDIA {stack.gpu}\n"
+        f"Nvidia driver version: {stack.driver}\n{ERRORS[problem]}"
+    )
+    result = gpuenv("explain", "--json", stdin=log)
+    assert (codes(result), advised(result)) == ({problem}, stack.instead)

@@ -14,6 +14,7 @@ from gpuenv.base.errors import GpuenvError, InputError, from_os_error
 from gpuenv.base.masking import mask, mask_json
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.model import plan as internal
+from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.operations.detect import detect as detect_machines
 from gpuenv.operations.options import RequestOptions, SourceOptions, TargetOptions
 from gpuenv.operations.resolve import resolve as resolve_stack
@@ -74,10 +75,10 @@ class Plan:
 
 class _Collector(Reporter):
     def __init__(self) -> None:
-        self.warnings: list[str] = []
+        self.warnings: list[Diagnostic] = []
 
     def warn(self, message: str) -> None:
-        self.warnings.append(message)
+        self.warnings.append(Diagnostic.warning("reported", message))
 
 
 @contextmanager
@@ -159,7 +160,7 @@ def _plan(plan: internal.Plan) -> Plan:
         tuple(Package(p.name, p.version, p.source, p.evidence, p.marker) for p in plan.packages),
         tuple(replace(_gpu(gpu), runs=runs.value) for gpu, runs in plan.gpus),
         plan.oldest_driver,
-        tuple(map(mask, plan.warnings)),
+        tuple(map(mask, messages(plan.warnings))),
         mask_json(plan.to_json()),
     )
 

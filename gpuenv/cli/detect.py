@@ -8,6 +8,7 @@ import typer
 
 from gpuenv.cli.flags import OutputFlags, TargetFlags
 from gpuenv.cli.output import print_json, print_table, say
+from gpuenv.model.diagnostics import messages
 
 if TYPE_CHECKING:
     from gpuenv.model.target import Machine
@@ -61,10 +62,10 @@ def command(
             {
                 "version": FORMAT_VERSION,
                 "machines": list(map(machine_to_json, machines)),
-                "warnings": list(warnings),
+                "warnings": messages(warnings),
             }
         )
     else:
         _show(machines)
     for warning in warnings:
-        output.reporter.warn(warning)
+        output.reporter.warn(warning.message)

@@ -6,6 +6,7 @@ import typer
 
 from gpuenv.cli.flags import OutputFlags, TargetFlags
 from gpuenv.cli.output import print_json, print_table, say
+from gpuenv.model.diagnostics import messages
 
 if TYPE_CHECKING:
     from gpuenv.model.binaries import Library
@@ -38,14 +39,14 @@ def command(
             {"name": gpu.name, "capability": str(gpu.capability), "runs": v.runs.value, "reason": v.reason}
             for gpu, v in verdicts.items()
         ]
-        print_json({"files": found.files_json(), "gpus": gpus, "warnings": warnings})
+        print_json({"files": found.files_json(), "gpus": gpus, "warnings": messages(warnings)})
     else:
         _show_files(found, every_unit=output.verbose)
         if verdicts:
             say()
             print_table([("GPU", "Runs", "Why"), *((gpu, v.runs, v.reason) for gpu, v in verdicts.items())])
     for warning in warnings:
-        reporter.warn(warning)
+        reporter.warn(warning.message)
     return int(any(verdict.runs is Runs.NO for verdict in verdicts.values()))
 
 

@@ -53,7 +53,7 @@ def command(
 
     outcome = install(request, target, source, options, reporter, show=show, ask=ask)
     for warning in (*outcome.changes.warnings, *outcome.warnings):
-        reporter.warn(warning)
+        reporter.warn(warning.message)
     if output.json:
         print_json(outcome.to_json())
     else:

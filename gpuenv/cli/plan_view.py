@@ -14,7 +14,7 @@ _PACKAGE_COLUMNS = 3  # more would not fit in 80 columns
 
 def show_warnings(plan: "Plan", reporter: Reporter) -> None:
     for warning in plan.warnings:
-        reporter.warn(warning)
+        reporter.warn(str(warning))
 
 
 def show_plan(plan: "Plan", reporter: Reporter) -> None:
@@ -45,7 +45,7 @@ def show_plan(plan: "Plan", reporter: Reporter) -> None:
     if plan.oldest_driver:
         say(plan.oldest_driver, label="Oldest driver")
     for note in plan.notes:
-        say(note, label="Note")
+        say(note.message, label="Note")
 
 
 def _platform(plan: "Plan", marker: str | None) -> str:

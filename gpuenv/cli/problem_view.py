@@ -7,7 +7,7 @@ from typing import Any
 from gpuenv.base.masking import mask
 from gpuenv.base.text import printable
 from gpuenv.cli.output import OutputOptions, print_json, say, styled, width_of, wrap
-from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.diagnostics import Diagnostic, messages
 
 _WIDEST = 110
 
@@ -26,18 +26,18 @@ def print_problems(problems: Sequence[Diagnostic], *, error: bool = False) -> No
 
 def show_problems(
     problems: Sequence[Diagnostic],
-    warnings: Sequence[str],
+    warnings: Sequence[Diagnostic],
     output: OutputOptions,
     *,
     when_clean: str = "No problems found",
     extra: Mapping[str, Any] | None = None,
 ) -> int:
     """Print the findings and return the exit code. `extra` adds keys to the JSON object."""
-    for warning in warnings:
+    for warning in messages(warnings):
         output.reporter.warn(warning)
     if output.json:
         found = [problem.to_json() for problem in problems]
-        print_json({"problems": found, "warnings": list(warnings), **(extra or {})})
+        print_json({"problems": found, "warnings": messages(warnings), **(extra or {})})
     elif problems:
         print_problems(problems)
         say(f"{len(problems)} problem{'s' if len(problems) > 1 else ''} found")

@@ -13,7 +13,7 @@ from gpuenv.doctor.torch_import import TorchImport, import_torch
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform, Target
 
-Results = Iterator[Diagnostic | str]
+Results = Iterator[Diagnostic]
 
 
 @dataclass

@@ -44,7 +44,7 @@ _CHECKS = (
 @dataclass(frozen=True)
 class Report:
     problems: list[Diagnostic]
-    warnings: list[str]
+    warnings: list[Diagnostic]
     context: CheckContext
     options: list[str]
     verification: Verification | None = None
@@ -76,9 +76,14 @@ def _narrowed(env: Environment, target: Target) -> Target:
     if env.platform is None or target.platforms == [env.platform]:
         return target
     if env.platform in target.platforms:
-        note = f"the environment is for {env.platform}, so the target's other machines are left out"
+        note = Diagnostic.warning(
+            "left-out", f"the environment is for {env.platform}, so the target's other machines are left out"
+        )
         return replace(target.on(env.platform), notes=(*target.notes, note))
-    note = f"the environment is for {env.platform} and cannot run on {listing(target.platforms)} at all"
+    note = Diagnostic.warning(
+        "other-platform",
+        f"the environment is for {env.platform} and cannot run on {listing(target.platforms)} at all",
+    )
     return replace(target, notes=(*target.notes, note))
 
 
@@ -109,8 +114,8 @@ def examine(
     """
     context = CheckContext(Inventory(env), _narrowed(env, target), strict)
     results = list(dict.fromkeys([*known, *(result for check in _CHECKS for result in check(context))]))
-    findings = [result for result in results if isinstance(result, Diagnostic)]
-    warnings = [*context.target.notes, *(result for result in results if isinstance(result, str))]
+    findings = [result for result in results if result.severity == "problem"]
+    warnings = [*context.target.notes, *(result for result in results if result.severity != "problem")]
     verification = None
     if run:
         verification, failures = _run(context, findings)

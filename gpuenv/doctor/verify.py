@@ -60,7 +60,7 @@ class Verification:
     launched: list[Gpu] = field(default_factory=list)
     """Each GPU on which kernels ran and gave the right result."""
     problems: list[Diagnostic] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Diagnostic] = field(default_factory=list)
     why_no_launch: str = "no GPU is present"
 
     @property
@@ -122,7 +122,9 @@ def verify(
             _judge_launch(result, step, gpus)
     if gpus and "torch" in result.imported and not (result.launched or result.problems or result.warnings):
         result.why_no_launch = "this torch cannot launch kernels"
-        result.warnings.append(f"no kernel was launched on {listing(dict.fromkeys(gpus))}")
+        result.warnings.append(
+            Diagnostic.warning("not-checked", f"no kernel was launched on {listing(dict.fromkeys(gpus))}")
+        )
     elif gpus and "torch" not in result.imported:
         result.why_no_launch = "torch was not imported"
     doctor = command_line(["gpuenv", "doctor", "--run", "--fix", "--python", env.executable])
@@ -188,7 +190,11 @@ def _judge_import(
 ) -> None:
     error, file = step["error"], step.get("file")
     if error and not gpus and any(text in error for text in _NEEDS_A_GPU):
-        result.warnings.append(f"{name} was not checked: it cannot be imported without an NVIDIA driver")
+        result.warnings.append(
+            Diagnostic.warning(
+                "not-checked", f"{name} was not checked: it cannot be imported without an NVIDIA driver"
+            )
+        )
     elif error:
         result.problems.append(_problem(name, f"`import {step['subject']}`", error, "import-failed"))
     elif file and installed and not installed.editable and (folder := _shadowing_folder(file, installed)):
@@ -220,7 +226,9 @@ def _judge_driver(
         result.why_no_launch = "this is a CPU build"
     elif any(text in error for text in _BUSY):
         result.why_no_launch = "CUDA did not start"
-        result.warnings.append("no GPU was checked: they are busy, or their memory is full")
+        result.warnings.append(
+            Diagnostic.warning("not-checked", "no GPU was checked: they are busy, or their memory is full")
+        )
     elif gpus or (gpus is None and "too old" in error):
         result.why_no_launch = "CUDA did not start"
         result.problems.append(_start_problem(error)._replace(gpus=tuple(gpus or ())))
@@ -252,9 +260,15 @@ def _judge_launch(result: Verification, step: dict[str, Any], gpus: Collection[G
         return
     result.why_no_launch = "no kernel could be launched"
     if any(text in error for text in _BUSY):
-        result.warnings.append(f"{gpu} was not checked: it is busy, or its memory is full")
+        result.warnings.append(
+            Diagnostic.warning("not-checked", f"{gpu} was not checked: it is busy, or its memory is full")
+        )
     elif gpus is None or gpu.capability is None or gpu.capability in {other.capability for other in gpus}:
         problem = _problem("torch", f"a kernel launch on {gpu}", error, "launch-failed")
         result.problems.append(problem._replace(gpus=(gpu,)))
     else:
-        result.warnings.append(f"this machine's {gpu} is not part of the target, and the stack fails on it")
+        result.warnings.append(
+            Diagnostic.warning(
+                "other-gpu", f"this machine's {gpu} is not part of the target, and the stack fails on it"
+            )
+        )

@@ -15,6 +15,7 @@ from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
 from gpuenv.environment.vendor import vendor_of
 from gpuenv.model.dependencies import parse_version
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.variants import public_version
 
@@ -27,10 +28,8 @@ class Changes:
     keep: tuple[Package, ...] = ()
     """The plan's packages that are already right."""
     before: Mapping[str, Installed] = field(default_factory=dict)
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()
     """What the change may break."""
-    at_risk: frozenset[str] = frozenset()
-    """The packages that those warnings are about."""
 
     def __bool__(self) -> bool:
         return bool(self.install or self.remove)

@@ -9,6 +9,7 @@ from gpuenv.data.tables import toolkits
 from gpuenv.hardware.description import Description, Host
 from gpuenv.hardware.local import system
 from gpuenv.hardware.names import host_kind, is_known
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 from gpuenv.model.target import Machine, Platform
 
@@ -109,7 +110,7 @@ def _assumed_platform(description: Description) -> Platform:
     return here
 
 
-def _complete(name: str, description: Description) -> tuple[Machine, list[str]]:
+def _complete(name: str, description: Description) -> tuple[Machine, list[Diagnostic]]:
     """The machine, and what to tell about it. `{for}` marks the place for the machines' names."""
     from gpuenv.model.tags import DEFAULT_GLIBC  # slow to import, and `detect --json` needs no default
 
@@ -131,27 +132,37 @@ def _complete(name: str, description: Description) -> tuple[Machine, list[str]]:
     told = []
     if assumed:
         options = listing(f"`--{key}`" for key in assumed)
-        told.append(f"assuming {listing(assumed.values())}{{for}}; say otherwise with {options}")
+        told.append(
+            Diagnostic.warning(
+                "assumed", f"assuming {listing(assumed.values())}{{for}}; say otherwise with {options}"
+            )
+        )
     if driver and description.cuda and driver.cuda != description.cuda:
-        told.append(f"not using CUDA {description.cuda}{{for}}: {driver} is for CUDA {driver.cuda}")
+        told.append(
+            Diagnostic.warning(
+                "unused-option",
+                f"not using CUDA {description.cuda}{{for}}: {driver} is for CUDA {driver.cuda}",
+            )
+        )
     gpus, others = description.gpus, description.other_gpus
     return Machine(name, platform, gpus, driver, glibc, other_gpus=others, assumed=frozenset(assumed)), told
 
 
-def complete(hosts: Iterable[Host]) -> tuple[list[Machine], list[str]]:
+def complete(hosts: Iterable[Host]) -> tuple[list[Machine], list[Diagnostic]]:
     """The machines, and a note for each assumption. Each kind of machine is worked out once."""
-    kinds: dict[Description, tuple[Machine, list[str]]] = {}
-    concerned: dict[str, list[str]] = {}
+    kinds: dict[Description, tuple[Machine, list[Diagnostic]]] = {}
+    concerned: dict[Diagnostic, list[str]] = {}
     machines = []
     for name, description in hosts:
         first, told = kinds.get(description) or kinds.setdefault(description, _complete(name, description))
         machines.append(first.renamed(name))
         for note in told:
             concerned.setdefault(note, []).append(name)
-    return machines, [
-        note.replace("{for}", "" if len(names) == len(machines) else f" for {describe_names(names)}")
-        for note, names in concerned.items()
-    ]
+    notes = []
+    for note, names in concerned.items():
+        which = "" if len(names) == len(machines) else f" for {describe_names(names)}"
+        notes.append(note._replace(message=note.message.replace("{for}", which)))
+    return machines, notes
 
 
 def description_of(machine: Machine) -> Description:

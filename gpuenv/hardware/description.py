@@ -9,6 +9,7 @@ from gpuenv.base.text import listing
 from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu, Variant
 from gpuenv.compat.variants import ANY
 from gpuenv.hardware.names import check_gpu_count, copies, lookup_gpu, means_no_gpu, other_family, split_count
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform
 
 MAX_MACHINES = 200_000
@@ -64,7 +65,7 @@ class MachineList(NamedTuple):
     """The machines from one source."""
 
     hosts: list[Host]
-    notes: tuple[str, ...] = ()
+    notes: tuple[Diagnostic, ...] = ()
 
 
 def check_machine_count(count: int) -> None:

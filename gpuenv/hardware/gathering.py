@@ -18,6 +18,7 @@ from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import means_no_gpu, parse_gpu
 from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.hardware.selection import Fleet, MachineQuery
+from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.fleet import describe_names, other_vendor_notes
 
 _FAILURES_SHOWN = 10
@@ -82,7 +83,7 @@ def _filled(description: Description, stated: Description, answers: dict[Gpu, li
     )
 
 
-def _unused_options(stated: Description, kinds: set[Description]) -> Iterator[str]:
+def _unused_options(stated: Description, kinds: set[Description]) -> Iterator[Diagnostic]:
     wanted = {
         "driver": any(kind.gpus and not (kind.driver or kind.cuda) for kind in kinds),
         "platform": any(kind.platform in (None, stated.platform) for kind in kinds),
@@ -90,7 +91,10 @@ def _unused_options(stated: Description, kinds: set[Description]) -> Iterator[st
     }
     for option, needed in {**wanted, "cuda": wanted["driver"]}.items():
         if getattr(stated, option) and not needed:
-            yield f"`--{option}` is not used: it only fills in what a machine's description leaves out"
+            yield Diagnostic.warning(
+                "unused-option",
+                f"`--{option}` is not used: it only fills in what a machine's description leaves out",
+            )
 
 
 def _named_machines(gpus: list[Gpu], stated: Description) -> MachineList:
@@ -100,7 +104,13 @@ def _named_machines(gpus: list[Gpu], stated: Description) -> MachineList:
         return MachineList([("target", Description(gpus=parts[0]))])
     return MachineList(
         [(f"target{number}", Description(gpus=part)) for number, part in enumerate(parts, 1)],
-        (f"no one driver supports {listing(dict.fromkeys(gpus))}, so they count as {len(parts)} machines",),
+        (
+            Diagnostic.warning(
+                "split-machine",
+                f"no one driver supports {listing(dict.fromkeys(gpus))}, "
+                f"so they count as {len(parts)} machines",
+            ),
+        ),
     )
 
 
@@ -122,10 +132,10 @@ def _described_hosts(selection: MachineQuery, reporter: Reporter) -> MachineList
     check_machine_count(len(hosts))
     notes = [note for inventory in inventories for note in inventory.notes]
     if left_out := [name for name, _ in hosts if name in skipped]:
-        notes.append(f"skipping {describe_names(left_out)}")
+        notes.append(Diagnostic.warning("left-out", f"skipping {describe_names(left_out)}"))
         hosts = [host for host in hosts if host[0] not in skipped]
     elif skipped:
-        notes.append("`--skip` names none of the machines")
+        notes.append(Diagnostic.warning("unused-option", "`--skip` names none of the machines"))
     _require_answers(hosts)
     return MachineList(hosts, tuple(notes))
 
@@ -139,7 +149,11 @@ def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> 
     kinds = {description for _, description in hosts}
     unsettled = sorted({gpu for kind in kinds for gpu in kind.gpus if gpu.capability is None})
     answers = {gpu: _answers_for(gpu, named) for gpu in unsettled}
-    notes += [f"taking `{gpu.name}` to be {listing(cards)}" for gpu, cards in answers.items() if cards]
+    notes += [
+        Diagnostic.warning("guessed-gpu", f"taking `{gpu.name}` to be {listing(cards)}")
+        for gpu, cards in answers.items()
+        if cards
+    ]
     further = [gpu for gpu in named if not any(gpu in cards for cards in answers.values())]
     if further or (selection.gpus and not hosts):
         extra = _named_machines(further, stated)
@@ -147,7 +161,9 @@ def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> 
         notes += extra.notes
         kinds.update(description for _, description in extra.hosts)
     if not hosts:
-        raise InputError("no machine is left to choose for", details=notes, hints=["describe at least one"])
+        raise InputError(
+            "no machine is left to choose for", details=messages(notes), hints=["describe at least one"]
+        )
 
     notes += _unused_options(stated, kinds)
     if answers or stated != Description():
@@ -155,7 +171,9 @@ def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> 
         hosts = [(name, filled[description]) for name, description in hosts]
     machines, assumed = complete(hosts)
     if selection.slurm and not selection.probe and any("driver" in m.assumed for m in machines):
-        notes.append("Slurm does not know the nodes' drivers; `--probe` finds them")
+        notes.append(
+            Diagnostic.warning("unprobed", "Slurm does not know the nodes' drivers; `--probe` finds them")
+        )
     # Where no machine has an NVIDIA GPU, the resolver says this, knowing the variants that exist.
     if any(kind.gpus for kind in kinds) and any(kind.other_gpus for kind in kinds):
         notes += other_vendor_notes(machines)

@@ -18,6 +18,7 @@ from gpuenv.hardware.description import (
 )
 from gpuenv.hardware.local.machine import examine_local
 from gpuenv.hardware.names import unsettled_error
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 
@@ -48,7 +49,7 @@ class Fleet(NamedTuple):
     """Machines as `detect` shows them: a GPU's capability may still be unknown."""
 
     machines: tuple[Machine, ...]
-    notes: tuple[str, ...]
+    notes: tuple[Diagnostic, ...]
 
     def target(self, python: PythonVersion) -> Target:
         unsettled = next((g for machine in self.machines for g in machine.gpus if not g.capability), None)
@@ -100,7 +101,11 @@ def _this_machine_changed(stated: Description, reporter: Reporter) -> Fleet:
         description = description._replace(driver=stated.driver, cuda=stated.cuda, observed=False)
     if machine.gpus and (moved or not description.observed):
         notes += (
-            f"using this machine's GPUs, {listing(dict.fromkeys(machine.gpus))}; name others with `--gpu`",
+            Diagnostic.warning(
+                "local-gpus",
+                f"using this machine's GPUs, {listing(dict.fromkeys(machine.gpus))}; "
+                "name others with `--gpu`",
+            ),
         )
     (changed,), assumed = complete(
         [(machine.name, description._replace(glibc=stated.glibc or description.glibc))]

@@ -16,6 +16,7 @@ from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import LIBRARY, Installed
 from gpuenv.environment.vendor import vendor_of
 from gpuenv.model.dependencies import allows
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Plan
 from gpuenv.model.variants import public_version
 
@@ -25,6 +26,10 @@ class Break(NamedTuple):
     message: str
     unmet: Requirement | None = None
     """Its requirement that would no longer hold, if that is the cause."""
+
+    @property
+    def warning(self) -> Diagnostic:
+        return Diagnostic.warning("breaks-package", self.message, self.package)
 
 
 def find_breakage(changes: Changes, plan: Plan, env: Environment) -> list[Break]:

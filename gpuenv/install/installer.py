@@ -21,6 +21,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import Backend, choose_installer, make_backend
 from gpuenv.install.breakage import Break, find_breakage, overwritten_libraries
 from gpuenv.install.mending import mend, needs_mending
+from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.plan import Package, Plan
 
 
@@ -49,11 +50,7 @@ def preview(
 
 
 def _with_breaks(changes: Changes, breaks: Sequence[Break]) -> Changes:
-    return replace(
-        changes,
-        warnings=(*changes.warnings, *(found.message for found in breaks)),
-        at_risk=changes.at_risk.union(found.package for found in breaks),
-    )
+    return replace(changes, warnings=(*changes.warnings, *(found.warning for found in breaks)))
 
 
 def _require_unhidden(changes: Changes, env: Environment) -> None:
@@ -93,13 +90,13 @@ def installing(
     reporter = client.reporter
     name = choose_installer(installer, env.python)
 
-    def announce(warnings: Sequence[str]) -> None:
+    def announce(warnings: Sequence[Diagnostic]) -> None:
         for warning in warnings:
-            reporter.warn(warning)
+            reporter.warn(warning.message)
         if warnings and agree and not agree("Install anyway?"):
             raise ProblemError(
                 "nothing was installed, as it would harm packages that are there",
-                details=warnings,
+                details=messages(warnings),
                 hints=["to install anyway, add `--yes`", "or make a new environment with `--venv DIR`"],
             )
 
@@ -116,7 +113,7 @@ def installing(
         backend = make_backend(name, env, client, work.stage)
         changes = _stage(plan, changes, env, backend, work, client)
         overwritten = overwritten_libraries(changes, backend.trees())
-        announce([found.message for found in overwritten])
+        announce([found.warning for found in overwritten])
         changes = _with_breaks(changes, overwritten)
         eggs = [old.root for old in changes.leaving if old.develop or old.root.suffix == ".egg"]
         stage_egg_list(env.own_site_dirs[0], backend.site, eggs, will_grow=bool(backend.deferred))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 if TYPE_CHECKING:
@@ -55,8 +56,16 @@ class Diagnostic(NamedTuple):
         """Return a reason or a piece of advice."""
         return cls(code, package, message, severity="note")
 
+    def as_warning(self) -> Diagnostic:
+        return self._replace(severity="warning")
+
     def __str__(self) -> str:
         return self.message
 
     def to_json(self) -> dict[str, Any]:
         return {"code": self.code, "package": self.package, "message": self.message, "fix": self.fix}
+
+
+def messages(diagnostics: Iterable[Diagnostic]) -> list[str]:
+    """Return their messages, without repeats."""
+    return list(dict.fromkeys(map(str, diagnostics)))

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
 from gpuenv.compat import Gpu, Variant
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Machine, Target
 
 
@@ -41,15 +42,18 @@ def variant_for(family: str) -> str:
     return "rocmX.Y" if family == "rocm" else family
 
 
-def other_vendor_notes(machines: Iterable[Machine]) -> list[str]:
-    """A warning for each AMD or Intel GPU in a machine that has no NVIDIA one."""
+def other_vendor_notes(machines: Iterable[Machine]) -> list[Diagnostic]:
+    """Return a warning for each AMD or Intel GPU in a machine that has no NVIDIA one."""
     owners: dict[tuple[str, str], list[str]] = {}
     for machine in machines:
         for gpu in () if machine.gpus else dict.fromkeys(machine.other_gpus):
             owners.setdefault(gpu, []).append(machine.name)
     return [
-        f"{name} on {describe_names(names)} is not an NVIDIA GPU: "
-        f"no CUDA or CPU build uses it, only `--variant {variant_for(family)}`"
+        Diagnostic.warning(
+            "unused-gpu",
+            f"{name} on {describe_names(names)} is not an NVIDIA GPU: "
+            f"no CUDA or CPU build uses it, only `--variant {variant_for(family)}`",
+        )
         for (name, family), names in owners.items()
     ]
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from gpuenv.compat import Device, Gpu, Runs, Variant
+from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
@@ -65,11 +66,9 @@ class Plan:
     gpus: tuple[GpuVerdict, ...] = ()
     oldest_driver: str | None = None
     """The oldest driver that runs this stack on these GPUs; None for a build that uses no NVIDIA driver."""
-    warnings: tuple[str, ...] = ()
-    notes: tuple[str, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()
+    notes: tuple[Diagnostic, ...] = ()
     """Reasons and advice that are not warnings."""
-    torch_reminder: str | None = None
-    """The one of `warnings` that says to add torch, which is of no use where torch is installed already."""
 
     def package(self, name: str) -> Package | None:
         return next((package for package in self.packages if package.name == name), None)
@@ -86,6 +85,6 @@ class Plan:
                 for p in self.packages
             ],
             "gpus": [verdict.to_json() for verdict in self.gpus],
-            "warnings": list(self.warnings),
-            "notes": list(self.notes),
+            "warnings": messages(self.warnings),
+            "notes": messages(self.notes),
         }

@@ -8,6 +8,7 @@ from datetime import datetime
 from typing import Literal, NamedTuple
 
 from gpuenv.compat import Variant
+from gpuenv.model.diagnostics import Diagnostic
 
 
 class Location(NamedTuple):
@@ -68,5 +69,5 @@ class Request:
     """Versions to keep where they fit, from an installed environment or an earlier lock."""
     preferred_variant: Variant | None = None
     """The variant of the preferred torch."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Diagnostic, ...] = ()
     """What reading the files changed or left out; the user must be told."""

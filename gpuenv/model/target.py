@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from gpuenv.compat import Device, Driver, Gpu
+from gpuenv.model.diagnostics import Diagnostic
 
 
 class Platform(str, Enum):
@@ -70,7 +71,7 @@ class Target:
 
     machines: tuple[Machine, ...]
     python: PythonVersion
-    notes: tuple[str, ...] = ()
+    notes: tuple[Diagnostic, ...] = ()
     """Assumptions and doubts that the user must be told."""
     uncapped_glibc: tuple[int, int] | None = None
     """The newest glibc of the machines, where theirs were lowered to that of the one that installs."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
 from gpuenv.hardware.selection import Fleet
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import other_vendor_notes
 from gpuenv.operations.options import TargetOptions
 
@@ -19,12 +20,20 @@ def detect(target: TargetOptions, reporter: Reporter, output_file: Path | None =
     unsettled = dict.fromkeys(gpu for machine in machines for gpu in machine.gpus if gpu.capability is None)
     warnings = [
         *notes,
-        *(f"`{gpu.name}` does not say which GPU it is; name it with `--gpu`" for gpu in unsettled),
+        *(
+            Diagnostic.warning(
+                "unknown-gpu", f"`{gpu.name}` does not say which GPU it is; name it with `--gpu`"
+            )
+            for gpu in unsettled
+        ),
     ]
     warnings += [note for note in other_vendor_notes(machines) if note not in notes]
     if machines[0].login_node:
         warnings.append(
-            "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes"
+            Diagnostic.warning(
+                "login-node",
+                "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes",
+            )
         )
     if output_file:
         from gpuenv.base.locks import updating

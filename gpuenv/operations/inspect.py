@@ -20,6 +20,7 @@ from gpuenv.compat.variants import ANY
 from gpuenv.compat.verdicts import worst
 from gpuenv.index.pages import name_and_version
 from gpuenv.model.binaries import Library
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Machine, PythonVersion
 from gpuenv.operations.options import TargetOptions
 
@@ -36,13 +37,13 @@ class Inspection:
     filename: str
     libraries: list[Library]
     """The file itself, or those of a wheel's libraries that hold GPU code."""
-    notes: tuple[str, ...] = ()
+    notes: tuple[Diagnostic, ...] = ()
     other_make: str | None = None
     """`AMD` or `Intel`, if it links to that maker's GPU runtime."""
 
     def judge(
         self, machines: Iterable[Machine], torch_cuda: CudaVersion | None = None
-    ) -> tuple[dict[Gpu, Verdict], list[str]]:
+    ) -> tuple[dict[Gpu, Verdict], list[Diagnostic]]:
         """For each kind of GPU the verdict under the worst of its drivers, and warnings.
 
         A driver that nobody stated does not condemn a file: what it could not run is a warning.
@@ -59,7 +60,11 @@ class Inspection:
                 continue
             verdict = self._without_kernels(name) or judge(Device(gpu, driver))
             if assumed and verdict.cause is Cause.DRIVER:
-                warnings.append(f"{verdict.reason}; that driver was assumed, so give yours with `--driver`")
+                warnings.append(
+                    Diagnostic.warning(
+                        "assumed", f"{verdict.reason}; that driver was assumed, so give yours with `--driver`"
+                    )
+                )
                 verdict = judge(Device(gpu, None))
             verdicts[gpu] = worst([verdicts.get(gpu, verdict), verdict])
         return verdicts, list(dict.fromkeys(warnings))
@@ -90,7 +95,7 @@ def inspect(
     *,
     variant: str | None = None,
     strict: bool = False,
-) -> tuple[Inspection, dict[Gpu, Verdict], list[str]]:
+) -> tuple[Inspection, dict[Gpu, Verdict], list[Diagnostic]]:
     """Return the GPU code at a path or URL, its verdict on each of the target's GPUs, and warnings."""
     torch_cuda = (Variant.named(variant.strip().lower()) or ANY).cuda if variant else None
     if variant is not None and torch_cuda is None:
@@ -101,13 +106,18 @@ def inspect(
     found = _read(source, reporter)
     verdicts, warnings = found.judge(machines, torch_cuda)
     doubts = {gpu: v for gpu, v in verdicts.items() if v.runs not in (Runs.NATIVE, Runs.NO)}
-    warnings = [*notes, *found.notes, *warnings, *(f"on {gpu}, {v.reason}" for gpu, v in doubts.items())]
+    warnings = [
+        *notes,
+        *found.notes,
+        *warnings,
+        *(Diagnostic.warning("not-native", f"on {gpu}, {v.reason}") for gpu, v in doubts.items()),
+    ]
     if strict:
         verdicts |= {gpu: verdict._replace(runs=Runs.NO) for gpu, verdict in doubts.items()}
     return found, verdicts, warnings
 
 
-def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list[Machine], list[str]]:
+def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list[Machine], list[Diagnostic]]:
     """Return the machines, and notes. Listing a file needs no Python, and no working driver."""
     python = target.requested_python() or PythonVersion(3, 0)
     try:
@@ -115,7 +125,7 @@ def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list[Machine],
     except ProblemError as error:
         if target.described:
             raise
-        return [], [f"no verdict for this machine: {error.message}"]
+        return [], [Diagnostic.warning("no-verdict", f"no verdict for this machine: {error.message}")]
     return list(chosen.machines), list(chosen.notes) if chosen.gpus else []
 
 
@@ -150,7 +160,7 @@ def _other_make(libraries: list[Library]) -> str | None:
     )
 
 
-def _of_wheel(name: str, libraries: list[Library], *notes: str) -> Inspection:
+def _of_wheel(name: str, libraries: list[Library], *notes: Diagnostic) -> Inspection:
     return Inspection(
         name, [library for library in libraries if library.units], notes, _other_make(libraries)
     )
@@ -174,5 +184,5 @@ def _inspect_remote_wheel(url: str, name: str, client: IndexClient) -> Inspectio
     with open_wheel(client, url, name) as wheel:
         if name.startswith("torch-") and (libraries := read_torch_kernels(wheel)):
             note = "only the start of torch's own GPU libraries was read; download the wheel to see all"
-            return _of_wheel(name, libraries, note)
+            return _of_wheel(name, libraries, Diagnostic.warning("partly-read", note))
         return _of_wheel(name, wheel.read(wheel.paths, reporter=client.reporter))

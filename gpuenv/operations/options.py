@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Literal
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import redact_argument
+from gpuenv.model.diagnostics import messages
 
 if TYPE_CHECKING:
     from gpuenv.formats.read.inputs import Inputs
@@ -75,7 +76,7 @@ class RequestOptions:
         if not inputs.request.requirements:
             raise InputError(
                 "there are no requirements in the files given" if inputs.paths else "no package was named",
-                details=inputs.request.notes,
+                details=messages(inputs.request.notes),
                 hints=["name packages, such as `torch torchvision`, or pass `-r requirements.txt`"],
             )
         request = replace(

@@ -11,6 +11,7 @@ from packaging.version import Version
 from gpuenv.base.errors import GpuenvError, NetworkError, NoSolutionError
 from gpuenv.base.text import listing
 from gpuenv.compat import Runs
+from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.plan import Plan
 from gpuenv.model.request import Request
 from gpuenv.model.target import PythonVersion, Target
@@ -157,7 +158,17 @@ class Resolution:
             _insist_on_native(plan)
         moves = [f"relaxed: {move}" for move in relaxed.described()]
         plan = replace(
-            plan, warnings=tuple(dict.fromkeys([*target.notes, *self.request.notes, *moves, *plan.warnings]))
+            plan,
+            warnings=tuple(
+                dict.fromkeys(
+                    [
+                        *target.notes,
+                        *self.request.notes,
+                        *(Diagnostic.warning("pin-relaxed", move) for move in moves),
+                        *plan.warnings,
+                    ]
+                )
+            ),
         )
         if stack and len(target.machines) > 1:
             from gpuenv.resolver.fleet import held_back
@@ -211,7 +222,7 @@ def _insist_on_native(plan: Plan) -> None:
         if runs is not Runs.NATIVE:
             raise NoSolutionError(
                 f"`--strict` asks for native code, and the verdict on {gpu} is `{runs}`",
-                details=plan.warnings,
+                details=messages(plan.warnings),
                 hints=["leave out `--strict` to take the stack unchecked"],
             )
 

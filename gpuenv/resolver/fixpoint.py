@@ -18,6 +18,7 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue, judge
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Request
 from gpuenv.model.restrictions import ALL
 from gpuenv.model.tree import CompileInput, Stub, Tree, UvFailure, requirement_line
@@ -52,7 +53,7 @@ class Solution:
     """None where uv could not be asked."""
     held_back: Mapping[str, list[Constraint]] = field(default_factory=dict)
     """By ordinary package: what a newer release of it needed, and could not have."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()
     issues: tuple[Issue, ...] = ()
     """The known ones that could not be avoided."""
     requires: Mapping[str, tuple[Requirement, ...]] = field(default_factory=dict)
@@ -120,14 +121,19 @@ class Solver:
             except NetworkError as error:
                 if not only_family or self.hashes:
                     raise
-                warning = f"the ordinary dependencies are not listed: {error.message}"
+                warning = Diagnostic.warning(
+                    "dependencies-unlisted", f"the ordinary dependencies are not listed: {error.message}"
+                )
                 issues = self._torch_issues(query, stack)
                 return Solution(classified, query, stack, None, warnings=(warning,), issues=issues)
             if not self._learn_from_tree(job, classified, stack):
                 issues = self._issues(job, stack)
                 if self._learn_from_issues(issues, query):
                     continue
-                warnings = (*from_uv, *self.dependents.warnings(self.tree))
+                warnings = (
+                    *(Diagnostic.warning("uv", line) for line in from_uv),
+                    *self.dependents.warnings(self.tree),
+                )
                 requires = self.dependents.requires
                 return Solution(
                     classified, query, stack, self.tree, self.held_back, warnings, issues, requires

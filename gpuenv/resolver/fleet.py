@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from gpuenv.base.text import listing
 from gpuenv.compat import Cause, Device, Runs
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.tags import platform_marker
@@ -33,8 +34,8 @@ class _Trait(NamedTuple):
     is_driver: bool = False
 
 
-def held_back(context: Context, target: Target, query: Query, stack: Stack) -> list[str]:
-    """The drivers and GPUs without which the other machines would get a newer torch."""
+def held_back(context: Context, target: Target, query: Query, stack: Stack) -> list[Diagnostic]:
+    """Return notes on the drivers and GPUs without which the other machines would get a newer torch."""
     groups = group_machines(target.machines)
     torch = stack.torch
     if (
@@ -65,7 +66,7 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
         for kinds, (version, note) in notes.items()
         if not any(fewer < kinds and gained >= version for fewer, (gained, _) in notes.items())
     ]
-    return [note for _, note in sorted(telling, reverse=True)[:_NOTES_SHOWN]]
+    return [Diagnostic.note("held-back", note) for _, note in sorted(telling, reverse=True)[:_NOTES_SHOWN]]
 
 
 def _obstacles(family: FrameworkFinder, query: Query, chosen: Version) -> list[set[Device]]:
@@ -198,8 +199,11 @@ def merged(plans: Sequence[Plan]) -> Plan:
     main = next((plan for plan in plans if plan.target.devices), plans[0])
     variants = [f"{plan.variant} on {plan.target.platform}" for plan in plans]
     drivers = [f"{plan.oldest_driver} on {plan.target.platform}" for plan in plans if plan.oldest_driver]
-    notes = [f"the variant is {listing(variants)}"] * (len({plan.variant for plan in plans}) > 1)
-    notes += [f"the oldest driver is {listing(drivers)}"] * (len(drivers) > 1)
+    notes = []
+    if len({plan.variant for plan in plans}) > 1:
+        notes.append(Diagnostic.note("platforms-differ", f"the variant is {listing(variants)}"))
+    if len(drivers) > 1:
+        notes.append(Diagnostic.note("platforms-differ", f"the oldest driver is {listing(drivers)}"))
     return replace(
         main,
         target=replace(main.target, machines=tuple(m for plan in plans for m in plan.target.machines)),

@@ -9,6 +9,7 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.target_python import TargetPython
@@ -27,7 +28,7 @@ class Pinner:
         self.routes = routes_for(self.repository.settings, self.target_python)
         self.plan = plan
         self.with_files = with_files
-        self.warnings: list[str] = []
+        self.warnings: list[Diagnostic] = []
 
     def pinned(self) -> Plan:
         pending = [submit(self._pin, package) for package in self.plan.packages]
@@ -108,7 +109,10 @@ class Pinner:
             if not (companion and companion.git == package.location.url and package.location.ref):
                 raise
             self.warnings.append(
-                f"{package.name} is pinned to `{package.location.ref}`, not to a commit: {error.message}"
+                Diagnostic.warning(
+                    "unpinned",
+                    f"{package.name} is pinned to `{package.location.ref}`, not to a commit: {error.message}",
+                )
             )
             return package
         if not location.sha256:

@@ -8,6 +8,7 @@ from gpuenv.base.text import listing
 from gpuenv.compat import Device, Runs
 from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.model.builds import Build
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.resolver.model import describe
 
 _RUNS = {Effect.FAILS: Runs.NO, Effect.MENDABLE: Runs.NO, Effect.PARTIAL: Runs.PARTIAL}
@@ -24,12 +25,16 @@ def describe_issue(issue: Issue, torch: Build | None, devices: Sequence[Device])
     return f"{describe(torch)} {extent} on {gpus}: {issue.problem}"
 
 
-def issue_warning(issue: Issue, torch: Build | None, devices: Sequence[Device]) -> str:
+def issue_warning(issue: Issue, torch: Build | None, devices: Sequence[Device]) -> Diagnostic:
     """Word an issue that is put up with, or that `install` is about to mend."""
     if issue.effect is Effect.MENDABLE:
         subject = f"{issue.package} {issue.version}"
-        return f"{subject} loads only because `gpuenv install` mends it, which pip does not: {issue.problem}"
-    return describe_issue(issue, torch, devices)
+        message = (
+            f"{subject} loads only because `gpuenv install` mends it, which pip does not: {issue.problem}"
+        )
+    else:
+        message = describe_issue(issue, torch, devices)
+    return Diagnostic.warning(issue.code, message, issue.package)
 
 
 def issue_verdicts(issues: Iterable[Issue], devices: Sequence[Device]) -> list[dict[Device, Runs]]:

@@ -11,6 +11,7 @@ from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
 from gpuenv.data.tables import toolkits
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Platform, Target
@@ -45,7 +46,12 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
             if _hashes_apply(policy, solution, req, selection):
                 package = replace(package, hashes=req.hashes)
             else:
-                warnings.append(f"the hashes given for {req} are of other files than the one chosen here")
+                warnings.append(
+                    Diagnostic.warning(
+                        "hashes-unused",
+                        f"the hashes given for {req} are of other files than the one chosen here",
+                    )
+                )
         reason = explainer.torch_reason(stack) if selection.name == "torch" else selection.reason
         packages.append(replace(package, requested=selection.name in asked, reason=reason))
     taken = {package.name for package in packages}
@@ -64,7 +70,12 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
     runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)
     gpus = gpu_verdicts(target, runs) if stack else ()
     if stack and gpus and not any(package.runs for package in packages):
-        warnings.append(f"no GPU code was found in {listing(selections)}, so whether it runs is unknown")
+        warnings.append(
+            Diagnostic.warning(
+                "unknown-gpu-code",
+                f"no GPU code was found in {listing(selections)}, so whether it runs is unknown",
+            )
+        )
     return Plan(
         target=target,
         variant=stack.variant if stack else None,
@@ -75,7 +86,6 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
         else None,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=tuple(explainer.notes()),
-        torch_reminder=explainer.torch_reminder(),
     )
 
 

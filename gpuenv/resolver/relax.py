@@ -126,7 +126,7 @@ class Relaxer:
     def _loses_an_extra(self, changes: Mapping[str, str], solution: Solution) -> bool:
         """A release from before an extra existed drops the conflict only by dropping what was asked for."""
         moved = [req for req in self.pins if self._key(req) in changes]
-        from_uv = (warning for warning in solution.warnings if isinstance(warning, UvWarning))
+        from_uv = (w.message for w in solution.warnings if isinstance(w.message, UvWarning))
         return any(warning.is_missing_extra(req) for warning in from_uv for req in moved)
 
     def _pinned_names(self) -> set[str]:

@@ -14,6 +14,7 @@ from gpuenv.base.errors import PermanentNetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.data.known_issues import Issue, Setting, has_issues, judge
 from gpuenv.model.binaries import DamagedFileError
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.target_python import TargetPython
@@ -86,11 +87,11 @@ class Dependents:
     def __init__(self, context: Context, target_python: TargetPython) -> None:
         self.context = context
         self.target_python = target_python
-        self._unchecked: dict[tuple[str, str], str] = {}
+        self._unchecked: dict[tuple[str, str], Diagnostic] = {}
         self.requires: dict[str, tuple[Requirement, ...]] = {}
         """By package of the latest tree whose wheel was read."""
 
-    def warnings(self, tree: Tree) -> list[str]:
+    def warnings(self, tree: Tree) -> list[Diagnostic]:
         return [
             self._unchecked[key] for name in tree if (key := (name, tree[name].version)) in self._unchecked
         ]
@@ -178,7 +179,9 @@ class Dependents:
         try:
             linkage = self.context.repository.linkage(file)
         except (DamagedFileError, PermanentNetworkError) as error:
-            warning = f"{file.filename} was not checked for GPU code: {error.message}"
+            warning = Diagnostic.warning(
+                "not-checked", f"{file.filename} was not checked for GPU code: {error.message}"
+            )
             self._unchecked[name, node.version] = warning
             return False
         return bool(linkage.torch_abi or linkage.cuda_major)

@@ -6,6 +6,7 @@ import pytest
 
 from gpuenv.compat import Capability, Gpu
 from gpuenv.doctor.examine import examine
+from gpuenv.model.diagnostics import messages
 from gpuenv.model.target import Machine, Platform, Target
 from tests.doctor.sites import Site
 from tests.support.elf import make_dll, make_library
@@ -24,7 +25,7 @@ def test_code_for_another_make_is_unknown(site, variant, family, gpu):
     site.add_torch(f"2.11.0+{variant}", "cpu")
     machine = Machine("a", Platform.LINUX_X86_64, other_gpus=((gpu, family),))
     report = look(site.env, machine)
-    assert (report.problems, f"could not be judged for {gpu}" in report.warnings[0]) == ([], True)
+    assert (report.problems, f"could not be judged for {gpu}" in report.warnings[0].message) == ([], True)
     assert [problem.code for problem in look(site.env, machine, strict=True).problems] == ["no-kernel"]
 
 
@@ -34,7 +35,7 @@ def test_a_rocm_build_is_right_where_there_is_an_amd_gpu_too(site):
     both = replace(nvidia, name="b", other_gpus=(("Radeon RX 7900 XTX", "rocm"),))
     report = look(site.env, both)
     assert report.problems == []
-    assert "torch 2.11.0+rocm7.2 is not a CUDA build, and cannot use A100 (8.0)" in report.warnings
+    assert "torch 2.11.0+rocm7.2 is not a CUDA build, and cannot use A100 (8.0)" in messages(report.warnings)
     assert [problem.code for problem in look(site.env, both, nvidia).problems] == ["variant-mismatch"]
 
 

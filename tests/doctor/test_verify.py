@@ -5,6 +5,7 @@ import pytest
 from gpuenv.compat import Capability, Gpu
 from gpuenv.doctor.verify import verify
 from gpuenv.environment.discovery import find_environment
+from gpuenv.model.diagnostics import messages
 from tests.support.environments import other_python
 from tests.support.wheels import metadata_text
 
@@ -72,7 +73,7 @@ def test_a_busy_gpu_or_one_that_was_not_meant_is_a_warning(env, outcome, meant, 
     put_torch(env, (P40, outcome))
     result = verify(env, ["torch"], meant)
     assert (result.problems, result.launched) == ([], [])
-    assert warning in result.warnings[0]
+    assert warning in result.warnings[0].message
 
 
 def test_without_a_gpu_only_the_import_is_claimed(env):
@@ -81,7 +82,9 @@ def test_without_a_gpu_only_the_import_is_claimed(env):
     result = verify(env, ["torch", "vllm"], [])
     assert result.summary == "Imported torch; only the import was checked, as no GPU is present"
     assert result.problems == []
-    assert result.warnings == ["vllm was not checked: it cannot be imported without an NVIDIA driver"]
+    assert messages(result.warnings) == [
+        "vllm was not checked: it cannot be imported without an NVIDIA driver"
+    ]
 
 
 def test_a_gpu_that_torch_cannot_see_is_a_problem(env):
@@ -132,7 +135,7 @@ def test_a_package_that_asks_for_the_gpu_on_import_is_not_judged_without_one(env
 def test_a_torch_without_tensors_never_counts_as_launched(env):
     put(env, "torch", "")
     result = verify(env, ["torch"], [A100])
-    assert (result.launched, result.warnings) == ([], ["no kernel was launched on A100 (8.0)"])
+    assert (result.launched, messages(result.warnings)) == ([], ["no kernel was launched on A100 (8.0)"])
 
 
 @pytest.mark.parametrize(

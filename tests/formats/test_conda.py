@@ -3,6 +3,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.base.errors import InputError
+from gpuenv.model.diagnostics import messages
 from gpuenv.model.target import PythonVersion
 from tests.support.locks import names
 
@@ -50,7 +51,7 @@ def test_an_environment_is_translated(write, read):
         "suitesparse",
         "numpy==1.21.*",
     ):
-        assert said in " ".join(request.notes)
+        assert said in " ".join(messages(request.notes))
 
 
 @pytest.mark.parametrize(
@@ -130,6 +131,6 @@ def test_a_private_channels_package_does_not_become_its_namesake(read, text):
 
 
 def test_what_a_private_channel_might_supply_is_named(read):
-    note = read("channels: [mylab, conda-forge]\ndependencies: [gamma, pytorch]").request.notes[-1]
+    note = read("channels: [mylab, conda-forge]\ndependencies: [gamma, pytorch]").request.notes[-1].message
     assert "mylab" in note
     assert note.endswith(": gamma")

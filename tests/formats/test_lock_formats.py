@@ -261,7 +261,7 @@ def test_passwords_stay_out(write, monkeypatch):
     ]
     assert read_lock(path).settings(load_index_settings()).index_url == "https://me:s3cret@example.org/simple"
     monkeypatch.delenv("TOKEN")
-    assert "TOKEN is not set" in read_lock(path).warnings[0]
+    assert "TOKEN is not set" in read_lock(path).warnings[0].message
 
 
 def test_each_machine_gets_its_own_part_of_a_split(write):

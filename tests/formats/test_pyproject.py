@@ -138,7 +138,7 @@ def test_poetry(read):
     ]
     assert reqs[2].marker == 'python_version >= "3.12" and sys_platform == "linux"'
     assert (inputs.request.file_variant, inputs.requires_python) == ("cu118", "<4,>=3.9")
-    assert "pytest" in inputs.request.notes[-1]
+    assert "pytest" in inputs.request.notes[-1].message
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.files import decode_text
 from gpuenv.formats.read.collector import MAX_REQUIREMENTS
 from gpuenv.formats.read.inputs import MAX_INCLUDE_DEPTH, read_inputs
+from gpuenv.model.diagnostics import messages
 from gpuenv.operations.options import RequestOptions
 from gpuenv.settings.indexes import load_index_settings
 from gpuenv.settings.model import IndexSettings
@@ -103,7 +104,7 @@ def test_paths_start_at_the_working_folder_or_else_at_the_file(write, read):
 def test_editable_git_is_installed_as_a_copy(read):
     request = read("-e git+https://example.org/tool.git@abc#egg=tool").request
     assert (request.requirements[0].location.ref, request.requirements[0].location.editable) == ("abc", False)
-    assert "only a local folder can be editable: tool" in request.notes[0]
+    assert "only a local folder can be editable: tool" in request.notes[0].message
 
 
 def test_index_options_reach_the_sources(write, read, monkeypatch):
@@ -121,7 +122,7 @@ def test_index_options_reach_the_sources(write, read, monkeypatch):
     assert inputs.settings.find_links == (Path("repo/wheels").absolute().as_uri(),)
     assert "example.org" in inputs.settings.trusted_hosts
     assert inputs.request.pre
-    assert inputs.request.notes == (
+    assert tuple(messages(inputs.request.notes)) == (
         "`--find-links` folders that do not exist here: gone",
         "pip options that gpuenv does not apply: `--prefer-binary`",
     )
@@ -133,7 +134,7 @@ def test_the_command_lines_index_beats_the_files(read):
         settings=load_index_settings(index_url="https://given.example.org"),
     )
     assert inputs.settings.index_url == "https://given.example.org"
-    assert "https://file.example.org is not used" in inputs.request.notes[0]
+    assert "https://file.example.org is not used" in inputs.request.notes[0].message
 
 
 @pytest.mark.parametrize(
@@ -154,7 +155,7 @@ def test_an_index_for_one_gpu_build_is_only_a_hint(read, line, variant):
     inputs = read(f"{line}\ntorch")
     assert inputs.request.file_variant == variant
     assert inputs.settings == IndexSettings()
-    assert f"{line.split()[1]} is not used" in inputs.request.notes[0]
+    assert f"{line.split()[1]} is not used" in inputs.request.notes[0].message
 
 
 def test_another_projects_cuda_index_is_kept(read):
@@ -194,7 +195,7 @@ def test_pip_freeze_leftovers(read):
         "nvidia-cublas-cu12==12.1.3.1",
     ]
     for name in ("six", "idna", "torch", "mkl-fft", "pkg-resources"):
-        assert name in " ".join(request.notes)
+        assert name in " ".join(messages(request.notes))
 
 
 def test_other_tools_files_get_a_way_forward(read):

@@ -8,6 +8,7 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import SILENT
 from gpuenv.cli.flags import spread_hosts
 from gpuenv.hardware.parse.hostlist import expand_hosts
+from gpuenv.model.diagnostics import messages
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.target import PythonVersion
 from gpuenv.operations.options import TargetOptions
@@ -31,7 +32,7 @@ def test_the_assumed_driver_is_the_nearest_to_535_and_is_told(gpus, drivers):
     target = TargetOptions(gpu=gpus.split()).target(SILENT, PYTHON)
     assert [str(machine.driver.version) for machine in target.machines] == drivers
     for driver in drivers:
-        assert f"assuming driver {driver}, glibc 2.28 and " in " ".join(target.notes)
+        assert f"assuming driver {driver}, glibc 2.28 and " in " ".join(messages(target.notes))
 
 
 def test_what_is_stated_is_not_assumed():
@@ -47,7 +48,7 @@ def test_what_is_stated_is_not_assumed():
 def test_a_gpu_with_its_own_processor_implies_aarch64(gpu):
     target = TargetOptions(gpu=[gpu]).target(SILENT, PYTHON)
     assert str(target.platform) == "linux-aarch64"
-    assert "linux-aarch64" in target.notes[0]
+    assert "linux-aarch64" in target.notes[0].message
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_options_fill_gaps_in_files_and_say_when_there_are_none(paste, summary):
 
 def test_an_amd_machine_among_nvidia_ones_is_not_passed_over():
     Path("lab.csv").write_text("host,gpu\na,A30\nboth,A30 + Arc A380\nm[1-2],4x MI250\n")
-    notes = TargetOptions(machine=[Path("lab.csv")]).target(SILENT, PYTHON).notes
+    notes = tuple(messages(TargetOptions(machine=[Path("lab.csv")]).target(SILENT, PYTHON).notes))
     (note,) = (note for note in notes if "--variant" in note)
     assert note.startswith("MI250 on m1 and m2 is not an NVIDIA GPU")
     assert "`--variant rocm" in note

@@ -191,7 +191,9 @@ def _check_package(context: CheckContext, package: Installed) -> Results:
                 cause = f"{title} cannot load: {fault.message}"
                 yield fault._replace(package=package.name, message=cause, remedy=remedy)
             elif context.target.gpus:
-                yield f"{title} cannot load a part of its code: {fault.message}"
+                yield Diagnostic.warning(
+                    "optional-part", f"{title} cannot load a part of its code: {fault.message}"
+                )
 
 
 def _has_changed(package: Installed, path: str) -> bool:
@@ -222,7 +224,7 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
         if has_changed and (package.name == "torch" or inventory.requirement(package, "torch")):
             yield Diagnostic("damaged-file", package.name, f"{title}: {cause}", remedy=remedy)
         else:
-            yield f"{title} was not fully checked: {cause}"
+            yield Diagnostic.warning("not-checked", f"{title} was not fully checked: {cause}")
         return
 
 

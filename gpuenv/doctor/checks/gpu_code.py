@@ -43,20 +43,31 @@ def check_variant(context: CheckContext) -> Results:
     if inventory.torch is None:
         return
     if variant is None:
-        yield f"cannot tell which CUDA {inventory.torch_name} was built for: its version.py does not say"
+        yield Diagnostic.warning(
+            "not-checked",
+            f"cannot tell which CUDA {inventory.torch_name} was built for: its version.py does not say",
+        )
     elif context.target.gpus and inventory.torch_cuda is None:
         code, kind = (
             ("cpu-build", "the CPU build") if variant == "cpu" else ("variant-mismatch", "not a CUDA build")
         )
         cause = f"{inventory.torch_name} is {kind}, and cannot use {listing(context.target.gpus)}"
         has_use = all(_served(variant, machine) for machine in context.target.machines if machine.gpus)
-        yield cause if has_use else _cannot_run(context, code, "torch", cause)
+        yield (
+            Diagnostic.warning(code, cause, "torch")
+            if has_use
+            else _cannot_run(context, code, "torch", cause)
+        )
     elif not context.target.gpus:
         for name, family in dict.fromkeys(gpu for m in context.target.machines for gpu in m.other_gpus):
             if not variant.startswith(family):
-                yield f"{inventory.torch_name} cannot use {name}; that takes a `{family}` variant"
+                yield Diagnostic.warning(
+                    "unused-gpu", f"{inventory.torch_name} cannot use {name}; that takes a `{family}` variant"
+                )
         if inventory.torch_cuda and any(machine.local for machine in context.target.machines):
-            yield "no NVIDIA GPU was found here, so no kernels were judged; name one with `--gpu`"
+            yield Diagnostic.warning(
+                "no-gpu", "no NVIDIA GPU was found here, so no kernels were judged; name one with `--gpu`"
+            )
 
 
 def _served(variant: str, machine: Machine) -> list[str]:
@@ -72,7 +83,8 @@ def check_other_makes(context: CheckContext) -> Results:
     if gpus := listing(dict.fromkeys(served)):
         cause = f"{inventory.torch_name} {_WORDING[Runs.UNKNOWN]} {gpus}: gpuenv reads only NVIDIA's GPU code"
         launch = Remedy(manual=command_line(["gpuenv", "doctor", "--run", "--python", inventory.env.prefix]))
-        yield Diagnostic("no-kernel", "torch", cause, remedy=launch) if context.strict else cause
+        finding = Diagnostic("no-kernel", "torch", cause, remedy=launch)
+        yield finding if context.strict else finding.as_warning()
 
 
 def _too_old(
@@ -122,7 +134,7 @@ def _judge(
         elif context.strict:
             yield Diagnostic(code, name, cause, remedy=_remedy(name))
         else:
-            yield cause
+            yield Diagnostic.warning("not-native", cause, name)
 
 
 _WORDING = {
@@ -165,7 +177,7 @@ def _judge_by_table(context: CheckContext, cuda: CudaVersion) -> Results:
     elif context.strict:
         yield Diagnostic("no-kernel", "torch", unread, remedy=Remedy(reinstall=("torch",)))
     else:
-        yield f"{unread}, so its kernels were not judged"
+        yield Diagnostic.warning("not-checked", f"{unread}, so its kernels were not judged")
 
 
 def check_torch_kernels(context: CheckContext) -> Results:

@@ -59,7 +59,7 @@ def check_glibc(context: CheckContext) -> Results:
             inventory.title(name), *library.glibc, library.filename, *glibc
         )
         if assumed and not context.strict:
-            yield f"{cause}, which is only assumed; state it with `--glibc`"
+            yield Diagnostic.warning("glibc", f"{cause}, which is only assumed; state it with `--glibc`")
         else:
             yield Diagnostic("glibc", name, cause, remedy=Remedy(reinstall=(name,)))
 
@@ -157,6 +157,9 @@ def check_nvcc(context: CheckContext) -> Results:
         cannot.insert(0, context.inventory.torch_name)
     if cannot:
         yield (
-            f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot build extensions for "
-            f"{listing(cannot, 'or')}; `gpuenv install` and `gpuenv build` look for an nvcc that can"
+            Diagnostic.warning(
+                "nvcc-mismatch",
+                f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot build extensions for "
+                f"{listing(cannot, 'or')}; `gpuenv install` and `gpuenv build` look for an nvcc that can",
+            )
         )

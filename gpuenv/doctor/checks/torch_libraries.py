@@ -142,7 +142,10 @@ def _report_shadows(inventory: Inventory, imported: TorchImport, shadows: Sequen
         if shadow.entry is not None and shadow.entry not in {each.entry for each in harmful}:
             harmless.setdefault(_source(shadow), []).append(os.path.basename(shadow.own))
     for source, names in harmless.items():
-        yield f"torch takes {listing(names[:_SHOWN])} from {source}, in place of its own copies"
+        yield Diagnostic.warning(
+            "shadowed-library",
+            f"torch takes {listing(names[:_SHOWN])} from {source}, in place of its own copies",
+        )
 
 
 def _report_missing(inventory: Inventory, imported: TorchImport, explained: set[str]) -> Results:

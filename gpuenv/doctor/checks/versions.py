@@ -62,13 +62,14 @@ def check_pairs(context: CheckContext) -> Results:
             continue
         name, cause = package.name, f"{rejection.reason}, and does not go with {torch.title}"
         if rejection.aspect == "torch" and facts.needs:
-            yield Diagnostic("torch-mismatch", name, cause) if _is_compiled(inventory, package) else cause
+            finding = Diagnostic("torch-mismatch", name, cause)
+            yield finding if _is_compiled(inventory, package) else finding.as_warning()
             continue
         code = "torch-mismatch" if rejection.aspect == "torch" else "variant-mismatch"
         if code == "variant-mismatch" and facts.built_for.accelerator == "cpu":
             cause += ": its operators fail on GPU tensors"
             if not context.target.gpus:
-                yield cause
+                yield Diagnostic.warning(code, cause, name)
                 continue
         yield Diagnostic(code, name, cause, remedy=Remedy(reinstall=(name,)))
 
@@ -87,7 +88,7 @@ def check_runtime_pins(context: CheckContext) -> Results:
         else:
             changed.append(f"{pin.name} {package.version} (not {pin.specifier})")
     if changed:
-        yield f"{inventory.torch_name} was not tested with {listing(changed)}"
+        yield Diagnostic.warning("untested", f"{inventory.torch_name} was not tested with {listing(changed)}")
 
 
 def _overlaps(inventory: Inventory) -> dict[tuple[str, str], str]:
@@ -124,7 +125,9 @@ def check_overwritten(context: CheckContext) -> Results:
                 "variant-mismatch", loser, f"{cause}, which {inventory.torch_name} needs", remedy=remedy
             )
         elif (winner, loser) not in overlaps or winner not in inventory.torch_needs:
-            yield f"{cause}; uninstalling either one deletes the other's files too"
+            yield Diagnostic.warning(
+                "overwritten", f"{cause}; uninstalling either one deletes the other's files too"
+            )
 
 
 def _holds(path: str, text: bytes) -> bool:
@@ -171,13 +174,13 @@ def _files_know_better(issue: Issue, inventory: Inventory) -> bool:
     return issue.effect is Effect.MENDABLE or is_gpu_runtime(other)
 
 
-def _result(issue: Issue, context: CheckContext) -> Diagnostic | str:
+def _result(issue: Issue, context: CheckContext) -> Diagnostic:
     inventory = context.inventory
     title = inventory.torch_name if issue.package == "torch" else inventory.title(issue.package)
     if issue.needs is None:
         gpus = listing(gpu for gpu in context.target.gpus if issue.strikes(gpu.capability))
         if issue.effect is Effect.NOTE:
-            return f"on {gpus}, {issue.problem}"
+            return Diagnostic.warning(issue.code, f"on {gpus}, {issue.problem}")
         finding = Diagnostic(
             issue.code, issue.package, f"{title} runs only in part on {gpus}: {issue.problem}"
         )
@@ -188,11 +191,11 @@ def _result(issue: Issue, context: CheckContext) -> Diagnostic | str:
                 issue.code, issue.needs.name, cause, remedy=Remedy(requirement=str(issue.needs))
             )
         elif _is_edited(inventory.packages[issue.package]):
-            return cause
+            return Diagnostic.warning(issue.code, cause, issue.package)
         else:
             finding = Diagnostic(issue.code, issue.package, cause, remedy=_way_out(issue))
     is_problem = issue.effect is Effect.FAILS or (issue.effect is Effect.PARTIAL and context.strict)
-    return finding if is_problem else finding.message
+    return finding if is_problem else finding.as_warning()
 
 
 def _way_out(issue: Issue) -> Remedy:

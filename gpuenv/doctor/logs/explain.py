@@ -12,9 +12,10 @@ from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Target
 
 MAX_PROBLEMS = 20
-DONT_KNOW = (
+DONT_KNOW = Diagnostic.warning(
+    "unknown-cause",
     "gpuenv does not know the cause of this log's error, and it may have nothing to do with the GPU stack; "
-    "`gpuenv doctor --run` examines the environment itself"
+    "`gpuenv doctor --run` examines the environment itself",
 )
 _RULES = (
     *rules_in(gpu_errors),
@@ -26,7 +27,7 @@ _RULES = (
 
 class Explanation(NamedTuple):
     problems: list[Diagnostic]
-    warnings: list[str]
+    warnings: list[Diagnostic]
     facts: Facts
 
 
@@ -48,11 +49,11 @@ def explain(text: str, target: Target | None = None) -> Explanation:
     if target is not None:
         facts = _completed(facts, target)
     found: dict[tuple[str, str | None], tuple[int, Diagnostic]] = {}
-    warnings: list[str] = []
+    warnings: list[Diagnostic] = []
     for rule in _RULES:
         for seen in rule.sightings(log, facts):
             result = rule.explain(seen)
-            if isinstance(result, Diagnostic):
+            if result and result.severity == "problem":
                 found.setdefault((result.code, result.package), (seen.match.start(), result))
             elif result and result not in warnings:
                 warnings.append(result)

@@ -36,14 +36,17 @@ def _torch_lacks_kernels(facts: Facts) -> Diagnostic:
     r"with CUDA capability sm_([1-9]\d{1,2}) is not compatible",
     r"which is of (?:cuda|compute) capability (?:\(CC\) )?([1-9]\d?\.\d)",
 )
-def capability_warning(seen: LogMatch) -> Diagnostic | str:
+def capability_warning(seen: LogMatch) -> Diagnostic:
     gpu = gpu_in_warning(seen.log, seen.match)
     facts = replace(seen.facts, gpu=gpu)
     # torch compares with its newest architecture, though 12.0 code also runs on 12.1.
     newest = f"- ({gpu.capability and gpu.capability.major}.0)"
     same_family = newest in seen.log[seen.match.end() : seen.match.end() + 200]
     if _torch_runs(facts) or same_family:
-        return f"torch warns about {gpu}, but holds code that this GPU runs: that warning is not the cause"
+        return Diagnostic.warning(
+            "harmless",
+            f"torch warns about {gpu}, but holds code that this GPU runs: that warning is not the cause",
+        )
     return _torch_lacks_kernels(facts)
 
 
@@ -60,7 +63,7 @@ def no_kernel(seen: LogMatch) -> Diagnostic | None:
     if "HIP error" in seen.before(20):
         return None
     warning = next(capability_warning.sightings(seen.log, facts), None)
-    if warning and isinstance(capability_warning.explain(warning), Diagnostic):
+    if warning and (found := capability_warning.explain(warning)) and found.severity == "problem":
         return None  # that says more
     torch_runs = _torch_runs(facts)
     if torch_runs is False:
@@ -82,13 +85,15 @@ def no_kernel(seen: LogMatch) -> Diagnostic | None:
 
 
 @rule(r"CUFFT_INTERNAL_ERROR")
-def old_cufft(seen: LogMatch) -> Diagnostic | str | None:
+def old_cufft(seen: LogMatch) -> Diagnostic | None:
     facts = seen.facts
     if facts.capability not in (None, _ADA) or facts.torch_cuda not in (None, _CUDA_WITHOUT_ADA_FFT):
         return None
     cause = "the cuFFT of CUDA 11.7 fails on Ada (8.9) GPUs, such as the RTX 40 series"
     if facts.capability is None or facts.torch_cuda is None:  # full memory gives the same error
-        return f"{cause}, but this log does not show both the GPU and torch's CUDA"
+        return Diagnostic.warning(
+            "inconclusive", f"{cause}, but this log does not show both the GPU and torch's CUDA"
+        )
     return replace_torch("no-kernel", cause, facts)
 
 

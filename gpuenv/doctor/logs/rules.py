@@ -47,7 +47,7 @@ class LogMatch(NamedTuple):
         return _PLACEHOLDER.sub(lambda field: str(values[field[1]] or field[2]), template)
 
 
-Explainer = Callable[[LogMatch], Diagnostic | str | None]
+Explainer = Callable[[LogMatch], Diagnostic | None]
 """Gives the problem, a warning where the log does not settle it, or None for a false lead."""
 
 

@@ -16,6 +16,7 @@ from gpuenv.compat import Variant
 from gpuenv.formats.gpu_urls import torch_url
 from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.requirements import logical_lines, read_line
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.locations import written_path
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import PythonVersion
@@ -84,7 +85,7 @@ def read_inputs(
         pre=reading.pre,
         preferred=reading.preferred,
         preferred_variant=reading.preferred_variant,
-        notes=tuple(reading.notes),
+        notes=tuple(Diagnostic.warning("requirements-adapted", note) for note in reading.notes),
     )
     paths = tuple(reading.paths)
     return Inputs(request, merged, reading.python, reading.requires_python, paths)
@@ -224,7 +225,7 @@ class _FileReader:
         reading.variants += filter(None, [lock.variant])
         reading.python = reading.python or lock.python
         for warning in lock.warnings:
-            reading.note(warning)
+            reading.note(warning.message)
         for package in lock.packages:
             # A bundled package has torch's version, under which it was never released.
             unpinned = package.location or package.source == "bundled"

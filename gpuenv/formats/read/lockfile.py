@@ -21,6 +21,7 @@ from gpuenv.formats.header import Header, read_header
 from gpuenv.formats.pins import on_platform, recorded_package
 from gpuenv.formats.read.collector import Collector, check_count, located
 from gpuenv.formats.read.requirements import Line, logical_lines, read_index_option, split_line
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.locations import parse_location
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.requirements import checked_version, parse_marker, wheel_identity
@@ -42,7 +43,7 @@ class Lock:
     """Of every platform; bundled ones and source builds included."""
     options: tuple[tuple[str, str], ...] = ()
     """Its `--index-url` and similar lines."""
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()
 
     @property
     def variant(self) -> Variant | None:
@@ -184,13 +185,13 @@ def _fit(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
 def parse_lock(text: str, header: Header, path: Path) -> Lock:
     # A lock that was moved within its project no longer finds its root, but pip still finds its paths.
     folders = [*([path.parent / header.root] if header.root else []), Path.cwd(), path.parent]
-    warnings: list[str] = []
+    warnings: list[Diagnostic] = []
 
     def expand(written: str) -> str:
         try:
             return masking.expand(written)
         except InputError as error:  # a wheelhouse or a check may never need the value
-            warnings.append(f"{path}: {error.message}")
+            warnings.append(Diagnostic.warning("unset-variable", f"{path}: {error.message}"))
             return written
 
     with located(str(path)):

@@ -10,6 +10,7 @@ from gpuenv.hardware.cluster.probe import SCRIPT, in_parallel, read_answer
 from gpuenv.hardware.commands import require_program, run_command
 from gpuenv.hardware.description import Description, MachineList
 from gpuenv.hardware.parse.slurm_nodes import SINFO_FORMAT, SlurmNode, describe_nodes
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 
 SINFO_TIMEOUT_SECONDS = 60
@@ -116,10 +117,13 @@ def _probed(
         names = list(dict.fromkeys(node.name for node in alike))
         described.update(dict.fromkeys(names, _combined(described[names[0]], answer)))
         shared += names * (len(names) > 1)
-    notes = [note for note in listed.notes if "feature" not in note]
+    notes = [note for note in listed.notes if note.code != "gpu-from-feature"]
     if shared:
         notes.append(
-            f"one node of each kind was probed, and {describe_names(shared)} are taken to match theirs"
+            Diagnostic.warning(
+                "unprobed",
+                f"one node of each kind was probed, and {describe_names(shared)} are taken to match theirs",
+            )
         )
     return MachineList(list(described.items()), tuple(notes))
 

@@ -9,6 +9,7 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.hardware.cluster.probe import SCRIPT, in_parallel, read_answer
 from gpuenv.hardware.commands import CommandResult, require_program, run_command
 from gpuenv.hardware.description import Description, MachineList
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 
 CONNECT_TIMEOUT_SECONDS = 15
@@ -60,5 +61,5 @@ def ask_hosts(hosts: Sequence[str], skip: Collection[str], reporter: Reporter) -
 
         answers = dict(zip(asked, in_parallel(ask, asked), strict=True))
     bare = [host for host, answer in answers.items() if not (answer.gpus or answer.failure)]
-    notes = (f"found no NVIDIA GPU on {describe_names(bare)}",) if bare else ()
+    notes = (Diagnostic.warning("no-gpu", f"found no NVIDIA GPU on {describe_names(bare)}"),) if bare else ()
     return MachineList([(host, answers.get(host, Description())) for host in dict.fromkeys(hosts)], notes)

@@ -22,12 +22,13 @@ from gpuenv.hardware.local.driver import (
 )
 from gpuenv.hardware.local.visibility import VARIABLE, visible_gpus
 from gpuenv.hardware.names import lookup_gpu
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Machine, Platform
 
 
 class Detected(NamedTuple):
     machine: Machine
-    notes: tuple[str, ...]
+    notes: tuple[Diagnostic, ...]
 
 
 def _require_platform() -> Platform:
@@ -108,16 +109,28 @@ def examine_local(reporter: Reporter = SILENT) -> Detected:
     setting = f"{VARIABLE}={os.environ.get(VARIABLE)}"
     if not visible.certain:
         notes.append(
-            f"cannot tell which cards `{setting}` selects, so all count; "
-            "set `CUDA_DEVICE_ORDER=PCI_BUS_ID`, or list the UUIDs from `nvidia-smi -L`"
+            Diagnostic.warning(
+                "hidden-gpus",
+                f"cannot tell which cards `{setting}` selects, so all count; "
+                "set `CUDA_DEVICE_ORDER=PCI_BUS_ID`, or list the UUIDs from `nvidia-smi -L`",
+            )
         )
     elif len(visible.gpus) < len(answer.gpus):
         shown = {id(gpu) for gpu in visible.gpus}
         hidden = dict.fromkeys(gpu.gpu for gpu in answer.gpus if id(gpu) not in shown)
         count = f"{len(answer.gpus) - len(shown)} of {len(answer.gpus)} GPUs"
-        notes.append(f"`{setting}` hides {count}, which are left out: {listing(hidden)}")
+        notes.append(
+            Diagnostic.warning(
+                "hidden-gpus", f"`{setting}` hides {count}, which are left out: {listing(hidden)}"
+            )
+        )
     elif nvidia_ids and not answer.gpus:
-        notes.append("this machine has an NVIDIA GPU, but it is hidden from this process and is left out")
+        notes.append(
+            Diagnostic.warning(
+                "hidden-gpus",
+                "this machine has an NVIDIA GPU, but it is hidden from this process and is left out",
+            )
+        )
 
     windows = platform is Platform.WINDOWS_X86_64 or system.is_wsl()
     machine = Machine(

@@ -16,6 +16,7 @@ from gpuenv.hardware.description import (
     with_system,
 )
 from gpuenv.hardware.names import UNNAMED_GPU, copies, other_family
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 
 KUBECTL_TIMEOUT_SECONDS = 60
@@ -80,7 +81,9 @@ def _inventory(nodes: Iterable[tuple[str, Labels]]) -> MachineList | None:
         hosts.append((name, kinds.get(said) or kinds.setdefault(said, _describe(labels))))
     with_gpus = [host for host in hosts if host[1].gpus or host[1].other_gpus]
     without = [name for name, description in hosts if not (description.gpus or description.other_gpus)]
-    note = f"Kubernetes lists no GPU for {describe_names(without)}{': left out' if with_gpus else ''}"
+    note = Diagnostic.warning(
+        "no-gpu", f"Kubernetes lists no GPU for {describe_names(without)}{': left out' if with_gpus else ''}"
+    )
     return MachineList(with_gpus or hosts, (note,) if without else ()) if hosts else None
 
 

@@ -8,6 +8,7 @@ from gpuenv.hardware.description import Description, MachineList, reported_drive
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, lookup_gpu
 from gpuenv.hardware.parse import smi
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform
 
 _COLLECT_ENV_GPUS = re.compile(r"GPU models and configuration *:((?:.*)(?:\n[ \t>]*GPU \d+:.*|\n(?=\n))*)")
@@ -117,8 +118,16 @@ def read_pasted(text: str, name: str) -> MachineList | None:
         if not (description.gpus or description.failure or _COLLECT_ENV_GPUS.search(piece)):
             raise InputError("the text stops before it names a GPU", hints=["paste the whole output"])
         if not (description.gpus or description.other_gpus or description.failure):
-            notes.append(f"{name} reports no GPU, which is also what a broken driver looks like there")
+            notes.append(
+                Diagnostic.warning(
+                    "no-gpu", f"{name} reports no GPU, which is also what a broken driver looks like there"
+                )
+            )
         if description.platform is Platform.WINDOWS_X86_64 and smi.read_report(piece):
-            notes.append(f"taking {name} for Windows; `nvidia-smi -q` looks the same under WSL")
+            notes.append(
+                Diagnostic.warning(
+                    "guessed-platform", f"taking {name} for Windows; `nvidia-smi -q` looks the same under WSL"
+                )
+            )
         hosts.append((name, description))
     return MachineList(hosts, tuple(notes))

@@ -10,6 +10,7 @@ from gpuenv.hardware.description import Description, MachineList, check_machine_
 from gpuenv.hardware.parse import kubernetes, machine_file, slurm_nodes
 from gpuenv.hardware.parse.pasted import read_pasted
 from gpuenv.hardware.parse.spreadsheet import read_spreadsheet
+from gpuenv.model.diagnostics import Diagnostic
 
 MAX_LINE_LENGTH = 100_000
 
@@ -67,7 +68,7 @@ def _read_by_host(text: str) -> MachineList | None:
             return None
     outputs.pop("clush", None)
     check_machine_count(len(outputs))
-    hosts, notes = [], list[str]()
+    hosts, notes = [], list[Diagnostic]()
     for host, lines in outputs.items():
         output = "\n".join(lines)
         if found := _read_output(output, host):

@@ -11,6 +11,7 @@ from gpuenv.hardware.description import Description, Host, MachineList, check_ma
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, check_gpu_count, copies, lookup_gpu, other_family
 from gpuenv.hardware.parse.hostlist import expand_hosts
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 
 SINFO_FORMAT = "%N|%P|%G|%f|%T"
@@ -118,12 +119,17 @@ def describe_nodes(nodes: Iterable[SlurmNode]) -> MachineList:
         if feature:
             by_feature.setdefault(feature, {})[node.name] = None
     notes = [
-        f"taking the GPU of {describe_names(list(names))} from the feature `{feature}`"
+        Diagnostic.warning(
+            "gpu-from-feature",
+            f"taking the GPU of {describe_names(list(names))} from the feature `{feature}`",
+        )
         for feature, names in by_feature.items()
     ]
     if without:
         names = describe_names([name for name, _ in without])
-        notes.append(f"Slurm lists no GPU for {names}{': left out' if with_gpus else ''}")
+        notes.append(
+            Diagnostic.warning("no-gpu", f"Slurm lists no GPU for {names}{': left out' if with_gpus else ''}")
+        )
     return MachineList(list(with_gpus or without), tuple(notes))
 
 
@@ -183,5 +189,10 @@ def read_text(text: str) -> MachineList | None:
         return None
     hosts, notes = describe_nodes(nodes)
     if cut:
-        notes += (f"sinfo may have cut off the GRES of {describe_names(cut)}; `-o %G` prints all of it",)
+        notes += (
+            Diagnostic.warning(
+                "cut-off",
+                f"sinfo may have cut off the GRES of {describe_names(cut)}; `-o %G` prints all of it",
+            ),
+        )
     return MachineList(hosts, notes)

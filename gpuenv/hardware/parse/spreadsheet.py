@@ -14,6 +14,7 @@ from gpuenv.hardware.names import check_gpu_count, split_count
 from gpuenv.hardware.parse.columns import UNKNOWN, Column, Columns, find_columns, usual_role
 from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.hardware.parse.table_row import describe_row
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 
 MAX_ROWS_BEFORE_HEADER = 50
@@ -191,11 +192,28 @@ def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> MachineL
             raise located(error, f"line {line}") from None
     if not hosts:
         raise InputError("the table has no row with a GPU", hints=["add a row for each machine"])
-    notes = [f"{origin} names no GPU for {describe_names(blank)}: left out"] if blank else []
+    notes = (
+        [Diagnostic.warning("no-gpu", f"{origin} names no GPU for {describe_names(blank)}: left out")]
+        if blank
+        else []
+    )
     if commented:
-        notes.append(f"taking {describe_names(commented)} in {origin} for comments or totals: left out")
+        notes.append(
+            Diagnostic.warning(
+                "left-out", f"taking {describe_names(commented)} in {origin} for comments or totals: left out"
+            )
+        )
     for column in columns.set_aside:
-        notes.append(f"the column `{column.heading}` of {origin} is not about today's machines: left out")
+        notes.append(
+            Diagnostic.warning(
+                "left-out",
+                f"the column `{column.heading}` of {origin} is not about today's machines: left out",
+            )
+        )
     if not headed:
-        notes.append(f"{origin} has no header row; reading its columns as {', '.join(roles)}")
+        notes.append(
+            Diagnostic.warning(
+                "guessed-columns", f"{origin} has no header row; reading its columns as {', '.join(roles)}"
+            )
+        )
     return MachineList(list(hosts.items()), tuple(notes))

@@ -13,6 +13,7 @@ from gpuenv.base.files import MAX_INPUT_BYTES, clean_text
 from gpuenv.hardware.description import Description, MachineList, check_machine_count, located
 from gpuenv.hardware.parse.columns import usual_role
 from gpuenv.hardware.parse.spreadsheet import read_spreadsheet
+from gpuenv.model.diagnostics import Diagnostic
 
 MAX_CELLS = 5_000_000
 
@@ -69,7 +70,7 @@ def _read_sheet(rows: list[list[str]], origin: str) -> MachineList | None:
 def read_workbook(data: bytes, name: str) -> MachineList:
     """Return the machines of every sheet that has a table of them."""
     hosts: dict[str, Description] = {}
-    notes: list[str] = []
+    notes: list[Diagnostic] = []
     for sheet, formulas in zip(_load(data, computed=True), _load(data, computed=False), strict=True):
         if "ignore" in sheet.title.lower():
             continue
@@ -77,7 +78,11 @@ def read_workbook(data: bytes, name: str) -> MachineList:
             rows = _rows(sheet, formulas)
             found = _read_sheet(rows, f"{name}:{sheet.title}")
             if found is None and rows:
-                notes.append(f"the sheet `{sheet.title}` of {name} has no table of machines: left out")
+                notes.append(
+                    Diagnostic.warning(
+                        "left-out", f"the sheet `{sheet.title}` of {name} has no table of machines: left out"
+                    )
+                )
             elif found:
                 notes += found.notes
                 for host, description in found.hosts:

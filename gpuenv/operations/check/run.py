@@ -33,7 +33,7 @@ _LOCK_AGAIN = "add that machine to the command in the lock's header, and run it 
 @dataclass
 class CheckResult:
     problems: list[Diagnostic] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Diagnostic] = field(default_factory=list)
     gpus: list[GpuVerdict] = field(default_factory=list)
     stack: list[str] = field(default_factory=list)
     """The name and version of the GPU packages that were judged."""
@@ -62,10 +62,14 @@ def check(
         _check_foreign(reading, target, IndexClient(settings, reporter), result, strict)
     if not target.gpus and not result.gpus:
         result.warnings.append(
-            "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
+            Diagnostic.warning(
+                "no-gpu", "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
+            )
         )
     elif not result.stack and not result.problems:
-        result.warnings.append(f"{path} pins no torch and no known GPU package")
+        result.warnings.append(
+            Diagnostic.warning("nothing-to-check", f"{path} pins no torch and no known GPU package")
+        )
     for gpu, runs in result.gpus if strict else ():
         if runs not in (Runs.NATIVE, Runs.NO):
             message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
@@ -107,7 +111,11 @@ def _check_foreign(
 
     client = _with_companion_pages(reading, client, result)
     if reading.from_conda:
-        result.warnings.append("conda's packages are judged by the wheels of the same version and CUDA")
+        result.warnings.append(
+            Diagnostic.warning(
+                "conda-packages", "conda's packages are judged by the wheels of the same version and CUDA"
+            )
+        )
     for platform in target.platforms:
         choice = PipChoice(reading, target.on(platform), client)
         result.problems += choice.problems
@@ -115,7 +123,7 @@ def _check_foreign(
         if strict:
             result.problems += choice.guesses
         else:
-            result.warnings += [guess.message for guess in choice.guesses]
+            result.warnings += [guess.as_warning() for guess in choice.guesses]
         request = Request(tuple(reading.requirements), tuple(reading.constraints))
         _judge(choice.packages, target.on(platform), client, result, request)
 
@@ -132,7 +140,9 @@ def _with_companion_pages(reading: Collector, client: IndexClient, result: Check
                 continue
         except NetworkError as error:
             client.reporter.detail(error.message)
-        result.warnings.append(f"{page} was not read, so its wheels were not checked")
+        result.warnings.append(
+            Diagnostic.warning("not-checked", f"{page} was not read, so its wheels were not checked")
+        )
     with_pages = replace(settings, find_links=(*settings.find_links, *reached))
     return IndexClient(with_pages, client.reporter) if reached else client
 
@@ -160,8 +170,11 @@ def _check_locks(
         oldest = min((machine.glibc for machine in lock.machines if machine.glibc), default=None)
         if oldest and machines.glibc and machines.glibc < oldest:
             result.warnings.append(
-                f"{lock.path} was made for glibc {oldest[0]}.{oldest[1]} or newer, "
-                "so some of its ordinary packages may have no wheel for these machines"
+                Diagnostic.warning(
+                    "glibc",
+                    f"{lock.path} was made for glibc {oldest[0]}.{oldest[1]} or newer, "
+                    "so some of its ordinary packages may have no wheel for these machines",
+                )
             )
         for platform in machines.platforms:
             _judge(lock.packages_for(platform), machines.on(platform), client, result)

@@ -18,6 +18,7 @@ from gpuenv.environment.transaction import (
 from gpuenv.index.client import IndexClient
 from gpuenv.install.installer import installing
 from gpuenv.install.mending import mend
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.operations.doctor.repair import Repair, mendable, plan_repair
 from gpuenv.operations.doctor.run import DoctorResult, Views
 from gpuenv.operations.doctor.undo import undo_commands
@@ -65,7 +66,7 @@ def fix(
     if yes or reporter.interactive:  # else nothing will change, and they are the result
         views.problems(report.problems)
     for warning in (*repair.plan.warnings, *repair.changes.warnings):
-        reporter.warn(warning)
+        reporter.warn(warning.message)
     views.changes(repair.changes)
     if not (yes or reporter.confirm("Make this change?")):
         reporter.warn("nothing was changed; `--yes` makes the change without asking")
@@ -107,11 +108,20 @@ def _make(
             swap.undo()
             warnings = [
                 *before.warnings,
-                *(f"the change brought a new problem: {problem.message}" for problem in new),
-                "the old packages were put back; `--keep-failed` keeps the new ones",
+                *(
+                    Diagnostic.warning("new-problem", f"the change brought a new problem: {problem.message}")
+                    for problem in new
+                ),
+                Diagnostic.warning(
+                    "rolled-back", "the old packages were put back; `--keep-failed` keeps the new ones"
+                ),
             ]
             return DoctorResult(replace(before, warnings=warnings), rolled_back=True)
     if report.problems:  # the way back is repeated where `-q` cannot hide it
-        warnings = [*report.warnings, "the change was made, and problems remain", *way_back]
+        warnings = [
+            *report.warnings,
+            Diagnostic.warning("problems-remain", "the change was made, and problems remain"),
+            *(Diagnostic.warning("undo", line) for line in way_back),
+        ]
         report = replace(report, warnings=warnings)
     return DoctorResult(report, swap.changes.to_json(), undo)

@@ -13,6 +13,7 @@ from gpuenv.environment.discovery import Environment, find_environment
 from gpuenv.environment.pythons import BasePython, Pythons, same_python
 from gpuenv.environment.venvs import existing_venv
 from gpuenv.hardware.local.system import this_glibc, this_platform
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import PythonVersion, Target
 
 
@@ -101,7 +102,10 @@ def narrow_target(target: Target, destination: Destination) -> Target:
     # The installer takes only wheels that also load here.
     if (glibc := this_glibc()) and any((machine.glibc or glibc) > glibc for machine in target.machines):
         machines = (replace(machine, glibc=min(machine.glibc or glibc, glibc)) for machine in target.machines)
-        note = "the wheels are chosen for this machine's glibc {}.{}, which is older".format(*glibc)
+        note = Diagnostic.warning(
+            "older-glibc",
+            "the wheels are chosen for this machine's glibc {}.{}, which is older".format(*glibc),
+        )
         target = replace(
             target, machines=tuple(machines), notes=(*target.notes, note), uncapped_glibc=target.newest_glibc
         )

@@ -13,7 +13,7 @@ from gpuenv.doctor.verify import Verification, gpus_here, verify
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.discovery import Environment, installed_variant
 from gpuenv.install.installer import Swap
-from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.plan import GpuVerdict, Plan
 from gpuenv.model.target import Target
 from gpuenv.operations.install.destination import Destination
@@ -29,7 +29,7 @@ class Outcome:
     verification: Verification | None = None
     """None where nothing was run: a dry run, or `--no-verify`."""
     problems: tuple[Diagnostic, ...] = ()
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Diagnostic, ...] = ()
     """Those that the plan and the changes do not hold."""
     rolled_back: bool = False
     """Whether the check found a new problem, so that the old packages were put back."""
@@ -37,7 +37,7 @@ class Outcome:
     def to_json(self) -> dict[str, Any]:
         prefix = self.destination.prefix
         return self.plan.to_json() | {
-            "warnings": list(dict.fromkeys([*self.plan.warnings, *self.changes.warnings, *self.warnings])),
+            "warnings": messages([*self.plan.warnings, *self.changes.warnings, *self.warnings]),
             "environment": prefix and str(prefix),
             "installer": self.installer,
             "changes": self.changes.to_json(),
@@ -80,7 +80,7 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap |
     explained = {problem.package for problem in found}
     from_run = [problem for problem in verification.problems if problem.package not in explained]
     found += from_run
-    agreed_to = outcome.changes.at_risk - planned
+    agreed_to = {warning.package for warning in outcome.changes.warnings} - planned
     suspects = [p for p in found if not p.outside and p.package not in agreed_to]
     new: list[Diagnostic] = []
     if swap and suspects:
@@ -92,7 +92,11 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap |
         if not new:
             swap.redo()
     others = [p for p in found if p.package is not None and p.package not in planned and p not in new]
-    warnings = [*verification.warnings, *report.warnings, *(f"{p.message}; fix: {p.fix}" for p in others)]
+    warnings = [
+        *verification.warnings,
+        *report.warnings,
+        *(Diagnostic.warning("other-problem", f"{p.message}; fix: {p.fix}") for p in others),
+    ]
     problems = tuple(problem for problem in found if problem not in others)
     return replace(
         outcome,

@@ -19,6 +19,7 @@ from gpuenv.environment.distributions import Installed
 from gpuenv.environment.vendor import vendor_of, vendor_refusal
 from gpuenv.install.breakage import unmet_requirements
 from gpuenv.model.dependencies import allows
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Target
@@ -59,7 +60,9 @@ def plan_for(
     if torch and not plan.package("torch") and (caps := _caps_for(torch, plan, request, env, resolve)):
         request = replace(request, constraints=(*request.constraints, *caps))
         plan = _sparing_others(request, target, env, resolve, upgrade=upgrade)
-        notes = (f"{cap} is kept to, for the sake of {cap.origin}" for cap in caps)
+        notes = (
+            Diagnostic.note("limit-kept", f"{cap} is kept to, for the sake of {cap.origin}") for cap in caps
+        )
         plan = replace(plan, notes=(*plan.notes, *notes))
     if torch and torch.variant not in (None, "cpu") and _is_cpu_by_default(plan, request, target):
         raise InputError(
@@ -72,8 +75,8 @@ def plan_for(
             ],
         )
     if torch and not plan.package("torch"):  # the resolver cannot know that torch is there already
-        warnings = tuple(warning for warning in plan.warnings if warning != plan.torch_reminder)
-        plan = replace(plan, warnings=warnings, torch_reminder=None)
+        warnings = tuple(warning for warning in plan.warnings if warning.code != "no-torch")
+        plan = replace(plan, warnings=warnings)
     return Fitted(plan)
 
 
@@ -130,7 +133,10 @@ def _sparing_others(
             limited = replace(request, constraints=(*request.constraints, *limits), relax=False)
             gentler = resolve(limited, target)
             if _worst(gentler) <= _worst(plan):
-                notes = (f"{limit} is kept to, for the sake of {limit.origin}" for limit in limits)
+                notes = (
+                    Diagnostic.note("limit-kept", f"{limit} is kept to, for the sake of {limit.origin}")
+                    for limit in limits
+                )
                 plan, request = replace(gentler, notes=(*gentler.notes, *notes)), limited
                 changes = find_changes(plan, env)
     fixed = {package.name for package in plan.packages if package.requested} | {"torch"}
@@ -151,7 +157,8 @@ def _sparing_others(
             constraints=(*request.constraints, *addition.constraints),
         )
         notes = (
-            f"the installed {req} is replaced too, to match the new torch" for req in addition.requirements
+            Diagnostic.note("also-replaced", f"the installed {req} is replaced too, to match the new torch")
+            for req in addition.requirements
         )
         with contextlib.suppress(NoSolutionError):
             plan, request = _keeping_reasons(resolve(wider, target), plan, notes), wider
@@ -184,7 +191,7 @@ def _is_held(package: Package, fixed: set[str]) -> bool:
     return package.name in fixed and package.source == "wheel" and from_index and bool(package.version)
 
 
-def _keeping_reasons(better: Plan, first: Plan, notes: Iterable[str]) -> Plan:
+def _keeping_reasons(better: Plan, first: Plan, notes: Iterable[Diagnostic]) -> Plan:
     """The reasons of a second resolution would cite pins that the user never wrote."""
     reasons = {package.name: package.reason for package in first.packages}
     packages = tuple(replace(p, reason=reasons.get(p.name, p.reason)) for p in better.packages)
@@ -257,7 +264,12 @@ def _with_vendors_packages(
 ) -> Fitted:
     torch, stand_in = installed["torch"], plan.package("torch")
     is_same_build = bool(stand_in) and plan.variant == torch.variant and "+" not in torch.version
-    warnings = [f"torch {torch.version} comes from {vendor_of(torch)}, and is left in place", *target.notes]
+    warnings = [
+        Diagnostic.warning(
+            "vendor-torch", f"torch {torch.version} comes from {vendor_of(torch)}, and is left in place"
+        ),
+        *target.notes,
+    ]
     packages, left_alone = [], set()
     for package in without_torchs_own(plan.packages, needed=()):
         old = installed.get(package.name)
@@ -269,7 +281,12 @@ def _with_vendors_packages(
         elif package.source == "wheel" and not is_same_build and package.name in TORCH.members:
             raise vendor_refusal(torch, f"the wheels of {package.name} are built for PyTorch's own torch")
         elif package.source == "wheel" and not is_same_build and package.companion:
-            warnings.append(f"{package.name} {package.version} was chosen for PyTorch's own build of torch")
+            warnings.append(
+                Diagnostic.warning(
+                    "vendor-torch",
+                    f"{package.name} {package.version} was chosen for PyTorch's own build of torch",
+                )
+            )
         packages.append(package)
     return Fitted(
         Plan(

@@ -14,6 +14,7 @@ from gpuenv.data.frameworks import TORCH
 from gpuenv.environment.pythons import BasePython, Pythons
 from gpuenv.index.client import IndexClient
 from gpuenv.model.dependencies import allows
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import Request
 from gpuenv.model.tags import wheel_tag_ranks
@@ -30,7 +31,7 @@ def choose_python(
     pythons: Pythons,
     requires_python: str | None,
     resolve: Callable[[Request, Target], object],
-) -> tuple[BasePython, list[str]]:
+) -> tuple[BasePython, list[Diagnostic]]:
     """One that gets the best stack; failing that, with a warning, one that gets any."""
     allowed = SpecifierSet(requires_python or "")
     pinned = _pinned_wheels(request, client)
@@ -77,17 +78,24 @@ def _explained(
     best: list[PythonVersion],
     lacking: Callable[[PythonVersion], list[str]],
     client: IndexClient,
-) -> list[str]:
+) -> list[Diagnostic]:
     """Say which Python it is, and return the warnings about it."""
     client.reporter.status(f"Chose Python {chosen}")
     warnings = []
     if best and chosen._replace(patch=None) not in best:
         missing = min(map(lacking, best), key=len)
         why = f"has no wheel of the pinned {listing(missing)}" if missing else "is not installed"
-        warnings.append(f"Python {listing(best, 'or')} would get a better stack, but {why}")
+        warnings.append(
+            Diagnostic.warning(
+                "better-python", f"Python {listing(best, 'or')} would get a better stack, but {why}"
+            )
+        )
     if missing := lacking(chosen):
         warnings.append(
-            f"the pinned {listing(missing)} must be built, for want of wheels for Python {chosen}"
+            Diagnostic.warning(
+                "pin-needs-build",
+                f"the pinned {listing(missing)} must be built, for want of wheels for Python {chosen}",
+            )
         )
     return warnings
 

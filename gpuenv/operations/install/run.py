@@ -25,6 +25,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import choose_installer
 from gpuenv.install.installer import installing, preview
 from gpuenv.install.pip_line import pip_command
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import require_gpu_choice
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Request
@@ -167,7 +168,10 @@ def _prepare_request(
             destination = with_python(destination, inputs.python, "the requirements are for", pythons)
         elif not same_python(inputs.python, destination.python):
             notes.append(
-                f"the requirements are for Python {inputs.python}; Python {destination.python} is used"
+                Diagnostic.warning(
+                    "python-version",
+                    f"the requirements are for Python {inputs.python}; Python {destination.python} is used",
+                )
             )
     destination, target = _target(destination, machines, options, pythons, reporter)
     if not options.dry_run:

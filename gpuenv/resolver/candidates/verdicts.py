@@ -9,6 +9,7 @@ from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, ju
 from gpuenv.data.tables import toolkits
 from gpuenv.data.torch_tables import TableCode
 from gpuenv.model.binaries import DamagedFileError
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
 from gpuenv.resolver.context import Context
@@ -106,13 +107,14 @@ def costs(verdicts: Verdicts) -> dict[Cost, str]:
     return {VERDICT_COSTS[verdict.runs]: "" for verdict in verdicts.values() if verdict.runs in VERDICT_COSTS}
 
 
-def verdict_warning(package: str, device: Device, verdict: Verdict) -> str | None:
-    """The warning for any verdict but `native`."""
+def verdict_warning(package: str, device: Device, verdict: Verdict) -> Diagnostic | None:
+    """Return the warning for any verdict but `native`."""
     gpu = device.gpu
-    return {
+    message = {
         Runs.PARTIAL: f"{package} runs on {gpu} only in part: {verdict.reason}",
         Runs.JIT: f"{package} runs on {gpu} only by compiling PTX, which is slow at first and may fail: "
         f"{verdict.reason}",
         Runs.UNKNOWN: f"whether {package} runs on {gpu} is unknown: {verdict.reason}",
         Runs.NO: f"{package} will not run on {gpu}: {verdict.reason}",
     }.get(verdict.runs)
+    return Diagnostic.warning("not-native", message) if message else None

@@ -12,6 +12,7 @@ from gpuenv.base.errors import GpuenvError, NoSolutionError
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import DriverVersion, Gpu
 from gpuenv.data.tables import toolkits
+from gpuenv.model.diagnostics import messages
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.request import Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
@@ -85,10 +86,10 @@ def refuse(
     doubts = [f"this answer lacks an index: {error.message}" for error in unreached if error]
     if any(policy.context.repository.host_kind(gpu) == "jetson" for gpu in policy.target.gpus):
         hints.append("before JetPack 7, a Jetson needs NVIDIA's own torch wheel: pass its path or URL")
-    assumed = [note for note in policy.target.notes if "assum" in note]
+    assumed = [note for note in policy.target.notes if note.code == "assumed"]
     return NoSolutionError(
         reason.message,
-        details=(*reason.details, *assumed, *doubts, *unread_warnings(policy.context)),
+        details=(*reason.details, *messages(assumed), *doubts, *messages(unread_warnings(policy.context))),
         hints=hints or ["no one change of a pin, the driver or Python was found to help"],
     )
 

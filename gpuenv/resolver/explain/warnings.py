@@ -18,6 +18,7 @@ from gpuenv.data.companions import admits, third_party_indexes
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import parse_version
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform
 from gpuenv.resolver.candidates.companion_files import upload_date
 from gpuenv.resolver.candidates.verdicts import verdict_warning
@@ -33,9 +34,18 @@ LONG_BEHIND = timedelta(days=365)
 _SUIT_LESS_WELL = "the newer ones suit this target, or the other packages, less well"
 
 
-def unread_warnings(context: Context) -> list[str]:
+def compromise_warnings(selection: Selection) -> list[Diagnostic]:
     return [
-        f"only {MOST_LARGE_READS} of the large wheels of {name} were read; pin a release to have it read"
+        Diagnostic.warning("compromise", message) for message in selection.compromises.values() if message
+    ]
+
+
+def unread_warnings(context: Context) -> list[Diagnostic]:
+    return [
+        Diagnostic.warning(
+            "unread-wheels",
+            f"only {MOST_LARGE_READS} of the large wheels of {name} were read; pin a release to have it read",
+        )
         for name in sorted(context.unread)
     ]
 
@@ -53,7 +63,7 @@ class Explainer:
         self.query = solution.query
         self.selections = selections
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[Diagnostic]:
         yield from self.solution.warnings
         yield from self._settings()
         yield from self._held_back()
@@ -64,22 +74,23 @@ class Explainer:
             yield from self._runtime_pins(stack)
             yield from self._selections(stack)
             yield from self._behind(stack, far=True)
-        elif reminder := self.torch_reminder():
-            yield reminder
+        elif self.target.devices:
+            yield Diagnostic.warning(
+                "no-torch",
+                "nothing here declares a need for torch, so no GPU was checked; add torch if it is needed",
+            )
 
-    def torch_reminder(self) -> str | None:
-        if self.solution.stack or not self.target.devices:
-            return None
-        return "nothing here declares a need for torch, so no GPU was checked; add torch if it is needed"
-
-    def notes(self) -> Iterator[str]:
+    def notes(self) -> Iterator[Diagnostic]:
         stack = self.solution.stack
         if stack is None:
             return
         cuda = stack.variant.cuda
         drivers = {d.driver: None for d in self.target.devices if d.driver and cuda}
         if cuda and (older := [d for d in drivers if runtime_support(d, cuda) is Support.MINOR]):
-            yield f"CUDA {cuda} runs on {listing(older)} by minor-version compatibility, so without PTX"
+            yield Diagnostic.note(
+                "minor-version",
+                f"CUDA {cuda} runs on {listing(older)} by minor-version compatibility, so without PTX",
+            )
         yield from self._behind(stack, far=False)
         yield from self._third_parties(stack)
 
@@ -129,11 +140,14 @@ class Explainer:
             return f"the newest for glibc {target_python.glibc_text}"
         return f"the newest for Python {target_python.version}"
 
-    def _settings(self) -> Iterator[str]:
+    def _settings(self) -> Iterator[Diagnostic]:
         catalog = self.catalog
         if self.policy.context.repository.settings.offline:
             if not all(selection.listed for selection in self.selections) or catalog.torch_index_error:
-                yield "offline: the choice comes from gpuenv's shipped data, and newer builds may exist"
+                yield Diagnostic.warning(
+                    "offline",
+                    "offline: the choice comes from gpuenv's shipped data, and newer builds may exist",
+                )
         else:
             for title, error in (
                 ("PyTorch's index", catalog.torch_index_error),
@@ -141,15 +155,21 @@ class Explainer:
             ):
                 if error:
                     yield (
-                        f"{title} could not be reached, so gpuenv's shipped data stands in, and newer builds "
-                        f"may exist: {error.message}"
+                        Diagnostic.warning(
+                            "index-unreachable",
+                            f"{title} could not be reached, so gpuenv's shipped data stands in, "
+                            f"and newer builds may exist: {error.message}",
+                        )
                     )
-        yield from self.policy.context.repository.degraded_fetches
+        for message in self.policy.context.repository.degraded_fetches:
+            yield Diagnostic.warning("degraded-fetch", message)
         yield from unread_warnings(self.policy.context)
         for host, error in self.policy.companions.files.unreachable.items():
-            yield f"prebuilt wheels on {host} were not considered: {error.message}"
+            yield Diagnostic.warning(
+                "index-unreachable", f"prebuilt wheels on {host} were not considered: {error.message}"
+            )
 
-    def _machine(self, stack: Stack) -> Iterator[str]:
+    def _machine(self, stack: Stack) -> Iterator[Diagnostic]:
         variant = stack.variant
         if self.target.devices:
             return
@@ -161,20 +181,35 @@ class Explainer:
             newest = max(builds, key=lambda b: (b.version, b.variant.version), default=None)
             option = f"`--variant {newest.variant}`" if newest else f"a `--variant` that starts with `{kind}`"
             build = "CPU" if variant == "cpu" else variant
-            yield f"{name} is not an NVIDIA GPU, and the {build} build does not use it: ask for {option}"
+            yield Diagnostic.warning(
+                "unused-gpu",
+                f"{name} is not an NVIDIA GPU, and the {build} build does not use it: ask for {option}",
+            )
         if stack.variant.cuda:
-            yield f"there is no NVIDIA GPU, so {stack} was checked against none; name one with `--gpu`"
+            yield Diagnostic.warning(
+                "no-gpu",
+                f"there is no NVIDIA GPU, so {stack} was checked against none; name one with `--gpu`",
+            )
         elif variant != "cpu":
             if not others or len(unused) < len(others):
-                yield f"whether {stack} runs is unknown: gpuenv reads only NVIDIA's GPU code"
+                yield Diagnostic.warning(
+                    "unknown-gpu-code",
+                    f"whether {stack} runs is unknown: gpuenv reads only NVIDIA's GPU code",
+                )
         elif not (self.query.variant or others) and self.target.platform is not Platform.MACOS_ARM64:
-            yield "there is no NVIDIA GPU, so this is the CPU build; name another machine's with `--gpu`"
+            yield Diagnostic.warning(
+                "no-gpu",
+                "there is no NVIDIA GPU, so this is the CPU build; name another machine's with `--gpu`",
+            )
 
-    def _authors_builds(self, stack: Stack) -> Iterator[str]:
+    def _authors_builds(self, stack: Stack) -> Iterator[Diagnostic]:
         """The builds that suited the machine on which the requirements were written, and not this target."""
         classified, wanted = self.solution.classified, self.query.file_variant
         if wanted not in (None, stack.variant):
-            yield f"the requirements name the {wanted} build, which does not fit here: {stack} replaces it"
+            yield Diagnostic.warning(
+                "build-replaced",
+                f"the requirements name the {wanted} build, which does not fit here: {stack} replaces it",
+            )
         for req in classified.dropped_tags:
             selection = stack.selections.get(self.policy.context.stack_name(req.name or "") or "")
             same = (
@@ -183,9 +218,11 @@ class Explainer:
                 and variant_in_tag(req.specifier) in (stack.variant, wanted)
             )
             if selection and not same and not req.specifier.lower().endswith(selection.label.lower()):
-                yield f"the build {req} is not used here: {selection} replaces it"
+                yield Diagnostic.warning(
+                    "build-replaced", f"the build {req} is not used here: {selection} replaces it"
+                )
 
-    def _runtime_pins(self, stack: Stack) -> Iterator[str]:
+    def _runtime_pins(self, stack: Stack) -> Iterator[Diagnostic]:
         tree, changed = self.solution.tree or {}, []
         for req, required in self.solution.classified.runtime.items():
             node = tree.get(req.name or "")
@@ -194,9 +231,12 @@ class Explainer:
             elif req.name and required and not node:
                 changed.append(f"{req} (not needed)")
         if changed and stack.torch:
-            yield f"{stack} decides its own GPU libraries, so these pins were set aside: {', '.join(changed)}"
+            yield Diagnostic.warning(
+                "pins-set-aside",
+                f"{stack} decides its own GPU libraries, so these pins were set aside: {', '.join(changed)}",
+            )
 
-    def _selections(self, stack: Stack) -> Iterator[str]:
+    def _selections(self, stack: Stack) -> Iterator[Diagnostic]:
         torch_verdicts = stack.selections["torch"].verdicts if stack.torch else {}
         for selection in self.selections:
             label = str(stack) if selection.name == "torch" else str(selection)
@@ -204,15 +244,16 @@ class Explainer:
                 repeats = selection.name in TORCH.followers and torch_verdicts.get(device) == verdict
                 if not repeats and (warning := verdict_warning(label, device, verdict)):
                     yield warning
-            yield from filter(None, selection.compromises.values())
-            yield from selection.warnings
+            yield from compromise_warnings(selection)
+            for advice in selection.warnings:
+                yield Diagnostic.warning("advice", advice, selection.name)
             yield from self._missing_libraries(selection, stack)
             if selection.file and selection.file.yanked:
-                yield f"{selection} was yanked from its index"
+                yield Diagnostic.warning("yanked", f"{selection} was yanked from its index")
         for issue in self.solution.issues:
             yield issue_warning(issue, stack.torch, self.target.devices)
 
-    def _missing_libraries(self, selection: Selection, stack: Stack) -> Iterator[str]:
+    def _missing_libraries(self, selection: Selection, stack: Stack) -> Iterator[Diagnostic]:
         """Newer builds of torch bring NVIDIA's library wheels, which others can use; older ones do not."""
         companion, tree = self.policy.context.companions.find(selection.name), self.solution.tree
         extra = companion and companion.libraries_extra
@@ -228,7 +269,10 @@ class Explainer:
                 if extra and self._has_extra(selection, extra)
                 else ""
             )
-            yield f"{selection} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}"
+            yield Diagnostic.warning(
+                "missing-library",
+                f"{selection} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}",
+            )
 
     def _has_extra(self, selection: Selection, extras: str) -> bool:
         lines = (
@@ -237,7 +281,7 @@ class Explainer:
         applicable = partial(self.policy.family.target_python.applicable, selection.distribution, lines)
         return len(applicable(extras.split(","))) > len(applicable())
 
-    def _behind(self, stack: Stack, *, far: bool) -> Iterator[str]:
+    def _behind(self, stack: Stack, *, far: bool) -> Iterator[Diagnostic]:
         """The requested packages that are not at their latest: by over a year, or else by less."""
         if self.query.until or self.policy.context.repository.settings.restrictions.cutoff("torch"):
             return
@@ -254,9 +298,14 @@ class Explainer:
             latest, dates = self._latest(name, selection.version, limits)
             if far and _long_behind(*dates):
                 why = self._why_not(name, latest, stack)
-                yield f"{selection} is more than 12 months behind {name} {latest}: {why}"
+                yield Diagnostic.warning(
+                    "outdated", f"{selection} is more than 12 months behind {name} {latest}: {why}"
+                )
             elif not (far or _long_behind(*dates)) and name != "torch" and latest > selection.version:
-                yield f"{selection} is not the latest, {latest}: {self._why_not(name, latest, stack)}"
+                yield Diagnostic.note(
+                    "outdated",
+                    f"{selection} is not the latest, {latest}: {self._why_not(name, latest, stack)}",
+                )
 
     def _latest(
         self, name: str, chosen: Version, limits: list[Constraint]
@@ -295,7 +344,7 @@ class Explainer:
             return next(filter(None, possible.selections[name].compromises.values()), _SUIT_LESS_WELL)
         return "; ".join(Reasons(self.policy, self.query).release(following, constraints).details[:2])
 
-    def _held_back(self) -> Iterator[str]:
+    def _held_back(self) -> Iterator[Diagnostic]:
         asked = {req.name for req in self.solution.classified.ordinary}
         for name, constraints in self.solution.held_back.items():
             node = (self.solution.tree or {}).get(name)
@@ -309,17 +358,20 @@ class Explainer:
             if long_behind or name in asked:
                 gap = f", more than 12 months behind {latest}" * long_behind
                 cause = f"{constraints[0].by} needs {listing(_telling(constraints))}"
-                yield f"{name} is held at {node.version}{gap}: {cause}"
+                yield Diagnostic.warning("held-back", f"{name} is held at {node.version}{gap}: {cause}")
 
-    def _passed_over(self) -> Iterator[str]:
+    def _passed_over(self) -> Iterator[Diagnostic]:
         """The newest release of each package whose dependencies could not be met."""
         newest = {
             name: (version, why) for (name, version), why in reversed(list(self.query.rejected.items()))
         }
         for name, (version, why) in newest.items():
-            yield f"{name} {version} was passed over, since its dependencies cannot be met: {why}"
+            yield Diagnostic.warning(
+                "passed-over",
+                f"{name} {version} was passed over, since its dependencies cannot be met: {why}",
+            )
 
-    def _third_parties(self, stack: Stack) -> Iterator[str]:
+    def _third_parties(self, stack: Stack) -> Iterator[Diagnostic]:
         settings = self.policy.context.repository.settings
         for name, index in third_party_indexes().items():
             compiled = [
@@ -335,7 +387,10 @@ class Explainer:
                 and all(lowest is None or device.capability >= lowest for device in self.target.devices)
                 and self._could_use(index.torch, stack)
             ):
-                yield f"a third party may have {listing(compiled)} prebuilt: try `--third-party-index {name}`"
+                yield Diagnostic.note(
+                    "third-party",
+                    f"a third party may have {listing(compiled)} prebuilt: try `--third-party-index {name}`",
+                )
 
     def _could_use(self, torch_range: str, stack: Stack) -> bool:
         constraints = [constraint for constraint in self.query.constraints if constraint.in_family]

@@ -4,20 +4,22 @@ from __future__ import annotations
 
 import contextlib
 import glob
-import json
 import os
 import re
 import shutil
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
 from gpuenv.environment.discovery import Environment, describe, find_environment
 from gpuenv.model.target import PythonVersion
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import may_download_python, run_uv
+from gpuenv.settings.uv_output import (
+    read_pythons,
+)
 
 
 class BasePython(NamedTuple):
@@ -86,23 +88,17 @@ class Pythons:
 
     @cached_property
     def _known_to_uv(self) -> list[tuple[PythonVersion, Path]]:
-        return [(version, Path(row["path"])) for version, row in self._ask_uv("--only-installed")]
+        return [(version, path) for version, path in self._ask_uv("--only-installed") if path]
 
     @cached_property
-    def _downloads(self) -> list[tuple[PythonVersion, dict[str, Any]]]:
+    def _downloads(self) -> list[tuple[PythonVersion, Path | None]]:
         if self._settings.offline or not may_download_python(os.environ):
             return []
-        rows = self._ask_uv("--only-downloads")
-        return [(version, row) for version, row in rows if re.fullmatch(r"[\d.]+", row["version"])]
+        return self._ask_uv("--only-downloads")
 
-    def _ask_uv(self, which: str) -> list[tuple[PythonVersion, dict[str, Any]]]:
+    def _ask_uv(self, which: str) -> list[tuple[PythonVersion, Path | None]]:
         listed = run_uv(["python", "list", which, "--output-format", "json"], None)
-        rows = json.loads(listed.stdout) if listed.returncode == 0 else []
-        return [
-            (PythonVersion(**row["version_parts"], free_threaded=row["variant"] == "freethreaded"), row)
-            for row in rows
-            if row["implementation"] == "cpython" and row["variant"] in ("default", "freethreaded")
-        ]
+        return read_pythons(listed.stdout) if listed.returncode == 0 else []
 
 
 def _number(version: PythonVersion) -> tuple[bool, int]:

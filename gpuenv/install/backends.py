@@ -26,47 +26,45 @@ from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import Platform, PythonVersion
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import pip_environment, run_uv
+from gpuenv.settings.uv_output import (
+    Fault,
+    read_install_error,
+)
 
 _MAX_OUTPUT_LINES = 25
 _AGAIN = "run the command again"
-_CAUSES: tuple[tuple[str, type[GpuenvError], str, str], ...] = (
-    (
-        r"No space left|Disk quota exceeded|not enough space|File too large",
+_ERRORS: dict[Fault, tuple[type[GpuenvError], str, str]] = {
+    Fault.DISK_FULL: (
         ToolError,
         "the disk is full",
         "free some space, or move the environment, UV_CACHE_DIR or TMPDIR to a larger disk",
     ),
-    (
-        r"Hash mismatch|DO NOT MATCH THE HASHES",
+    Fault.HASH_MISMATCH: (
         NetworkError,
         "a file does not match its hash",
         "check the index and any proxy; if the file was replaced on purpose, lock again",
     ),
-    (
-        r"Failed to build|subprocess-exited-with-error|Failed building wheel|setup\.py",
+    Fault.BUILD_FAILED: (
         ToolError,
         "a package without a wheel failed to build",
         "pin a version of it that has a wheel for this Python",
     ),
-    (
-        r"Permission denied|Read-only file system|Access is denied",
+    Fault.PERMISSION: (
         ToolError,
         "a folder cannot be written to",
         "check the permissions of the environment and of UV_CACHE_DIR",
     ),
-    (
-        r"(?i)network.*disabled|was not found in|No matching distribution|no version of",
+    Fault.NOT_FOUND: (
         NetworkError,
         "a package is not available",
         "check the index; without a network, pass `--offline --wheelhouse DIR`",
     ),
-    (
-        r"(?i)failed to (download|fetch)|HTTP ?error|connection|timed out|invalid zip|is invalid|BadZipFile",
+    Fault.NETWORK: (
         NetworkError,
         "a download failed",
         f"check the network and the index, and {_AGAIN}",
     ),
-)
+}
 
 
 class Backend(ABC):
@@ -124,15 +122,14 @@ def _has_only_folders(settings: IndexSettings) -> bool:
 
 
 def _failure(tool: str, output: str, settings: IndexSettings) -> GpuenvError:
-    lines = [line.rstrip() for line in redact(output).splitlines() if line.strip()]
-    first = next((n for n, line in enumerate(lines) if re.match(r"(?i)\W*error|\s*\xd7", line)), 0)
-    details = _without_frames(lines[first:])[-_MAX_OUTPUT_LINES:]
-    for pattern, kind, cause, hint in _CAUSES:
-        if re.search(pattern, " ".join(" ".join(lines[first:]).split())):
-            if kind is NetworkError and _has_only_folders(settings):
-                cause = cause.replace("a download failed", "a file cannot be read")
-                hint = "copy that file into the folder again, or fill the folder anew"
-            return kind(f"nothing was installed: {cause}", details=details, hints=[hint])
+    fault, lines = read_install_error(redact(output))
+    details = _without_frames(lines)[-_MAX_OUTPUT_LINES:]
+    if fault:
+        kind, cause, hint = _ERRORS[fault]
+        if kind is NetworkError and _has_only_folders(settings):
+            cause = "a file cannot be read" if fault is Fault.NETWORK else cause
+            hint = "copy that file into the folder again, or fill the folder anew"
+        return kind(f"nothing was installed: {cause}", details=details, hints=[hint])
     hint = f"mend what {tool} reports above, and {_AGAIN}"
     return ToolError(f"nothing was installed: {tool} failed", details=details, hints=[hint])
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
-from packaging.utils import canonicalize_name
-
-from gpuenv.base.errors import GpuenvError
 from gpuenv.model.request import InstallRequirement, Location
 
 
@@ -45,19 +41,12 @@ class Node(NamedTuple):
 Tree = dict[str, Node]
 
 
-class UvFailure(GpuenvError):
-    """uv found no solution, or could not get a package's metadata."""
-
-    def mentions(self, name: str) -> bool:
-        return re.search(rf"(?<![\w.-]){re.escape(name)}(?![\w-])", " ".join(self.details)) is not None
-
-    @property
-    def unbuildable(self) -> str | None:
-        """The source package whose metadata cannot be had without torch."""
-        text = " ".join([self.message, *self.details])
-        failed = re.search(r"Failed to (?:download and )?build `([\w.-]+)", text)
-        lacks_torch = re.search(r"No module named '?torch|torch<0|install (py)?torch", text, re.IGNORECASE)
-        return canonicalize_name(failed[1]) if failed and lacks_torch else None
+class Compiled(NamedTuple):
+    tree: Tree
+    warnings: tuple[str, ...] = ()
+    """In uv's words."""
+    missing_extras: frozenset[tuple[str, str]] = frozenset()
+    """Each package, and extra, that was asked for and does not exist."""
 
 
 def requirement_line(req: InstallRequirement) -> str:
@@ -73,12 +62,3 @@ def requirement_line(req: InstallRequirement) -> str:
         url += f"#{fragments}"
     extras = f"[{','.join(req.extras)}]" if req.extras else ""
     return f"{req.name}{extras} @ {url}" if req.name else url + extras
-
-
-class UvWarning(str):
-    """A warning in uv's own words, which are the only form in which it tells these facts."""
-
-    def is_missing_extra(self, req: InstallRequirement) -> bool:
-        found = re.search(r"`([\w.-]+)==.* does not have an extra named `([\w.-]+)`", self)
-        extras = {canonicalize_name(extra) for extra in req.extras}
-        return bool(found and found[1] == req.name and found[2] in extras)

@@ -21,7 +21,7 @@ from gpuenv.data.known_issues import Effect, Issue, judge
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Request
 from gpuenv.model.restrictions import ALL
-from gpuenv.model.tree import CompileInput, Stub, Tree, UvFailure, requirement_line
+from gpuenv.model.tree import Compiled, CompileInput, Stub, Tree, requirement_line
 from gpuenv.resolver.candidates import runtime
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash, limits_of
 from gpuenv.resolver.classify import Classified, adopt, classify
@@ -29,6 +29,7 @@ from gpuenv.resolver.model import Constraint, Query, Selection, Stack, is_pin, u
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.required_hashes import trusted_sources
 from gpuenv.resolver.transitive import Dependents
+from gpuenv.settings.uv_output import UvFailure
 
 MAX_ROUNDS = 80
 
@@ -58,6 +59,7 @@ class Solution:
     """The known ones that could not be avoided."""
     requires: Mapping[str, tuple[Requirement, ...]] = field(default_factory=dict)
     """By ordinary package that depends on the stack: all its requirements."""
+    missing_extras: frozenset[tuple[str, str]] = frozenset()
 
     @property
     def is_partial(self) -> bool:
@@ -114,7 +116,7 @@ class Solver:
                     runtime.prefetch_triton(self.context.repository, stack)
             job = self._job(classified, query, stack)
             try:
-                self.tree, from_uv = self._compile(job, only_family)
+                compiled = self._compile(job, only_family)
             except UvFailure as failure:
                 self._learn_from_failure(failure, job, classified, query, stack)
                 continue
@@ -126,25 +128,34 @@ class Solver:
                 )
                 issues = self._torch_issues(query, stack)
                 return Solution(classified, query, stack, None, warnings=(warning,), issues=issues)
+            self.tree = compiled.tree
             if not self._learn_from_tree(job, classified, stack):
                 issues = self._issues(job, stack)
                 if self._learn_from_issues(issues, query):
                     continue
                 warnings = (
-                    *(Diagnostic.warning("uv", line) for line in from_uv),
+                    *(Diagnostic.warning("uv", line) for line in compiled.warnings),
                     *self.dependents.warnings(self.tree),
                 )
                 requires = self.dependents.requires
                 return Solution(
-                    classified, query, stack, self.tree, self.held_back, warnings, issues, requires
+                    classified,
+                    query,
+                    stack,
+                    self.tree,
+                    self.held_back,
+                    warnings,
+                    issues,
+                    requires,
+                    compiled.missing_extras,
                 )
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
-    def _compile(self, job: CompileInput, only_family: bool) -> tuple[Tree, list[str]]:
+    def _compile(self, job: CompileInput, only_family: bool) -> Compiled:
         error = self.policy.family.catalog.pypi_error
         if only_family and error and not self.context.repository.settings.offline:
             raise error  # uv would only wait for the same index
-        return self.context.repository.compile(job, self.target_python) if job.requirements else ({}, [])
+        return self.context.repository.compile(job, self.target_python) if job.requirements else Compiled({})
 
     def _query(self, classified: Classified, limits: Mapping[str, list[Constraint]]) -> Query:
         learnt = (constraint for constraints in limits.values() for constraint in constraints)
@@ -251,11 +262,11 @@ class Solver:
         blamed = [
             selection
             for selection in reversed(selections)
-            if selection.version and failure.mentions(selection.distribution)
+            if selection.version and selection.distribution in failure.names
         ]
         if stack and stack.torch and not blamed:
             issues = self.policy.family.issues(stack.torch)
-            if any(issue.needs and failure.mentions(issue.needs.name) for issue in issues):
+            if any(issue.needs and issue.needs.name in failure.names for issue in issues):
                 blamed = [stack.selections["torch"]]
         if blamed and self._resolves_without_stack(job, classified):
             for version in (blamed[0].version, *self._clashing_alike(blamed[0], selections, query)):
@@ -263,13 +274,11 @@ class Solver:
             self.limits.pop(blamed[0].name, None)
             return
         for name, constraints in self.held_back.items():
-            if failure.mentions(name):
+            if name in failure.names:
                 raise Conflict(self, self._query(classified, {**self.limits, name: constraints}))
-        causes = [
-            str(i._replace(found=None)) for i in self.averted if i.needs and failure.mentions(i.needs.name)
-        ]
-        if causes:
-            failure = UvFailure(failure.message, details=[*causes, *failure.details])
+        causes = [issue for issue in self.averted if issue.needs and issue.needs.name in failure.names]
+        failure.details[:0] = [str(issue._replace(found=None)) for issue in causes]
+        failure.names.update(issue.package for issue in causes)
         raise Conflict(self, query, failure)
 
     def _clashing_alike(

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.model.request import InstallRequirement, Request
-from gpuenv.model.tree import UvWarning
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.explain.conflicts import minimal_core
@@ -126,8 +126,8 @@ class Relaxer:
     def _loses_an_extra(self, changes: Mapping[str, str], solution: Solution) -> bool:
         """A release from before an extra existed drops the conflict only by dropping what was asked for."""
         moved = [req for req in self.pins if self._key(req) in changes]
-        from_uv = (w.message for w in solution.warnings if isinstance(w.message, UvWarning))
-        return any(warning.is_missing_extra(req) for warning in from_uv for req in moved)
+        asked = {(req.name, canonicalize_name(extra)) for req in moved for extra in req.extras}
+        return not asked.isdisjoint(solution.missing_extras)
 
     def _pinned_names(self) -> set[str]:
         return {self._key(req) for req in self.pins}
@@ -142,7 +142,7 @@ class Relaxer:
     def _blamed(self, conflict: Conflict) -> set[str]:
         pinned = self._pinned_names()
         if conflict.failure:
-            return {self._key(req) for req in self.pins if conflict.failure.mentions(req.name or "")}
+            return {self._key(req) for req in self.pins if req.name in conflict.failure.names}
         core = minimal_core(conflict.policy, conflict.query)
         names = {*core.ordinary, *(constraint.source for constraint in core.constraints)}
         waiting = [name for name in names if name not in pinned]

@@ -20,7 +20,7 @@ from gpuenv.model.releases import Releases
 from gpuenv.model.request import Location
 from gpuenv.model.target import Platform
 from gpuenv.model.target_python import TargetPython
-from gpuenv.model.tree import CompileInput, Tree
+from gpuenv.model.tree import Compiled, CompileInput
 from gpuenv.settings.model import IndexSettings, PackageIndex
 
 
@@ -58,7 +58,7 @@ class Repository(Protocol):
     def can_compile(self, cuda: CudaVersion, archs: Iterable[Capability], platform: Platform) -> bool: ...
 
     # The ordinary packages.
-    def compile(self, job: CompileInput, target_python: TargetPython) -> tuple[Tree, list[str]]: ...
+    def compile(self, job: CompileInput, target_python: TargetPython) -> Compiled: ...
     def is_complete_lock(self, key: str) -> bool: ...
     def remember_complete_lock(self, key: str) -> None: ...
 

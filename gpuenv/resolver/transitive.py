@@ -18,11 +18,12 @@ from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.target_python import TargetPython
-from gpuenv.model.tree import CompileInput, Node, Tree, UvFailure, requirement_line
+from gpuenv.model.tree import CompileInput, Node, Tree, requirement_line
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint
+from gpuenv.settings.uv_output import UvFailure
 
 _LOOKAHEAD = 12
 # Such a package is read when it is asked for, although it does not depend on torch.
@@ -197,18 +198,16 @@ class Dependents:
             stubs = {**job.stubs, child: job.stubs[child]._replace(version=version, requires=())}
             bare = {key: stub._replace(requires=()) for key, stub in stubs.items()}
             try:
-                tree, _ = self.context.repository.compile(
+                compiled = self.context.repository.compile(
                     replace(
                         job, requirements=(requirement_line(req),), stubs=bare, binding=frozenset({child})
                     ),
                     self.target_python,
                 )
             except UvFailure as failure:
-                subject = rf"{re.escape(name)}\S* depends? on {re.escape(child)}"
-                pattern = subject + r"(?:\{[^}]*\})?([<>=!~][\w.*+<>=!~,]*[\w*])"
-                found += re.findall(pattern, " ".join(failure.details))
+                found += failure.specifiers(name, child)
             else:
-                if child not in tree:
+                if child not in compiled.tree:
                     return []  # its marker does not hold, which an override ignores
         return self.context.constraints_in([Requirement(child + ",".join(dict.fromkeys(found)))], by)
 

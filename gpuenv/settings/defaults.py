@@ -1,18 +1,12 @@
 """The index to use where no setting names one. It is taken from uv, so that the two always agree."""
 
-import re
+import os
 import sys
 from functools import lru_cache
 
 from gpuenv.base.errors import ToolError
 
 _KIND, _KEPT_SECONDS = "default-index", 24 * 3600
-
-# The help text answers in milliseconds; an empty resolution is the slower way that cannot be reworded.
-_QUESTIONS = (
-    ("--help",),
-    ("-", "--emit-index-url", "--no-config", "--no-cache", "--offline", "--python", sys.executable),
-)
 
 
 @lru_cache
@@ -28,9 +22,12 @@ def _ask_uv() -> str:
     from uv import find_uv_bin
 
     from gpuenv.base import process
+    from gpuenv.settings.uv_output import read_index_url
 
-    for question in _QUESTIONS:
-        answer = process.run([find_uv_bin(), "pip", "compile", *question]).stdout
-        if found := re.search(r"(?:default:\s+<|^--index-url )(https://[^\s>]+)", answer, re.MULTILINE):
-            return found[1]
+    options = ["--emit-index-url", "--no-config", "--no-cache", "--offline", "--python", sys.executable]
+    # The user's UV_* variables would name another index than the default.
+    variables = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    done = process.run([find_uv_bin(), "pip", "compile", "-", *options], env=variables)
+    if url := read_index_url(done.stdout):
+        return url
     raise ToolError("uv does not name its default index", hints=["install gpuenv again"])

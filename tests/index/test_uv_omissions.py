@@ -5,8 +5,9 @@ import sys
 import pytest
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.index.uv.recheck import UV_LOG, recheck_missing
+from gpuenv.index.uv.recheck import recheck_missing
 from gpuenv.settings.tools import run_uv
+from gpuenv.settings.uv_output import UV_LOG
 from tests.support.servers import serve, sign_in_page, status, without_length
 from tests.support.wheels import make_wheel, write_wheel
 

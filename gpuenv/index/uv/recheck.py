@@ -1,6 +1,5 @@
 """uv takes some faults for missing packages and quietly chooses others. Our own client looks again."""
 
-import re
 from collections.abc import Collection
 
 from packaging.utils import canonicalize_name
@@ -9,15 +8,7 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.base.urls import project_page
 from gpuenv.index.client import IndexClient
 from gpuenv.net.faults import CutShortError, InterceptedError, TimedOutError, TransientError, status_error
-
-UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug,uv_client::cached_client=debug"}
-"""The variable that makes uv tell what it asked for and what it passed over."""
-
-_NO_VERSION = r"(?m)^DEBUG No compatible version found for: ([\w.-]+)"
-_PAGE_ASKED = r"(?m)^DEBUG Sending [\w ]+ request for: (\S+/([\w-]+)/)$"
-_PAGE_USED = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)"
-_BY_URL = r"(?m)^DEBUG Searching for a compatible version of ([\w.-]+)\S* @ "
-_UNREADABLE = r"(?m)^WARN `([\w.-]+)==([^`]+)` has (?:invalid|an invalid|inconsistent) "
+from gpuenv.settings.uv_output import read_log
 
 
 def recheck_missing(
@@ -32,12 +23,10 @@ def recheck_missing(
     if settings.offline:
         return
     chosen = [name for name in chosen if name not in routed]
-    unreadable: dict[str, list[str]] = {}
-    for name, version in re.findall(_UNREADABLE, log):
-        unreadable.setdefault(name, []).append(version)
-    missing = sorted(set(re.findall(_NO_VERSION, log)) - {"Python", *routed, *re.findall(_BY_URL, log)})
+    logged = read_log(log)
+    missing = sorted(logged.without_releases.difference(routed))
     pending = [client.submit(_ask_every_index, client, name) for name in missing]
-    pending += [client.submit(_read_release, client, *releases) for releases in unreadable.items()]
+    pending += [client.submit(_read_release, client, *releases) for releases in logged.unreadable.items()]
     if settings.find_links or (settings.extra_index_urls and not settings.first_index):
         pending += [client.submit(_ask_rivals, client, name) for name in chosen]
     # uv takes the first part of a page for all of it. Under TLS, a connection that breaks is an error to it.
@@ -56,9 +45,7 @@ def recheck_missing(
 
 def look_for_drips(client: IndexClient, log: str) -> None:
     """Raise if a page that a running uv still waits for times out. uv's own time-out ends only silence."""
-    used = set(re.findall(_PAGE_USED, log))
-    waiting = [url for url, name in re.findall(_PAGE_ASKED, log) if name not in used]
-    for future in [client.submit(client.refresh, url) for url in waiting]:
+    for future in [client.submit(client.refresh, url) for url in read_log(log).awaited_pages]:
         if isinstance(error := future.exception(), TimedOutError):
             raise error
 

@@ -15,6 +15,9 @@ from gpuenv.model.request import Location
 from gpuenv.model.tags import DEFAULT_GLIBC, wheel_tag_ranks
 from gpuenv.model.target import Target
 from gpuenv.settings.tools import run_uv, uv_platform
+from gpuenv.settings.uv_output import (
+    read_tree,
+)
 from gpuenv.sources.fetch import complete_tree, project_in
 
 _DEFAULT_BUILD_REQUIRES = ("setuptools", "wheel")
@@ -73,5 +76,4 @@ def build_requirements(name: str, location: Location, target: Target, client: In
             details=done.stderr.strip().splitlines()[-15:],
             hints=[f"build a wheel of {name} on the target and add its folder with `--find-links`"],
         )
-    pins = (line.partition("==") for line in done.stdout.splitlines())
-    return [Package(tool, version.strip()) for tool, _, version in pins if version]
+    return [Package(tool, node.version) for tool, node in read_tree(done.stdout).items() if node.version]

@@ -65,7 +65,7 @@ def refuse(
     if conflict.failure:
         details = tuple(conflict.failure.details)
         reason = Reason(
-            "the requirements cannot all be met", details, about_python="ython" in " ".join(details)
+            "the requirements cannot all be met", details, about_python=conflict.failure.about_python
         )
     else:
         core = minimal_core(policy, conflict.query)

@@ -54,12 +54,6 @@ class CudaVersion(NamedTuple):
             raise ValueError(f"not a CUDA version: {text!r}")
         return cls(int(match[1]), int(match[2]))
 
-    @classmethod
-    def of_variant(cls, variant: str) -> CudaVersion | None:
-        """12.6 for `cu126`; None for `cpu`, `rocm7.2` and the like."""
-        match = re.fullmatch(r"cu(\d{1,2})(\d)", variant, re.ASCII)
-        return cls(int(match[1]), int(match[2])) if match else None
-
     @property
     def variant(self) -> str:
         return f"cu{self.major}{self.minor}"

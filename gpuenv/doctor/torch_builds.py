@@ -21,6 +21,7 @@ from gpuenv.compat import (
     runtime_support,
 )
 from gpuenv.compat.ranking import variant_rank
+from gpuenv.compat.variants import CPU
 from gpuenv.data import known_issues
 from gpuenv.data.known_issues import Effect, Setting
 from gpuenv.data.torch_tables import shipped_tables
@@ -64,7 +65,7 @@ def pythons_of(version: Version, platform: Platform) -> list[PythonVersion]:
 def variants_of(version: Version, platform: Platform) -> list[str]:
     public = Version(version.public)
     found = {variant for release, variant, _ in _wheels(platform) if Version(release) == public}
-    return sorted((v for v in found if v.startswith(("cu", "cpu"))), key=lambda name: (len(name), name))
+    return sorted((v for v in map(Variant, found) if v.cuda or v == CPU), key=lambda variant: variant.version)
 
 
 def newest_for(python: PythonVersion, platform: Platform) -> Version | None:

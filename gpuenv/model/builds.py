@@ -9,8 +9,6 @@ from packaging.version import Version
 from gpuenv.compat import Variant
 from gpuenv.model.links import DistFile
 
-FAMILY = ("torch", "torchvision", "torchaudio", "torchtext", "functorch")
-
 
 class Build(NamedTuple):
     """One wheel."""

@@ -11,15 +11,9 @@ from packaging.version import InvalidVersion, Version
 from gpuenv.compat import Variant
 from gpuenv.compat.variants import CPU
 
-_VARIANT = re.compile(r"cu\d{2,3}|rocm\d+(?:\.\d+)*|cpu|xpu", re.ASCII)
 _CUDA_RUNTIME_PIN = re.compile(
     r"(?:nvidia[-_]cuda[-_]runtime(?:[-_]cu\d+)?|cuda[-_]toolkit(?:\[[^]]*\])?)[\s(]*==\s*(\d+)\.(\d)"
 )
-_FIRST_WITH_VARIANTS = {"torchvision": Version("0.3"), "torchaudio": Version("0.10")}
-
-
-def is_variant(text: str) -> bool:
-    return _VARIANT.fullmatch(text) is not None
 
 
 def is_special_folder(folder: str) -> bool:
@@ -32,24 +26,12 @@ def folder_of(url: str) -> str:
     return url.partition("?")[0].rsplit("/", 2)[-2]
 
 
-def variant_in_label(label: str) -> Variant | None:
-    """`cu118` for `2.0.1+cu118`, `cpu` for `2.0.1+cpu.cxx11.abi`; None for `2.5.0a0+872d972e41.nv24.08`."""
-    return Variant.in_label(label)
-
-
 @cache
 def public_version(label: str) -> Version | None:
     try:
         return Version(label.partition("+")[0])
     except InvalidVersion:
         return None
-
-
-def fits_any_variant(name: str, version: Version) -> bool:
-    """Whether a release of the torch family holds no GPU code, so that one wheel serves every torch."""
-    if name in _FIRST_WITH_VARIANTS:
-        return version < _FIRST_WITH_VARIANTS[name]
-    return name in ("torchtext", "functorch")
 
 
 def variant_in_requirements(requires_dist: Iterable[str]) -> Variant | None:

@@ -1,6 +1,7 @@
 import pytest
 
 from gpuenv.compat import Arch, Capability, CudaVersion, DriverVersion
+from gpuenv.compat.variants import ANY, Variant
 
 
 @pytest.mark.parametrize(
@@ -40,13 +41,13 @@ def test_versions_are_ordered_as_numbers():
 
 @pytest.mark.parametrize(("variant", "cuda"), [("cu92", (9, 2)), ("cu126", (12, 6)), ("cu130", (13, 0))])
 def test_variants_name_their_cuda(variant, cuda):
-    assert CudaVersion.of_variant(variant) == cuda
-    assert CudaVersion(*cuda).variant == variant
+    assert Variant(variant).cuda == cuda
+    assert Variant.of_cuda(CudaVersion(*cuda)) == variant
 
 
 @pytest.mark.parametrize("variant", ["cpu", "rocm7.2", "xpu", "", "cu"])
 def test_other_variants_have_none(variant):
-    assert CudaVersion.of_variant(variant) is None
+    assert (Variant.named(variant) or ANY).cuda is None
 
 
 @pytest.mark.parametrize(

@@ -22,7 +22,7 @@ HASHES = tuple(f"sha256:{number:064x}" for number in range(20))
 
 def jobs(folder, count):
     names = [f"package-{number}" for number in range(count)]
-    target = Target((Machine("node", Platform.LINUX_X86_64),), PythonVersion(3, 12))
+    target = Target((Machine(("node",), Platform.LINUX_X86_64),), PythonVersion(3, 12))
     plan = Plan(target, "cpu", tuple(Package(name, "1.0", hashes=HASHES) for name in names))
     write_lock = partial(requirements_text, Draft(plan, IndexClient(IndexSettings()), "gpuenv lock"))
     files = {

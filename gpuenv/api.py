@@ -99,13 +99,13 @@ def detect(*, machine_files: StrPath | Iterable[StrPath] = ()) -> list[Machine]:
     fleet = detect_machines(TargetOptions(machine=_paths(machine_files)), SILENT)
     return [
         Machine(
-            machine.name,
+            name,
             machine.platform.value,
             str(machine.driver.version) if machine.driver and machine.driver.version else None,
-            tuple(map(_gpu, machine.gpus)),
+            tuple(map(_gpu, machine.cuda_gpus)),
             tuple(sorted(machine.assumed)),
         )
-        for machine in fleet.machines
+        for name, machine in fleet.hosts()
     ]
 
 

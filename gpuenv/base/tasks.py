@@ -1,11 +1,13 @@
 """Work in the background that never holds up the end of the program."""
 
 import threading
-from collections.abc import Callable, Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+Item = TypeVar("Item")
 
 
 def _settle(future: Future[T], function: Callable[..., T], *arguments: Any) -> None:
@@ -24,6 +26,27 @@ def submit(function: Callable[..., T], *arguments: Any) -> Future[T]:
     except RuntimeError:  # login nodes allow few threads
         _settle(future, function, *arguments)
     return future
+
+
+def in_parallel(function: Callable[[Item], T], items: Sequence[Item], at_once: int) -> list[T]:
+    """Return each item's result, working on several at once. A failure stops the rest."""
+    waiting = deque(enumerate(items))
+    results: dict[int, T] = {}
+
+    def work() -> None:
+        while True:
+            try:
+                number, item = waiting.popleft()
+            except IndexError:
+                return
+            results[number] = function(item)
+
+    try:
+        for worker in [submit(work) for _ in items[:at_once]]:
+            worker.result()
+    finally:
+        waiting.clear()
+    return [results[number] for number in range(len(items))]
 
 
 class Once:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
 from gpuenv.base.reporting import SILENT, Reporter
-from gpuenv.base.tasks import submit
+from gpuenv.base.tasks import in_parallel
 from gpuenv.binaries.archive import Member, Seekable, Stream, list_members, member_span
 from gpuenv.binaries.content import Content
 from gpuenv.binaries.reader import blaming, is_binary, is_library_name, open_file, parse_library
@@ -46,8 +45,8 @@ class Wheel:
         first_request: int = 0,
         reporter: Reporter = SILENT,
     ) -> list[Library]:
-        """`first_request` is for a parser that stops early: the number of bytes to ask for at first."""
-        waiting, libraries = deque(sorted(paths, key=lambda path: -self.packed_size([path]))), {}
+        """Parse these members. A parser that stops early gives the size of its `first_request`."""
+        largest_first = sorted(paths, key=lambda path: -self.packed_size([path]))
         source = self._stream if first_request else self._gathered(paths)
         total = self.packed_size(paths)
         shown = reporter if total > _ONE_REQUEST_BYTES and reporter.interactive else SILENT
@@ -57,20 +56,15 @@ class Wheel:
                 advance(len(chunk))
                 yield chunk
 
-        def work() -> None:
-            while path := _next(waiting):
-                with (
-                    blaming(f"{path} in {self.name}"),
-                    closing(Member(stream, self._members[path], self.size, first_request)) as content,
-                ):
-                    libraries[path] = parse(path, content) if is_binary(content) else Library(path)
+        def read_one(path: str) -> Library:
+            with (
+                blaming(f"{path} in {self.name}"),
+                closing(Member(stream, self._members[path], self.size, first_request)) as content,
+            ):
+                return parse(path, content) if is_binary(content) else Library(path)
 
         with shown.progress(f"Reading {self.name}", total) as advance:
-            try:
-                for worker in [submit(work) for _ in paths[:_READERS]]:
-                    worker.result()
-            finally:
-                waiting.clear()
+            libraries = dict(zip(largest_first, in_parallel(read_one, largest_first, _READERS), strict=True))
         return [libraries[path] for path in paths]
 
     def _gathered(self, paths: Sequence[str]) -> Stream:
@@ -87,13 +81,6 @@ class Wheel:
             return (data[at - first : min(at + _CHUNK, end) - first] for at in range(start, end, _CHUNK))
 
         return stream
-
-
-def _next(waiting: deque[str]) -> str | None:
-    try:
-        return waiting.popleft()
-    except IndexError:
-        return None
 
 
 def read_wheel_file(path: Path | str, reporter: Reporter = SILENT) -> list[Library]:

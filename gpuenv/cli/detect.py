@@ -1,6 +1,7 @@
 """`gpuenv detect`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -19,10 +20,11 @@ def _rows(machines: Sequence["Machine"]) -> list[tuple[str, str]]:
 
     machine, driver = machines[0], machines[0].driver
     # Machines of one kind can differ in how many cards they have.
-    same_count = all(len(other.gpus) == len(machine.gpus) for other in machines)
-    gpus = describe_gpus(machine.gpus if same_count else dict.fromkeys(machine.gpus))
-    gpus += [f"{name} ({family})" for name, family in machine.other_gpus]
-    rows = [("machine" if len(machines) == 1 else "machines", describe_group(machines))]
+    if any(len(other.gpus) != len(machine.gpus) for other in machines):
+        machine = replace(machine, gpus=tuple(dict.fromkeys(machine.gpus)))
+    gpus = [*describe_gpus(machine.cuda_gpus), *(f"{gpu} ({gpu.accelerator})" for gpu in machine.other_gpus)]
+    count = sum(len(other.names) for other in machines)
+    rows = [("machine" if count == 1 else "machines", describe_group(machines))]
     rows += [("GPU", gpu) for gpu in gpus or ["none"]]
     if driver:
         rows.append(("driver", f"{driver.version or 'unknown'}, CUDA {driver.cuda}"))
@@ -54,18 +56,18 @@ def command(
     """Describe this machine, or the machines that the options name."""
     from gpuenv.operations.detect import detect
 
-    machines, warnings = detect(target, output.reporter, output_file)
+    fleet = detect(target, output.reporter, output_file)
     if output.json:
         from gpuenv.hardware.parse.machine_file import FORMAT_VERSION, machine_to_json
 
         print_json(
             {
                 "version": FORMAT_VERSION,
-                "machines": list(map(machine_to_json, machines)),
-                "warnings": messages(warnings),
+                "machines": [{"name": name, **machine_to_json(machine)} for name, machine in fleet.hosts()],
+                "warnings": messages(fleet.notes),
             }
         )
     else:
-        _show(machines)
-    for warning in warnings:
+        _show(fleet.machines)
+    for warning in fleet.notes:
         output.reporter.warn(warning.message)

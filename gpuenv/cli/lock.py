@@ -43,7 +43,7 @@ def command(
         show_warnings(lock.plan, output.reporter)
         output.reporter.status(_summary(lock))
     if output.json and options.split:
-        machines = ({"machines": [machine.name for machine in lock.plan.target.machines]} for lock in locks)
+        machines = ({"machines": lock.plan.target.names} for lock in locks)
         print_json({"groups": [_to_json(lock) | names for lock, names in zip(locks, machines, strict=True)]})
     elif output.json:
         print_json(_to_json(locks[0]))
@@ -55,7 +55,7 @@ def _summary(lock: "Locked") -> str:
     plan, count = lock.plan, len({package.name for package in lock.plan.packages})
     torch = listing(dict.fromkeys(package.version for package in plan.packages if package.name == "torch"))
     # Each platform has its own oldest driver, and the plan gives the first one's.
-    platforms = list(dict.fromkeys(machine.platform for machine in plan.target.machines if machine.gpus))
+    platforms = list(dict.fromkeys(machine.platform for machine in plan.target.machines if machine.cuda_gpus))
     there = f" on {platforms[0]}" if len(platforms) > 1 else ""
     facts = [
         *([f"torch {torch}" if "+" in torch else f"torch {torch} ({plan.variant})"] if torch else []),

@@ -36,7 +36,7 @@ def show_plan(plan: "Plan", reporter: Reporter) -> None:
     if rest := len(plan.packages) - len(shown):
         say(f"  and {rest} more (`--json` lists them)")
     say()
-    if len(target.machines) > 1:
+    if len(target.names) > 1:
         _show_fleet(plan)
     elif plan.gpus:
         driver = target.machines[0].driver
@@ -80,8 +80,7 @@ def _show_fleet(plan: "Plan") -> None:
         verdicts = [
             [here[name].runs[d] for d in devices if name in here and d in here[name].runs] for name in names
         ]
-        kinds = [*map(str, machine.gpus), *(name for name, _ in machine.other_gpus)]
-        gpus = ", ".join(dict.fromkeys(kinds)) or "none"
+        gpus = ", ".join(dict.fromkeys(map(str, machine.gpus))) or "none"
         driver = machine.driver and (machine.driver.version or f"CUDA {machine.driver.cuda}")
         runs = [str(Runs.worst(v)) if v else "-" for v in verdicts]
         rows.append(

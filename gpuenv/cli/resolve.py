@@ -36,8 +36,6 @@ def command(
             say(f"{number} of {len(plans)}, {describe_group(plan.target.machines)}", label="Group")
         show_plan(plan, reporter)
     if output.json and split:
-        print_json(
-            {"groups": [p.to_json() | {"machines": [m.name for m in p.target.machines]} for p in plans]}
-        )
+        print_json({"groups": [p.to_json() | {"machines": p.target.names} for p in plans]})
     elif output.json:
         print_json(plans[0].to_json())

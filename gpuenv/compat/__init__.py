@@ -1,6 +1,6 @@
 """Pure rules, no I/O: does this code run on this GPU and driver? The only place that knows."""
 
-from gpuenv.compat.accelerators import judge
+from gpuenv.compat.accelerators import judge, support
 from gpuenv.compat.cuda import GpuCode
 from gpuenv.compat.devices import Device, Gpu
 from gpuenv.compat.drivers import Driver, Support, Toolkit, Toolkits, runtime_support
@@ -26,4 +26,5 @@ __all__ = [
     "Verdict",
     "judge",
     "runtime_support",
+    "support",
 ]

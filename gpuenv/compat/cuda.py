@@ -6,10 +6,12 @@ torch 2.16's `torch/cuda/__init__.py`.
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gpuenv.compat.devices import Device
-from gpuenv.compat.drivers import Driver, Support, runtime_support
+from gpuenv.compat.drivers import Driver, Support, Toolkits, runtime_support
+from gpuenv.compat.variants import Variant
 from gpuenv.compat.verdicts import Cause, Runs, Verdict
 from gpuenv.compat.versions import Arch, Capability, CudaVersion
 
@@ -108,3 +110,41 @@ def judge(code: GpuCode, device: Device, where: str) -> Verdict:
     if driver and _runs(code, gpu, None) is not Runs.NO:
         return Verdict(runs, _driver_obstacle(code, gpu, driver), cause=Cause.DRIVER)
     return Verdict(runs, f"has no code for {gpu}{where}, only for {code}")
+
+
+def support(variant: Variant, device: Device) -> Support:
+    return runtime_support(device.driver, variant.cuda) if device.driver and variant.cuda else Support.FULL
+
+
+def oldest_driver(
+    toolkits: Toolkits,
+    cuda: CudaVersion,
+    *,
+    windows: bool,
+    needs_ptx: bool = False,
+    devices: Iterable[Device] = (),
+) -> str:
+    """Return the oldest driver that runs a CUDA's code, and that knows the GPUs of `devices`."""
+    toolkit = toolkits.at_or_before(cuda)
+    if toolkit.version.major != cuda.major or (needs_ptx and toolkit.version != cuda):
+        return f"one for CUDA {cuda}"
+    floors = [toolkit.oldest_driver(windows=windows, in_full=needs_ptx)]
+    for device in devices:
+        if first := toolkits.first_for(device.capability):
+            floor = first.oldest_driver(windows=windows, in_full=True)
+            have = device.driver and device.driver.version
+            # A card's launch driver can be a little older than the first toolkit that knows it.
+            floors.append(have if have and not have.at_least(floor) else floor)
+    return str(max(floors))
+
+
+def judge_toolkit(toolkits: Toolkits, cuda: CudaVersion, device: Device) -> Verdict | None:
+    """Return the refusal of everything that a toolkit compiles, or None if only the code can tell."""
+    lowest, driver = min(toolkits.at_or_before(cuda).capabilities), device.driver
+    if device.capability < lowest:
+        return Verdict(Runs.NO, f"CUDA {cuda} cannot compile for GPUs below {lowest}")
+    if driver is None or runtime_support(driver, cuda) is not Support.NONE:
+        return None
+    needed = oldest_driver(toolkits, cuda, windows=driver.windows)
+    reason = f"CUDA {cuda.major} needs driver {needed} or newer, not {driver}"
+    return Verdict(Runs.NO, reason, cause=Cause.DRIVER)

@@ -14,6 +14,8 @@ from gpuenv.compat.versions import Capability, CudaVersion, DriverVersion
 _FIRST_MAJOR_WITH_MINOR_COMPATIBILITY = 11
 # Fermi, then Kepler, then Maxwell to Volta.
 _LAST_BRANCH = ((Capability(3, 0), 390), (Capability(5, 0), 470), (Capability(7, 5), 580))
+# Windows numbers its releases of branch 470 up to 475, and of 580 up to 582.
+_BRANCH_WIDTH = 10
 
 
 class Toolkit(NamedTuple):
@@ -112,7 +114,13 @@ class Toolkits:
         """The oldest toolkit that can compile for a GPU; its driver is the oldest sure to know the GPU."""
         return next((toolkit for toolkit in self if capability in toolkit.capabilities), None)
 
-    @staticmethod
-    def last_branch_for(capability: Capability) -> int | None:
-        """The last Linux driver branch that supports a GPU; None while NVIDIA still supports it."""
-        return next((branch for below, branch in _LAST_BRANCH if capability < below), None)
+
+def last_branch(capability: Capability) -> int | None:
+    """Return the last Linux driver branch that supports a GPU; None while NVIDIA still supports it."""
+    return next((branch for below, branch in _LAST_BRANCH if capability < below), None)
+
+
+def has_dropped(branch: int, capability: Capability) -> bool:
+    """Return whether a driver branch is too new for a GPU."""
+    last = last_branch(capability)
+    return last is not None and branch >= last + _BRANCH_WIDTH

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
-from gpuenv.compat import Capability
+from gpuenv.compat import Capability, Gpu
 from gpuenv.data.tables import read_table
 
 NVIDIA_VENDOR_ID = 0x10DE
@@ -40,14 +40,14 @@ def cards_with_pci_id(device_id: int) -> list[Card]:
     return [card for card in cards() if wanted in card.pci_ids.split()]
 
 
-def other_gpus(devices: Sequence[PciDevice]) -> tuple[tuple[str, str], ...]:
-    """The name and torch variant family of each AMD or Intel chip that somebody may want to compute on.
+def other_gpus(devices: Sequence[PciDevice]) -> tuple[Gpu, ...]:
+    """Return each AMD or Intel chip that somebody may want to compute on.
 
     Display chips are not in the table, and beside an NVIDIA card an integrated GPU is only that.
     """
     others = [device for device in devices if device.vendor_id != NVIDIA_VENDOR_ID]
     return tuple(
-        (row["name"], row["family"])
+        Gpu(row["name"], row["family"])
         for device in others
         for row in read_table("other_gpus.csv")
         if device.vendor_id == int(row["vendor_id"], 16)

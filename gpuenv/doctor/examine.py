@@ -63,7 +63,9 @@ def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, 
     """This machine as if it had no GPU, and its broken driver as a finding."""
     from gpuenv.hardware.local.system import this_glibc
 
-    machine = Machine("this machine", env.platform or Platform.LINUX_X86_64, glibc=this_glibc(), local=True)
+    machine = Machine(
+        ("this machine",), env.platform or Platform.LINUX_X86_64, glibc=this_glibc(), local=True
+    )
     message = "; ".join([error.message, *error.details])
     remedy = Remedy(manual=next(iter(error.hints), "nvidia-smi"))
     return Target((machine,), env.python), Diagnostic(

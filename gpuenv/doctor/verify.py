@@ -96,7 +96,7 @@ def gpus_here(target: Target, variant: Variant | None) -> list[Gpu] | None:
         with contextlib.suppress(GpuenvError):
             here = detect_local()
     meant = {gpu.capability for gpu in target.gpus}
-    return [gpu for gpu in here.gpus if gpu.capability in meant] if here else []
+    return [gpu for gpu in here.cuda_gpus if gpu.capability in meant] if here else []
 
 
 def verify(

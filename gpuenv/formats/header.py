@@ -38,7 +38,6 @@ class Header:
     variant: Variant | None = None
     oldest_driver: str | None = None
     machines: tuple[Machine, ...] = ()
-    """One of each kind."""
     root: str | None = None
     """The folder that local paths start at, from the lock's own folder."""
     packages: Sequence[Mapping[str, str]] = ()
@@ -52,8 +51,6 @@ class Header:
     """In a pyproject.toml, the entries that gpuenv added, so that it can take them out again."""
     contents: Sequence[str] = ()
     """The names of the hashed pins, and each other line, that gpuenv wrote."""
-    fleet: tuple[Machine, ...] = ()
-    """When read, as many of each of `machines` as were recorded."""
 
 
 def toml_value(value: Any) -> str:
@@ -87,23 +84,23 @@ def toml_lines(table: Mapping[str, Any]) -> list[str]:
 def _machine_kinds(machines: Sequence[Machine]) -> list[dict[str, Any]]:
     kinds: dict[object, list[Machine]] = {}
     for machine in machines:
-        key = (machine.platform, frozenset(machine.gpus), machine.driver, machine.glibc)
+        key = (machine.platform, frozenset(machine.cuda_gpus), machine.driver, machine.glibc)
         kinds.setdefault(key, []).append(machine)
     return sorted(map(_machine_table, kinds.values()), key=toml_value)
 
 
 def _machine_table(alike: Sequence[Machine]) -> dict[str, Any]:
     first, driver = alike[0], alike[0].driver
-    gpus = sorted({(str(gpu.capability or ""), gpu.name) for gpu in first.gpus})
+    gpus = sorted({(str(gpu.capability or ""), gpu.name) for gpu in first.cuda_gpus})
+    names = {name for machine in alike if not machine.local for name in machine.names} - {_UNNAMED}
+    count = sum(len(machine.names) for machine in alike)
     return {
-        "names": sorted({machine.name for machine in alike if not machine.local} - {_UNNAMED})[
-            :MAX_NAMES_PER_KIND
-        ],
-        "count": len(alike) > 1 and len(alike),
+        "names": sorted(names)[:MAX_NAMES_PER_KIND],
+        "count": count > 1 and count,
         "gpus": [{"name": name, "capability": capability} for capability, name in gpus],
         "driver": driver and driver.version and str(driver.version),
         "cuda": driver and str(driver.cuda),
-        "wsl": bool(driver and driver.windows and first.platform.is_linux),
+        "wsl": first.wsl,
         "platform": str(first.platform),
         "glibc": first.glibc and "{}.{}".format(*first.glibc),
     }
@@ -200,14 +197,7 @@ def _from_table(table: Mapping[str, Any]) -> Header:
         parts=list(map(_text, table.get("parts", ()))),
         edits={key: list(map(_text, entries)) for key, entries in table.get("edits", {}).items()},
         contents=list(map(_text, table.get("contents", ()))),
-        fleet=tuple(machine for kind in table["machines"] for machine in _all_of_kind(kind)),
     )
-
-
-def _all_of_kind(table: Mapping[str, Any]) -> list[Machine]:
-    machine = _machine(table)
-    named = [machine.renamed(name) for name in table.get("names", ())]
-    return named + [machine.renamed(_UNNAMED)] * (min(table.get("count", 1), _MAX_COUNT) - len(named))
 
 
 def _machine(table: Mapping[str, Any]) -> Machine:
@@ -223,4 +213,6 @@ def _machine(table: Mapping[str, Any]) -> Machine:
         Gpu(gpu.get("name", ""), "cuda", Capability.parse(gpu["capability"]) if "capability" in gpu else None)
         for gpu in map(_texts, table.get("gpus", ()))
     )
-    return Machine(", ".join(table.get("names", ())), platform, gpus, driver, glibc)
+    names = tuple(map(_text, table.get("names", ())))
+    unnamed = (_UNNAMED,) * (min(table.get("count", 1), _MAX_COUNT) - len(names))
+    return Machine(names + unnamed or (_UNNAMED,), platform, gpus, driver, glibc)

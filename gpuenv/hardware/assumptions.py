@@ -1,10 +1,11 @@
 """From descriptions to machines. Whatever nobody stated is assumed, and every assumption is told."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gpuenv.base.errors import InputError, NoSolutionError
 from gpuenv.base.text import listing
-from gpuenv.compat import Driver, DriverVersion, Gpu
+from gpuenv.compat import Capability, Driver, DriverVersion, Gpu
+from gpuenv.compat.drivers import has_dropped, last_branch
 from gpuenv.data.tables import toolkits
 from gpuenv.hardware.description import Description, Host
 from gpuenv.hardware.local import system
@@ -14,28 +15,19 @@ from gpuenv.model.fleet import describe_names
 from gpuenv.model.target import Machine, Platform
 
 DEFAULT_DRIVER_BRANCH = 535
-# Windows numbers its releases of branch 470 up to 475, and of 580 up to 582.
-_BRANCH_WIDTH = 10
 
 
-def _first_branch(gpu: Gpu) -> int:
-    if gpu.capability is None:
-        return 0
-    toolkit = toolkits().first_for(gpu.capability)
-    if toolkit:
+def _first_branch(capability: Capability) -> int:
+    if toolkit := toolkits().first_for(capability):
         return toolkit.linux_driver.branch
-    return 0 if is_known(gpu.capability) else max(toolkit.linux_driver.branch for toolkit in toolkits())
-
-
-def _last_branch(gpu: Gpu) -> int | None:
-    return toolkits().last_branch_for(gpu.capability) if gpu.capability else None
+    return 0 if is_known(capability) else max(toolkit.linux_driver.branch for toolkit in toolkits())
 
 
 def nearest_branch(gpus: Iterable[Gpu]) -> int | None:
-    """The driver branch nearest to the default that supports all the cards; None if there is none."""
-    kinds = set(gpus)
+    """Return the driver branch nearest to the default that supports all the cards; None if there is none."""
+    kinds = {gpu.capability for gpu in gpus if gpu.capability}
     first = max(map(_first_branch, kinds), default=0)
-    branch = min([max(first, DEFAULT_DRIVER_BRANCH), *filter(None, map(_last_branch, kinds))])
+    branch = min([max(first, DEFAULT_DRIVER_BRANCH), *filter(None, map(last_branch, kinds))])
     return branch if branch >= first else None
 
 
@@ -54,19 +46,19 @@ def by_driver(gpus: Iterable[Gpu]) -> list[tuple[Gpu, ...]]:
 def _cannot_drive(driver: Driver, gpu: Gpu) -> str | None:
     if gpu.capability is None or not is_known(gpu.capability) or host_kind(gpu) == "jetson":
         return None
-    first, last = toolkits().first_for(gpu.capability), _last_branch(gpu)
+    first, last = toolkits().first_for(gpu.capability), last_branch(gpu.capability)
     if driver.version:
-        too_old, branch = driver.version.branch < _first_branch(gpu), driver.version.branch
+        too_old, branch = driver.version.branch < _first_branch(gpu.capability), driver.version.branch
     else:
         too_old = first is not None and driver.cuda < first.version
         branch = toolkits().at_or_before(driver.cuda).linux_minor_driver.branch
     if too_old and first:
         return f"it needs driver {first.linux_driver.branch} (CUDA {first.version}) or newer"
-    return f"the last driver for it is {last}" if last and branch >= last + _BRANCH_WIDTH else None
+    return f"the last driver for it is {last}" if has_dropped(branch, gpu.capability) else None
 
 
 def _driver(name: str, description: Description, platform: Platform) -> Driver:
-    gpus = list(dict.fromkeys(description.gpus))
+    gpus = list(dict.fromkeys(description.cuda_gpus))
     windows = platform is Platform.WINDOWS_X86_64 or description.wsl
     version, cuda = description.driver, description.cuda
     if version is None and cuda is None:
@@ -101,26 +93,26 @@ def _driver(name: str, description: Description, platform: Platform) -> Driver:
 
 
 def _assumed_platform(description: Description) -> Platform:
-    if any(host_kind(gpu) for gpu in set(description.gpus)):
+    if any(host_kind(gpu) for gpu in set(description.cuda_gpus)):
         return Platform.LINUX_AARCH64
     here = system.this_platform() or Platform.LINUX_X86_64
     needs_linux = description.linux or description.wsl or description.glibc
-    if (needs_linux and not here.is_linux) or (description.gpus and here is Platform.MACOS_ARM64):
+    if (needs_linux and not here.is_linux) or (description.cuda_gpus and here is Platform.MACOS_ARM64):
         return Platform.LINUX_X86_64
     return here
 
 
-def _complete(name: str, description: Description) -> tuple[Machine, list[Diagnostic]]:
-    """The machine, and what to tell about it. `{for}` marks the place for the machines' names."""
+def _complete(names: list[str], description: Description) -> tuple[Machine, list[Diagnostic]]:
+    """Return the machine, and what to tell about it. `{for}` marks the place for the machines' names."""
     from gpuenv.model.tags import DEFAULT_GLIBC  # slow to import, and `detect --json` needs no default
 
     platform = description.platform or _assumed_platform(description)
-    if description.gpus and platform is Platform.MACOS_ARM64:
+    if description.cuda_gpus and platform is Platform.MACOS_ARM64:
         raise InputError(
-            f"{platform} has no NVIDIA driver, so it cannot use {description.gpus[0]}",
+            f"{platform} has no NVIDIA driver, so it cannot use {description.cuda_gpus[0]}",
             hints=["leave out the GPU, or name another platform"],
         )
-    driver = _driver(name, description, platform) if description.gpus else None
+    driver = _driver(names[0], description, platform) if description.cuda_gpus else None
     glibc = (description.glibc or DEFAULT_GLIBC) if platform.is_linux else None
     assumed = {}
     if driver and not (description.driver or description.cuda):
@@ -144,29 +136,30 @@ def _complete(name: str, description: Description) -> tuple[Machine, list[Diagno
                 f"not using CUDA {description.cuda}{{for}}: {driver} is for CUDA {driver.cuda}",
             )
         )
-    gpus, others = description.gpus, description.other_gpus
-    return Machine(name, platform, gpus, driver, glibc, other_gpus=others, assumed=frozenset(assumed)), told
+    return Machine(tuple(names), platform, description.gpus, driver, glibc, assumed=frozenset(assumed)), told
 
 
-def complete(hosts: Iterable[Host]) -> tuple[list[Machine], list[Diagnostic]]:
-    """The machines, and a note for each assumption. Each kind of machine is worked out once."""
-    kinds: dict[Description, tuple[Machine, list[Diagnostic]]] = {}
+def complete(hosts: Sequence[Host]) -> tuple[list[Machine], list[Diagnostic]]:
+    """Return one machine for all the hosts that are described alike, and a note for each assumption."""
+    kinds: dict[Description, list[str]] = {}
+    for name, description in hosts:
+        kinds.setdefault(description, []).append(name)
     concerned: dict[Diagnostic, list[str]] = {}
     machines = []
-    for name, description in hosts:
-        first, told = kinds.get(description) or kinds.setdefault(description, _complete(name, description))
-        machines.append(first.renamed(name))
+    for description, names in kinds.items():
+        machine, told = _complete(names, description)
+        machines.append(machine)
         for note in told:
-            concerned.setdefault(note, []).append(name)
+            concerned.setdefault(note, []).extend(names)
     notes = []
     for note, names in concerned.items():
-        which = "" if len(names) == len(machines) else f" for {describe_names(names)}"
+        which = "" if len(names) == len(hosts) else f" for {describe_names(names)}"
         notes.append(note._replace(message=note.message.replace("{for}", which)))
     return machines, notes
 
 
 def description_of(machine: Machine) -> Description:
-    """What was stated about a machine, without what was assumed."""
+    """Return what was stated about a machine, without what was assumed."""
     driver = None if "driver" in machine.assumed else machine.driver
     return Description(
         gpus=machine.gpus,
@@ -174,6 +167,5 @@ def description_of(machine: Machine) -> Description:
         cuda=driver.cuda if driver else None,
         platform=None if "platform" in machine.assumed else machine.platform,
         glibc=None if "glibc" in machine.assumed else machine.glibc,
-        wsl=bool(driver and driver.windows and machine.platform.is_linux),
-        other_gpus=machine.other_gpus,
+        wsl=driver is not None and machine.wsl,
     )

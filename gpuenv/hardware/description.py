@@ -10,6 +10,7 @@ from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu, Variant
 from gpuenv.compat.variants import ANY
 from gpuenv.hardware.names import check_gpu_count, copies, lookup_gpu, means_no_gpu, other_family, split_count
 from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.fleet import describe_names
 from gpuenv.model.target import Platform
 
 MAX_MACHINES = 200_000
@@ -49,12 +50,19 @@ class Description(NamedTuple):
     linux: bool = False
     """Known to run Linux, where the processor, and so `platform`, is not known."""
     wsl: bool = False
-    other_gpus: tuple[tuple[str, str], ...] = ()
     observed: bool = False
     """Whether the driver itself listed the GPUs, which proves that it drives them."""
     failure: str = ""
     """Why the machine could not be described."""
     broken_driver: bool = False
+
+    @property
+    def cuda_gpus(self) -> tuple[Gpu, ...]:
+        return tuple(gpu for gpu in self.gpus if gpu.accelerator == "cuda")
+
+    def with_cuda_gpus(self, gpus: Iterable[Gpu]) -> "Description":
+        """Return the description with these NVIDIA GPUs in place of its own; other makes stay."""
+        return self._replace(gpus=(*gpus, *(gpu for gpu in self.gpus if gpu.accelerator != "cuda")))
 
 
 Host = tuple[str, Description]
@@ -66,6 +74,15 @@ class MachineList(NamedTuple):
 
     hosts: list[Host]
     notes: tuple[Diagnostic, ...] = ()
+
+
+def gpu_nodes(hosts: list[Host], cluster: str, notes: Iterable[Diagnostic] = ()) -> MachineList:
+    """Return a cluster's nodes that have GPUs; all of them if none has."""
+    with_gpus = [host for host in hosts if host[1].gpus]
+    if without := [name for name, description in hosts if not description.gpus]:
+        note = f"{cluster} lists no GPU for {describe_names(without)}{': left out' if with_gpus else ''}"
+        notes = (*notes, Diagnostic.warning("no-gpu", note))
+    return MachineList(with_gpus or hosts, tuple(notes))
 
 
 def check_machine_count(count: int) -> None:
@@ -98,16 +115,16 @@ def with_system(description: Description, text: str) -> Description:
 
 
 def with_gpus(description: Description, names: Iterable[str]) -> Description:
-    """Adds GPUs as people list them: `4x A100`, `RTX 3090 (8.6)`, `MI250`, `none`."""
-    gpus, others = description.gpus, description.other_gpus
+    """Add GPUs as people list them: `4x A100`, `RTX 3090 (8.6)`, `MI250`, `none`."""
+    gpus = description.gpus
     for text in names:
         name, count = split_count(text)
         if family := other_family(name):
-            others += ((name, family),)
+            gpus += (Gpu(name, family),)
         elif not means_no_gpu(name):
             gpus += copies(lookup_gpu(name), count)
-        check_gpu_count(len(gpus) + len(others))
-    return description._replace(gpus=gpus, other_gpus=others)
+        check_gpu_count(len(gpus))
+    return description._replace(gpus=gpus)
 
 
 def reported_gpu(name: str, capability: str | None = None, pci_id: int | None = None) -> Gpu:

@@ -85,7 +85,7 @@ def _filled(description: Description, stated: Description, answers: dict[Gpu, li
 
 def _unused_options(stated: Description, kinds: set[Description]) -> Iterator[Diagnostic]:
     wanted = {
-        "driver": any(kind.gpus and not (kind.driver or kind.cuda) for kind in kinds),
+        "driver": any(kind.cuda_gpus and not (kind.driver or kind.cuda) for kind in kinds),
         "platform": any(kind.platform in (None, stated.platform) for kind in kinds),
         "glibc": any(kind.glibc in (None, stated.glibc) for kind in kinds),
     }
@@ -147,7 +147,7 @@ def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> 
     notes = list(told)
 
     kinds = {description for _, description in hosts}
-    unsettled = sorted({gpu for kind in kinds for gpu in kind.gpus if gpu.capability is None})
+    unsettled = sorted({gpu for kind in kinds for gpu in kind.cuda_gpus if gpu.capability is None})
     answers = {gpu: _answers_for(gpu, named) for gpu in unsettled}
     notes += [
         Diagnostic.warning("guessed-gpu", f"taking `{gpu.name}` to be {listing(cards)}")
@@ -175,6 +175,6 @@ def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> 
             Diagnostic.warning("unprobed", "Slurm does not know the nodes' drivers; `--probe` finds them")
         )
     # Where no machine has an NVIDIA GPU, the resolver says this, knowing the variants that exist.
-    if any(kind.gpus for kind in kinds) and any(kind.other_gpus for kind in kinds):
+    if any(machine.cuda_gpus for machine in machines):
         notes += other_vendor_notes(machines)
-    return Fleet(tuple(machines), (*notes, *assumed))
+    return Fleet(tuple(machines), (*notes, *assumed), [name for name, _ in hosts])

@@ -19,7 +19,7 @@ from gpuenv.hardware.description import (
 from gpuenv.hardware.local.machine import examine_local
 from gpuenv.hardware.names import unsettled_error
 from gpuenv.model.diagnostics import Diagnostic
-from gpuenv.model.fleet import describe_names
+from gpuenv.model.fleet import describe_group
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 
 
@@ -50,12 +50,20 @@ class Fleet(NamedTuple):
 
     machines: tuple[Machine, ...]
     notes: tuple[Diagnostic, ...]
+    order: Sequence[str] = ()
+    """The names in the order in which they were described."""
+
+    def hosts(self) -> list[tuple[str, Machine]]:
+        """Return each name with its machine, in `order`."""
+        places = {name: place for place, name in enumerate(self.order)}
+        hosts = [(name, machine) for machine in self.machines for name in machine.names]
+        return sorted(hosts, key=lambda host: places.get(host[0], 0))
 
     def target(self, python: PythonVersion) -> Target:
-        unsettled = next((g for machine in self.machines for g in machine.gpus if not g.capability), None)
+        unsettled = next((g for machine in self.machines for g in machine.cuda_gpus if not g.arch), None)
         if unsettled:
-            names = [machine.name for machine in self.machines if unsettled in machine.gpus]
-            raise unsettled_error(unsettled.name, describe_names(names))
+            owners = [machine for machine in self.machines if unsettled in machine.gpus]
+            raise unsettled_error(unsettled.name, describe_group(owners))
         return Target(self.machines, python, self.notes)
 
 
@@ -93,22 +101,18 @@ def _this_machine_changed(stated: Description, reporter: Reporter) -> Fleet:
     if moved:
         description = description._replace(platform=stated.platform, glibc=None, wsl=False)
     if stated.driver or stated.cuda:
-        if not machine.gpus:
+        if not machine.cuda_gpus:
             raise InputError(
                 f"`--{'driver' if stated.driver else 'cuda'}` needs a GPU, and this machine has none",
                 hints=["name the card too, as in `--gpu A100`: the driver alone does not say what will run"],
             )
         description = description._replace(driver=stated.driver, cuda=stated.cuda, observed=False)
-    if machine.gpus and (moved or not description.observed):
-        notes += (
-            Diagnostic.warning(
-                "local-gpus",
-                f"using this machine's GPUs, {listing(dict.fromkeys(machine.gpus))}; "
-                "name others with `--gpu`",
-            ),
-        )
+    if machine.cuda_gpus and (moved or not description.observed):
+        gpus = listing(dict.fromkeys(machine.cuda_gpus))
+        note = f"using this machine's GPUs, {gpus}; name others with `--gpu`"
+        notes += (Diagnostic.warning("local-gpus", note),)
     (changed,), assumed = complete(
-        [(machine.name, description._replace(glibc=stated.glibc or description.glibc))]
+        [(machine.names[0], description._replace(glibc=stated.glibc or description.glibc))]
     )
     return Fleet((replace(changed, local=not moved, login_node=machine.login_node),), (*notes, *assumed))
 

@@ -11,16 +11,11 @@ from gpuenv.model.target import Machine, Target
 
 
 def group_machines(machines: Iterable[Machine]) -> list[list[Machine]]:
-    """Machines with the same kinds of GPU, driver, platform and glibc together, in their first order."""
+    """Group the machines that have the same kinds of GPU, driver, platform and glibc, in their order."""
     groups: dict[object, list[Machine]] = {}
-    # The nodes of one kind share their objects, so nearly all are placed without hashing a GPU.
-    placed: dict[object, list[Machine]] = {}
     for machine in machines:
-        rest = (machine.platform, machine.glibc, machine.other_gpus)
-        shared = (id(machine.gpus), id(machine.driver), rest)
-        if (group := placed.get(shared)) is None:
-            group = placed[shared] = groups.setdefault((frozenset(machine.gpus), machine.driver, rest), [])
-        group.append(machine)
+        kind = (frozenset(machine.gpus), machine.driver, machine.platform, machine.glibc)
+        groups.setdefault(kind, []).append(machine)
     return list(groups.values())
 
 
@@ -29,12 +24,12 @@ def describe_names(names: Sequence[str]) -> str:
 
 
 def describe_group(machines: Sequence[Machine]) -> str:
-    """`node01`, `node01 and node02`, or `node01, node02 and 38 more`."""
-    return describe_names([machine.name for machine in machines])
+    """Return `node01`, `node01 and node02`, or `node01, node02 and 38 more`."""
+    return describe_names([name for machine in machines for name in machine.names])
 
 
 def describe_gpus(gpus: Iterable[Gpu]) -> list[str]:
-    """Each kind once, as in `4 x Tesla P40 (6.1)`."""
+    """Return each kind once, as in `4 x Tesla P40 (6.1)`."""
     return [f"{count} x {gpu}" if count > 1 else str(gpu) for gpu, count in Counter(list(gpus)).items()]
 
 
@@ -44,17 +39,18 @@ def variant_for(family: str) -> str:
 
 def other_vendor_notes(machines: Iterable[Machine]) -> list[Diagnostic]:
     """Return a warning for each AMD or Intel GPU in a machine that has no NVIDIA one."""
-    owners: dict[tuple[str, str], list[str]] = {}
+    owners: dict[Gpu, list[str]] = {}
     for machine in machines:
-        for gpu in () if machine.gpus else dict.fromkeys(machine.other_gpus):
-            owners.setdefault(gpu, []).append(machine.name)
+        if not machine.cuda_gpus:
+            for gpu in dict.fromkeys(machine.gpus):
+                owners.setdefault(gpu, []).extend(machine.names)
     return [
         Diagnostic.warning(
             "unused-gpu",
-            f"{name} on {describe_names(names)} is not an NVIDIA GPU: "
-            f"no CUDA or CPU build uses it, only `--variant {variant_for(family)}`",
+            f"{gpu} on {describe_names(names)} is not an NVIDIA GPU: "
+            f"no CUDA or CPU build uses it, only `--variant {variant_for(gpu.accelerator)}`",
         )
-        for (name, family), names in owners.items()
+        for gpu, names in owners.items()
     ]
 
 

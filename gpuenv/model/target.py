@@ -44,30 +44,38 @@ class PythonVersion(NamedTuple):
 
 @dataclass(frozen=True)
 class Machine:
-    name: str
+    """One machine, or all those that were described alike, as a cluster's thousands of nodes are."""
+
+    names: tuple[str, ...]
     platform: Platform
     gpus: tuple[Gpu, ...] = ()
+    """Of all makes."""
     driver: Driver | None = None
+    """NVIDIA's."""
     glibc: tuple[int, int] | None = None
     local: bool = False
     """Whether this is the machine that gpuenv runs on, as detected."""
     login_node: bool = False
     """A detected machine without GPUs that submits jobs to a cluster."""
-    other_gpus: tuple[tuple[str, str], ...] = ()
-    """The name and torch variant family (`rocm`, `xpu`) of each GPU that is not NVIDIA's."""
     assumed: frozenset[str] = frozenset()
     """Which of `driver`, `glibc` and `platform` nobody stated."""
 
-    def renamed(self, name: str) -> Machine:
-        """Like `replace`, but several times as quick, for a fleet's thousands of nodes."""
-        machine = object.__new__(Machine)
-        machine.__dict__.update(self.__dict__, name=name)
-        return machine
+    @property
+    def cuda_gpus(self) -> tuple[Gpu, ...]:
+        return tuple(gpu for gpu in self.gpus if gpu.accelerator == "cuda")
+
+    @property
+    def other_gpus(self) -> tuple[Gpu, ...]:
+        return tuple(gpu for gpu in self.gpus if gpu.accelerator != "cuda")
+
+    @property
+    def wsl(self) -> bool:
+        return bool(self.driver and self.driver.windows and self.platform.is_linux)
 
 
 @dataclass(frozen=True)
 class Target:
-    """Once complete, every GPU has a capability, and every machine with a GPU has a driver."""
+    """Once complete, every NVIDIA GPU has a capability, and every machine with one has a driver."""
 
     machines: tuple[Machine, ...]
     python: PythonVersion
@@ -96,20 +104,28 @@ class Target:
         return self.uncapped_glibc or max(stated, default=None)
 
     @cached_property
-    def _distinct(self) -> list[Machine]:
-        """One of the machines that share their GPUs and driver, as the nodes of one kind do."""
-        return list({(id(machine.gpus), id(machine.driver)): machine for machine in self.machines}.values())
+    def names(self) -> list[str]:
+        return [name for machine in self.machines for name in machine.names]
 
     @cached_property
     def gpus(self) -> list[Gpu]:
-        """Each kind of GPU once."""
-        return list(dict.fromkeys(gpu for machine in self._distinct for gpu in machine.gpus))
+        """Each kind of NVIDIA GPU once."""
+        return list(dict.fromkeys(gpu for machine in self.machines for gpu in machine.cuda_gpus))
+
+    @cached_property
+    def other_gpus(self) -> list[Gpu]:
+        """Each kind of GPU once whose code gpuenv cannot judge."""
+        return list(dict.fromkeys(gpu for machine in self.machines for gpu in machine.other_gpus))
 
     @cached_property
     def devices(self) -> list[Device]:
         """Each pair of GPU and driver once."""
-        pairs = dict.fromkeys((gpu, machine.driver) for machine in self._distinct for gpu in machine.gpus)
+        pairs = dict.fromkeys((gpu, machine.driver) for machine in self.machines for gpu in machine.gpus)
         return [Device(gpu, driver) for gpu, driver in pairs if gpu.arch]
+
+    def owners(self, device: Device) -> list[Machine]:
+        """Return the machines that have this GPU under this driver."""
+        return [m for m in self.machines if device.gpu in m.gpus and m.driver == device.driver]
 
     def on(self, platform: Platform) -> Target:
         if self.platforms == [platform]:

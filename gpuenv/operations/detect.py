@@ -16,8 +16,9 @@ def detect(target: TargetOptions, reporter: Reporter, output_file: Path | None =
     if str(output_file) == "-":
         raise InputError("`-o` needs a file to update", hints=["`--json` prints the machines instead"])
     target.requested_python()  # unused here, but a mistake in it is still reported
-    machines, notes = replace(target, use_config=False).fleet(reporter)
-    unsettled = dict.fromkeys(gpu for machine in machines for gpu in machine.gpus if gpu.capability is None)
+    fleet = replace(target, use_config=False).fleet(reporter)
+    machines, notes = fleet.machines, fleet.notes
+    unsettled = dict.fromkeys(gpu for machine in machines for gpu in machine.cuda_gpus if not gpu.arch)
     warnings = [
         *notes,
         *(
@@ -40,6 +41,6 @@ def detect(target: TargetOptions, reporter: Reporter, output_file: Path | None =
         from gpuenv.hardware.parse.machine_file import write_machines
 
         with updating(output_file, reporter):
-            write_machines(output_file, machines)
+            write_machines(output_file, fleet.hosts())
         reporter.status(f"wrote {output_file}")
-    return Fleet(machines, tuple(warnings))
+    return fleet._replace(notes=tuple(warnings))

@@ -112,8 +112,8 @@ def inspect(
         *warnings,
         *(Diagnostic.warning("not-native", f"on {gpu}, {v.reason}") for gpu, v in doubts.items()),
     ]
-    if strict:
-        verdicts |= {gpu: verdict._replace(runs=Runs.NO) for gpu, verdict in doubts.items()}
+    refused = [gpu for gpu, verdict in doubts.items() if verdict.runs.is_refused(strict=strict)]
+    verdicts |= {gpu: verdicts[gpu]._replace(runs=Runs.NO) for gpu in refused}
     return found, verdicts, warnings
 
 

@@ -19,7 +19,7 @@ from gpuenv.model.fleet import describe_group
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Location
-from gpuenv.model.target import Machine, Target
+from gpuenv.model.target import Target
 from gpuenv.model.variants import folder_of, public_version
 from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.companion_files import Offer
@@ -349,13 +349,12 @@ class _Check:
         for device, verdict in verdicts.items():
             if verdict.runs is Runs.NO:
                 kind = code or verdict.cause.value
-                message = f"{label} does not run on {device.gpu} in {describe_group(self._owners(device))}"
+                message = (
+                    f"{label} does not run on {device.gpu} in {describe_group(self.target.owners(device))}"
+                )
                 self.problems.append(Diagnostic(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN))
             elif warning := verdict_warning(label, device, verdict):
                 self.warnings.append(warning)
-
-    def _owners(self, device: Device) -> list[Machine]:
-        return [m for m in self.target.machines if device.gpu in m.gpus and m.driver == device.driver]
 
 
 def _is_the_pinned_file(package: Package, file: DistFile) -> bool:

@@ -10,7 +10,6 @@ from packaging.version import Version
 
 from gpuenv.base.errors import GpuenvError, NetworkError, NoSolutionError
 from gpuenv.base.text import listing
-from gpuenv.compat import Runs
 from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.plan import Plan
 from gpuenv.model.request import Request
@@ -170,7 +169,7 @@ class Resolution:
                 )
             ),
         )
-        if stack and len(target.machines) > 1:
+        if stack and len(target.names) > 1:
             from gpuenv.resolver.fleet import held_back
 
             with suppress(NetworkError):  # the plan is complete without these notes
@@ -219,7 +218,7 @@ def _keeping_to(torch: Version | None, request: Request) -> Request:
 def _insist_on_native(plan: Plan) -> None:
     """The search sees only the verdicts on NVIDIA's GPU code; other GPUs, and no code at all, show here."""
     for gpu, runs in plan.gpus if plan.variant != "cpu" else ():
-        if runs is not Runs.NATIVE:
+        if runs.is_refused(strict=True):
             raise NoSolutionError(
                 f"`--strict` asks for native code, and the verdict on {gpu} is `{runs}`",
                 details=messages(plan.warnings),

@@ -81,15 +81,15 @@ def _traits(groups: Sequence[Sequence[Machine]]) -> dict[_Trait, Kinds]:
     found: dict[_Trait, set[int]] = {}
     for number, (machine, *_) in enumerate(groups):
         driver = [_Trait(str(machine.driver), is_driver=True)] if machine.driver else []
-        for trait in (*driver, *(_Trait(str(gpu)) for gpu in machine.gpus)):
+        for trait in (*driver, *(_Trait(str(gpu)) for gpu in machine.cuda_gpus)):
             found.setdefault(trait, set()).add(number)
     return {trait: frozenset(numbers) for trait, numbers in found.items()}
 
 
 def _owned(machines: Sequence[Machine], trait: str) -> str:
     trait = trait.removeprefix("a ")
-    if len(machines) == 1:
-        return f"{machines[0].name}'s {trait}"
+    if len(machines) == 1 and len(machines[0].names) == 1:
+        return f"{machines[0].names[0]}'s {trait}"
     return f"the {trait} of {describe_group(machines)}"
 
 
@@ -107,7 +107,7 @@ def fewest_parts(
             )
     everyone = frozenset(range(len(groups)))
     # Machines without a GPU can join any part.
-    idle = {number for number in everyone if not groups[number][0].gpus}
+    idle = {number for number in everyone if not groups[number][0].cuda_gpus}
     options = sorted(
         ((version, frozenset(kinds | idle)) for (version, _), kinds in serves.items()),
         key=lambda o: o[0],

@@ -6,7 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from gpuenv.base.text import listing
-from gpuenv.compat import CudaVersion, Device, DriverVersion, Gpu, Runs, Variant
+from gpuenv.compat import CudaVersion, Device, Runs, Variant
+from gpuenv.compat.cuda import oldest_driver
 from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
@@ -18,7 +19,6 @@ from gpuenv.model.target import Platform, Target
 from gpuenv.model.tree import Node
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import file_at
-from gpuenv.resolver.candidates.verdicts import oldest_driver
 from gpuenv.resolver.completeness import insist_on_complete
 from gpuenv.resolver.explain.warnings import Explainer
 from gpuenv.resolver.fixpoint import Solution
@@ -162,10 +162,9 @@ def gpu_verdicts(target: Target, verdicts: Iterable[Mapping[Device, Runs]]) -> t
 
 
 def other_gpu_verdicts(target: Target, variant: Variant | None) -> tuple[GpuVerdict, ...]:
-    others = dict.fromkeys(gpu for machine in target.machines for gpu in machine.other_gpus)
     return tuple(
-        GpuVerdict(Gpu(name, kind), Runs.UNKNOWN if variant.startswith(kind) else Runs.NO)
-        for name, kind in others
+        GpuVerdict(gpu, Runs.UNKNOWN if variant.accelerator == gpu.accelerator else Runs.NO)
+        for gpu in target.other_gpus
         if variant
     )
 
@@ -173,14 +172,4 @@ def other_gpu_verdicts(target: Target, variant: Variant | None) -> tuple[GpuVerd
 def _oldest_driver(target: Target, cuda: CudaVersion, needs_ptx: bool) -> str:
     drivers = [device.driver for device in target.devices if device.driver]
     windows = all(d.windows for d in drivers) if drivers else target.platform is Platform.WINDOWS_X86_64
-    needed = oldest_driver(cuda, windows=windows, in_full=needs_ptx)
-    if not needed[0].isdigit():
-        return needed
-    floors = [DriverVersion.parse(needed)]
-    for device in target.devices:
-        first = toolkits().first_for(device.capability)
-        floor = first and first.oldest_driver(windows=windows, in_full=True)
-        have = device.driver and device.driver.version
-        # A card's launch driver can be a little older than the first toolkit that knows it.
-        floors += [have if have and not have.at_least(floor) else floor] if floor else []
-    return str(max(floors))
+    return oldest_driver(toolkits(), cuda, windows=windows, needs_ptx=needs_ptx, devices=target.devices)

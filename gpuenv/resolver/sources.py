@@ -32,7 +32,7 @@ def source_package(req: InstallRequirement, torch_version: str, repository: Repo
             location=req.location,
             companion=companion.name if known else None,
         )
-    files = context.files(Target((Machine("", Platform.LINUX_X86_64),), PythonVersion(3, 12)))
+    files = context.files(Target((Machine(("",), Platform.LINUX_X86_64),), PythonVersion(3, 12)))
     specifier = split_local(SpecifierSet(req.specifier))[0]
     versions = [v for v in specifier.filter(files.versions(companion, [])) if files.source(companion, v)]
     torch = Version(torch_version).base_version

@@ -2,7 +2,7 @@ from itertools import pairwise
 
 import pytest
 
-from gpuenv.compat import Capability, CudaVersion, DriverVersion, runtime_support
+from gpuenv.compat import Capability, CudaVersion, DriverVersion, drivers, runtime_support
 from gpuenv.data.tables import toolkits
 
 
@@ -79,4 +79,4 @@ def test_ptx_versions_never_go_down():
 )
 def test_the_drivers_that_a_gpu_can_have(gpu, first, last_branch):
     assert str(toolkits().first_for(Capability.parse(gpu)).version) == first
-    assert toolkits().last_branch_for(Capability.parse(gpu)) == last_branch
+    assert drivers.last_branch(Capability.parse(gpu)) == last_branch

@@ -50,7 +50,7 @@ def test_a_python_too_old_for_the_gpu_gets_a_new_environment(site):
     site.add_torch("1.10.2", "cu113", kernels="8.0 8.6")
     site.add_extension("torchvision", "0.11.3", kernels="8.0 8.6")
     env = replace(site.env, python=PythonVersion(3, 6), platform=Platform.LINUX_X86_64)
-    machine = Machine("node", Platform.LINUX_X86_64, gpus=(Gpu("H100", "cuda", Capability(9, 0)),))
+    machine = Machine(("node",), Platform.LINUX_X86_64, gpus=(Gpu("H100", "cuda", Capability(9, 0)),))
     report = examine(env, Target((machine,), env.python), options=["--python", "old", "--gpu", "H100"])
     assert {problem.fix for problem in report.problems} == {
         "gpuenv install torch torchvision --venv .venv-gpuenv --gpu H100"
@@ -107,7 +107,7 @@ def test_a_windows_environment_is_judged_by_its_dlls(site):
     site.add("numpy", "2.1.0")
     site.add("fast-ops", "1.0", {"fast_ops/_C.pyd": make_dll(imports={"c10.dll": [symbol]})})
     env = replace(site.env, platform=Platform.WINDOWS_X86_64)
-    report = examine(env, Target((Machine("pc", Platform.WINDOWS_X86_64),), env.python))
+    report = examine(env, Target((Machine(("pc",), Platform.WINDOWS_X86_64),), env.python))
     assert [problem[:2] for problem in report.problems] == [
         ("undefined-symbol", "fast-ops"),
         ("numpy-abi", "numpy"),

@@ -23,7 +23,7 @@ def look(env, *machines, **options):
 @pytest.mark.parametrize(("variant", "family", "gpu"), BUILDS)
 def test_code_for_another_make_is_unknown(site, variant, family, gpu):
     site.add_torch(f"2.11.0+{variant}", "cpu")
-    machine = Machine("a", Platform.LINUX_X86_64, other_gpus=((gpu, family),))
+    machine = Machine(("a",), Platform.LINUX_X86_64, (Gpu(gpu, family),))
     report = look(site.env, machine)
     assert (report.problems, f"could not be judged for {gpu}" in report.warnings[0].message) == ([], True)
     assert [problem.code for problem in look(site.env, machine, strict=True).problems] == ["no-kernel"]
@@ -31,8 +31,8 @@ def test_code_for_another_make_is_unknown(site, variant, family, gpu):
 
 def test_a_rocm_build_is_right_where_there_is_an_amd_gpu_too(site):
     site.add_torch("2.11.0+rocm7.2", "cpu")
-    nvidia = Machine("a", Platform.LINUX_X86_64, (A100,))
-    both = replace(nvidia, name="b", other_gpus=(("Radeon RX 7900 XTX", "rocm"),))
+    nvidia = Machine(("a",), Platform.LINUX_X86_64, (A100,))
+    both = replace(nvidia, names=("b",), gpus=(A100, Gpu("Radeon RX 7900 XTX", "rocm")))
     report = look(site.env, both)
     assert report.problems == []
     assert "torch 2.11.0+rocm7.2 is not a CUDA build, and cannot use A100 (8.0)" in messages(report.warnings)
@@ -52,7 +52,7 @@ def test_rocms_own_wheels_are_preloaded(site, doctor):
 
 def test_libraries_for_a_cpu_that_torch_has_no_wheels_for_are_not_missing(site):
     site.add_torch(variant="cpu", files={"torch/_C.so": make_library(cpu="aarch64")})
-    assert look(replace(site.env, platform=None), Machine("a", Platform.LINUX_X86_64)).problems == []
+    assert look(replace(site.env, platform=None), Machine(("a",), Platform.LINUX_X86_64)).problems == []
 
 
 def test_a_windows_venv(site):
@@ -70,5 +70,5 @@ def test_a_windows_venv(site):
     windows.add("helpers", "1.0", {"helpers/helpers.dll": make_dll(exported=[helper])})
     module = f"fast_ops/_C.cp3{env.python.minor}-win_amd64.pyd"
     windows.add("fast-ops", "1.0", {module: make_dll("7.5", imports={"helpers.dll": [helper]})})
-    report = look(env, Machine("pc", Platform.WINDOWS_X86_64, (A100,)))
+    report = look(env, Machine(("pc",), Platform.WINDOWS_X86_64, (A100,)))
     assert [problem[:2] for problem in report.problems] == [("no-kernel", "fast-ops")]

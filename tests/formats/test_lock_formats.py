@@ -35,7 +35,7 @@ from tests.support.locks import commit, install_with, installed, make_project, n
 from tests.support.wheels import make_wheel, write_wheel
 
 DRIVER = toolkits().driver(DriverVersion.parse("535.183"))
-MACHINE = Machine("node", Platform.LINUX_X86_64, (Gpu("A30", "cuda", Capability(8, 0)),), DRIVER, (2, 28))
+MACHINE = Machine(("node",), Platform.LINUX_X86_64, (Gpu("A30", "cuda", Capability(8, 0)),), DRIVER, (2, 28))
 TARGET = Target((MACHINE,), PythonVersion(*sys.version_info[:2]))
 PYPI = os.environ.get("UV_DEFAULT_INDEX") or os.environ.get("PIP_INDEX_URL") or pypi_url()
 SAMPLE = Path(__file__).with_name("samples") / "version-1.txt"
@@ -294,7 +294,7 @@ def test_each_machine_gets_its_own_part_of_a_split(write):
 
 @given(st.text(st.characters(exclude_categories=["Cs"]), min_size=1))
 def test_any_name_stays_inside_the_comments(text):
-    machine = replace(MACHINE, name=text, gpus=(Gpu(text, "cuda", Capability(8, 0)),))
+    machine = replace(MACHINE, names=(text,), gpus=(Gpu(text, "cuda", Capability(8, 0)),))
     header = Header("requirements", text, TARGET.python, machines=(machine,))
     written = "\n".join(header_lines(header, [text]))
     assert all(

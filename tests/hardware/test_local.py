@@ -119,8 +119,9 @@ def test_a_login_node_stops_lock_and_install_until_a_variant_is_chosen(computer)
     computer.program("sbatch", "exit 1")
     result = computer.python(
         "-c",
-        "from gpuenv.hardware import fleet, local; from gpuenv.model.target import *\n"
-        "target = Target((local.detect_local(),), PythonVersion(3, 12))\n"
+        "from gpuenv.hardware.local import machine; from gpuenv.model import fleet\n"
+        "from gpuenv.model.target import *\n"
+        "target = Target((machine.detect_local(),), PythonVersion(3, 12))\n"
         "fleet.require_gpu_choice(target, 'cpu'); print('went on'); fleet.require_gpu_choice(target, None)",
     )
     assert result.stdout == "went on\n"

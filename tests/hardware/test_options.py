@@ -114,7 +114,7 @@ def test_an_unsettled_name_stops_resolving_until_it_is_named():
     with pytest.raises(InputError, match="`titan x` on old can mean several"):
         TargetOptions(machine=[Path("lab.csv")]).target(SILENT, PYTHON)
     target = TargetOptions(machine=[Path("lab.csv")], gpu=["6.1", "H100"]).target(SILENT, PYTHON)
-    found = [(machine.name, str(machine.gpus[0].capability)) for machine in target.machines]
+    found = [(*machine.names, str(machine.gpus[0].capability)) for machine in target.machines]
     assert found == [("old", "6.1"), ("new", "8.0"), ("target", "9.0")]
 
 

@@ -3,6 +3,7 @@ import subprocess
 
 import pytest
 
+from gpuenv.compat import Gpu
 from gpuenv.hardware.cluster.probe import SCRIPT, read_answer
 from gpuenv.hardware.commands import run_command
 from tests.hardware import servers
@@ -96,7 +97,7 @@ def test_a_hosts_pci_devices_are_judged_as_this_machines_are(computer):
     card = computer.pci("10de", "2204")
     assert answer().broken_driver
     computer.file(f"/sys/bus/pci/drivers/vfio-pci/{card.name}", "")
-    assert (answer().failure, answer().other_gpus) == ("", (("AMD Radeon or Instinct", "rocm"),))
+    assert (answer().failure, answer().gpus) == ("", (Gpu("AMD Radeon or Instinct", "rocm"),))
 
 
 def answer_of(**parts):

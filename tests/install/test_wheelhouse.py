@@ -39,7 +39,7 @@ def digest(data):
 
 
 def plan_of(*packages, platforms=None, glibc=(2, 28), variant="cu126"):
-    machines = tuple(Machine("m", platform, glibc=glibc) for platform in platforms or [this_platform()])
+    machines = tuple(Machine(("m",), platform, glibc=glibc) for platform in platforms or [this_platform()])
     return Plan(Target(machines, PYTHON), variant, packages)
 
 

@@ -21,7 +21,7 @@ def test_the_judge_finds_the_known_number_of_impossible_cases():
 def resolve(case, client):
     gpu = Gpu(case.gpu, "cuda", Capability(*GPUS[case.gpu][0]))
     driver = toolkits().driver(DriverVersion.parse(case.driver))
-    machine = Machine("grid", Platform.LINUX_X86_64, (gpu,), driver, (2, 28))
+    machine = Machine(("grid",), Platform.LINUX_X86_64, (gpu,), driver, (2, 28))
     target = Target((machine,), PythonVersion(*map(int, case.python.split("."))))
     return resolve_request(
         Request((InstallRequirement("torch", case.request.removeprefix("torch")),)),

@@ -71,7 +71,7 @@ def test_the_choice_is_the_best_that_runs(seed, indexes):
         ]
         machines = tuple(
             Machine(
-                f"node{number}",
+                (f"node{number}",),
                 Platform.LINUX_X86_64,
                 (Gpu(str(gpu), "cuda", Capability(*gpu)),),
                 toolkits().driver(DriverVersion.parse(driver)),

@@ -97,7 +97,7 @@ class Shop:
 
     def plan(self, *packages, variant=None):
         return Plan(
-            Target((Machine("here", this_platform()),), self.env.python), Variant.named(variant), packages
+            Target((Machine(("here",), this_platform()),), self.env.python), Variant.named(variant), packages
         )
 
     def install(self, *packages, variant=None, **options):

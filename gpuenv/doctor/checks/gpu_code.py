@@ -8,14 +8,14 @@ from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.binaries.linkage import essential_paths
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.compat import CudaVersion, Device, Runs, Support, judge, runtime_support
+from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, judge, runtime_support
+from gpuenv.compat.cuda import oldest_driver
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.context import CheckContext, Results
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
 from gpuenv.model.binaries import Library
 from gpuenv.model.dependencies import allows
 from gpuenv.model.diagnostics import Diagnostic, Remedy
-from gpuenv.model.target import Machine
 
 _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
@@ -52,35 +52,26 @@ def check_variant(context: CheckContext) -> Results:
             ("cpu-build", "the CPU build") if variant == "cpu" else ("variant-mismatch", "not a CUDA build")
         )
         cause = f"{inventory.torch_name} is {kind}, and cannot use {listing(context.target.gpus)}"
-        has_use = all(_served(variant, machine) for machine in context.target.machines if machine.gpus)
-        yield (
-            Diagnostic.warning(code, cause, "torch")
-            if has_use
-            else _cannot_run(context, code, "torch", cause)
-        )
+        makes = ({gpu.accelerator for gpu in m.gpus} for m in context.target.machines if m.cuda_gpus)
+        if all(variant.accelerator in each for each in makes):
+            yield Diagnostic.warning(code, cause, "torch")
+        else:
+            yield _cannot_run(context, code, "torch", cause)
     elif not context.target.gpus:
-        for name, family in dict.fromkeys(gpu for m in context.target.machines for gpu in m.other_gpus):
-            if not variant.startswith(family):
-                yield Diagnostic.warning(
-                    "unused-gpu", f"{inventory.torch_name} cannot use {name}; that takes a `{family}` variant"
-                )
+        for gpu in context.target.other_gpus:
+            if gpu.accelerator != variant.accelerator:
+                cause = f"{inventory.torch_name} cannot use {gpu}; that takes a `{gpu.accelerator}` variant"
+                yield Diagnostic.warning("unused-gpu", cause)
         if inventory.torch_cuda and any(machine.local for machine in context.target.machines):
             yield Diagnostic.warning(
                 "no-gpu", "no NVIDIA GPU was found here, so no kernels were judged; name one with `--gpu`"
             )
 
 
-def _served(variant: str, machine: Machine) -> list[str]:
-    """The machine's AMD or Intel GPUs that a variant is for."""
-    return [name for name, family in machine.other_gpus if variant.startswith(family)]
-
-
 def check_other_makes(context: CheckContext) -> Results:
     inventory = context.inventory
-    served = (
-        name for machine in context.target.machines for name in _served(inventory.variant or "", machine)
-    )
-    if gpus := listing(dict.fromkeys(served)):
+    make = inventory.variant and inventory.variant.accelerator
+    if gpus := listing(gpu for gpu in context.target.other_gpus if gpu.accelerator == make):
         cause = f"{inventory.torch_name} {_WORDING[Runs.UNKNOWN]} {gpus}: gpuenv reads only NVIDIA's GPU code"
         launch = Remedy(manual=command_line(["gpuenv", "doctor", "--run", "--python", inventory.env.prefix]))
         finding = Diagnostic("no-kernel", "torch", cause, remedy=launch)
@@ -98,7 +89,7 @@ def _too_old(
     if not behind:
         return None
     driver = behind[0][1]
-    needed = toolkits().at_or_before(cuda).oldest_driver(windows=driver.windows, in_full=False)
+    needed = oldest_driver(toolkits(), cuda, windows=driver.windows)
     cause = (
         f"{context.inventory.title(name)} is built for CUDA {cuda.major if whole_major else cuda}, "
         "which needs "
@@ -116,22 +107,22 @@ def _judge(
 ) -> Results:
     inventory = context.inventory
     version = inventory.packages[name].version
-    outcomes: dict[tuple[str, Runs, str], list[Device]] = {}
+    outcomes: dict[Verdict, list[Device]] = {}
     for device in context.target.devices:
         judged = device.without_driver() if driver_reported else device
         verdict = judge_package(name, libraries, judged, inventory.torch_cuda, version=version)
-        code = verdict.cause.value
         if verdict.runs is not Runs.NATIVE:
-            outcomes.setdefault((code, verdict.runs, verdict.reason), []).append(device)
-    for (code, runs, reason), devices in outcomes.items():
+            outcomes.setdefault(verdict, []).append(device)
+    for verdict, devices in outcomes.items():
+        code, runs = verdict.cause.value, verdict.runs
         gpus = tuple(dict.fromkeys(device.gpu for device in devices))
         where = listing(gpus)
-        if code == "driver-too-old" and devices[0].driver:
+        if verdict.cause is Cause.DRIVER and devices[0].driver:
             where += f" with {context.describe(devices[0].driver)}"
-        cause = f"{inventory.title(name)} {_WORDING[runs]} {where}: {reason}"
+        cause = f"{inventory.title(name)} {_WORDING[runs]} {where}: {verdict.reason}"
         if runs is Runs.NO:
             yield _cannot_run(context, code, name, cause)._replace(gpus=gpus)
-        elif context.strict:
+        elif runs.is_refused(strict=context.strict):
             yield Diagnostic(code, name, cause, remedy=_remedy(name))
         else:
             yield Diagnostic.warning("not-native", cause, name)

@@ -190,7 +190,7 @@ def check_torch_libraries(context: CheckContext) -> Results:
 
 def check_driver_library(context: CheckContext) -> Results:
     """The toolkit's `stubs` folder holds a libcuda that is only for linking against."""
-    if context.torch_import is None or not any(m.local and m.gpus for m in context.target.machines):
+    if context.torch_import is None or not any(m.local and m.cuda_gpus for m in context.target.machines):
         return
     process = context.torch_import.process
     found = process.find(_DRIVER, None)

@@ -146,8 +146,8 @@ def select_lock(path: Path, target: Target) -> Lock | None:
 
 
 def describe_machine(machine: Machine) -> str:
-    driver = f" with {machine.driver}" if machine.driver and machine.gpus else ""
-    return f"{listing(dict.fromkeys(machine.gpus)) or 'no GPU'}{driver} on {machine.platform}"
+    driver = f" with {machine.driver}" if machine.driver and machine.cuda_gpus else ""
+    return f"{listing(dict.fromkeys(machine.cuda_gpus)) or 'no GPU'}{driver} on {machine.platform}"
 
 
 def lock_for(locks: Sequence[Lock], machine: Machine) -> Lock | None:
@@ -157,11 +157,11 @@ def lock_for(locks: Sequence[Lock], machine: Machine) -> Lock | None:
 
 
 def _fit(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
-    capabilities = {gpu.capability for gpu in machine.gpus}
+    capabilities = {gpu.capability for gpu in machine.cuda_gpus}
     known = [other for other in lock.machines if other.platform is machine.platform]
-    if not capabilities <= {gpu.capability for other in known for gpu in other.gpus}:
+    if not capabilities <= {gpu.capability for other in known for gpu in other.cuda_gpus}:
         return None
-    if not capabilities and all(other.gpus for other in known):
+    if not capabilities and all(other.cuda_gpus for other in known):
         return None
     version, oldest = machine.driver and machine.driver.version, lock.header.oldest_driver
     oldest_number = re.match(r"[1-9]\d{2,3}(\.\d{1,3}){0,2}", oldest or "")
@@ -169,7 +169,7 @@ def _fit(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
 
     def likeness(other: Machine) -> tuple[Any, ...]:
         cudas = (other.driver.cuda, machine.driver.cuda) if other.driver and machine.driver else None
-        same_gpus = capabilities == {gpu.capability for gpu in other.gpus}
+        same_gpus = capabilities == {gpu.capability for gpu in other.cuda_gpus}
         return (
             same_gpus and (other.driver, other.glibc) == (machine.driver, machine.glibc),
             starts,

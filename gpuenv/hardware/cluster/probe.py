@@ -1,10 +1,10 @@
 """Asking another machine about itself with nothing but its shell."""
 
 import re
-import threading
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
+from gpuenv.base import tasks
 from gpuenv.data.cards import NVIDIA_VENDOR_ID, PciDevice, other_gpus
 from gpuenv.hardware.description import Description, reported_driver, with_system
 from gpuenv.hardware.local.driver import hides_gpus, proves_a_gpu
@@ -53,18 +53,21 @@ def read_answer(output: str) -> Description | None:
         return found._replace(failure="it has no glibc, which PyTorch's wheels need")
     ids = re.findall(r"(?m)^0x([0-9a-f]{4}) 0x([0-9a-f]{4})$", parts.get("devices", ""))
     devices = [PciDevice(int(vendor, 16), int(device, 16)) for vendor, device in ids]
-    found = found._replace(glibc=(2, int(glibc[1])) if glibc else None, other_gpus=other_gpus(devices))
+    found = found._replace(glibc=(2, int(glibc[1])) if glibc else None, gpus=other_gpus(devices))
 
     error = smi.find_error(table)
     header = smi.read_table(table)
     listed = smi.read_query(parts.get("query", "")) or header
     if listed and listed.gpus and not error:
-        return found._replace(gpus=listed.gpus, driver=listed.driver, cuda=header.cuda if header else None)
+        cuda = header.cuda if header else None
+        return found._replace(gpus=listed.gpus + found.gpus, driver=listed.driver, cuda=cuda)
     # A job that was given no GPU sees none through nvidia-smi, but the kernel's driver still lists them.
     models = re.findall(r"(?m)^Model:\s+(.+)", kernel)
     version = re.search(r"NVRM version:.*?\s(\d{3}\.[\d.]+)\s", kernel)
     if models and version and hides_gpus(error):
-        return found._replace(gpus=tuple(map(lookup_gpu, models)), driver=reported_driver(version[1]))
+        return found._replace(
+            gpus=(*map(lookup_gpu, models), *found.gpus), driver=reported_driver(version[1])
+        )
     if proves_a_gpu(error, wsl=found.wsl) or any(device.vendor_id == NVIDIA_VENDOR_ID for device in devices):
         cause = f"nvidia-smi says: {error}" if error else "it has an NVIDIA GPU but no nvidia-smi"
         return found._replace(failure=cause, broken_driver=True)
@@ -73,25 +76,13 @@ def read_answer(output: str) -> Description | None:
     return found
 
 
-def in_parallel(ask: Callable[[_Item], Description], items: Sequence[_Item]) -> list[Description]:
-    """Each item's answer. The threads are daemons, so that Ctrl-C does not wait for a silent host."""
-    answers = [Description(failure="gpuenv could not ask it")] * len(items)
-    waiting = list(reversed(range(len(items))))
+def ask_all(ask: Callable[[_Item], Description], items: Sequence[_Item]) -> list[Description]:
+    """Return each item's answer, asking many at once."""
 
-    def work() -> None:
-        while True:
-            try:
-                index = waiting.pop()
-            except IndexError:
-                return
-            try:
-                answers[index] = ask(items[index])
-            except OSError as error:
-                answers[index] = Description(failure=str(error))
+    def answer(item: _Item) -> Description:
+        try:
+            return ask(item)
+        except OSError as error:
+            return Description(failure=str(error))
 
-    threads = [threading.Thread(target=work, daemon=True) for _ in range(min(MAX_AT_ONCE, len(items)))]
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()
-    return answers
+    return tasks.in_parallel(answer, items, MAX_AT_ONCE)

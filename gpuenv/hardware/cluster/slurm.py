@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
-from gpuenv.hardware.cluster.probe import SCRIPT, in_parallel, read_answer
+from gpuenv.hardware.cluster.probe import SCRIPT, ask_all, read_answer
 from gpuenv.hardware.commands import require_program, run_command
 from gpuenv.hardware.description import Description, MachineList
 from gpuenv.hardware.parse.slurm_nodes import SINFO_FORMAT, SlurmNode, describe_nodes
@@ -79,20 +79,21 @@ def _probe_kind(srun: str, nodes: list[SlurmNode]) -> Description:
     for name in sorted(ranks, key=ranks.__getitem__)[:NODES_TRIED_PER_KIND]:
         # Without a GPU the job need not wait for one; some sites refuse such a job, or hide the driver.
         answer = _run_probe(srun, name, partitions)
-        if not answer.gpus:
+        if not answer.cuda_gpus:
             answer = _run_probe(srun, name, partitions, "--gres=gpu:1")
-        if answer.gpus or answer.broken_driver:
+        if answer.cuda_gpus or answer.broken_driver:
             return answer
     return answer if answer.failure else Description(failure="a job there saw no NVIDIA GPU")
 
 
 def _combined(listed: Description, probed: Description) -> Description:
-    """A job may see only some of the node's GPUs, so those that Slurm names beyond them stay."""
-    seen = {gpu.capability for gpu in probed.gpus}
-    if len(seen) == 1 and len(set(listed.gpus)) == 1 and listed.gpus[0].capability in (None, *seen):
-        return probed._replace(gpus=probed.gpus[:1] * max(len(listed.gpus), len(probed.gpus)))
-    all_seen = len(probed.gpus) >= len(listed.gpus)
-    unseen = (gpu for gpu in listed.gpus if gpu.capability not in seen and (gpu.capability or not all_seen))
+    """Return the probed node. A job may see only some GPUs, so those that Slurm names beyond them stay."""
+    named, found = listed.cuda_gpus, probed.cuda_gpus
+    seen = {gpu.capability for gpu in found}
+    if len(seen) == 1 and len(set(named)) == 1 and named[0].capability in (None, *seen):
+        return probed.with_cuda_gpus(found[:1] * max(len(named), len(found)))
+    all_seen = len(found) >= len(named)
+    unseen = (gpu for gpu in named if gpu.capability not in seen and (gpu.capability or not all_seen))
     return probed._replace(gpus=(*probed.gpus, *unseen))
 
 
@@ -106,17 +107,18 @@ def _probed(
         partitions.setdefault(node.name, set()).add(node.partition)
     kinds: dict[object, list[SlurmNode]] = {}
     for node in nodes:
-        if node.name in described and described[node.name].gpus and node.name not in skip:
+        if node.name in described and described[node.name].cuda_gpus and node.name not in skip:
             kinds.setdefault(
                 (described[node.name], node.features, frozenset(partitions[node.name])), []
             ).append(node)
     with reporter.progress(f"running a small job on each of {len(kinds)} kinds of node"):
-        answers = in_parallel(lambda alike: _probe_kind(srun, alike), list(kinds.values()))
+        answers = ask_all(lambda alike: _probe_kind(srun, alike), list(kinds.values()))
     shared = []
     for alike, answer in zip(kinds.values(), answers, strict=True):
         names = list(dict.fromkeys(node.name for node in alike))
         described.update(dict.fromkeys(names, _combined(described[names[0]], answer)))
-        shared += names * (len(names) > 1)
+        if len(names) > 1:
+            shared += names
     notes = [note for note in listed.notes if note.code != "gpu-from-feature"]
     if shared:
         notes.append(

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
-from gpuenv.hardware.cluster.probe import SCRIPT, in_parallel, read_answer
+from gpuenv.hardware.cluster.probe import SCRIPT, ask_all, read_answer
 from gpuenv.hardware.commands import CommandResult, require_program, run_command
 from gpuenv.hardware.description import Description, MachineList
 from gpuenv.model.diagnostics import Diagnostic
@@ -59,7 +59,7 @@ def ask_hosts(hosts: Sequence[str], skip: Collection[str], reporter: Reporter) -
             advance(1)
             return answer
 
-        answers = dict(zip(asked, in_parallel(ask, asked), strict=True))
-    bare = [host for host, answer in answers.items() if not (answer.gpus or answer.failure)]
+        answers = dict(zip(asked, ask_all(ask, asked), strict=True))
+    bare = [host for host, answer in answers.items() if not (answer.cuda_gpus or answer.failure)]
     notes = (Diagnostic.warning("no-gpu", f"found no NVIDIA GPU on {describe_names(bare)}"),) if bare else ()
     return MachineList([(host, answers.get(host, Description())) for host in dict.fromkeys(hosts)], notes)

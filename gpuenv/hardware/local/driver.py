@@ -32,8 +32,8 @@ class DriverReport(NamedTuple):
 
 def proves_a_gpu(error: str, *, wsl: bool) -> bool:
     """Whether NVML or nvidia-smi gives this error only where there is a GPU, which PCI may not show."""
-    words = ("mismatch", "lost", "permission", "device handle", *[_BLOCKED] * wsl)
-    return any(word in error.lower() for word in words)
+    words = ("mismatch", "lost", "permission", "device handle")
+    return any(word in error.lower() for word in words) or (wsl and _BLOCKED in error.lower())
 
 
 def hides_gpus(error: str) -> bool:

@@ -134,14 +134,13 @@ def examine_local(reporter: Reporter = SILENT) -> Detected:
 
     windows = platform is Platform.WINDOWS_X86_64 or system.is_wsl()
     machine = Machine(
-        name=_host_name(),
+        names=(_host_name(),),
         platform=platform,
-        gpus=tuple(gpu.gpu for gpu in visible.gpus),
+        gpus=(*(gpu.gpu for gpu in visible.gpus), *other_gpus(devices)),
         driver=toolkits().driver(answer.driver, answer.cuda, windows=windows) if visible.gpus else None,
         glibc=system.this_glibc(),
         local=True,
         login_node=not visible.gpus and system.is_on_cluster(),
-        other_gpus=other_gpus(devices),
     )
     return Detected(machine, tuple(notes))
 

@@ -7,17 +7,17 @@ from typing import Any
 
 from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.reporting import Reporter
+from gpuenv.compat import Gpu
 from gpuenv.hardware.description import (
     Description,
     MachineList,
+    gpu_nodes,
     reported_cuda,
     reported_driver,
     reported_gpu,
     with_system,
 )
 from gpuenv.hardware.names import UNNAMED_GPU, copies, other_family
-from gpuenv.model.diagnostics import Diagnostic
-from gpuenv.model.fleet import describe_names
 
 KUBECTL_TIMEOUT_SECONDS = 60
 
@@ -52,9 +52,9 @@ def _describe(labels: Labels) -> Description:
     counts = (labels.get(key, "") for key in ("nvidia.com/gpu.count", _CAPACITY))
     count = next((int(text) for text in counts if re.fullmatch(r"[1-9]\d{0,2}", text, re.ASCII)), 0)
     if family := other_family(product):
-        return found._replace(other_gpus=((product, family),))
+        return found._replace(gpus=(Gpu(product, family),))
     if labels.get("amd.com/gpu", "0") != "0":
-        found = found._replace(other_gpus=(("AMD GPU", "rocm"),))
+        found = found._replace(gpus=(Gpu("AMD GPU", "rocm"),))
     capability = _dotted(labels, "gpu.compute", "major", "minor")
     if not (product or count or capability or "true" in map(labels.get, _PRESENT_LABELS)):
         return found
@@ -66,25 +66,19 @@ def _describe(labels: Labels) -> Description:
         labels, "cuda.runtime", "major", "minor"
     )
     return found._replace(
-        gpus=copies(reported_gpu(product or UNNAMED_GPU.name, capability), count or 1),
+        gpus=copies(reported_gpu(product or UNNAMED_GPU.name, capability), count or 1) + found.gpus,
         driver=reported_driver(driver),
         cuda=reported_cuda(cuda),
     )
 
 
 def _inventory(nodes: Iterable[tuple[str, Labels]]) -> MachineList | None:
-    """The nodes that have GPUs; all of them if none has."""
     kinds: dict[object, Description] = {}
     hosts = []
     for name, labels in nodes:
         said = tuple(pair for pair in labels.items() if not pair[0].endswith(("hostname", "timestamp")))
         hosts.append((name, kinds.get(said) or kinds.setdefault(said, _describe(labels))))
-    with_gpus = [host for host in hosts if host[1].gpus or host[1].other_gpus]
-    without = [name for name, description in hosts if not (description.gpus or description.other_gpus)]
-    note = Diagnostic.warning(
-        "no-gpu", f"Kubernetes lists no GPU for {describe_names(without)}{': left out' if with_gpus else ''}"
-    )
-    return MachineList(with_gpus or hosts, (note,) if without else ()) if hosts else None
+    return gpu_nodes(hosts, "Kubernetes") if hosts else None
 
 
 def _within(value: Any, *keys: str) -> dict[str, Any]:

@@ -101,16 +101,16 @@ def _tables(value: object, key: str) -> list[dict[str, Any]]:
     return value
 
 
-def _toml_tables(text: str) -> list[dict[str, Any]]:
+def _toml_document(text: str) -> Mapping[str, Any]:
     document = parse_toml(_quote_versions(text), "it")
     _check_version(document)
     _check_keys(document, ("version", "machine"))
-    return _tables(document.get("machine"), "machine")
+    return document
 
 
 def _toml_hosts(text: str, origin: str) -> list[Host]:
     hosts: list[Host] = []
-    for number, table in enumerate(_toml_tables(text), 1):
+    for number, table in enumerate(_tables(_toml_document(text).get("machine"), "machine"), 1):
         name = str(table.get("name") or f"{origin}:{number}")
         try:
             _check_keys(table, _KEYS)
@@ -165,13 +165,18 @@ def read_json(document: Mapping[str, Any], origin: str) -> MachineList:
 
 def _describe_json(name: str, table: dict[str, Any]) -> Description:
     assumed, others = table.get("assumed"), table.get("other_gpus")
-    dropped = [*assumed, "cuda" * ("driver" in assumed)] if isinstance(assumed, list) else []
+    dropped = list(assumed) if isinstance(assumed, list) else []
+    if "driver" in dropped:
+        dropped.append("cuda")
     try:
         found = _describe({key: value for key, value in table.items() if key not in dropped})
         other = with_gpus(Description(), map(_gpu_text, others if isinstance(others, list) else []))
     except InputError as error:
         raise located(error, f"machine {name}") from None
-    return found._replace(other_gpus=found.other_gpus + other.other_gpus, observed=assumed is not None)
+    return found._replace(
+        gpus=found.gpus + other.with_cuda_gpus(()).gpus,
+        observed=assumed is not None,
+    )
 
 
 def _glibc_text(glibc: tuple[int, int] | None) -> str | None:
@@ -179,18 +184,19 @@ def _glibc_text(glibc: tuple[int, int] | None) -> str | None:
 
 
 def machine_to_json(machine: Machine) -> dict[str, Any]:
+    """Return what `detect --json` prints for a machine, apart from its name."""
     driver = machine.driver
     return {
-        "name": machine.name,
         "driver": str(driver.version) if driver and driver.version else None,
         "cuda": str(driver.cuda) if driver else None,
         "platform": str(machine.platform),
         "glibc": _glibc_text(machine.glibc),
-        "wsl": bool(driver and driver.windows and machine.platform.is_linux),
+        "wsl": machine.wsl,
         "gpus": [
-            {"name": gpu.name, "capability": gpu.capability and str(gpu.capability)} for gpu in machine.gpus
+            {"name": gpu.name, "capability": gpu.capability and str(gpu.capability)}
+            for gpu in machine.cuda_gpus
         ],
-        "other_gpus": [{"name": name, "family": family} for name, family in machine.other_gpus],
+        "other_gpus": [{"name": gpu.name, "family": gpu.accelerator} for gpu in machine.other_gpus],
         "assumed": sorted(machine.assumed),
     }
 
@@ -206,7 +212,7 @@ def _stored_name(name: str) -> str:
 
 
 def _shortest(gpu: Gpu) -> Gpu:
-    """Without the capability where the name gives it, so that the file reads as people would write it."""
+    """Return the GPU without its capability where the name gives it, as people would write it."""
     name = _encodable(gpu.name)
     if gpu.capability and (lookup_gpu(name).capability != gpu.capability or other_family(name)):
         name += f" ({gpu.capability})"
@@ -217,8 +223,8 @@ def _toml_values(machine: Machine) -> dict[str, Any]:
     stated = description_of(machine)
     values = {
         "gpus": [
-            *describe_gpus(map(_shortest, stated.gpus)),
-            *(_encodable(name) for name, _ in stated.other_gpus),
+            *describe_gpus(map(_shortest, machine.cuda_gpus)),
+            *(_encodable(gpu.name) for gpu in machine.other_gpus),
         ],
         "driver": stated.driver and str(stated.driver),
         "cuda": stated.cuda and str(stated.cuda),
@@ -272,21 +278,19 @@ def _updated(text: str, fresh: dict[str, dict[str, Any]]) -> str:
     return tomlkit.dumps(document)
 
 
-def write_machines(path: Path, machines: Sequence[Machine]) -> None:
+def write_machines(path: Path, hosts: Sequence[tuple[str, Machine]]) -> None:
     """Add these machines to the file, or update them by name. Other machines and comments stay."""
-    kinds: dict[Description, dict[str, Any]] = {}
+    values: dict[Description, dict[str, Any]] = {}
     fresh = {}
-    for machine in machines:
+    for name, machine in hosts:
         kind = description_of(machine)
-        fresh[_stored_name(machine.name)] = kinds.get(kind) or kinds.setdefault(kind, _toml_values(machine))
+        fresh[_stored_name(name)] = values.get(kind) or values.setdefault(kind, _toml_values(machine))
     text = read_text(path) if path.is_file() else ""
     if re.search(r"^[ \t]*[^#\s]", text, re.M) is None:
         text += _PREAMBLE
     else:
         try:
-            document = parse_toml(_quote_versions(text), "it")
-            _check_version(document)
-            _check_keys(document, ("version", "machine"))
+            document = _toml_document(text)
             if "machine" in document:
                 _tables(document["machine"], "machine")
         except InputError as error:

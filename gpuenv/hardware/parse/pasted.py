@@ -30,7 +30,7 @@ def _read_collect_env(text: str) -> Description | None:
     system = " ".join(_field(name, text) for name in ("Python platform", "OS"))
     found = with_gpus(with_system(Description(observed=True), system), names)
     driver = reported_driver(_field("Nvidia driver version", text))
-    if not (found.gpus or found.other_gpus) and (driver or _field("Is CUDA available", text) == "True"):
+    if not found.gpus and (driver or _field("Is CUDA available", text) == "True"):
         found = found._replace(gpus=(UNNAMED_GPU,))
     glibc = re.match(r"glibc-2\.(\d\d)", _field("Libc version", text))
     return found._replace(driver=driver, glibc=(2, int(glibc[1])) if glibc else found.glibc)
@@ -54,7 +54,9 @@ def _accounts(text: str) -> list[Description]:
     report, listed = _read_collect_env(text), smi.read_list(text)
     query = smi.read_query(text)
     accounts = list(filter(None, [report, smi.read_table(text), smi.read_report(text), query]))
-    if listed and report and report.other_gpus:  # the report's own rows, which look like those of `-L`
+    if (
+        listed and report and report.gpus != report.cuda_gpus
+    ):  # the report's own rows, which look like those of `-L`
         listed = None
     if listed and any(account.driver for account in accounts):  # that driver may be another machine's
         listed = listed._replace(driver=None, cuda=None)
@@ -72,13 +74,14 @@ def _joined(one: Description, other: Description) -> Description | None:
     """Both accounts as one machine's; None if they contradict each other."""
     # The table has the driver, and `-L` the names that it cut off.
     fewer, fuller = sorted(
-        (other.gpus, one.gpus), key=lambda gpus: (len(gpus), sum(bool(gpu.capability) for gpu in gpus))
+        (other.cuda_gpus, one.cuda_gpus),
+        key=lambda gpus: (len(gpus), sum(bool(gpu.capability) for gpu in gpus)),
     )
     if one.driver and other.driver and one.driver != other.driver:
         return None
     if not all(any(_can_be(gpu, card) for card in set(fuller)) for gpu in set(fewer)):
         return None
-    return one._replace(gpus=fuller, driver=one.driver or other.driver, cuda=one.cuda or other.cuda)
+    return one.with_cuda_gpus(fuller)._replace(driver=one.driver or other.driver, cuda=one.cuda or other.cuda)
 
 
 def _machines(text: str) -> list[Description]:
@@ -101,7 +104,9 @@ def _pieces(text: str) -> list[str]:
     # vllm's report names the system before torch's version; torch's own starts with it.
     opening = "System Info" if text.count("System Info") == reports else "PyTorch version"
     before, *parts = re.split(f"(?={opening})", text)
-    return [run for part in [before] * bool(_accounts(before)) + parts for run in smi.split_runs(part)]
+    if _accounts(before):
+        parts.insert(0, before)
+    return [run for part in parts for run in smi.split_runs(part)]
 
 
 def read_pasted(text: str, name: str) -> MachineList | None:
@@ -117,7 +122,7 @@ def read_pasted(text: str, name: str) -> MachineList | None:
             description = Description()
         if not (description.gpus or description.failure or _COLLECT_ENV_GPUS.search(piece)):
             raise InputError("the text stops before it names a GPU", hints=["paste the whole output"])
-        if not (description.gpus or description.other_gpus or description.failure):
+        if not (description.gpus or description.failure):
             notes.append(
                 Diagnostic.warning(
                     "no-gpu", f"{name} reports no GPU, which is also what a broken driver looks like there"

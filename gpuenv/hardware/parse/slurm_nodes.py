@@ -7,7 +7,14 @@ from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
 from gpuenv.compat import Gpu
-from gpuenv.hardware.description import Description, Host, MachineList, check_machine_count, with_system
+from gpuenv.hardware.description import (
+    Description,
+    Host,
+    MachineList,
+    check_machine_count,
+    gpu_nodes,
+    with_system,
+)
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import UNNAMED_GPU, check_gpu_count, copies, lookup_gpu, other_family
 from gpuenv.hardware.parse.hostlist import expand_hosts
@@ -87,11 +94,12 @@ def describe_node(gres: str, features: str, cpu: str) -> _Kind:
     whole_cards = [entry for entry in entries if not _MIG_PROFILE.fullmatch(entry[0])]
     featured = _feature_gpu(features, expected=bool(entries))
     gpus: tuple[Gpu, ...] = ()
-    others: tuple[tuple[str, str], ...] = ()
     used = ""
-    for name, count in whole_cards or [("", 1)] * bool(entries or featured):
+    if not whole_cards and (entries or featured):
+        whole_cards = [("", 1)]
+    for name, count in whole_cards:
         if family := other_family(name):
-            others += ((name, family),)
+            gpus += (Gpu(name, family),)
             continue
         gpu = lookup_gpu(name) if name else UNNAMED_GPU
         possible = {card.capability for card in matching_cards(name)} if name else set()
@@ -105,17 +113,15 @@ def describe_node(gres: str, features: str, cpu: str) -> _Kind:
             gpu, used = featured, featured.name
         gpus += copies(gpu, count)
     arm = "aarch64" if re.search(r"(?i)(^|[,:])(aarch64|arm64)(,|$)", features) else ""
-    return _Kind(with_system(Description(gpus, other_gpus=others), f"linux {cpu or arm}"), used)
+    return _Kind(with_system(Description(gpus), f"linux {cpu or arm}"), used)
 
 
 def describe_nodes(nodes: Iterable[SlurmNode]) -> MachineList:
-    """The nodes that have GPUs; all of them if none has."""
-    with_gpus: dict[Host, None] = {}
-    without: dict[Host, None] = {}
+    hosts: dict[Host, None] = {}
     by_feature: dict[str, dict[str, None]] = {}
     for node in nodes:
         description, feature = describe_node(node.gres, node.features, node.cpu)
-        (with_gpus if description.gpus or description.other_gpus else without)[node.name, description] = None
+        hosts[node.name, description] = None
         if feature:
             by_feature.setdefault(feature, {})[node.name] = None
     notes = [
@@ -125,12 +131,7 @@ def describe_nodes(nodes: Iterable[SlurmNode]) -> MachineList:
         )
         for feature, names in by_feature.items()
     ]
-    if without:
-        names = describe_names([name for name, _ in without])
-        notes.append(
-            Diagnostic.warning("no-gpu", f"Slurm lists no GPU for {names}{': left out' if with_gpus else ''}")
-        )
-    return MachineList(list(with_gpus or without), tuple(notes))
+    return gpu_nodes(list(hosts), "Slurm", notes)
 
 
 def _read_scontrol(text: str) -> Iterator[SlurmNode]:

@@ -117,8 +117,8 @@ def _merged(first: Description, second: Description, name: str) -> Description:
                 hints=["correct one of its rows, or give the two machines different names"],
             )
         first = first._replace(**{field: one or other})
-    check_gpu_count(sum(len(row.gpus) + len(row.other_gpus) for row in (first, second)))
-    return first._replace(gpus=first.gpus + second.gpus, other_gpus=first.other_gpus + second.other_gpus)
+    check_gpu_count(len(first.gpus) + len(second.gpus))
+    return first._replace(gpus=first.gpus + second.gpus)
 
 
 def _data_rows(text: str, layout: _Layout, commented: list[str]) -> Iterator[tuple[int, list[str]]]:
@@ -138,7 +138,8 @@ def _data_rows(text: str, layout: _Layout, commented: list[str]) -> Iterator[tup
         if row == layout.header:
             continue
         if first.startswith(("#", "```")) or _TOTAL.fullmatch(first):
-            commented += [first] * any(matching_cards(split_count(cell)[0]) for cell in row[1:])
+            if any(matching_cards(split_count(cell)[0]) for cell in row[1:]):
+                commented.append(first)
             continue
         if len(row) != layout.width:
             if "".join(row[layout.width :]).strip():
@@ -172,7 +173,8 @@ def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> MachineL
                 kinds[cells] = describe_row(list(zip(columns.read, map(_plain, cells), strict=True)))
             description = kinds[cells]
             if description is None:
-                blank += [named] * bool(named)
+                if named:
+                    blank.append(named)
                 continue
             # An empty host cell continues the host above, as merged cells are saved, unless it cannot.
             if (

@@ -108,7 +108,7 @@ def _add_gpus(found: Description, texts: Sequence[str]) -> Description:
 
 def _check_possible_gpus(row: Sequence[Cell], found: Description) -> None:
     """Stop at a column of unclear meaning that names a kind of card which the GPU columns do not."""
-    kinds = {gpu.capability for gpu in found.gpus} | {family for _, family in found.other_gpus}
+    kinds = {gpu.arch or gpu.accelerator for gpu in found.gpus}
     for column, text in _with_role(row, "possible gpu"):
         for name in card_names(text):
             if not kinds & {other_family(name) or "", *(card.capability for card in matching_cards(name))}:
@@ -124,7 +124,7 @@ def describe_row(row: Sequence[Cell]) -> Description | None:
     count = next((int(match[0]) for text in counts if (match := re.match(r"\d{1,6}", text, re.ASCII))), 0)
     found = _add_gpus(_system(row), names)
     said_none = any(text.lower() not in UNKNOWN - {"none"} for text in names)
-    if not (found.gpus or found.other_gpus or said_none):
+    if not (found.gpus or said_none):
         if count or any(
             text.lower() not in UNKNOWN for _, text in _with_role(row, "driver", "cuda", "capability")
         ):
@@ -132,19 +132,19 @@ def describe_row(row: Sequence[Cell]) -> Description | None:
         elif all(map(means_no_gpu, further)):
             _check_possible_gpus(row, found)
             return None
-    if len(found.gpus) == 1:
-        gpu, capability = found.gpus[0], _version(row, "capability")
+    if len(found.cuda_gpus) == 1:
+        gpu, capability = found.cuda_gpus[0], _version(row, "capability")
         if capability and gpu.capability is None:
             gpu = Gpu(gpu.name, "cuda", _capability(capability))
         elif re.fullmatch(r"\d\d?\.\d", capability) and _capability(capability) != gpu.capability:
             raise _ambiguous("GPU", _with_role(row, "gpu", "capability"), f"{gpu.name} has {gpu.capability}")
-        found = found._replace(gpus=copies(gpu, count or 1))
+        found = found.with_cuda_gpus(copies(gpu, count or 1))
     found = _add_gpus(found, further)
     _check_possible_gpus(row, found)
     if glibc := _version(row, "glibc"):
         found = found._replace(glibc=parse_glibc(glibc))
-    if found.gpus and (driver := _version(row, "driver")):
+    if found.cuda_gpus and (driver := _version(row, "driver")):
         found = found._replace(driver=parse_driver(driver))
-    if found.gpus and (cuda := _version(row, "cuda")):
+    if found.cuda_gpus and (cuda := _version(row, "cuda")):
         found = found._replace(cuda=parse_cuda(cuda))
     return found

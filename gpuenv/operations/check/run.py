@@ -70,8 +70,8 @@ def check(
         result.warnings.append(
             Diagnostic.warning("nothing-to-check", f"{path} pins no torch and no known GPU package")
         )
-    for gpu, runs in result.gpus if strict else ():
-        if runs not in (Runs.NATIVE, Runs.NO):
+    for gpu, runs in result.gpus:
+        if runs is not Runs.NO and runs.is_refused(strict=strict):
             message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
             result.problems.append(Diagnostic("no-kernel", None, message, "lock again with `--strict`"))
     return CheckResult(

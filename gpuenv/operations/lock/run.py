@@ -78,7 +78,7 @@ def _target(
         if isinstance(error, NewerLockError) or not (given or options.described):
             raise
         header = None
-    if header is None or not header.fleet:
+    if header is None or not header.machines:
         return options.target(reporter, python), options.arguments()
     python = options.requested_python() or python or header.python
     earlier = _target_words(header.command)
@@ -90,10 +90,10 @@ def _target(
     # A lock that was made from the fleet in the settings follows that fleet.
     if given or (options.described and not _names_machines(earlier)):
         return options.target(reporter, python), options.arguments()
-    kinds = len(group_machines(header.fleet))
+    kinds = len(group_machines(header.machines))
     what = "machine" if kinds == 1 else f"{kinds} kinds of machine"
     reporter.status(f"keeping the {what} that {path} records; target options replace them")
-    return Target(header.fleet, python), [*earlier, *options.arguments()]
+    return Target(header.machines, python), [*earlier, *options.arguments()]
 
 
 def _names_machines(words: list[str]) -> bool:

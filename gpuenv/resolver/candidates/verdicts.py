@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 
 from gpuenv.base.errors import NetworkError, PermanentNetworkError
-from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, judge, runtime_support
+from gpuenv.compat import Cause, CudaVersion, Device, Runs, Verdict, judge
+from gpuenv.compat.cuda import judge_toolkit
 from gpuenv.data.tables import toolkits
 from gpuenv.data.torch_tables import TableCode
 from gpuenv.model.binaries import DamagedFileError
@@ -16,22 +17,6 @@ from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import VERDICT_COSTS, Cost
 
 Verdicts = Mapping[Device, Verdict]
-
-
-def oldest_driver(cuda: CudaVersion, *, windows: bool, in_full: bool = False) -> str:
-    toolkit = toolkits().at_or_before(cuda)
-    if toolkit.version.major != cuda.major or (in_full and toolkit.version != cuda):
-        return f"one for CUDA {cuda}"
-    return str(toolkit.oldest_driver(windows=windows, in_full=in_full))
-
-
-def driver_too_old(cuda: CudaVersion, device: Device) -> Verdict | None:
-    driver = device.driver
-    if driver is None or runtime_support(driver, cuda) is not Support.NONE:
-        return None
-    needed = oldest_driver(cuda, windows=driver.windows)
-    reason = f"CUDA {cuda.major} needs driver {needed} or newer, not {driver}"
-    return Verdict(Runs.NO, reason, cause=Cause.DRIVER)
 
 
 def foreign_verdicts(variant: str, devices: Iterable[Device]) -> Verdicts:
@@ -47,7 +32,7 @@ def _table_verdict(table: TableCode, device: Device) -> Verdict:
     code = table.code
     runs, reason, _, cause = judge(code, device)
     if cause is Cause.DRIVER:
-        too_old = driver_too_old(code.cuda, device) if code.cuda else None
+        too_old = judge_toolkit(toolkits(), code.cuda, device) if code.cuda else None
         return too_old or Verdict(runs, f"it {reason}", cause=cause)
     if runs is Runs.NATIVE:
         for library, held in table.partial.items():
@@ -57,15 +42,8 @@ def _table_verdict(table: TableCode, device: Device) -> Verdict:
 
 
 def runtime_verdicts(cuda: CudaVersion, devices: Iterable[Device]) -> Verdicts | None:
-    """A refusal that follows from the toolkit alone, which saves reading the file."""
-    lowest = min(toolkits().at_or_before(cuda).capabilities)
-    verdicts = {}
-    for device in devices:
-        if device.capability < lowest:
-            verdicts[device] = Verdict(Runs.NO, f"CUDA {cuda} cannot compile for GPUs below {lowest}")
-        elif too_old := driver_too_old(cuda, device):
-            verdicts[device] = too_old
-    return verdicts or None
+    """Return the refusals that follow from the toolkit alone, which saves reading the file."""
+    return {d: verdict for d in devices if (verdict := judge_toolkit(toolkits(), cuda, d))} or None
 
 
 def measured_verdicts(

@@ -306,11 +306,8 @@ class Reasons:
         return f"the {which} build with {capability} code is {describe(first)}"
 
     def _name(self, device: Device, *, with_driver: bool = False) -> str:
-        machines = self.policy.target.machines
-        owners = [
-            machine for machine in machines if device.gpu in machine.gpus and machine.driver == device.driver
-        ]
-        place = f" in {describe_group(owners)}" if len(machines) > 1 else ""
+        target = self.policy.target
+        place = f" in {describe_group(target.owners(device))}" if len(target.names) > 1 else ""
         return f"{device.gpu}{place}" + (f" with {device.driver}" if with_driver and device.driver else "")
 
     def _companion(self, name: str) -> Reason:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from gpuenv.base.errors import GpuenvError, NoSolutionError
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import DriverVersion, Gpu
+from gpuenv.compat.drivers import has_dropped
 from gpuenv.data.tables import toolkits
 from gpuenv.model.diagnostics import messages
 from gpuenv.model.fleet import describe_group, group_machines
@@ -31,7 +32,6 @@ _GLIBCS = (17, 28, 31, 34, 35, 39)
 _LAST_LENIENT_GLIBC = (2, 40)
 _WSL_GLIBC = (2, 35)
 _GROUPS_SHOWN = 6
-_BRANCH_WIDTH = 5  # driver 472 is of branch 470
 HINT_SECONDS = 45
 _DOUBTS = {
     Cost.UNKNOWN: "as far as can be checked",
@@ -239,10 +239,10 @@ class Hints:
         elif hopeless and served:
             yield f"nothing serves {describe_group(hopeless)}; `--skip NAME` leaves a machine out"
         for group, stack in served[:_GROUPS_SHOWN]:
-            yield f"{describe_group(group)} ({listing(dict.fromkeys(group[0].gpus))}) alone gets {stack}"
+            yield f"{describe_group(group)} ({listing(dict.fromkeys(group[0].cuda_gpus))}) alone gets {stack}"
 
     def _gpus_apart(self, machine: Machine) -> Iterator[str]:
-        kinds = list(dict.fromkeys(machine.gpus))
+        kinds = list(dict.fromkeys(machine.cuda_gpus))
         alone = {gpu: self._gives(self._only(machine, [gpu])) for gpu in kinds if len(kinds) > 1}
         served = [gpu for gpu in alone if alone[gpu]]
         for gpu in served:
@@ -255,7 +255,7 @@ class Hints:
                 yield f"without {listing(left_out)} you get {stack}{self._how_to_hide(machine, left_out)}"
 
     def _only(self, machine: Machine, gpus: Sequence[Gpu]) -> Target:
-        return replace(self.target, machines=(replace(machine, gpus=tuple(gpus)),))
+        return replace(self.target, machines=(replace(machine, gpus=(*gpus, *machine.other_gpus)),))
 
     def _how_to_hide(self, machine: Machine, gpus: list[Gpu]) -> str:
         if not machine.local:
@@ -340,8 +340,8 @@ def with_driver(target: Target, version: DriverVersion) -> Target:
     machines = []
     for group in group_machines(target.machines):
         machine, driver = group[0], group[0].driver
-        lasts = (toolkits().last_branch_for(gpu.capability) for gpu in machine.gpus if gpu.capability)
-        if driver and all(version.branch < last + _BRANCH_WIDTH for last in lasts if last):
+        capabilities = (gpu.capability for gpu in machine.gpus if gpu.capability)
+        if driver and not any(has_dropped(version.branch, capability) for capability in capabilities):
             raised = toolkits().driver(version, windows=driver.windows)
             if (raised.cuda, raised.runs_up_to) > (driver.cuda, driver.runs_up_to):
                 group = [replace(member, driver=raised) for member in group]

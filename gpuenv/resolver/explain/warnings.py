@@ -12,7 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.text import listing
-from gpuenv.compat import Support, runtime_support
+from gpuenv.compat import Support, support
 from gpuenv.compat.pairing import Rejection
 from gpuenv.data.companions import admits, third_party_indexes
 from gpuenv.data.frameworks import TORCH
@@ -84,13 +84,11 @@ class Explainer:
         stack = self.solution.stack
         if stack is None:
             return
-        cuda = stack.variant.cuda
-        drivers = {d.driver: None for d in self.target.devices if d.driver and cuda}
-        if cuda and (older := [d for d in drivers if runtime_support(d, cuda) is Support.MINOR]):
-            yield Diagnostic.note(
-                "minor-version",
-                f"CUDA {cuda} runs on {listing(older)} by minor-version compatibility, so without PTX",
-            )
+        variant = stack.variant
+        drivers = {d.driver: None for d in self.target.devices if support(variant, d) is Support.MINOR}
+        if older := listing(drivers):
+            note = f"CUDA {variant.cuda} runs on {older} by minor-version compatibility, so without PTX"
+            yield Diagnostic.note("minor-version", note)
         yield from self._behind(stack, far=False)
         yield from self._third_parties(stack)
 
@@ -173,8 +171,8 @@ class Explainer:
         variant = stack.variant
         if self.target.devices:
             return
-        others = dict.fromkeys(gpu for machine in self.target.machines for gpu in machine.other_gpus)
-        unused = [(name, kind) for name, kind in others if variant.accelerator != kind]
+        others = self.target.other_gpus
+        unused = [(name, kind) for name, kind, _ in others if variant.accelerator != kind]
         for name, kind in unused if self.query.variant != "cpu" else ():
             torches = self.catalog.builds("torch") if stack.torch else []
             builds = [b for b in torches if b.variant.accelerator == kind]

@@ -12,8 +12,10 @@ from gpuenv.model.target import Platform
 from tests.doctor.conftest import plain_system, site  # noqa: F401
 from tests.doctor.sites import EMPTY, extension
 from tests.support.elf import make_library
-from tests.support.indexes import indexes  # noqa: F401
-from tests.support.wheels import make_wheel
+from tests.support.inputs import _warm, warm_indexes  # noqa: F401
+from tests.support.wheels import write_wheel
+
+pytestmark = pytest.mark.usefixtures("warm_indexes")
 
 
 class Stack(NamedTuple):
@@ -97,13 +99,12 @@ def advised(result):
     return found and found[1]
 
 
-@pytest.fixture
-def published(indexes, stack):  # noqa: F811
-    """Puts the companion's wheel on PyPI. Only its tag tells what it is built for."""
-    if is_companion(stack):
-        library = make_library("8.0", needed=["libtorch_cpu.so"], undefined=[EMPTY])
-        tag = "cp37-abi3-manylinux2014_x86_64"
-        indexes.add(*make_wheel(*stack.name_and_label, tag=tag, files={"ops/_C.so": library}))
+def publish(stack):
+    """Makes the companion's wheel the only way to get it. Nothing but its tag tells what it is built for."""
+    library = make_library("8.0", needed=["libtorch_cpu.so"], undefined=[EMPTY])
+    tag = "cp37-abi3-manylinux2014_x86_64"
+    write_wheel(Path("wheels"), *stack.name_and_label, tag=tag, files={"ops/_C.so": library})
+    Path("uv.toml").write_text('no-build = true\nfind-links = ["wheels"]')
 
 
 def check(gpuenv, stack):
@@ -112,8 +113,9 @@ def check(gpuenv, stack):
 
 
 @stacks()
-def test_resolve_and_check(gpuenv, published, stack):
-    Path("uv.toml").write_text("no-build = true")
+def test_resolve_and_check(gpuenv, stack):
+    if is_companion(stack):
+        publish(stack)
     assert codes(check(gpuenv, stack)) == {stack.problem} - {None}
     locked = gpuenv("lock", *stack.pins, *stack.target, *PYTHON, "-o", "lock.txt")
     assert locked.code == (1 if stack.problem else 0), locked.err
@@ -125,7 +127,7 @@ def test_resolve_and_check(gpuenv, published, stack):
 
 
 @stacks(is_companion)
-def test_check_goes_by_the_tag_where_the_wheel_is_out_of_reach(gpuenv, indexes, stack):  # noqa: F811
+def test_check_goes_by_the_tag_where_the_wheel_is_out_of_reach(gpuenv, stack):
     assert codes(check(gpuenv, stack)) == {stack.problem} - {None}
 
 

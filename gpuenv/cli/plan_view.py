@@ -14,7 +14,7 @@ _PACKAGE_COLUMNS = 3  # more would not fit in 80 columns
 
 def show_warnings(plan: "Plan", reporter: Reporter) -> None:
     for warning in plan.warnings:
-        reporter.warn(str(warning))
+        reporter.warn(warning.message)
 
 
 def show_plan(plan: "Plan", reporter: Reporter) -> None:

@@ -68,4 +68,4 @@ class Diagnostic(NamedTuple):
 
 def messages(diagnostics: Iterable[Diagnostic]) -> list[str]:
     """Return their messages, without repeats."""
-    return list(dict.fromkeys(map(str, diagnostics)))
+    return list(dict.fromkeys(each.message for each in diagnostics))

@@ -27,6 +27,7 @@ from gpuenv.resolver.candidates.verdicts import measured_verdicts, verdict_warni
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.completeness import lock_problems
 from gpuenv.resolver.context import Context
+from gpuenv.resolver.explain.warnings import selection_warnings
 from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
 from gpuenv.resolver.model import Base, Constraint, Query, Release, describe
 from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
@@ -50,7 +51,7 @@ _LOCK_AGAIN = "give this file to `gpuenv lock --relax -r`, with the same target 
 
 class Findings(NamedTuple):
     problems: list[Diagnostic]
-    warnings: list[str]
+    warnings: list[Diagnostic]
     gpus: tuple[GpuVerdict, ...]
 
 
@@ -80,7 +81,7 @@ class _Check:
         self.packages = {package.name: package for package in packages if package.source != "bundled"}
         self.versions = {name: package.version for name, package in self.packages.items()}
         self.problems: list[Diagnostic] = []
-        self.warnings: list[str] = []
+        self.warnings: list[Diagnostic] = []
         self.runs: list[dict[Device, Runs]] = []
         self.builds: dict[str, Build] = {}
 
@@ -112,7 +113,10 @@ class _Check:
         if variant.accelerator in ("rocm", "xpu") and not self.target.devices:
             gpus = other_gpu_verdicts(self.target, variant)
             self.warnings.append(
-                f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code"
+                Diagnostic.warning(
+                    "unknown-gpu-code",
+                    f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code",
+                )
             )
         return Findings(self.problems, list(dict.fromkeys(self.warnings)), gpus)
 
@@ -124,7 +128,11 @@ class _Check:
         self.problems += problems
         if unread:
             others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
-            self.warnings.append(f"the requirements of {unread[0]}{others} could not be read, or checked")
+            self.warnings.append(
+                Diagnostic.warning(
+                    "not-checked", f"the requirements of {unread[0]}{others} could not be read, or checked"
+                )
+            )
 
     def _requires_dist(self, package: Package) -> Sequence[str]:
         """Return the lines of the package's wheel; none for a source, which would have to be built."""
@@ -159,7 +167,11 @@ class _Check:
         except NetworkError as error:
             if not self.context.repository.settings.offline:
                 raise
-            self.warnings.append(f"the known issues of {package.name} were not checked: {error.message}")
+            self.warnings.append(
+                Diagnostic.warning(
+                    "not-checked", f"the known issues of {package.name} were not checked: {error.message}"
+                )
+            )
 
     def _issue(self, issue: Issue, torch: Build | None) -> None:
         devices = self.target.devices
@@ -233,7 +245,10 @@ class _Check:
             return self._reject(package, self._not_installable(package, files))
         if companion.unrelated_on_pypi and not location and release.version not in companion.tagged_versions:
             self.warnings.append(
-                f"`{package.name}` on PyPI is {companion.unrelated_on_pypi}, not the CUDA extension"
+                Diagnostic.warning(
+                    "unrelated-package",
+                    f"`{package.name}` on PyPI is {companion.unrelated_on_pypi}, not the CUDA extension",
+                )
             )
         return self._companion_wheel(package, release, wheel, torch)
 
@@ -246,7 +261,7 @@ class _Check:
             result = self.policy.companions.tie_wheel(release, offer, Base.of(torch))
             if isinstance(result, Rejection):
                 return self._reject(package, result)
-            self.warnings += [*result.warnings, *filter(None, result.compromises.values())]
+            self.warnings += selection_warnings(result)
         if self.target.devices:
             verdicts, _ = measured_verdicts(
                 self.context,
@@ -339,7 +354,11 @@ class _Check:
         self.runs.append(dict.fromkeys(self.target.devices, Runs.NO))
 
     def _unknown(self, package: Package, reason: str) -> None:
-        self.warnings.append(f"whether {package.name} {package.version} runs is unknown: {reason}")
+        self.warnings.append(
+            Diagnostic.warning(
+                "unknown-gpu-code", f"whether {package.name} {package.version} runs is unknown: {reason}"
+            )
+        )
         self.runs.append(dict.fromkeys(self.target.devices, Runs.UNKNOWN))
 
     def _report(

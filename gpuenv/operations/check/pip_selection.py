@@ -42,7 +42,7 @@ class PipChoice:
         self._reading, self._target, self._client = reading, target, client
         self._view, self._companions = PipView(reading, target, client), load_companions()
         self.problems: list[Diagnostic] = []
-        self.warnings: list[str] = []
+        self.warnings: list[Diagnostic] = []
         self.guesses: list[Diagnostic] = []
         """One for each member of the torch family whose version had to be worked out."""
         self._unchecked: dict[str, list[str]] = defaultdict(list)
@@ -67,7 +67,11 @@ class PipChoice:
             self._add_those_with_issues(torch)
         for reason, names in (entry for entry in self._unchecked.items() if entry[1]):
             rest = [f"{len(names) - _MOST_NAMES_SHOWN} more"] if len(names) > _MOST_NAMES_SHOWN else []
-            self.warnings.append(f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}")
+            self.warnings.append(
+                Diagnostic.warning(
+                    "not-checked", f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}"
+                )
+            )
 
     def _by_name(self, reqs: Iterable[InstallRequirement]) -> dict[str, list[InstallRequirement]]:
         named: dict[str, list[InstallRequirement]] = defaultdict(list)
@@ -188,7 +192,9 @@ class PipChoice:
         if version := self._view.release(name, allowed).version:
             self.packages.append(Package(name, version))
             self._unchecked["not pinned"] = [n for n in self._unchecked["not pinned"] if n != name]
-            self.warnings.append(f"{name} is not pinned: checked {version}, {_TODAY}")
+            self.warnings.append(
+                Diagnostic.warning("unpinned", f"{name} is not pinned: checked {version}, {_TODAY}")
+            )
 
     def _compare_runtime(self, build: Build) -> None:
         """pip refuses a file whose `nvidia-*` or triton pins were frozen beside another build of torch."""
@@ -217,7 +223,11 @@ class PipChoice:
             self.problems.append(Diagnostic("no-wheel", name, message, _LOCK_IT))
             return None
         if existing and tag and not reading.preferred:
-            self.warnings.append(f"pip finds {name}=={pin} only if it is also given the index that has it")
+            self.warnings.append(
+                Diagnostic.warning(
+                    "needs-index", f"pip finds {name}=={pin} only if it is also given the index that has it"
+                )
+            )
         return Package(name, f"{release}+{tag}" if tag else release)
 
     def _newest(self, name: str, allowed: SpecifierSet, torch: Package | None) -> Package | None:
@@ -245,7 +255,11 @@ class PipChoice:
         if not (pin and companion and companion.on_torch_index):
             return None
         if self._client.settings.torch_index is None and (reading.torch_urls or name in reading.build_urls):
-            self.warnings.append(f"PyTorch's index may have its own build of {name}; PyPI's was checked")
+            self.warnings.append(
+                Diagnostic.warning(
+                    "not-checked", f"PyTorch's index may have its own build of {name}; PyPI's was checked"
+                )
+            )
         builds = self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True)
         if not builds or builds[0].from_user_index:
             return None
@@ -255,4 +269,8 @@ class PipChoice:
         for page in self._reading.companion_pages:
             ours, theirs = torch and Variant.in_label(torch.version), variant_in(page)
             if ours and theirs and theirs != ours:
-                self.warnings.append(f"{page} is for {theirs}, and the file's torch is for {ours}")
+                self.warnings.append(
+                    Diagnostic.warning(
+                        "variant-mismatch", f"{page} is for {theirs}, and the file's torch is for {ours}"
+                    )
+                )

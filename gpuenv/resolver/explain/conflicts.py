@@ -33,6 +33,8 @@ class Reason(NamedTuple):
     holds_for_any_file: bool = False
     premises: tuple[str, ...] = ()
     """Those of `details` that only lead up to the cause."""
+    kind: str = ""
+    """For one release of a companion, the check that it failed. One release of each kind is shown."""
 
     def after(self, facts: Sequence[str]) -> Reason:
         return self._replace(details=(*facts, *self.details), premises=(*facts, *self.premises))
@@ -329,19 +331,28 @@ class Reasons:
         beside = f"with {listing(others)} " if others else ""
         message = f"no release of {subject} works {beside}on {self._target()}"
         reasons = [self.release(release, family_constraints) for release in islice(releases, _RELEASES_TRIED)]
-        telling = _unlike(reasons)[:_RELEASES_SHOWN]
+        first_of_kind: dict[str, Reason] = {}
+        for reason in reasons:
+            first_of_kind.setdefault(reason.kind, reason)
+        telling = list(first_of_kind.values())[:_RELEASES_SHOWN]
         details = [detail for reason in telling for detail in reason.details]
-        details += ["its other releases do no better"] * (len(releases) > len(telling))
+        if len(releases) > len(telling):
+            details.append("its other releases do no better")
         may_help = not all(reason.holds_for_any_file for reason in reasons)
-        turned_off = may_help and self.policy.companions.files.is_turned_off(companion)
-        if turned_off and not any("turned off" in detail for detail in details):
+        if may_help and self.policy.companions.files.is_turned_off(companion):
             details.append(f"{name}'s own wheel index is turned off")
         return Reason(message, tuple(dict.fromkeys(details)), any(reason.about_python for reason in telling))
 
     def release(self, release: Release, family_constraints: list[Constraint]) -> Reason:
         """Why one release of a companion cannot be had: details only, for the caller's message."""
         if rejection := self.policy.companions.rule_against(release):
-            return Reason("", (rejection.reason,), rejection.aspect == "python", holds_for_any_file=True)
+            return Reason(
+                "",
+                (rejection.reason,),
+                rejection.aspect == "python",
+                holds_for_any_file=True,
+                kind=rejection.aspect,
+            )
         declared = self.search.get_dependencies(release)
         constraints = [
             *family_constraints,
@@ -350,7 +361,7 @@ class Reasons:
         anchors = [constraint for constraint in declared if constraint.release]
         bases = list(self.search.bases([*constraints, *anchors]))
         if not bases and not self.search.needs_torch([*constraints, *anchors]):
-            return Reason("", self._against_variants(), holds_for_any_file=True)
+            return Reason("", self._against_variants(), holds_for_any_file=True, kind="no-variant")
         if not bases:
             reason = self._family(constraints)
             limits = [constraint for constraint in declared if constraint.in_family and constraint.specifier]
@@ -358,7 +369,7 @@ class Reasons:
             # A follower's range says little beside the reason why no such torch runs.
             cause = sorted(reason.details, key=lambda detail: detail in reason.premises)
             cause = [detail for detail in cause if detail not in self._only_pypi()] or cause
-            return Reason("", (*facts, reason.message, *cause[:1]), reason.about_python)
+            return Reason("", (*facts, reason.message, *cause[:1]), reason.about_python, kind="no-torch")
         results = [self.search.fit(release, base) for base in bases]
         rejections = [result for result in results if isinstance(result, Rejection)]
         if len(rejections) == len(results):
@@ -373,12 +384,14 @@ class Reasons:
                 (rejection.reason, f"the best {best}") if rejection.aspect == "cuda" else (rejection.reason,),
                 about_python=rejection.aspect == "python",
                 holds_for_any_file=rejection.aspect == "dependency",
+                kind=rejection.aspect,
             )
         for constraint in (constraint for constraint in declared if not constraint.in_family):
             inner = replace(self.query, constraints=(*constraints, constraint))
             if not self.policy.can_meet(inner):
                 reason = Reasons(self.policy, inner)._companion(constraint.name)
-                return Reason("", (f"{release} needs {constraint}", *reason.details[:2]), reason.about_python)
+                details = (f"{release} needs {constraint}", *reason.details[:2])
+                return Reason("", details, reason.about_python, kind=f"needs-{constraint.name}")
         return Reason(
             "",
             (f"{release} needs {listing(n for n in declared if not n.release)}, which do not fit together",),
@@ -422,14 +435,6 @@ class Reasons:
         return (
             listing(self._name(device, with_driver=True) for device in devices) or "a machine without a GPU"
         )
-
-
-def _unlike(reasons: Iterable[Reason]) -> list[Reason]:
-    """The first of each set of reasons that read the same but for their numbers."""
-    by_wording: dict[str, Reason] = {}
-    for reason in reasons:
-        by_wording.setdefault(re.sub(r"\d[\w.+]*", "", " ".join(reason.details)), reason)
-    return list(by_wording.values())
 
 
 def _subject(name: str, constraints: Sequence[Constraint]) -> str:

@@ -34,10 +34,12 @@ LONG_BEHIND = timedelta(days=365)
 _SUIT_LESS_WELL = "the newer ones suit this target, or the other packages, less well"
 
 
-def compromise_warnings(selection: Selection) -> list[Diagnostic]:
-    return [
-        Diagnostic.warning("compromise", message) for message in selection.compromises.values() if message
-    ]
+def selection_warnings(selection: Selection) -> Iterator[Diagnostic]:
+    """Yield what was put up with to choose a package, and the advice on it."""
+    for message in filter(None, selection.compromises.values()):
+        yield Diagnostic.warning("compromise", message, selection.name)
+    for message in selection.warnings:
+        yield Diagnostic.warning("advice", message, selection.name)
 
 
 def unread_warnings(context: Context) -> list[Diagnostic]:
@@ -242,9 +244,7 @@ class Explainer:
                 repeats = selection.name in TORCH.followers and torch_verdicts.get(device) == verdict
                 if not repeats and (warning := verdict_warning(label, device, verdict)):
                     yield warning
-            yield from compromise_warnings(selection)
-            for advice in selection.warnings:
-                yield Diagnostic.warning("advice", advice, selection.name)
+            yield from selection_warnings(selection)
             yield from self._missing_libraries(selection, stack)
             if selection.file and selection.file.yanked:
                 yield Diagnostic.warning("yanked", f"{selection} was yanked from its index")

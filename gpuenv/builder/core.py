@@ -189,10 +189,6 @@ def build(package: Package, env: Environment, target: Target, client: IndexClien
     return Built(wheel, not compiled, record["torch"], record["architectures"], record["warnings"])
 
 
-def build_wheel(package: Package, env: Environment, target: Target, client: IndexClient) -> Path:
-    return build(package, env, target, client).wheel
-
-
 def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = None) -> None:
     """Fetch and try each source's compilers and build requirements, before torch is downloaded."""
     torch = plan.package("torch")

@@ -56,13 +56,16 @@ def build_requirements(project: Project, torch: TorchBuild | None, env: Environm
         wanted += [
             "setuptools>=61" if "project" in project.pyproject and env.python[:2] > (3, 6) else "setuptools"
         ]
-        wanted += ["setuptools>=49.6,<70", "wheel"] if torch and torch.needs_pkg_resources else []
+        if torch and torch.needs_pkg_resources:
+            wanted += ["setuptools>=49.6,<70", "wheel"]
         distributions = env.distributions()
         installed = distributions.get("setuptools")
         has_bdist_wheel = installed and Requirement("s>=70.1").specifier.contains(installed.version)
-        wanted += [] if has_bdist_wheel or torch is None else ["wheel"]  # torch may bring a newer setuptools
+        if torch and not has_bdist_wheel:  # until it is installed, torch may bring a newer setuptools
+            wanted.append("wheel")
         # From 71 on, setuptools takes an installed `packaging` for its own, and fails with an old one.
-        wanted += ["packaging>=22"] if "packaging" in distributions and env.python[:2] > (3, 7) else []
+        if "packaging" in distributions and env.python[:2] > (3, 7):
+            wanted.append("packaging>=22")
     if re.search(r"""["']pip3?\b""", project.setup_py) or "pip" in project.imports:
         wanted.append("pip")
     ninja = shutil.which("ninja", path=os.pathsep.join([*os.get_exec_path(), str(env.scripts_dir)]))

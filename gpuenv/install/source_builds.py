@@ -21,13 +21,13 @@ def built_wheels(
     plan: Plan, changes: Changes, env: Environment, staged_site: Path, folder: Path, client: IndexClient
 ) -> Iterator[Package]:
     """Each `source: build` package as the wheel that was made of it."""
-    from gpuenv.builder.core import build_wheel
+    from gpuenv.builder.core import build
 
     if staged_site.is_dir():
         env = _preview(changes, env, staged_site, folder)
     for package in changes.install:
         if package.source == "build":
-            wheel = build_wheel(package, env, plan.target, client)
+            wheel = build(package, env, plan.target, client).wheel
             location = Location("wheel", wheel.absolute().as_uri())
             yield Package(package.name, WheelName.parse(wheel.name).version, location=location)
 

@@ -18,8 +18,6 @@ from gpuenv.sources.project import Project
 if TYPE_CHECKING:
     from gpuenv.index.client import IndexClient
 
-__all__ = ["SourceInfo", "describe_source", "pin_location"]
-
 REF_MAX_AGE_SECONDS = 600
 
 

@@ -15,7 +15,7 @@ from gpuenv.base.errors import GpuenvError, InputError, NoSolutionError
 from gpuenv.base.reporting import SILENT
 from gpuenv.binaries.reader import read_library
 from gpuenv.builder import core
-from gpuenv.builder.core import build_wheel, check_buildable
+from gpuenv.builder.core import check_buildable
 from gpuenv.builder.sandbox import build_requirements
 from gpuenv.builder.toolchain import libraries
 from gpuenv.builder.torch_build import find_torch
@@ -184,14 +184,14 @@ def test_an_sdist_must_have_the_hash_that_was_locked(build, demo, fake_env, clie
     hashes = ("sha256:" + "0" * 64, "sha256:" + "1" * 64)
     package = Package("demo", "1.0", "build", location=Location("sdist", url), hashes=hashes)
     with pytest.raises(InputError, match="not among those required"):
-        build_wheel(package, find_environment(str(fake_env)), a30(), client)
+        core.build(package, find_environment(str(fake_env)), a30(), client)
     assert build(url).code == 0
 
 
 def test_an_editable_folder_gets_its_library_and_no_objects(build, demo, fake_env, client, tmp_path):
     package = Package("demo", "1.0", "build", location=Location("directory", str(demo), editable=True))
     before = snapshot(demo)
-    with zipfile.ZipFile(build_wheel(package, find_environment(str(fake_env)), a30(), client)) as wheel:
+    with zipfile.ZipFile(core.build(package, find_environment(str(fake_env)), a30(), client).wheel) as wheel:
         wheel.extractall(tmp_path / "site")
     assert snapshot(demo).keys() - before.keys() == {str(demo / "src/demo/_C.so")}
     write_tree(demo, {"src/demo/__init__.py": "ANSWER = 42\n"})
@@ -391,7 +391,7 @@ def test_installing_an_editable_folder_again_refreshes_what_was_generated(build,
     package = Package("demo", "1.0", "build", location=Location("directory", str(demo), editable=True))
 
     def install():
-        return core.build(package, find_environment(str(fake_env)), a30(), client).cached
+        return core.core.build(package, find_environment(str(fake_env)), a30(), client).cached
 
     assert [install(), install()] == [False, True]
     write_tree(demo, {"projects/extra.py": "2", "VERSION": "2", "src/demo/settings.py": "the user's"})

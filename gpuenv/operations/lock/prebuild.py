@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuenv.base.errors import ToolError
 from gpuenv.base.store import work_folder
-from gpuenv.builder.core import build_wheel, check_buildable
+from gpuenv.builder.core import build, check_buildable
 from gpuenv.builder.toolchain.compilers import this_platform
 from gpuenv.environment.pythons import Pythons
 from gpuenv.environment.venvs import new_venv
@@ -42,7 +42,7 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
         new_venv(work / "venv", python, client.settings, client.reporter) as env,
         installing(from_wheelhouse(_without_builds(here), folder), env, client),
     ):
-        built = [build_wheel(as_copy(package), env, here.target, client) for package in builds]
+        built = [build(as_copy(package), env, here.target, client).wheel for package in builds]
     fill_wheelhouse(plan, folder, client, built)
 
 

@@ -188,11 +188,16 @@ class FrameworkFinder:
             for build in self.followers(name, constraints, query)
             if is_worth_trying(build) and not pairs_with(self.facts(build), self.facts(torch))
         )
-        first = next(fitting, None)
         kept = public_version(query.preferred.get(name, ""))
-        if first is None or not (kept or query.until or self.bridges_minors(first, torch)):
-            return first
-        others = sorted([first, *fitting], key=lambda build: self.bridges_minors(build, torch))
+        others = []
+        for build in fitting:
+            is_wanted = build.version == kept or not (kept or query.until)
+            if is_wanted and not self.bridges_minors(build, torch):
+                return build
+            others.append(build)
+        if not others:
+            return None
+        others.sort(key=lambda build: self.bridges_minors(build, torch))
         first = others[0]
         if query.until:
             dated = (

@@ -54,10 +54,6 @@ class CudaVersion(NamedTuple):
             raise ValueError(f"not a CUDA version: {text!r}")
         return cls(int(match[1]), int(match[2]))
 
-    @property
-    def variant(self) -> str:
-        return f"cu{self.major}{self.minor}"
-
     def __str__(self) -> str:
         return f"{self.major}.{self.minor}"
 

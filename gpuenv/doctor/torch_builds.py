@@ -62,7 +62,7 @@ def pythons_of(version: Version, platform: Platform) -> list[PythonVersion]:
     return sorted(PythonVersion(3, int(tag[3:])) for tag in tags if tag[3:].isdigit())
 
 
-def variants_of(version: Version, platform: Platform) -> list[str]:
+def variants_of(version: Version, platform: Platform) -> list[Variant]:
     public = Version(version.public)
     found = {variant for release, variant, _ in _wheels(platform) if Version(release) == public}
     return sorted((v for v in map(Variant, found) if v.cuda or v == CPU), key=lambda variant: variant.version)

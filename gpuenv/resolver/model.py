@@ -34,7 +34,7 @@ class Cost(IntEnum):
     JIT = 1
     KNOWN_BAD = 2
     OTHER_TORCH = 3
-    OTHER_TORCH_VARIANT = 4
+    OTHER_VARIANT = 4
     NEVER_COMPILED = 5
     UNTESTED = 6
     NO_TOOLCHAIN = 7
@@ -209,6 +209,7 @@ class Stack:
 
     variant: Variant
     selections: Mapping[str, Selection]
+    variant_compromises: frozenset[Compromise] = frozenset()
 
     @property
     def torch(self) -> Build | None:
@@ -217,7 +218,7 @@ class Stack:
 
     @property
     def compromises(self) -> set[Compromise]:
-        return {made for selection in self.selections.values() for made in selection.made}
+        return set(self.variant_compromises).union(*(each.made for each in self.selections.values()))
 
     def __str__(self) -> str:
         return describe(self.torch) if self.torch else listing(self.selections.values())

@@ -25,7 +25,7 @@ from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.candidates.companions import CompanionFinder, rules_for
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash
-from gpuenv.resolver.candidates.variants import running_variants, variant_costs
+from gpuenv.resolver.candidates.variants import running_variants, variant_compromises
 from gpuenv.resolver.model import (
     Base,
     Compromise,
@@ -85,7 +85,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             name: selection for name, selection in selections.items() if isinstance(selection, Selection)
         }
         if base.torch is None:
-            return Stack(base.variant, companions)
+            return Stack(base.variant, companions, self._costs(base))
         constraints = [
             *self._roots,
             *(constraint for release in releases for constraint in self.get_dependencies(release)),
@@ -94,7 +94,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             base.torch, self._with_constraints(n for n in constraints if n.in_family)
         )
         assert isinstance(family, dict)
-        return Stack(base.variant, {**family, **companions})
+        return Stack(base.variant, {**family, **companions}, self._costs(base))
 
     def identify(self, requirement_or_candidate: Constraint | Candidate) -> str:
         if isinstance(requirement_or_candidate, Release):
@@ -187,11 +187,14 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         """Return the bases that run and meet the limits on torch's family, best first."""
         if self.needs_torch(constraints):
             return map(Base.of, self.torches(constraints))
-        return map(Base, self._variants)
+        return (base for base in map(Base, self._variants) if self._allows(self._costs(base)))
 
     @cached_property
     def _variants(self) -> list[Variant]:
         return running_variants(self.query, self.family.devices)
+
+    def _costs(self, base: Base) -> frozenset[Compromise]:
+        return variant_compromises(base, self.query, self.family.devices)
 
     def _suits_releases(self, base: Base, constraints: Iterable[Constraint]) -> bool:
         return all(self._accepts(self.fit(each.release, base)) for each in constraints if each.release)
@@ -210,7 +213,11 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             [constraint for constraint in constraints if constraint.name == "torch"], self.query
         ):
             selections = self.followers.selections(torch, constraints)
-            if isinstance(selections, dict) and all(map(self._accepts, selections.values())):
+            if (
+                isinstance(selections, dict)
+                and all(map(self._accepts, selections.values()))
+                and self._allows(self._costs(Base.of(torch)))
+            ):
                 yield torch
 
     def releases(self, name: str, constraints: Sequence[Constraint]) -> Iterator[Release]:
@@ -331,10 +338,6 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         if isinstance(selection, Rejection):
             return selection
         compromises = {**selection.compromises, **self._moved(release)}
-        if base.torch is None:  # otherwise torch's selection bears the variant's costs
-            compromises |= variant_costs(base.variant, query, self.family.devices)
-            if query.preferred_variant not in (None, base.variant):
-                compromises[Cost.OTHER_TORCH_VARIANT] = ""
         if release.preferred_name not in (None, selection.distribution):
             compromises[Cost.NOT_THE_FILES_VARIANT] = (
                 f"{release.preferred_name} does not fit here, so {selection} replaces it"

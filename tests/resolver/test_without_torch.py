@@ -56,3 +56,13 @@ def test_machines_that_share_no_variant_get_one_each(gpuenv):
 
     assert "cupy-cuda11x 13.6.0 does not run on RTX 5090" in error["message"]
     assert sorted(group["variant"] for group in groups) == ["cu114", "cu130"]
+
+
+def test_without_a_gpu_only_the_chosen_wheel_is_opened(resolve, indexes):
+    result = resolve("cupy")
+
+    opened = {
+        request.path.rpartition("/")[2] for request in indexes.requests if request.path.endswith(".whl")
+    }
+    assert result.versions == {"cupy-cuda13x": "14.3.0"}
+    assert [name for name in opened if "14.3.0" not in name] == []

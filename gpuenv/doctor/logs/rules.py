@@ -10,6 +10,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 from gpuenv.base.text import command_line
+from gpuenv.compat import Variant
 from gpuenv.data.log_rules import LogRule
 from gpuenv.doctor.logs.blame import package_being_built
 from gpuenv.doctor.logs.cleaning import pattern
@@ -125,5 +126,5 @@ def replace_torch(code: str, cause: str, facts: Facts) -> Diagnostic:
     if facts.capability is None:  # the GPU may rule that build out, and `doctor` can see it
         return Diagnostic(code, "torch", f"{message}, if it has kernels for the GPU", DOCTOR_FIX)
     pin = f"torch=={build.version}" if facts.torch else "torch"
-    variant = ["--variant", build.cuda.variant] if facts.torch and facts.driver else []
+    variant = ["--variant", Variant.of_cuda(build.cuda)] if facts.torch and facts.driver else []
     return Diagnostic(code, "torch", message, command_line(["gpuenv", "install", pin, *variant]))

@@ -19,7 +19,6 @@ from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
 from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder
-from gpuenv.resolver.candidates.variants import variant_costs
 from gpuenv.resolver.candidates.verdicts import costs, measured_verdicts, refusal
 from gpuenv.resolver.issues import describe_issue
 from gpuenv.resolver.model import ANY_VERSION, Constraint, Cost, Query, Release, Selection, describe
@@ -106,9 +105,6 @@ class FollowerFinder:
         kept = public_version(query.preferred.get("torch", ""))
         if kept and kept != torch.version:
             compromises[Cost.OTHER_TORCH] = ""
-        elif kept and query.preferred_variant not in (None, torch.variant):
-            compromises[Cost.OTHER_TORCH_VARIANT] = ""
-        compromises |= variant_costs(torch.variant, query, family.devices)
         selection = _selection(
             torch, [constraint for constraint in constraints if constraint.name == "torch"]
         )

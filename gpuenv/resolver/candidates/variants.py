@@ -8,7 +8,8 @@ from gpuenv.compat import Device, Support, Variant, runtime_support
 from gpuenv.compat.ranking import variant_rank
 from gpuenv.compat.variants import CPU
 from gpuenv.data.tables import toolkits
-from gpuenv.resolver.model import Cost, Query
+from gpuenv.model.variants import public_version
+from gpuenv.resolver.model import Base, Compromise, Cost, Query
 
 
 def is_wanted(variant: Variant, query: Query, devices: Sequence[Device]) -> bool:
@@ -19,13 +20,16 @@ def is_wanted(variant: Variant, query: Query, devices: Sequence[Device]) -> bool
     return variant.cuda is not None or (not devices and variant in others)
 
 
-def variant_costs(variant: Variant, query: Query, devices: Sequence[Device]) -> dict[Cost, str]:
-    costs = {}
+def variant_compromises(base: Base, query: Query, devices: Sequence[Device]) -> frozenset[Compromise]:
+    variant, costs = base.variant, []
+    torch_moves = base.torch and base.torch.version != public_version(query.preferred.get("torch", ""))
+    if not torch_moves and query.preferred_variant not in (None, variant):
+        costs.append(Cost.OTHER_VARIANT)
     if query.file_variant not in (None, variant):
-        costs[Cost.NOT_THE_FILES_VARIANT] = ""
+        costs.append(Cost.NOT_THE_FILES_VARIANT)
     if variant.cuda and not devices:
-        costs[Cost.CUDA_WITHOUT_GPU] = ""
-    return costs
+        costs.append(Cost.CUDA_WITHOUT_GPU)
+    return frozenset(Compromise(cost, "torch" if base.torch else "") for cost in costs)
 
 
 def running_variants(query: Query, devices: Sequence[Device]) -> list[Variant]:

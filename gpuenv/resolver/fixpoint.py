@@ -8,11 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from datetime import datetime
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
@@ -20,15 +18,14 @@ from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue, judge
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Request
-from gpuenv.model.restrictions import ALL
-from gpuenv.model.tree import Compiled, CompileInput, Stub, Tree, requirement_line
+from gpuenv.model.tree import Compiled, CompileInput, Tree, requirement_line
 from gpuenv.resolver.candidates import runtime
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash, limits_of
 from gpuenv.resolver.classify import Classified, adopt, classify
 from gpuenv.resolver.model import Constraint, Query, Selection, Stack, is_pin, unsettled
 from gpuenv.resolver.policy import Policy
-from gpuenv.resolver.required_hashes import trusted_sources
 from gpuenv.resolver.transitive import Dependents
+from gpuenv.resolver.uv_input import compile_input
 from gpuenv.settings.uv_output import UvFailure
 
 MAX_ROUNDS = 80
@@ -173,83 +170,19 @@ class Solver:
         raise Conflict(self, replace(query, rejected={}), self.first_failure if self.rejected else None)
 
     def _job(self, classified: Classified, query: Query, stack: Stack | None) -> CompileInput:
-        names = [*TORCH.members, *(name for companion in self.context.companions for name in companion.names)]
-        stubs = dict.fromkeys(names, Stub())
-        selections = (
-            [selection for selection in stack.selections.values() if selection.source != "bundled"]
-            if stack
-            else []
-        )
-        for selection in selections:
-            stubs[selection.distribution] = Stub(selection.label or "0", tuple(map(str, selection.requires)))
-        asked = [constraint for constraint in classified.query.constraints if constraint.required]
-        wanted = {constraint.name for constraint in asked}
-        # Followers need torch even where, as with torchaudio 2.11, their metadata forgets it.
-        wanted |= (
-            {"torch"}
-            if any(constraint.in_family and constraint.required for constraint in query.constraints)
-            else set()
-        )
-        requirements = [
-            *map(requirement_line, classified.ordinary),
-            *(selection.distribution for selection in selections if selection.name in wanted),
-            *runtime.still_wanted([req for req, required in classified.runtime.items() if required], stack),
-        ]
-        constraints = [requirement_line(req._replace(extras=())) for req in classified.ordinary_constraints]
-        constraints += [str(issue.needs) for issue in self.averted]
-        constraints += [
-            name + ",".join(f"!={v}" for v in versions) for name, versions in self.excluded.items()
-        ]
+        """Return uv's input, with the limits that earlier rounds have learnt."""
+        job = compile_input(self.context, self.target_python, self.request, classified, query, stack)
+        limits = [str(issue.needs) for issue in self.averted]
+        limits += [name + ",".join(f"!={v}" for v in versions) for name, versions in self.excluded.items()]
         # A limit that the search let the user's pin overrule is left out.
         overruled = self._torch_issues(query, stack)
-        constraints += [
+        limits += [
             str(issue.needs)
             for issue in (self.policy.family.issues(stack.torch) if stack and stack.torch else ())
             if issue.needs and issue not in overruled
         ]
-        pinned = {
-            str(req.name): part.version
-            for req in classified.runtime
-            for part in SpecifierSet(req.specifier)
-            if is_pin([part])
-        }
-        preferred = {name: v for name, v in {**query.preferred, **pinned}.items() if name not in stubs and v}
-        return CompileInput(
-            tuple(requirements),
-            stubs,
-            # Nothing else compares ROCm's or a nightly's triton with what other packages ask of it.
-            frozenset(name for name in stubs if not self.context.stack_name(name)),
-            tuple(constraints),
-            preferred,
-            self._options(classified, selections),
-            hashes=self.hashes,
-            buildable=trusted_sources(
-                self.context, self.target_python, (*classified.ordinary, *classified.ordinary_constraints)
-            ),
-        )
-
-    def _options(self, classified: Classified, selections: Iterable[Selection]) -> tuple[str, ...]:
-        options = ["--prerelease=allow"] * self.request.pre + ["--resolution=lowest-direct"] * self.lowest
-        if cutoff := self.request.exclude_newer:
-            restrictions = self.context.repository.settings.restrictions
-
-            def users(name: str) -> str | None:
-                found = restrictions.cutoff(name)
-                return found.moment if found else None
-
-            # These options replace the user's own cut-off in uv, so they must not be later than it.
-            if own := users(ALL):
-                cutoff = min(cutoff, datetime.fromisoformat(own))
-            options.append(f"--exclude-newer={cutoff.isoformat()}")
-            pins = {name for name, specifier in classified.query.ordinary.items() if is_pin(specifier)}
-            pins |= {
-                canonicalize_name(r.name)
-                for selection in selections
-                for r in selection.requires
-                if is_pin(r.specifier)
-            }
-            options += [f"--exclude-newer-package={name}={users(name) or 'false'}" for name in sorted(pins)]
-        return tuple(options)
+        options = (*job.options, "--resolution=lowest-direct") if self.lowest else job.options
+        return replace(job, constraints=(*job.constraints, *limits), options=options, hashes=self.hashes)
 
     def _learn_from_failure(
         self, failure: UvFailure, job: CompileInput, classified: Classified, query: Query, stack: Stack | None
@@ -407,7 +340,7 @@ class Solver:
     def _priority(
         self, name: str, constraints: list[Constraint], classified: Classified
     ) -> tuple[bool, bool, bool]:
-        """Pins cannot move, and older releases lower a floor but seldom lift a cap."""
+        """Sort key: pinned packages first, then those with an upper bound, which older releases seldom lift."""
         capped = any(
             part.operator in ("<", "<=", "==", "~=")
             for constraint in constraints

@@ -23,7 +23,8 @@ from gpuenv.compat import Variant
 from gpuenv.compat.pairing import Rejection
 from gpuenv.model.builds import Build
 from gpuenv.model.variants import public_version
-from gpuenv.resolver.candidates.companions import CompanionFinder, rules_for
+from gpuenv.resolver.candidates.companion_rules import rules_for
+from gpuenv.resolver.candidates.companions import CompanionFinder
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash
 from gpuenv.resolver.candidates.variants import running_variants, variant_compromises
 from gpuenv.resolver.model import (

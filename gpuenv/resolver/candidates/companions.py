@@ -8,14 +8,13 @@ from typing import Any
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
-from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import Cause, Runs, Verdict
 from gpuenv.compat.pairing import BuildFacts, BuildTag, Rejection, pairs_with
-from gpuenv.data.companions import Rules, admits
+from gpuenv.data.companions import admits
 from gpuenv.data.torch_tables import platforms_of
 from gpuenv.model.binaries import DamagedFileError, Linkage
 from gpuenv.model.builds import Build
@@ -25,17 +24,16 @@ from gpuenv.model.target import Target
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.candidates.abi import tied_by_abi
 from gpuenv.resolver.candidates.companion_files import Offer
+from gpuenv.resolver.candidates.companion_rules import (
+    compiling_on_first_use,
+    rules_for,
+    with_advice,
+    with_support,
+)
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.candidates.verdicts import costs, is_unreadable, measured_verdicts, refusal
 from gpuenv.resolver.context import Context, split_local
 from gpuenv.resolver.model import Base, Compromise, Cost, Release, Selection
-
-_LATEST = Version("9999")
-
-
-def rules_for(release: Release) -> Rules:
-    """A source tree of unknown version is taken to be as recent as the latest release."""
-    return release.companion.rules(release.version or max(release.companion.tagged_versions, default=_LATEST))
 
 
 class CompanionFinder:
@@ -149,20 +147,7 @@ class CompanionFinder:
                 rejections.append(built)
         if best is None:
             return max(rejections or [self._no_wheel(release, base)], key=lambda rejection: rejection.depth)
-        return self._with_advice(best, release, strict)
-
-    def _with_advice(self, selection: Selection, release: Release, strict: bool) -> Selection | Rejection:
-        """Adds what the companions' data says against this release, and about using it."""
-        avoid, advice = rules_for(release).avoid, release.companion.advice
-        if avoid:
-            warning = f"{selection} is a poor choice: {avoid}"
-            unknown = dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, "it has no GPU code to check"))
-            verdicts = selection.verdicts or unknown
-            if strict and refusal(verdicts, strict=True):
-                return Rejection("gpu", warning)
-            compromises = {**costs(verdicts), **selection.compromises, Cost.KNOWN_BAD: warning}
-            selection = replace(selection, compromises=compromises, verdicts=verdicts)
-        return replace(selection, warnings=(*selection.warnings, advice)) if advice else selection
+        return with_advice(best, release, self.devices, strict)
 
     def rule_against_pair(self, release: Release, base: Base) -> Rejection | None:
         rules, companion, cuda = rules_for(release), release.companion, base.variant.cuda
@@ -221,7 +206,7 @@ class CompanionFinder:
             compromises={**selection.compromises, **costs(verdicts)},
         )
         if release.companion.compiles_on_first_use and not verdicts:
-            selection = self._compiling_on_first_use(selection, base)
+            selection = compiling_on_first_use(selection, base, self.devices)
         if refused := refusal(selection.verdicts, strict=strict):
             device, verdict = refused
             runs = "does not run" if verdict.runs is Runs.NO else "is not known to run natively"
@@ -284,7 +269,7 @@ class CompanionFinder:
                 return tied
             selection = tied
         elif not offer.made_for_torch and not linkage.torch_abi:
-            selection = self._with_support(selection, release, torch)
+            selection = with_support(selection, release, torch)
         return selection if linkage.torch_abi else replace(selection, unbundled=linkage.unbundled)
 
     def _linkage(self, file: DistFile) -> Linkage:
@@ -314,13 +299,13 @@ class CompanionFinder:
         selection = Selection(
             companion.name, companion.name, release.version, str(release.version or ""), requires=requires
         )
-        selection = self._with_support(replace(selection, extras=release.extras), release, torch)
+        selection = with_support(replace(selection, extras=release.extras), release, torch)
         if rules_for(release).pure or companion.compiles_on_first_use:
             selection = replace(
                 selection, file=sdist, location=None if sdist else location, reason="installs as Python"
             )
             return (
-                self._compiling_on_first_use(selection, Base.of(torch))
+                compiling_on_first_use(selection, Base.of(torch), self.devices)
                 if companion.compiles_on_first_use
                 else selection
             )
@@ -394,26 +379,6 @@ class CompanionFinder:
             distribution, (*lines, *release.companion.also_requires), release.extras
         )
         return tuple({str(r): r for r in found if self.context.stack_name(r.name) != name}.values())
-
-    def _with_support(self, selection: Selection, release: Release, torch: Build) -> Selection:
-        rules = rules_for(release)
-        found = {}
-        if not admits(rules.tested, torch.version):
-            found[Cost.UNTESTED] = (
-                f"{selection} is known to work with torch{rules.tested}, not with {torch.version}"
-            )
-            if not admits(rules.likely, torch.version):
-                found[Cost.NEVER_COMPILED] = ""
-        return replace(selection, compromises={**selection.compromises, **found})
-
-    def _compiling_on_first_use(self, selection: Selection, base: Base) -> Selection:
-        cuda = base.variant.cuda
-        if cuda is None:
-            return selection
-        reason = f"it compiles on first use, with a CUDA {cuda.major} nvcc (see `gpuenv build --print-env`)"
-        return replace(
-            selection, verdicts=dict.fromkeys(self.devices, Verdict(Runs.UNKNOWN, reason)), evidence="none"
-        )
 
 
 def _limit_on_torch(requires: Iterable[Requirement]) -> SpecifierSet:

@@ -52,7 +52,7 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
                         f"the hashes given for {req} are of other files than the one chosen here",
                     )
                 )
-        reason = explainer.torch_reason(stack) if selection.name == "torch" else selection.reason
+        reason = explainer.versions.torch_reason(stack) if selection.name == "torch" else selection.reason
         packages.append(replace(package, requested=selection.name in asked, reason=reason))
     taken = {package.name for package in packages}
     packages += [

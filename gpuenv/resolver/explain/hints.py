@@ -19,7 +19,8 @@ from gpuenv.model.request import Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.resolver.candidates.verdicts import costs
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.explain.conflicts import Reason, Reasons, minimal_core
+from gpuenv.resolver.explain.conflicts import Reasons, minimal_core
+from gpuenv.resolver.explain.framework_conflicts import Reason
 from gpuenv.resolver.explain.warnings import unread_warnings
 from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
 from gpuenv.resolver.model import Constraint, Cost, Relaxed, Stack

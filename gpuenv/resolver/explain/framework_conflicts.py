@@ -1,0 +1,273 @@
+"""Why no build of torch, or of a follower, meets a request."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from itertools import combinations
+from typing import NamedTuple
+
+from gpuenv.base.text import listing
+from gpuenv.compat import Cause, Device, Runs, judge
+from gpuenv.compat.pairing import Rejection
+from gpuenv.data.frameworks import TORCH
+from gpuenv.model.builds import Build
+from gpuenv.model.fleet import describe_group
+from gpuenv.resolver.candidates.framework import carries_tag
+from gpuenv.resolver.candidates.verdicts import refusal
+from gpuenv.resolver.model import Constraint, Query, describe
+from gpuenv.resolver.policy import Policy
+
+
+class Reason(NamedTuple):
+    message: str
+    details: tuple[str, ...] = ()
+    about_python: bool = False
+    holds_for_any_file: bool = False
+    premises: tuple[str, ...] = ()
+    """Those of `details` that only lead up to the cause."""
+    kind: str = ""
+    """For one release of a companion, the check that it failed. One release of each kind is shown."""
+
+    def after(self, facts: Sequence[str]) -> Reason:
+        return self._replace(details=(*facts, *self.details), premises=(*facts, *self.premises))
+
+
+class FrameworkReasons:
+    def __init__(self, policy: Policy, core: Query) -> None:
+        self.policy = policy
+        self.family = policy.family
+        self.catalog = policy.family.catalog
+        self.target_python = policy.family.target_python
+        self.query = core
+        self.search = policy.search(core)
+
+    def explain(self, constraints: Sequence[Constraint]) -> Reason:
+        by_name = {
+            name: [constraint for constraint in constraints if constraint.name == name]
+            for name in TORCH.members
+        }
+        followers = [
+            name for name in TORCH.followers if any(constraint.required for constraint in by_name[name])
+        ]
+        for name in ("torch", *followers):
+            may_be_bundled = TORCH.members[name].bundled_from and not by_name[name][0].specifier
+            if not may_be_bundled and (absent := self._absent(name, by_name[name])):
+                return absent
+        subject = subject_of("torch", by_name["torch"])
+        torches = list(self.family.torches(by_name["torch"], self.query))
+        if not torches:
+            return self._no_variant(subject, by_name["torch"])
+        facts = []
+        for name in followers:
+            own = by_name[name]
+            going = [
+                t
+                for t in torches
+                if self.family.bundles(name, own, t) or self.family.follower(name, own, t, self.query)
+            ]
+            newest = next(self.family.followers(name, own, self.query), None)
+            if newest and len(going) < len(torches):
+                facts.append(f"{describe(newest)} goes with torch{self.catalog.torch_specifier(newest)}")
+            if not going:
+                others = listing(
+                    [subject, *(subject_of(n, by_name[n]) for n in followers[: followers.index(name)])]
+                )
+                message = f"no build of {subject_of(name, own)} goes with {others}"
+                return Reason(message, about_python=True).after(facts)
+            torches = going
+        if followers:
+            subject = f"{subject} for {listing(subject_of(name, by_name[name]) for name in followers)}"
+        running = [t for t in torches if not ((t.variant.cuda or self.query.strict) and self._refused(t))]
+        if running:
+            rejection = self.search.followers.selections(running[0], constraints)
+            issues = self.search.followers.issues(running[0])
+            if any(self.query.refuses(issue.effect) and not issue.needs for issue in issues):
+                assert isinstance(rejection, Rejection)
+                message = f"each build of {subject} that could run here has a known fault"
+                details = (rejection.reason, *self.only_pypi())
+                return Reason(message, details, about_python=rejection.aspect == "gpu").after(facts)
+            why = (rejection.reason,) if isinstance(rejection, Rejection) else ()
+            return Reason(f"no build of {subject} fits the other requirements", why).after(facts)
+        return self._devices(subject, torches).after(facts)
+
+    def _absent(self, name: str, constraints: Sequence[Constraint]) -> Reason | None:
+        """Whether the trouble is that no file exists, whatever the GPUs."""
+        subject, target_python = subject_of(name, constraints), self.target_python
+        if next(self.family.matching(name, constraints, self.query), None):
+            return None
+        if located := next((constraint.location for constraint in constraints if constraint.location), None):
+            filename = located.url.rpartition("/")[2]
+            return Reason(
+                f"{filename} is not for {target_python}",
+                about_python=True,
+            )
+        everything = [
+            self.family.settled(b) if all(n.admits(b.version) for n in constraints) else b
+            for b in self.catalog.builds(name)
+        ]
+        released = [
+            build
+            for build in everything
+            if all(constraint.admits(build.version) for constraint in constraints)
+        ]
+        if not released:
+            if len([constraint for constraint in constraints if constraint.specifier]) > 1:
+                return Reason(f"no release of {name} meets {listing(constraints)} at once")
+            versions = sorted({build.version for build in everything if not build.version.is_prerelease})
+            known = (
+                f"its releases there go from {versions[0]} to {versions[-1]}"
+                if versions
+                else "the index has none"
+            )
+            return Reason(f"no release of {subject} has a wheel for {target_python.platform}", (known,))
+        tagged = [
+            build for build in released if all(carries_tag(build, constraint) for constraint in constraints)
+        ]
+        if not tagged:
+            return Reason(
+                f"{subject} does not exist for {target_python.platform}", self._variants_of(released)
+            )
+        late = [self.catalog.against_upload(name, build.file) for build in tagged]
+        if all(late):
+            return Reason(f"{subject} is too new: {late[-1]}")
+        if reason := self._glibc(subject, tagged):
+            return reason
+        if any(target_python.rank(build.file) is not None for build in tagged):
+            return Reason(
+                f"{subject} has only yanked releases or pre-releases", ("pin one exactly, or add `--pre`",)
+            )
+        details = (f"it has wheels for Python {_pythons(tagged)}",)
+        message = f"{subject} has no wheel for {target_python}"
+        return Reason(message, details, about_python=True)
+
+    def _glibc(self, subject: str, builds: Iterable[Build]) -> Reason | None:
+        needed = min(
+            filter(None, (self.target_python.glibc_needed(build.file) for build in builds)), default=None
+        )
+        return (
+            Reason(f"{subject} needs glibc {needed}, not {self.target_python.glibc_text}") if needed else None
+        )
+
+    def _variants_of(self, builds: Iterable[Build]) -> tuple[str, ...]:
+        names = sorted(
+            {b.variant for b in builds if b.variant},
+            key=lambda variant: (variant.accelerator, variant.version),
+        )
+        return (f"it is built for {listing(names)}", *self.only_pypi()) if names else self.only_pypi()
+
+    def only_pypi(self) -> tuple[str, ...]:
+        unused = self.policy.context.repository.settings.torch_index is None
+        return ("PyTorch's own index is turned off, so only PyPI's builds were considered",) * unused
+
+    def _no_variant(self, subject: str, constraints: Sequence[Constraint]) -> Reason:
+        query, target_python = self.query, self.target_python
+        if query.until and next(self.family.torches(constraints, replace(query, until=None)), None):
+            message = (
+                f"no release of {subject} for Python {target_python.version} had come out by {query.until}"
+            )
+            return Reason(message, about_python=True)
+        builds = [build for builds in self.family.matching("torch", constraints, query) for build in builds]
+        admitted = [
+            b
+            for b in self.catalog.builds("torch")
+            if all(constraint.admits(b.version) for constraint in constraints)
+        ]
+        wanted = [b for b in admitted if (b.variant == query.variant if query.variant else b.variant.cuda)]
+        if reason := self._glibc(subject, wanted):
+            return reason
+        message = f"{subject} has no {query.variant or 'CUDA'} build for {target_python}"
+        return Reason(message, self._variants_of(builds), about_python=True)
+
+    def _refused(self, torch: Build, device: Device | None = None) -> bool:
+        verdicts = self.family.verdicts(torch)[0]
+        chosen = {d: v for d, v in verdicts.items() if device in (None, d)}
+        return refusal(chosen, strict=self.query.strict) is not None
+
+    def _devices(self, subject: str, torches: list[Build]) -> Reason:
+        """Blames one device if one is enough, else two, else all."""
+        devices = self.family.devices
+        serving = {device: [t for t in torches if not self._refused(t, device)] for device in devices}
+        for device in devices:
+            if not serving[device]:
+                return self._device(subject, torches, device)
+        pairs = (
+            pair for pair in combinations(devices, 2) if not set(serving[pair[0]]) & set(serving[pair[1]])
+        )
+        blamed = next(pairs, tuple(devices))
+        details = [f"{self.device_name(d, with_driver=True)} runs {_span(serving[d])}" for d in blamed]
+        both = "both" if len(blamed) == 2 else "all of"
+        message = f"no one build of {subject} runs on {both} {listing(map(self.device_name, blamed))}"
+        return Reason(message, (*details, *self.only_pypi()))
+
+    def _device(self, subject: str, torches: list[Build], device: Device) -> Reason:
+        verdicts = {torch: self.family.verdicts(torch)[0].get(device) for torch in torches}
+        close = [
+            t for t in torches if (v := verdicts[t]) and (v.runs is not Runs.NO or v.cause is Cause.DRIVER)
+        ]
+        if close:
+            torch = min(close, key=lambda torch: torch.variant.cuda or (0, 0))
+            verdict = verdicts[torch]
+            assert verdict
+            natively = " natively" * (verdict.runs is not Runs.NO)
+            message = f"no build of {subject} runs{natively} on {self.device_name(device, with_driver=not natively)}"
+            return Reason(
+                message, (f"{describe(torch)} comes closest, but {verdict.reason}", *self.only_pypi())
+            )
+        message = f"no build of {subject} runs on {self.device_name(device)}"
+        return Reason(message, (self._where_code_is(torches, device), *self.only_pypi()), about_python=True)
+
+    def _where_code_is(self, torches: list[Build], device: Device) -> str:
+        """Which builds have the code for `device` that none of `torches` has."""
+        capability = device.capability
+        tables = (
+            (build, self.catalog.code(build)) for build in self.catalog.builds("torch") if build.variant
+        )
+        having = sorted(
+            (
+                build
+                for build, table in tables
+                if table and judge(table.code, Device.of(capability)).runs is Runs.NATIVE
+            ),
+            key=lambda build: (build.version, build.variant.cuda),
+        )
+        versions = [torch.version for torch in torches]
+        between = [build for build in having if min(versions) <= build.version <= max(versions)]
+        if not having:
+            return f"no build that gpuenv knows for {self.target_python.platform} has {capability} code"
+        if between and self.query.variant and (own := self.family.verdicts(torches[0])[0].get(device)):
+            return f"{describe(torches[0])} does not have {capability} code: {own.reason}"
+        if between:
+            return f"{describe(between[-1])} has {capability} code, but not for this Python or date"
+        if having[-1].version < min(versions):
+            return f"the last build with {capability} code is {describe(having[-1])}"
+        first = next(build for build in having if build.version > max(versions))
+        which = "first" if first is having[0] else "next"
+        return f"the {which} build with {capability} code is {describe(first)}"
+
+    def device_name(self, device: Device, *, with_driver: bool = False) -> str:
+        target = self.policy.target
+        place = f" in {describe_group(target.owners(device))}" if len(target.names) > 1 else ""
+        return f"{device.gpu}{place}" + (f" with {device.driver}" if with_driver and device.driver else "")
+
+
+def subject_of(name: str, constraints: Sequence[Constraint]) -> str:
+    """`torch>=2,<3`: the name once, then the limits of all its needs."""
+    limits = (str(constraint._replace(distribution=None))[len(name) :] for constraint in constraints)
+    return name + ",".join(dict.fromkeys(filter(None, limits)))
+
+
+def _span(builds: Sequence[Build]) -> str:
+    variants = sorted({build.variant for build in builds}, key=lambda variant: (len(variant), variant))
+    oldest, newest = min(b.version for b in builds), max(b.version for b in builds)
+    versions = f"torch {oldest}" + (f" to {newest}" if newest != oldest else "")
+    kinds = listing(variants, "or") if len(variants) < 4 else f"{variants[0]} to {variants[-1]}"
+    return f"{versions}, in {kinds} builds"
+
+
+def _pythons(builds: Iterable[Build]) -> str:
+    minors = sorted({int(m) for build in builds for m in re.findall(r"-cp3(\d+)-", build.file.filename)})
+    if not minors:
+        return "of other versions"
+    return f"3.{minors[0]} to 3.{minors[-1]}" if len(minors) > 1 else f"3.{minors[0]}"

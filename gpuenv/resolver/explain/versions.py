@@ -1,0 +1,187 @@
+"""Why a package of a solution is not at a newer version."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from datetime import date, timedelta
+from itertools import takewhile
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from gpuenv.base.text import listing
+from gpuenv.compat.pairing import Rejection
+from gpuenv.data.frameworks import TORCH
+from gpuenv.model.builds import Build
+from gpuenv.model.dependencies import parse_version
+from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.resolver.candidates.companion_files import upload_date
+from gpuenv.resolver.fixpoint import Solution
+from gpuenv.resolver.model import Constraint, Release, Selection, Stack
+from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.transitive import files_by_version
+
+LONG_BEHIND = timedelta(days=365)
+_SUIT_LESS_WELL = "the newer ones suit this target, or the other packages, less well"
+
+
+class VersionExplainer:
+    def __init__(
+        self, policy: Policy, solution: Solution, selections: list[Selection], imposed: str | None
+    ) -> None:
+        """`imposed` is why torch is at its version, where that was decided outside the solution."""
+        self.imposed = imposed
+        self.policy = policy
+        self.catalog = policy.family.catalog
+        self.solution = solution
+        self.query = solution.query
+        self.selections = selections
+
+    def torch_reason(self, stack: Stack) -> str:
+        """Why this torch, and not the newest."""
+        if self.imposed:
+            return self.imposed
+        torch, family = stack.torch, self.policy.family
+        assert torch
+        constraints = [constraint for constraint in self.query.constraints if constraint.name == "torch"]
+        if any(constraint.pinned and constraint.by is None for constraint in constraints):
+            return "as pinned"
+        if str(torch.version) == self.query.preferred.get("torch", "").partition("+")[0]:
+            return "kept, since it fits"
+        newer = [t for t in family.torches([], self.query) if t.version > torch.version]
+        if not newer:
+            return self._newest_of(torch)
+        following = min(build.version for build in newer)
+        if capping := [constraint for constraint in constraints if not constraint.admits(following)]:
+            return f"{capping[0].by or 'the request'} limits it to {capping[0].specifier}"
+        followers = self.policy.search(self.query).followers
+        results = [followers.selections(build, []) for build in newer if build.version == following]
+        rejections = [result for result in results if isinstance(result, Rejection)]
+        if len(rejections) == len(results):
+            return "the newest that runs here" if rejections[0].aspect == "gpu" else rejections[0].reason
+        others = [str(selection) for selection in self.selections if selection.name not in TORCH.members]
+        others = others or [selection.name for selection in self.selections if selection.name != "torch"]
+        return f"the newest that suits {listing(others)}" if others else "the best that runs here"
+
+    def _newest_of(self, torch: Build) -> str:
+        """What keeps later releases from being candidates at all."""
+        target_python, query = self.policy.family.target_python, self.query
+        releases = self.catalog.releases("torch")
+        newer = takewhile(lambda version: version > torch.version, releases)
+        later = [build for version in newer if not version.is_prerelease for build in releases[version]]
+        if query.until:
+            return f"the newest as of {query.until}"
+        if not later:
+            return "the newest release"
+        if all(self.catalog.against_upload("torch", build.file) for build in later):
+            return "the newest before the cut-off in your settings"
+        kind = query.variant or ("CUDA" if torch.variant.cuda else torch.variant)
+        later = [b for b in later if (b.variant.cuda if kind == "CUDA" else b.variant == kind)]
+        if not later or any(target_python.rank(build.file) is not None for build in later):
+            return f"the newest {kind} build"
+        if any(target_python.glibc_needed(build.file) for build in later):
+            return f"the newest for glibc {target_python.glibc_text}"
+        return f"the newest for Python {target_python.version}"
+
+    def behind(self, stack: Stack, *, far: bool) -> Iterator[Diagnostic]:
+        """The requested packages that are not at their latest: by over a year, or else by less."""
+        if self.query.until or self.policy.context.repository.settings.restrictions.cutoff("torch"):
+            return
+        own = [constraint for constraint in self.query.constraints if constraint.by is None]
+        for name in dict.fromkeys(
+            "torch" if constraint.in_family else constraint.name for constraint in own if constraint.required
+        ):
+            selection = stack.selections[name]
+            limits = [constraint for constraint in own if constraint.name == name]
+            kept = name in self.query.preferred and not (name == "torch" and self.imposed)
+            led = name == "torch" and any(n.in_family and n.name != name and n.specifier for n in own)
+            if selection.version is None or kept or led or any(constraint.pinned for constraint in limits):
+                continue
+            latest, dates = self._latest(name, selection.version, limits)
+            if far and is_long_behind(*dates):
+                why = self._why_not(name, latest, stack)
+                yield Diagnostic.warning(
+                    "outdated", f"{selection} is more than 12 months behind {name} {latest}: {why}"
+                )
+            elif not (far or is_long_behind(*dates)) and name != "torch" and latest > selection.version:
+                yield Diagnostic.note(
+                    "outdated",
+                    f"{selection} is not the latest, {latest}: {self._why_not(name, latest, stack)}",
+                )
+
+    def _latest(
+        self, name: str, chosen: Version, limits: list[Constraint]
+    ) -> tuple[Version, tuple[date | None, date | None]]:
+        """The latest release that the user's own limits admit; the days of `chosen` and of that."""
+        companion, files = self.policy.context.companions.find(name), self.policy.companions.files
+        versions = files.versions(companion, []) if companion else self.catalog.releases(name)
+        admitted = (
+            v for v in versions if not v.is_prerelease and all(constraint.admits(v) for constraint in limits)
+        )
+        latest = next(admitted, chosen)
+        if companion is None:
+            return latest, (self.catalog.released(name, chosen), self.catalog.released(name, latest))
+        return latest, (files.released(companion, chosen), files.released(companion, latest))
+
+    def _why_not(self, name: str, latest: Version, stack: Stack) -> str:
+        companion = self.policy.context.companions.find(name)
+        if companion is None:
+            return self.torch_reason(stack)
+        from gpuenv.resolver.explain.conflicts import Reasons
+
+        chosen = stack.selections[name].version or latest
+        if (name, latest) in self.query.rejected:
+            return "the dependencies of the newer ones cannot be met"
+        for constraint in self.query.constraints:
+            if constraint.name == name and constraint.by and not constraint.admits(latest):
+                return f"{constraint.by} limits it to {constraint.specifier}"
+        releases = self.policy.search(self.query).releases(name, [])
+        later = [release for release in releases if release.version and release.version > chosen]
+        if not later:
+            return _SUIT_LESS_WELL
+        following = min(later, key=_version)
+        constraints = [constraint for constraint in self.query.constraints if constraint.in_family]
+        alone = (*constraints, Constraint(name, SpecifierSet(f"=={following.version}")))
+        if possible := self.policy.choose(replace(self.query, constraints=alone)):
+            return next(filter(None, possible.selections[name].compromises.values()), _SUIT_LESS_WELL)
+        return "; ".join(Reasons(self.policy, self.query).release(following, constraints).details[:2])
+
+    def held_back(self) -> Iterator[Diagnostic]:
+        asked = {req.name for req in self.solution.classified.ordinary}
+        for name, constraints in self.solution.held_back.items():
+            node = (self.solution.tree or {}).get(name)
+            # One that is held back and then proves to be compiled against torch has no version in the tree.
+            if node is None or (held := parse_version(node.version)) is None:
+                continue
+            files = files_by_version(self.policy.context, self.policy.family.target_python, name)
+            latest = next((version for version in files if not version.is_prerelease), held)
+            days = (upload_date(files[v][0]) if v in files else None for v in (held, latest))
+            long_behind = is_long_behind(*days)
+            if long_behind or name in asked:
+                gap = f", more than 12 months behind {latest}" * long_behind
+                cause = f"{constraints[0].by} needs {listing(_telling(constraints))}"
+                yield Diagnostic.warning("held-back", f"{name} is held at {node.version}{gap}: {cause}")
+
+    def passed_over(self) -> Iterator[Diagnostic]:
+        """The newest release of each package whose dependencies could not be met."""
+        newest = {
+            name: (version, why) for (name, version), why in reversed(list(self.query.rejected.items()))
+        }
+        for name, (version, why) in newest.items():
+            yield Diagnostic.warning(
+                "passed-over",
+                f"{name} {version} was passed over, since its dependencies cannot be met: {why}",
+            )
+
+
+def is_long_behind(chosen: date | None, latest: date | None) -> bool:
+    return bool(chosen and latest and latest - chosen > LONG_BEHIND)
+
+
+def _version(release: Release) -> Version:
+    return release.version or Version("0")
+
+
+def _telling(constraints: list[Constraint]) -> list[Constraint]:
+    return [constraint for constraint in constraints if constraint.specifier] or constraints

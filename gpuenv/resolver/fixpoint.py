@@ -340,7 +340,7 @@ class Solver:
     def _priority(
         self, name: str, constraints: list[Constraint], classified: Classified
     ) -> tuple[bool, bool, bool]:
-        """Sort key: pinned packages first, then those with an upper bound, which older releases seldom lift."""
+        """Sort key: pinned packages first, then those with a cap, which older releases seldom lift."""
         capped = any(
             part.operator in ("<", "<=", "==", "~=")
             for constraint in constraints

@@ -210,8 +210,9 @@ class FrameworkReasons:
             torch = min(close, key=lambda torch: torch.variant.cuda or (0, 0))
             verdict = verdicts[torch]
             assert verdict
-            natively = " natively" * (verdict.runs is not Runs.NO)
-            message = f"no build of {subject} runs{natively} on {self.device_name(device, with_driver=not natively)}"
+            natively = "" if verdict.runs is Runs.NO else " natively"
+            name = self.device_name(device, with_driver=not natively)
+            message = f"no build of {subject} runs{natively} on {name}"
             return Reason(
                 message, (f"{describe(torch)} comes closest, but {verdict.reason}", *self.only_pypi())
             )

@@ -7,7 +7,7 @@ import glob
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
@@ -49,6 +49,12 @@ class Pythons:
             return find_environment(None)
         except InputError:
             return None
+
+    def first_available(self, versions: Sequence[PythonVersion]) -> BasePython | None:
+        """Return the user's own Python if it will do, else the first here, else the first to be had."""
+        own = [version for version in versions if self.default and same_python(version, self.default.python)]
+        found = (find(version) for find in (self.present, self.downloadable) for version in (*own, *versions))
+        return next(filter(None, found), None)
 
     def present(self, version: PythonVersion) -> BasePython | None:
         for executable in self._candidates(version):

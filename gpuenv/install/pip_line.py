@@ -1,17 +1,23 @@
-"""The plain `pip install` command that gives a plan's stack, for pasting into a README."""
+"""Plain pip commands to paste: one that gives a plan's stack, and those that undo a repair."""
 
 from __future__ import annotations
 
+import shutil
 from dataclasses import replace
 from urllib.parse import unquote
 
 from gpuenv.base.text import command_line, redact
+from gpuenv.compat import Variant
 from gpuenv.data.frameworks import is_gpu_runtime
+from gpuenv.environment.changes import Changes
+from gpuenv.environment.discovery import Environment
+from gpuenv.environment.distributions import Installed
 from gpuenv.formats.pins import index_options
 from gpuenv.model.locations import location_text
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 from gpuenv.settings.model import IndexSettings
+from gpuenv.settings.tools import uv_executable
 
 
 def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
@@ -35,11 +41,11 @@ def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
             words += _direct(name, package.location)
     if not words:
         return None
-    words += index_arguments(replace(settings, extra_index_urls=tuple(dict.fromkeys(indexes))))
+    words += _index_arguments(replace(settings, extra_index_urls=tuple(dict.fromkeys(indexes))))
     return command_line(["pip", "install", *map(redact, words)])
 
 
-def index_arguments(settings: IndexSettings) -> list[str]:
+def _index_arguments(settings: IndexSettings) -> list[str]:
     words = [word for option in index_options(settings) for word in option]
     return words if settings.index_url else ["--no-index", *words]
 
@@ -59,3 +65,44 @@ def _direct(name: str, location: Location) -> list[str]:
         folder = location.url + name[len(name.partition("[")[0]) :]
         return ["-e", folder] if location.editable else [folder]
     return [f"{name} @ {location_text(location, None)}"]
+
+
+def _requirement(old: Installed) -> list[str]:
+    if source := old.source:
+        return ["-e", source.url] if source.editable else [f"{old.name} @ {location_text(source)}"]
+    if old.direct_url and old.direct_url.archive_info:
+        return [f"{old.name} @ {old.direct_url.url}"]
+    return [f"{old.name}=={old.version}"]
+
+
+def _source_options(old: Installed, settings: IndexSettings, *, for_pip: bool) -> tuple[str, ...]:
+    """Return the options that find `old` again; none for the default index."""
+    # uv takes `--index-url` too, but lets UV_DEFAULT_INDEX overrule it.
+    index_option = "--index-url" if for_pip else "--default-index"
+    variant = Variant.in_label(old.version)
+    if variant and settings.torch_index and not old.direct_url:
+        return index_option, f"{settings.torch_index.rstrip('/')}/{variant}"
+    words = _index_arguments(settings)
+    return tuple(index_option if word == "--index-url" else word for word in words)
+
+
+def undo_commands(changes: Changes, env: Environment, settings: IndexSettings) -> list[str]:
+    """Return the commands that take `changes` back. The old packages' records must still be there."""
+    has_pip = "pip" in changes.before
+
+    def pip(action: str, *words: str) -> str:
+        if has_pip:
+            return command_line([env.executable, "-m", "pip", action, *map(redact, words)])
+        uv = "uv" if shutil.which("uv") else uv_executable()  # pipx does not put gpuenv's uv on PATH
+        return command_line([uv, "pip", action, "--python", env.executable, *map(redact, words)])
+
+    added = sorted(changes.names - changes.before.keys())
+    by_source: dict[tuple[str, ...], list[str]] = {}
+    for old in changes.leaving:
+        by_source.setdefault(_source_options(old, settings, for_pip=has_pip), []).extend(_requirement(old))
+    # Removal comes first, as the cu12 and cu13 packages share files. pip's question would eat a pasted line.
+    uninstall = ["uninstall", "--yes"] if has_pip else ["uninstall"]
+    commands = [pip(*uninstall, *added)] if added else []
+    for options, words in by_source.items():
+        commands.append(pip("install", "--no-deps", "--force-reinstall", *options, *words))
+    return commands

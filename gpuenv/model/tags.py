@@ -1,12 +1,15 @@
 """Which wheels and dependencies apply to a target's Python and platform."""
 
 import sys
+from collections.abc import Iterable
 from functools import cache
 from platform import mac_ver
 
 from packaging import tags
+from packaging.version import Version
 
-from gpuenv.model.target import Platform, PythonVersion
+from gpuenv.model.links import DistFile
+from gpuenv.model.target import Platform, PythonVersion, Target
 
 FIXED_STACK_FROM = (2, 41)
 """The first glibc that refuses to load a library which asks for an executable stack."""
@@ -79,3 +82,13 @@ def platform_marker(platform: Platform) -> str:
     """The marker that is true on this platform alone."""
     _, sys_platform, _, cpu = _MARKERS[platform]
     return f"sys_platform == '{sys_platform}' and platform_machine == '{cpu}'"
+
+
+def best_first(files: Iterable[DistFile], version: str, target: Target) -> list[DistFile]:
+    """Return the files of this version (any, if it is empty) that the target can install; sdists last."""
+    ranks = wheel_tag_ranks(target.python, target.platform, target.glibc)
+    wanted = Version(version) if version else None
+    same = [file for file in files if wanted is None or Version(file.version) == wanted]
+    wheels = [file for file in same if file.rank(ranks) is not None]
+    wheels.sort(key=lambda file: (file.rank(ranks), -file.wheel_name.build_number))
+    return wheels + [file for file in same if not file.is_wheel]

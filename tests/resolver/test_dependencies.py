@@ -7,11 +7,13 @@ from pathlib import Path
 
 import pytest
 
+from gpuenv.base.reporting import SILENT
 from gpuenv.index.uv import compile as uv_compile
 from gpuenv.model.dependencies import expand
 from gpuenv.model.tags import marker_environment
 from gpuenv.model.target import Platform, PythonVersion
-from gpuenv.operations import cache
+from gpuenv.operations.cache import cache
+from gpuenv.operations.options import SourceOptions
 from gpuenv.resolver import fixpoint
 from gpuenv.settings import tools
 from tests.resolver.conftest import target_options
@@ -130,7 +132,7 @@ def test_a_limit_on_a_nightlys_triton_is_kept(resolve, publish):
 
 def test_clearing_the_cache_does_not_stop_a_resolution(resolve, monkeypatch):
     def after_clearing(*arguments, **options):
-        cache.clear()
+        cache("clear", (), SourceOptions(), SILENT)
         return tools.run_uv(*arguments, **options)
 
     monkeypatch.setattr(uv_compile, "run_uv", after_clearing)

@@ -12,11 +12,11 @@ from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name, local_path
 from gpuenv.formats.pins import hashes_of
 from gpuenv.index.pages import list_folder
-from gpuenv.install.wheelhouse.choice import best_first, source_names, torch_of
-from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, read_record
+from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, read_record, source_names, torch_of
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
+from gpuenv.model.tags import best_first
 from gpuenv.settings.model import IndexSettings
 
 

@@ -10,7 +10,9 @@ from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import read_text, write_atomic
+from gpuenv.formats.pins import hashes_of
 from gpuenv.index.pages import name_and_version
+from gpuenv.model.plan import Package, Plan
 
 REQUIREMENTS_NAME = "requirements.txt"
 RECORD_NAME = "wheelhouse.json"
@@ -54,3 +56,14 @@ def write_record(folder: Path, built: Mapping[str, BuiltWheel]) -> None:
     write_atomic(
         folder / RECORD_NAME, json.dumps({"version": RECORD_VERSION, "built": wheels}, indent=2) + "\n"
     )
+
+
+def torch_of(plan: Plan, package: Package) -> str | None:
+    versions = sorted({p.version.partition("+")[0] for p in plan.packages if p.name == "torch"})
+    return f"{' '.join(versions)}+{plan.variant}" if package.source == "build" else None
+
+
+def source_names(package: Package) -> list[str]:
+    """Return what a built wheel's record may give as its source."""
+    location = package.location
+    return [location.ref or ""] if location and location.kind == "git" else hashes_of(package) or [""]

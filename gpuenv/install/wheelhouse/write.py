@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -18,12 +19,18 @@ from gpuenv.index.client import IndexClient
 from gpuenv.index.pages import Listing, list_folder, name_and_version
 from gpuenv.install.legacy import PIP_FOR_PYTHON_36
 from gpuenv.install.wheelhouse.builds import UnfitBuildError, build_plain_wheel, build_requirements
-from gpuenv.install.wheelhouse.choice import best_first, source_names, torch_of
-from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, BuiltWheel, read_record, write_record
+from gpuenv.install.wheelhouse.record import (
+    REQUIREMENTS_NAME,
+    BuiltWheel,
+    read_record,
+    source_names,
+    torch_of,
+    write_record,
+)
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
-from gpuenv.model.tags import platform_marker
+from gpuenv.model.tags import best_first, platform_marker
 from gpuenv.model.target import Target
 from gpuenv.sources.fetch import pin_location
 
@@ -39,7 +46,7 @@ class _Download(NamedTuple):
     file: DistFile | None
 
 
-def check_wheelhouse(folder: Path) -> None:
+def check_wheelhouse(folder: Path, lock: Path | None = None) -> None:
     """Refuse a folder that could be filled only by overwriting somebody's file."""
     requirements = folder / REQUIREMENTS_NAME
     if folder.exists() and not folder.is_dir():
@@ -48,6 +55,8 @@ def check_wheelhouse(folder: Path) -> None:
         raise InputError(
             f"a wheelhouse in {folder} would overwrite {requirements}", hints=["name a folder of its own"]
         )
+    if lock and os.path.realpath(lock) == os.path.realpath(requirements):
+        raise InputError(f"{lock} is the wheelhouse's own file", hints=["choose another name for the lock"])
     read_record(folder)
 
 

@@ -1,11 +1,13 @@
-"""The smallest change that removes a report's problems."""
+"""`gpuenv doctor --fix`: find and make the smallest change that removes a report's problems."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from gpuenv.base.errors import NoSolutionError
+from gpuenv.base.reporting import Reporter, Unwrapped
+from gpuenv.base.text import listing
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.commands import needs_its_source, why_left_alone
@@ -16,16 +18,22 @@ from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import mentions
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed
+from gpuenv.environment.transaction import has_leftovers, is_interrupted, recover, stamp_of, transaction
 from gpuenv.index.client import IndexClient
-from gpuenv.install.installer import preview
+from gpuenv.install.installer import installing, preview
+from gpuenv.install.mending import mend
+from gpuenv.install.pip_line import undo_commands
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
+from gpuenv.operations.doctor.run import DoctorResult, Views
 from gpuenv.operations.install.destination import Destination, narrow_target
+from gpuenv.operations.install.outcome import new_faults
 from gpuenv.operations.install.planning import plan_for
+from gpuenv.operations.options import DoctorOptions, SourceOptions
 from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.core import resolve_request
 
@@ -36,7 +44,6 @@ _CHOICE_OF_TORCH = ("no-kernel", "driver-too-old", "cpu-build", "variant-mismatc
 class Repair:
     """Decided, and not yet made."""
 
-    env: Environment
     plan: Plan
     changes: Changes
     reinstall: frozenset[str]
@@ -129,13 +136,13 @@ def _first_good(requests: Sequence[Request], report: Report, client: IndexClient
     return poor[0]
 
 
-def mendable(report: Report) -> list[Installed]:
+def _mendable(report: Report) -> list[Installed]:
     """Return the packages whose problem a change to their own files solves."""
     names = dict.fromkeys(finding.package or "" for finding in report.problems if finding.remedy.mend)
     return [report.context.inventory.packages[name] for name in names]
 
 
-def plan_repair(report: Report, client: IndexClient) -> Repair | None:
+def _plan_repair(report: Report, client: IndexClient) -> Repair | None:
     """None where no problem is one that installing packages can solve."""
     inventory = report.context.inventory
     findings = [
@@ -160,4 +167,89 @@ def plan_repair(report: Report, client: IndexClient) -> Repair | None:
     planned = {name_to_request(package.name) for package in plan.packages if package.in_stack}
     remove |= {name for name in inventory.packages if name_to_request(name) in planned - {name}}
     changes = preview(plan, inventory.env, reinstall=reinstall, remove=remove)
-    return Repair(inventory.env, plan, changes, reinstall, remove)
+    return Repair(plan, changes, reinstall, remove)
+
+
+def fix(
+    env: Environment,
+    look: Callable[[], Report],
+    source: SourceOptions,
+    options: DoctorOptions,
+    reporter: Reporter,
+    views: Views,
+) -> DoctorResult:
+    """Find the smallest change, make it if the user agrees, and undo it if it brings a new problem."""
+    yes = options.yes
+    question = "Undo the interrupted install?" if is_interrupted(env) else "Delete a stopped install's files?"
+    if has_leftovers(env) and (yes or reporter.confirm(question)):
+        recover(env, reporter)
+    stamp = stamp_of(env)
+    report = look()
+    if is_interrupted(env):
+        return DoctorResult(report)
+    if packages := _mendable(report):
+        question = f"Clear the executable-stack flag in {listing(package.name for package in packages)}?"
+        if yes or reporter.confirm(question):
+            with transaction(env, reporter, stamp):
+                mend(packages, reporter)
+            stamp, report = stamp_of(env), look()
+        else:
+            reporter.warn("nothing was mended; `--yes` mends without asking")
+    if all(finding.remedy.mend for finding in report.problems):
+        return DoctorResult(report)
+    client = IndexClient(source.settings(), reporter)
+    try:
+        repair = _plan_repair(report, client)
+    except BaseException:
+        views.problems(report.problems)
+        raise
+    if repair is None or not repair.changes:
+        reporter.warn("nothing was changed: installing packages here would not solve these problems")
+        return DoctorResult(report)
+    if yes or reporter.interactive:  # else nothing will change, and they are the result
+        views.problems(report.problems)
+    for warning in (*repair.plan.warnings, *repair.changes.warnings):
+        reporter.warn(warning.message)
+    views.changes(repair.changes)
+    if not (yes or reporter.confirm("Make this change?")):
+        reporter.warn("nothing was changed; `--yes` makes the change without asking")
+        return DoctorResult(report)
+    undo = undo_commands(repair.changes, env, client.settings)
+    way_back = [Unwrapped(f"to undo: {line}") for line in undo]
+
+    def show_way_back() -> None:  # ahead of the change, as a killed process cannot tell it afterwards
+        for line in way_back:
+            reporter.status(line)
+
+    with installing(
+        repair.plan,
+        env,
+        client,
+        reinstall=repair.reinstall,
+        remove=repair.remove,
+        before_swap=show_way_back,
+        planned_for=stamp,
+    ) as swap:
+        reporter.status("Checking again")
+        before, report = report, look()
+        if not options.keep_failed and (new := new_faults(report.problems, before.problems)):
+            swap.undo()
+            warnings = [
+                *before.warnings,
+                *(
+                    Diagnostic.warning("new-problem", f"the change brought a new problem: {problem.message}")
+                    for problem in new
+                ),
+                Diagnostic.warning(
+                    "rolled-back", "the old packages were put back; `--keep-failed` keeps the new ones"
+                ),
+            ]
+            return DoctorResult(replace(before, warnings=warnings), rolled_back=True)
+    if report.problems:  # the way back is repeated where `-q` cannot hide it
+        warnings = [
+            *report.warnings,
+            Diagnostic.warning("problems-remain", "the change was made, and problems remain"),
+            *(Diagnostic.warning("undo", line) for line in way_back),
+        ]
+        report = replace(report, warnings=warnings)
+    return DoctorResult(report, swap.changes.to_json(), undo)

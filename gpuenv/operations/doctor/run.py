@@ -56,7 +56,7 @@ def doctor(
 
     if not options.fix:
         return DoctorResult(look())
-    from gpuenv.operations.doctor.fix import fix
+    from gpuenv.operations.doctor.repair import fix
 
     while True:
         try:

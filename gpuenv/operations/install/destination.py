@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -52,10 +51,17 @@ def find_destination(python: str | None, venv: Path | None, reporter: Reporter) 
 def with_python(
     destination: Destination, wanted: PythonVersion, origin: str, pythons: Pythons
 ) -> Destination:
-    """`origin` says who wants it, as in "the lock is for"."""
+    """Return `destination` with this Python. `origin` says who wants it, as in "the lock is for"."""
     if destination.python is None:
-        return replace(
-            destination, base=first_available([wanted], pythons) or _missing(wanted, origin, pythons)
+        if base := pythons.first_available([wanted]):
+            return replace(destination, base=base)
+        raise InputError(
+            f"{origin} Python {wanted}, which is not installed and cannot be downloaded here",
+            details=[f"installed: {', '.join(map(str, pythons.versions_present())) or 'none'}"],
+            hints=[
+                f"install Python {wanted} with pyenv, conda or `uv python install`, "
+                "and name it with `--python`"
+            ],
         )
     if not same_python(destination.python, wanted):
         where = destination.env.prefix if destination.env else "`--python`"
@@ -64,27 +70,6 @@ def with_python(
             hints=[f"make a new Python {wanted} environment: use `--venv NEW-DIR`, without `--python`"],
         )
     return destination
-
-
-def first_available(versions: Iterable[PythonVersion], pythons: Pythons) -> BasePython | None:
-    """The user's own `python` if it will do; else the first that is here; else the first to be had."""
-    versions = list(versions)
-    own = [v for v in versions if pythons.default and same_python(v, pythons.default.python)]
-    for find in (pythons.present, pythons.downloadable):
-        if found := next(filter(None, map(find, [*own, *versions])), None):
-            return found
-    return None
-
-
-def _missing(wanted: PythonVersion, origin: str, pythons: Pythons) -> BasePython:
-    present = ", ".join(map(str, pythons.versions_present())) or "none"
-    raise InputError(
-        f"{origin} Python {wanted}, which is not installed and cannot be downloaded here",
-        details=[f"installed: {present}"],
-        hints=[
-            f"install Python {wanted} with pyenv, conda or `uv python install`, and name it with `--python`"
-        ],
-    )
 
 
 def narrow_target(target: Target, destination: Destination) -> Target:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import replace
 
 from packaging.specifiers import SpecifierSet
@@ -19,7 +19,6 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.request import Request
 from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import PythonVersion, Target
-from gpuenv.operations.install.destination import first_available
 from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.core import usable_pythons
 
@@ -42,7 +41,7 @@ def choose_python(
         ranks = wheel_tag_ranks(version, target.platform, target.glibc)
         return [name for name, wheels in pinned.items() if all(w.rank(ranks) is None for w in wheels)]
 
-    if base := first_available((version for version in best if not lacking(version)), pythons):
+    if base := pythons.first_available([version for version in best if not lacking(version)]):
         client.reporter.status(f"Chose Python {base.version}: the best stack has wheels for it")
         return base, []
 
@@ -51,7 +50,7 @@ def choose_python(
 
     others = [v for v in dict.fromkeys([*best, *pythons.versions_present()]) if v.full in allowed]
     refusal = None
-    for base in _obtainable(sorted(others, key=preference), pythons):
+    for base in filter(None, (pythons.first_available([v]) for v in sorted(others, key=preference))):
         try:
             resolve(request, replace(target, python=base.version))
         except NoSolutionError as error:
@@ -67,10 +66,6 @@ def choose_python(
         "and cannot be downloaded here",
         hints=["install it with pyenv, conda or `uv python install`, and name it with `--python`"],
     )
-
-
-def _obtainable(versions: Iterable[PythonVersion], pythons: Pythons) -> Iterable[BasePython]:
-    return filter(None, (first_available([version], pythons) for version in versions))
 
 
 def _explained(

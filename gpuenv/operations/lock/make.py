@@ -36,6 +36,7 @@ from gpuenv.model.fleet import group_machines, require_gpu_choice
 from gpuenv.model.locations import portable_path
 from gpuenv.model.plan import Plan
 from gpuenv.model.request import InstallRequirement, Request
+from gpuenv.model.tags import best_first
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
 from gpuenv.operations.lock.own_folders import without_own_folders
@@ -50,7 +51,7 @@ class LockJob(NamedTuple):
     inputs: Inputs
     options: LockOptions
     kind: str
-    """One of `destination.FORMATS`."""
+    """One of `files.FORMATS`."""
     path: Path | None
     """None to write no file."""
     arguments: Sequence[str]
@@ -111,22 +112,15 @@ def make_locks(job: LockJob, target: Target, client: IndexClient) -> list[Locked
 
 
 def _check_job(job: LockJob) -> str:
-    """Refuses what could not be written, before the slow work. Returns the text now at the lock's path."""
+    """Refuse what could not be written, before the slow work. Return the text now at the lock's path."""
     if job.options.split and (job.path is None or job.kind == "uv"):
         raise InputError(
             "`--split` writes several files, which need a name", hints=["add `-o requirements.lock`"]
         )
     if job.options.wheelhouse:
-        from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME
         from gpuenv.install.wheelhouse.write import check_wheelhouse
 
-        check_wheelhouse(job.options.wheelhouse)
-        if job.path and os.path.realpath(job.path) == os.path.realpath(
-            job.options.wheelhouse / REQUIREMENTS_NAME
-        ):
-            raise InputError(
-                f"{job.path} is the wheelhouse's own file", hints=["choose another name for the lock"]
-            )
+        check_wheelhouse(job.options.wheelhouse, job.path)
     if job.kind != "uv":
         return _replaceable_text(job, job.path)
     from gpuenv.formats.write.uv_project import read_editable_project
@@ -199,8 +193,6 @@ def _require_hashed_files(plan: Plan, request: Request, client: IndexClient) -> 
     origins = {req.name: req.origin for req in request.requirements if req.hashes}
     if not origins or client.settings.offline:  # uv's cache may hold pages that ours lacks
         return
-    from gpuenv.install.wheelhouse.choice import best_first
-
     for platform in plan.target.platforms:
         packages = (p for p in on_platform(plan.packages, plan.target.python, platform) if p.name in origins)
         lookups = {p: client.submit(client.project, p.name) for p in packages if not p.location}
@@ -245,22 +237,19 @@ def _render(kind: str, draft: Draft, existing: str) -> str:
         from gpuenv.formats.write.uv_project import uv_project_text
 
         return uv_project_text(draft, existing)
-    text = _whole_lock(kind, draft, existing)
-    ending = requirements.dockerfile_ending(existing) if kind == "dockerfile" else ""
-    return with_contents(text, contents_of(text, kind)) + ending
-
-
-def _whole_lock(kind: str, draft: Draft, existing: str) -> str:
+    ending = ""
     if kind == "pylock":
         from gpuenv.formats.write.pylock import pylock_text
 
-        return pylock_text(draft)
-    if kind == "conda":
+        text = pylock_text(draft)
+    elif kind == "conda":
         renamed = re.search(r"(?m)^name:\s*[\"']?([\w.-]+)", existing)
-        return requirements.conda_text(draft, renamed[1] if renamed else "gpuenv")
-    if kind == "dockerfile":
-        return requirements.dockerfile_text(draft)
-    return requirements.requirements_text(draft)
+        text = requirements.conda_text(draft, renamed[1] if renamed else "gpuenv")
+    elif kind == "dockerfile":
+        text, ending = requirements.dockerfile_text(draft), requirements.dockerfile_ending(existing)
+    else:
+        text = requirements.requirements_text(draft)
+    return with_contents(text, contents_of(text, kind)) + ending
 
 
 def _stale_parts(path: Path, existing: str, written: Collection[Path]) -> list[Path]:

@@ -19,6 +19,7 @@ from gpuenv.builder.core import check_buildable
 from gpuenv.builder.sandbox import build_requirements
 from gpuenv.builder.toolchain import libraries
 from gpuenv.builder.torch_build import find_torch
+from gpuenv.compat import Variant
 from gpuenv.environment.discovery import find_environment
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
@@ -210,13 +211,13 @@ def test_a_stored_list_of_placed_files_is_read_by_its_version(tmp_path, version,
 def test_a_plan_that_cannot_be_compiled_is_refused_before_any_download(bare_machine, demo, client):
     package = Package("demo", "1.0", "build", location=Location("directory", str(demo)))
     with pytest.raises(NoSolutionError, match="must be compiled with CUDA 11") as refusal:
-        check_buildable(Plan(a30(), "cu113", (Package("torch", "1.12.1+cu113"), package)), client)
+        check_buildable(Plan(a30(), Variant("cu113"), (Package("torch", "1.12.1+cu113"), package)), client)
     assert "module load cuda/11.3" in refusal.value.hints[0]
 
 
 def demo_plan(demo):
     package = Package("demo", "1.0", "build", location=Location("directory", str(demo)))
-    return Plan(a30(), "cu126", (Package("torch", "2.7.1"), package))
+    return Plan(a30(), Variant("cu126"), (Package("torch", "2.7.1"), package))
 
 
 @pytest.mark.parametrize("place", [".", "lib/python{}.{}/site-packages/nvidia/cuda_nvcc"])

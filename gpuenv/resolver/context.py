@@ -17,7 +17,7 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.releases import Releases
 from gpuenv.model.target import Platform, PythonVersion, Target
 from gpuenv.resolver.candidates.companion_files import CompanionFiles
-from gpuenv.resolver.model import Constraint
+from gpuenv.resolver.model import Constraint, Parent
 from gpuenv.resolver.repository import Repository
 
 LARGE_WHEEL_BYTES = 150 * 2**20
@@ -75,7 +75,7 @@ class Context:
         companion = self.companions.find(name)
         return companion.name if companion else None
 
-    def constraints_in(self, requirements: Iterable[Requirement], by: str) -> list[Constraint]:
+    def constraints_in(self, requirements: Iterable[Requirement], parent: Parent) -> list[Constraint]:
         """The needs on the GPU stack among a package's dependencies."""
         constraints = []
         for requirement in requirements:
@@ -89,7 +89,7 @@ class Context:
                 distribution = canonicalize_name(requirement.name)
                 constraints.append(
                     Constraint(
-                        name, specifier, local, distribution, location, frozenset(requirement.extras), by
+                        name, specifier, local, distribution, location, frozenset(requirement.extras), parent
                     )
                 )
         return constraints

@@ -98,7 +98,7 @@ class Resolution:
             constraints = conflict.query.constraints
             asked = tuple(
                 constraint
-                if constraint.by is None
+                if constraint.parent is None
                 else constraint._replace(specifier=type(constraint.specifier)())
                 for constraint in constraints
             )

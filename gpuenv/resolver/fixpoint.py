@@ -22,7 +22,7 @@ from gpuenv.model.tree import Compiled, CompileInput, Tree, requirement_line
 from gpuenv.resolver.candidates import runtime
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash, limits_of
 from gpuenv.resolver.classify import Classified, adopt, classify
-from gpuenv.resolver.model import Constraint, Query, Selection, Stack, is_pin, unsettled
+from gpuenv.resolver.model import Constraint, Parent, Query, Selection, Stack, is_pin, unsettled
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import Dependents
 from gpuenv.resolver.uv_input import compile_input
@@ -253,7 +253,9 @@ class Solver:
             return True
         for selection in stack.selections.values() if stack else ():
             constraints = (
-                self.context.constraints_in(selection.requires, str(selection))
+                self.context.constraints_in(
+                    selection.requires, Parent(selection.distribution, selection.label)
+                )
                 if selection.name not in TORCH.members
                 else []
             )

@@ -69,6 +69,16 @@ class Release(NamedTuple):
         return f"{self.distribution or self.companion.name} {self.version or ''}".rstrip()
 
 
+class Parent(NamedTuple):
+    """The package that a constraint comes from."""
+
+    name: str
+    version: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.version}".rstrip()
+
+
 class Constraint(NamedTuple):
     """A limit on one package of the GPU stack."""
 
@@ -81,8 +91,8 @@ class Constraint(NamedTuple):
     """Set when a package's metadata asks for it by this very name, which pip would insist on."""
     location: Location | None = None
     extras: frozenset[str] = frozenset()
-    by: str | None = None
-    """The package that has this need, as in `fastai 2.7.15`; None for the user."""
+    parent: Parent | None = None
+    """None for the user's own."""
     required: bool = True
     """False for a constraint, which does not itself bring the package in."""
     release: Release | None = None
@@ -103,7 +113,7 @@ class Constraint(NamedTuple):
     @property
     def source(self) -> str:
         """The package whose pin, or presence, brings this need."""
-        return self.by.split()[0] if self.by else self.name
+        return self.parent.name if self.parent else self.name
 
     def admits(self, version: Version | None) -> bool:
         return version is None or self.specifier.contains(version, prereleases=True)

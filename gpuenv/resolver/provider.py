@@ -32,6 +32,7 @@ from gpuenv.resolver.model import (
     Compromise,
     Constraint,
     Cost,
+    Parent,
     Query,
     Release,
     Selection,
@@ -161,13 +162,14 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         if isinstance(candidate, Base):
             return []
         if candidate not in self._dependencies:
-            constraints = self.context.constraints_in(self.companions.declared(candidate), str(candidate))
+            parent = Parent(candidate.distribution or candidate.companion.name, str(candidate.version or ""))
+            constraints = self.context.constraints_in(self.companions.declared(candidate), parent)
             # Tags and CUDA-suffixed names differ from file to file; they are checked once the file is known.
             general = [
                 n._replace(local=None, distribution=n.distribution if n.in_family else None)
                 for n in constraints
             ]
-            anchor = Constraint("torch", by=str(candidate), required=False, release=candidate)
+            anchor = Constraint("torch", parent=parent, required=False, release=candidate)
             self._dependencies[candidate] = [*general, anchor]
         return self._dependencies[candidate]
 
@@ -204,7 +206,9 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         """Yield the builds of torch that run and meet the limits on its family, best first."""
         constraints = self._with_constraints(constraints)
         # Most releases of a companion ask the same of torch, so each answer is found once, as far as needed.
-        key = tuple(dict.fromkeys(n._replace(by=n.by and "a package") for n in constraints if not n.release))
+        key = tuple(
+            dict.fromkeys(n._replace(parent=n.parent and Parent("any")) for n in constraints if not n.release)
+        )
         if key not in self._torches:
             self._torches[key] = tee(self._with_family(key), 1)[0]
         yield from copy(self._torches[key])

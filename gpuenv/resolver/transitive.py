@@ -22,7 +22,7 @@ from gpuenv.model.tree import CompileInput, Node, Tree, requirement_line
 from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Constraint
+from gpuenv.resolver.model import Constraint, Parent
 from gpuenv.settings.uv_output import UvFailure
 
 _LOOKAHEAD = 12
@@ -80,7 +80,7 @@ def checked_on_import(
         constraint._replace(required=False, effect=issue.effect)
         for issue in issues_of(context, target_python, name, file)
         if issue.needs
-        for constraint in context.constraints_in([issue.needs], f"{name} {file.version}")
+        for constraint in context.constraints_in([issue.needs], Parent(name, file.version))
     ]
 
 
@@ -143,7 +143,7 @@ class Dependents:
     def _constraints_of(
         self, name: str, node: Node, children: list[str], job: CompileInput
     ) -> list[Constraint]:
-        context, by = self.context, f"{name} {node.version}".rstrip()
+        context, parent = self.context, Parent(name, node.version)
         location, file = node.location, self._file(name, node)
         if file and file.is_wheel:
             if not children and not file.wheel_name.is_pure:
@@ -151,14 +151,14 @@ class Dependents:
             elif self._links_to_torch(name, node, file):
                 adopt(context, name)
             self.requires[name] = self._declared(name, file, node)
-            return context.constraints_in(self.requires[name], by)
+            return context.constraints_in(self.requires[name], parent)
         if source := location or (file and location_of(file)):
             info = context.repository.source_info(source)
             if info.compiles_against_torch:
                 adopt(context, name, sdist=True)
                 return []
             stated = context.constraints_in(
-                self.target_python.applicable(name, info.requires, node.extras), by
+                self.target_python.applicable(name, info.requires, node.extras), parent
             )
         else:
             stated = []
@@ -166,7 +166,7 @@ class Dependents:
         known = set() if node.extras else {constraint.distribution for constraint in stated}
         unstated = [child for child in children if child not in known]
         return stated + [
-            constraint for child in unstated for constraint in self._probed(name, node, child, job, by)
+            constraint for child in unstated for constraint in self._probed(name, node, child, job, parent)
         ]
 
     def _declared(self, name: str, file: DistFile, node: Node) -> tuple[Requirement, ...]:
@@ -187,7 +187,9 @@ class Dependents:
             return False
         return bool(linkage.torch_abi or linkage.cuda_major)
 
-    def _probed(self, name: str, node: Node, child: str, job: CompileInput, by: str) -> list[Constraint]:
+    def _probed(
+        self, name: str, node: Node, child: str, job: CompileInput, parent: Parent
+    ) -> list[Constraint]:
         """A setup.py computes this dependency, so only uv has seen it: make uv complain about it."""
         req = InstallRequirement(
             name, "" if node.location else f"=={node.version}", node.extras, location=node.location
@@ -209,7 +211,7 @@ class Dependents:
             else:
                 if child not in compiled.tree:
                     return []  # its marker does not hold, which an override ignores
-        return self.context.constraints_in([Requirement(child + ",".join(dict.fromkeys(found)))], by)
+        return self.context.constraints_in([Requirement(child + ",".join(dict.fromkeys(found)))], parent)
 
     def unfit_versions(
         self, name: str, node: Node, allowed: SpecifierSet, fits: Callable[[list[Constraint]], bool]
@@ -232,7 +234,9 @@ class Dependents:
             if not file.is_wheel:
                 return
             floors = map(Constraint.floor, checked_on_import(self.context, self.target_python, name, file))
-            declared = self.context.constraints_in(self._declared(name, file, node), f"{name} {version}")
+            declared = self.context.constraints_in(
+                self._declared(name, file, node), Parent(name, str(version))
+            )
             if fits([*declared, *floors]):
                 return
             yield str(version)

@@ -39,7 +39,7 @@ def carries_tag(build: Build, constraint: Constraint) -> bool:
     """PyPI's untagged cu126 file meets a user's `+cu126`; pip holds a package's tag to the letter."""
     if constraint.local is None or build.label.lower().endswith(f"+{constraint.local}"):
         return True
-    return constraint.by is None and constraint.local == build.variant and "+" not in build.label
+    return constraint.parent is None and constraint.local == build.variant and "+" not in build.label
 
 
 class FrameworkFinder:
@@ -240,7 +240,7 @@ class FrameworkFinder:
         if first is None or torch.version < first:
             return False
         return all(
-            constraint.by is None and constraint.location is None and constraint.admits(torch.version)
+            constraint.parent is None and constraint.location is None and constraint.admits(torch.version)
             for constraint in constraints
         )
 

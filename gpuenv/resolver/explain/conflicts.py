@@ -23,7 +23,7 @@ def minimal_core(policy: Policy, query: Query) -> Query:
     constraints = list(query.constraints)
     for constraint in sorted(
         query.constraints,
-        key=lambda constraint: (constraint.name == "torch", constraint.in_family, constraint.by is None),
+        key=lambda constraint: (constraint.name == "torch", constraint.in_family, constraint.parent is None),
     ):
         rest = [other for other in constraints if other is not constraint]
         if not policy.can_meet(replace(query, constraints=tuple(rest))):
@@ -56,7 +56,7 @@ class Reasons:
         constraints = self.query.constraints
         if self._no_torch_at_all():
             return self.framework.explain([Constraint("torch")])
-        facts = [f"{constraint.by} needs {constraint}" for constraint in constraints if constraint.by]
+        facts = [f"{constraint.parent} needs {constraint}" for constraint in constraints if constraint.parent]
         companions = list(
             dict.fromkeys(
                 constraint.name

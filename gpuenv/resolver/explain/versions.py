@@ -45,7 +45,7 @@ class VersionExplainer:
         torch, family = stack.torch, self.policy.family
         assert torch
         constraints = [constraint for constraint in self.query.constraints if constraint.name == "torch"]
-        if any(constraint.pinned and constraint.by is None for constraint in constraints):
+        if any(constraint.pinned and constraint.parent is None for constraint in constraints):
             return "as pinned"
         if str(torch.version) == self.query.preferred.get("torch", "").partition("+")[0]:
             return "kept, since it fits"
@@ -54,7 +54,7 @@ class VersionExplainer:
             return self._newest_of(torch)
         following = min(build.version for build in newer)
         if capping := [constraint for constraint in constraints if not constraint.admits(following)]:
-            return f"{capping[0].by or 'the request'} limits it to {capping[0].specifier}"
+            return f"{capping[0].parent or 'the request'} limits it to {capping[0].specifier}"
         followers = self.policy.search(self.query).followers
         results = [followers.selections(build, []) for build in newer if build.version == following]
         rejections = [result for result in results if isinstance(result, Rejection)]
@@ -88,7 +88,7 @@ class VersionExplainer:
         """The requested packages that are not at their latest: by over a year, or else by less."""
         if self.query.until or self.policy.context.repository.settings.restrictions.cutoff("torch"):
             return
-        own = [constraint for constraint in self.query.constraints if constraint.by is None]
+        own = [constraint for constraint in self.query.constraints if constraint.parent is None]
         for name in dict.fromkeys(
             "torch" if constraint.in_family else constraint.name for constraint in own if constraint.required
         ):
@@ -134,8 +134,8 @@ class VersionExplainer:
         if (name, latest) in self.query.rejected:
             return "the dependencies of the newer ones cannot be met"
         for constraint in self.query.constraints:
-            if constraint.name == name and constraint.by and not constraint.admits(latest):
-                return f"{constraint.by} limits it to {constraint.specifier}"
+            if constraint.name == name and constraint.parent and not constraint.admits(latest):
+                return f"{constraint.parent} limits it to {constraint.specifier}"
         releases = self.policy.search(self.query).releases(name, [])
         later = [release for release in releases if release.version and release.version > chosen]
         if not later:
@@ -160,7 +160,7 @@ class VersionExplainer:
             long_behind = is_long_behind(*days)
             if long_behind or name in asked:
                 gap = f", more than 12 months behind {latest}" * long_behind
-                cause = f"{constraints[0].by} needs {listing(_telling(constraints))}"
+                cause = f"{constraints[0].parent} needs {listing(_telling(constraints))}"
                 yield Diagnostic.warning("held-back", f"{name} is held at {node.version}{gap}: {cause}")
 
     def passed_over(self) -> Iterator[Diagnostic]:

@@ -91,7 +91,7 @@ def with_fix(finding: Diagnostic, inventory: Inventory, options: Sequence[str]) 
     if remedy.mend:
         return finding._replace(fix=command_line(["gpuenv", "doctor", "--fix", *options]))
     members = stack_members(inventory, [finding])
-    where = [*options, *["--system"] * _may_be_shared(inventory)]
+    where = [*options, "--system"] if _may_be_shared(inventory) else options
     if needs_its_source(finding, inventory):
         message += f". {package} came from a file or folder, not an index, so name its source to compile it"
         command = ["install", "ITS_FOLDER_OR_GIT_URL", *where]

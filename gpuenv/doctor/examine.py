@@ -53,14 +53,14 @@ class Report:
     def summary(self) -> str:
         """What was checked, and how."""
         inventory, gpus = self.context.inventory, self.context.target.gpus
-        names = [inventory.torch_name] * bool(inventory.torch) + [p.name for p in inventory.extensions]
+        names = [inventory.torch_name if name == "torch" else name for name in inventory.stack]
         subject = listing(names) or f"{inventory.env.prefix}, which has no torch"
         read = f"{subject}{f' for {listing(gpus)}' if gpus else ''}"
         return f"{read}. {self.verification.summary}" if self.verification else f"{read}; nothing was run"
 
 
 def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, Diagnostic]:
-    """This machine as if it had no GPU, and its broken driver as a finding."""
+    """Return this machine as if it had no GPU, and its broken driver as a problem."""
     from gpuenv.hardware.local.system import this_glibc
 
     machine = Machine(
@@ -68,9 +68,8 @@ def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, 
     )
     message = "; ".join([error.message, *error.details])
     remedy = Remedy(manual=next(iter(error.hints), "nvidia-smi"))
-    return Target((machine,), env.python), Diagnostic(
-        "driver-broken", None, message, remedy=remedy, outside=True
-    )
+    problem = Diagnostic("driver-broken", None, message, remedy=remedy, outside=True)
+    return Target((machine,), env.python), problem
 
 
 def _narrowed(env: Environment, target: Target) -> Target:
@@ -94,8 +93,7 @@ def _run(context: CheckContext, known: Sequence[Diagnostic]) -> tuple[Verificati
     from gpuenv.doctor.verify import gpus_here, verify
 
     inventory = context.inventory
-    names = ["torch"] * bool(inventory.torch) + [package.name for package in inventory.extensions]
-    verification = verify(inventory.env, names, gpus_here(context.target, inventory.variant))
+    verification = verify(inventory.env, inventory.stack, gpus_here(context.target, inventory.variant))
     explained = {finding.package for finding in known}
     return verification, [p for p in verification.problems if not explained & {p.package, "torch"}]
 
@@ -109,7 +107,7 @@ def examine(
     known: Sequence[Diagnostic] = (),
     options: Sequence[str] | None = None,
 ) -> Report:
-    """Nothing in `env` is imported unless `run` is set.
+    """Return the problems and warnings of an environment. Nothing in it is imported unless `run` is set.
 
     `strict` makes problems of `partial`, `jit` and `unknown` verdicts. `known` are findings made elsewhere.
     `options` go into the commands that fix things, so that those are for the same environment and target.

@@ -131,6 +131,11 @@ class Inventory:
         """The packages that were compiled against torch."""
         return [package for package in self.others() if any(map(links_torch, self.libraries(package.name)))]
 
+    @property
+    def stack(self) -> list[str]:
+        """The names of torch, if it is installed, and of its extensions."""
+        return [package.name for package in (self.torch, *self.extensions) if package]
+
     def _paths(self, name: str) -> list[str]:
         package = self.packages[name]
         listed = [] if package.editable else list(package.library_sizes())

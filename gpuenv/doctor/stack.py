@@ -44,4 +44,4 @@ def stack_members(inventory: Inventory, findings: Iterable[Diagnostic]) -> list[
     others = [
         name for name in names if not is_gpu_runtime(name) and not is_out_of_reach(inventory.packages[name])
     ]
-    return ["torch"] * with_torch + others
+    return ["torch", *others] if with_torch else others

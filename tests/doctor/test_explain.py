@@ -60,8 +60,8 @@ def test_the_cause_survives_pasting(form):
 def test_does_not_guess(name):
     problems, warnings, _ = explain(UNRELATED[name])
     assert problems == []
-    assert "does not know" in warnings[-1]
-    assert "gpuenv doctor" in warnings[-1]
+    assert warnings[-1].code == "unknown-cause"
+    assert "gpuenv doctor" in warnings[-1].message
 
 
 def test_command_reads_standard_input_and_reports_what_it_saw(gpuenv):

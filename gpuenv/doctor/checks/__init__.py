@@ -1,1 +1,1 @@
-"""The checks. Each takes a `Case`, and yields findings and the texts of warnings."""
+"""The checks. Each takes a `CheckContext`, and yields problems and warnings."""

@@ -156,10 +156,8 @@ def check_nvcc(context: CheckContext) -> Results:
     if version.major != torch_cuda.major:
         cannot.insert(0, context.inventory.torch_name)
     if cannot:
-        yield (
-            Diagnostic.warning(
-                "nvcc-mismatch",
-                f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot build extensions for "
-                f"{listing(cannot, 'or')}; `gpuenv install` and `gpuenv build` look for an nvcc that can",
-            )
+        yield Diagnostic.warning(
+            "nvcc-mismatch",
+            f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot build extensions for "
+            f"{listing(cannot, 'or')}; `gpuenv install` and `gpuenv build` look for an nvcc that can",
         )

@@ -10,10 +10,10 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base import archives, cache, store
 from gpuenv.base.errors import ProblemError, ToolError
-from gpuenv.binaries.repack import pack
 from gpuenv.builder.diagnosis import first_error, likely_cause
 from gpuenv.builder.jobs import job_count
 from gpuenv.builder.relocation import RESERVED_RUN_PATH, relocate
+from gpuenv.builder.repack import pack
 from gpuenv.builder.runner import run_logged
 from gpuenv.builder.sandbox import Sandbox, build_requirements
 from gpuenv.builder.spec import BuildSpec

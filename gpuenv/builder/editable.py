@@ -7,7 +7,7 @@ from pathlib import Path
 
 from gpuenv.base import archives, store
 from gpuenv.base.files import write_atomic
-from gpuenv.binaries.repack import files_in, libraries_in, pack
+from gpuenv.builder.repack import files_in, libraries_in, pack
 from gpuenv.sources import folders
 
 

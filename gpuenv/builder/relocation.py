@@ -13,7 +13,7 @@ from pathlib import Path
 
 from gpuenv.binaries.abi import is_cuda_library
 from gpuenv.binaries.reader import read_library
-from gpuenv.binaries.repack import libraries_in
+from gpuenv.builder.repack import libraries_in
 from gpuenv.builder.toolchain.cuda_home import Toolchain
 from gpuenv.builder.torch_build import TorchBuild
 from gpuenv.model.binaries import Library

@@ -8,9 +8,9 @@ from gpuenv.base.errors import ProblemError
 from gpuenv.base.text import listing
 from gpuenv.binaries.abi import is_cuda_library, is_torch_cxx_symbol
 from gpuenv.binaries.reader import exported_among, read_library, undefined_symbols
-from gpuenv.binaries.repack import libraries_in
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.builder.relocation import FROM_THE_SYSTEM, first_with, torch_library_dirs
+from gpuenv.builder.repack import libraries_in
 from gpuenv.builder.spec import BuildSpec, compiler_prefixes
 from gpuenv.builder.toolchain.planning import stated_glibc
 from gpuenv.compat import Capability, Runs

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from gpuenv.base.text import command_line, listing
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
@@ -105,12 +105,18 @@ def _remedy(name: str) -> Remedy:
 def _judge(
     context: CheckContext, name: str, libraries: Sequence[Library], *, driver_reported: bool
 ) -> Results:
-    inventory = context.inventory
-    version = inventory.packages[name].version
+    """Report a package's verdicts. A driver that is already reported as too old is left out of them."""
+    cuda, version = context.inventory.torch_cuda, context.inventory.packages[name].version
+    verdicts = {
+        d: judge_package(name, libraries, d.without_driver() if driver_reported else d, cuda, version=version)
+        for d in context.target.devices
+    }
+    return _report(context, name, verdicts)
+
+
+def _report(context: CheckContext, name: str, verdicts: Mapping[Device, Verdict]) -> Results:
     outcomes: dict[Verdict, list[Device]] = {}
-    for device in context.target.devices:
-        judged = device.without_driver() if driver_reported else device
-        verdict = judge_package(name, libraries, judged, inventory.torch_cuda, version=version)
+    for device, verdict in verdicts.items():
         if verdict.runs is not Runs.NATIVE:
             outcomes.setdefault(verdict, []).append(device)
     for verdict, devices in outcomes.items():
@@ -119,7 +125,7 @@ def _judge(
         where = listing(gpus)
         if verdict.cause is Cause.DRIVER and devices[0].driver:
             where += f" with {context.describe(devices[0].driver)}"
-        cause = f"{inventory.title(name)} {_WORDING[runs]} {where}: {verdict.reason}"
+        cause = f"{context.inventory.title(name)} {_WORDING[runs]} {where}: {verdict.reason}"
         if runs is Runs.NO:
             yield _cannot_run(context, code, name, cause)._replace(gpus=gpus)
         elif runs.is_refused(strict=context.strict):
@@ -153,18 +159,18 @@ def _torch_libraries(context: CheckContext) -> list[Library]:
     return _own_kernels(libraries)
 
 
-def _judge_by_table(context: CheckContext, cuda: CudaVersion) -> Results:
+def _judge_by_table(context: CheckContext, cuda: CudaVersion, *, driver_reported: bool) -> Results:
+    """Report where the published build cannot run, for a torch whose own code was not found."""
     inventory, version = context.inventory, context.inventory.torch_version
     code = table_code(version, cuda, context.platform) if version and not inventory.vendor else None
-    lacking = [
-        d.gpu for d in context.target.devices if code and judge(code, d.without_driver()).runs is Runs.NO
-    ]
+    refused = {}
+    for device in context.target.devices:
+        verdict = code and judge(code, device.without_driver() if driver_reported else device)
+        if verdict and verdict.runs is Runs.NO:
+            refused[device] = verdict._replace(reason=f"the published build {verdict.reason}")
     unread = f"found no GPU code in the files of {inventory.torch_name}"
-    if lacking:
-        cause = f"the published {inventory.torch_name} cannot run on {listing(dict.fromkeys(lacking))}"
-        yield _cannot_run(context, "no-kernel", "torch", f"{cause}: it holds {code}")._replace(
-            gpus=tuple(lacking)
-        )
+    if refused:
+        yield from _report(context, "torch", refused)
     elif context.strict:
         yield Diagnostic("no-kernel", "torch", unread, remedy=Remedy(reinstall=("torch",)))
     else:
@@ -180,7 +186,7 @@ def check_torch_kernels(context: CheckContext) -> Results:
     if libraries := _torch_libraries(context):
         yield from _judge(context, "torch", libraries, driver_reported=too_old is not None)
     else:
-        yield from _judge_by_table(context, cuda)
+        yield from _judge_by_table(context, cuda, driver_reported=too_old is not None)
 
 
 def _cuda_majors(libraries: Sequence[Library]) -> set[int]:

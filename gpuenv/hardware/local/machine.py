@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Collection
-from typing import NamedTuple
 
 from gpuenv.base.errors import BrokenDriverError, ProblemError
 from gpuenv.base.reporting import SILENT, Reporter
@@ -24,11 +23,6 @@ from gpuenv.hardware.local.visibility import VARIABLE, visible_gpus
 from gpuenv.hardware.names import lookup_gpu
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Machine, Platform
-
-
-class Detected(NamedTuple):
-    machine: Machine
-    notes: tuple[Diagnostic, ...]
 
 
 def _require_platform() -> Platform:
@@ -94,8 +88,8 @@ def _host_name() -> str:
     return name or "this machine"
 
 
-def examine_local(reporter: Reporter = SILENT) -> Detected:
-    """This machine, and what the user should know about how it was seen."""
+def examine_local(reporter: Reporter = SILENT) -> tuple[Machine, tuple[Diagnostic, ...]]:
+    """Return this machine, and what the user should know about how it was seen."""
     platform = _require_platform()
     answer = _ask()
     devices = system.pci_gpus()
@@ -142,12 +136,12 @@ def examine_local(reporter: Reporter = SILENT) -> Detected:
         local=True,
         login_node=not visible.gpus and system.is_on_cluster(),
     )
-    return Detected(machine, tuple(notes))
+    return machine, tuple(notes)
 
 
 def detect_local() -> Machine:
-    """This machine. Raises `ProblemError` for a broken driver, or a system that PyTorch has no wheels for."""
-    return examine_local().machine
+    """Return this machine. Raise `ProblemError` for a broken driver, or a system without wheels."""
+    return examine_local()[0]
 
 
 def visible_devices_without(gpus: Collection[Gpu]) -> str | None:

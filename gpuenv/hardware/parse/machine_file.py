@@ -151,15 +151,11 @@ def read_json(document: Mapping[str, Any], origin: str) -> MachineList:
     """What `detect --json` printed. What was assumed then is assumed, and said, again."""
     _check_version(document)
     hosts: list[Host] = []
-    previous, description = None, Description()
     kinds: dict[str, Description] = {}
     for number, table in enumerate(_tables(document["machines"], "machines"), 1):
         name = str(table.pop("name", None) or f"{origin}:{number}")
-        if table != previous:
-            key = repr(table)
-            description = kinds.get(key) or kinds.setdefault(key, _describe_json(name, table))
-            previous = table
-        hosts.append((name, description))
+        key = repr(table)
+        hosts.append((name, kinds.get(key) or kinds.setdefault(key, _describe_json(name, table))))
     return MachineList(hosts)
 
 

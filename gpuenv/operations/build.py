@@ -87,7 +87,7 @@ def _build_into(
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
     from gpuenv.operations.repository import IndexRepository
-    from gpuenv.resolver.restrictions import allowed
+    from gpuenv.resolver.restrictions import restricted
 
     torch, constraints = find_torch(env), client.settings.restrictions.constraints
     if req.location:
@@ -100,7 +100,7 @@ def _build_into(
         specifier = ",".join(filter(None, [req.specifier, *limits]))
         package = source_package(req._replace(specifier=specifier), torch.version, IndexRepository(client))
     request = Request((req,), constraints)
-    (package,) = allowed(
+    (package,) = restricted(
         [replace(package, requested=True)], target.on(target.platforms[0]), IndexRepository(client), request
     )
     stated = (machine.driver for machine in target.machines if "driver" not in machine.assumed)

@@ -23,16 +23,11 @@ def resolve(
     client = IndexClient(inputs.settings, reporter)
     prefetch(client, inputs.request)
     from gpuenv.operations.repository import IndexRepository
-    from gpuenv.resolver.core import resolve_request, resolve_split
+    from gpuenv.resolver.core import Resolution
 
     options = [*request.flags(), *target.arguments(), *source.arguments()]
-    if split:
-        return resolve_split(
-            inputs.request, machines, IndexRepository(client), command="resolve", options=options
-        )
-    return [
-        resolve_request(inputs.request, machines, IndexRepository(client), command="resolve", options=options)
-    ]
+    resolution = Resolution(IndexRepository(client), inputs.request, command="resolve", options=options)
+    return resolution.split(machines) if split else [resolution.plan(machines)]
 
 
 def prefetch(client: IndexClient, request: Request) -> None:

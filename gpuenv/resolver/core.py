@@ -26,15 +26,24 @@ from gpuenv.resolver.restrictions import check_request, restricted
 
 @dataclass
 class Resolution:
-    context: Context
+    """The resolver's entry point."""
+
+    repository: Repository
     request: Request
     for_download: bool = False
+    """Whether to add hashes and commits."""
     with_files: bool = False
+    """Whether to add each package's files as well."""
     command: str = "install"
+    """A hint repeats it with other requirements, followed by `options`."""
     options: Sequence[str] = ()
 
+    def __post_init__(self) -> None:
+        self.context = Context(self.repository)
+        self.for_download = self.for_download or self.with_files
+
     def plan(self, target: Target, torch: Version | None = None) -> Plan:
-        """`torch` is the version to keep to, if it fits."""
+        """Return one plan for all of `target`. `torch` is the version to keep to, if it fits."""
         policies = [Policy(self.context, target.on(platform)) for platform in target.platforms]
         for policy in policies:
             check_request(self.context, policy.family.target_python, self.request)
@@ -63,7 +72,7 @@ class Resolution:
         return merged(plans)
 
     def split(self, target: Target) -> list[Plan]:
-        """Parts of different platforms share a lock where they can, first those of one variant."""
+        """Return the fewest plans that cover the machines. Platforms share one, first those of a variant."""
         locks: list[list[Plan]] = []
         for platform in target.platforms:
             plans = [self.plan(part, torch) for part, torch in self._parts(target.on(platform))]
@@ -134,7 +143,7 @@ class Resolution:
         from gpuenv.resolver.explain.hints import Invocation, refuse
 
         error = refuse(policies, request, conflict, Invocation(self.command, self.options))
-        if settings := self.context.repository.settings.restrictions.limits_on_files:
+        if settings := self.repository.settings.restrictions.limits_on_files:
             error.details.append(f"only the files allowed by {listing(settings)} were considered")
         return error
 
@@ -152,7 +161,7 @@ class Resolution:
         elif stack and stack.torch and stack.torch.version == shared:
             torch_reason = "the newest that keeps the machines on one version, or on few"
         plan = make_plan(policy, solution, torch_reason)
-        plan = replace(plan, packages=restricted(plan.packages, target, self.context, self.request))
+        plan = replace(plan, packages=restricted(plan.packages, target, self.repository, self.request))
         if self.request.strict:
             _insist_on_native(plan)
         moves = [f"relaxed: {move}" for move in relaxed.described()]
@@ -184,7 +193,7 @@ class Resolution:
     def _unreachable(self, policy: Policy, solution: Solution) -> NetworkError:
         from gpuenv.resolver.explain.hints import attempt
 
-        catalog, repository = policy.family.catalog, self.context.repository
+        catalog, repository = policy.family.catalog, self.repository
         assert solution.stack
         on_index = any(
             selection.location and not selection.listed for selection in solution.stack.selections.values()
@@ -224,42 +233,6 @@ def _insist_on_native(plan: Plan) -> None:
                 details=messages(plan.warnings),
                 hints=["leave out `--strict` to take the stack unchecked"],
             )
-
-
-def resolve_request(
-    request: Request,
-    target: Target,
-    repository: Repository,
-    *,
-    for_download: bool = False,
-    with_files: bool = False,
-    command: str = "install",
-    options: Sequence[str] = (),
-) -> Plan:
-    """One plan for all of `target`.
-
-    `for_download` adds hashes and commits; `with_files` also each package's files. A hint repeats `command`
-    with other requirements, followed by `options`.
-    """
-    return Resolution(
-        Context(repository), request, for_download or with_files, with_files, command, options
-    ).plan(target)
-
-
-def resolve_split(
-    request: Request,
-    target: Target,
-    repository: Repository,
-    *,
-    for_download: bool = False,
-    with_files: bool = False,
-    command: str = "install",
-    options: Sequence[str] = (),
-) -> list[Plan]:
-    """The fewest plans that cover `target`'s machines, on one torch version where that is possible."""
-    return Resolution(
-        Context(repository), request, for_download or with_files, with_files, command, options
-    ).split(target)
 
 
 def usable_pythons(request: Request, target: Target, repository: Repository) -> list[PythonVersion]:

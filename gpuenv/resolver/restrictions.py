@@ -49,7 +49,7 @@ def forbidden(
     packages: Sequence[Package], target: Target, repository: Repository, request: Request | None
 ) -> list[Diagnostic]:
     """Return what `check` reports: the wrong hashes, and whatever the restrictions forbid."""
-    judge = Judge(Context(repository), target, request)
+    judge = Judge(repository, target, request)
     faults: dict[str | None, str] = {}
     if request:
         reqs = (
@@ -58,32 +58,23 @@ def forbidden(
         )
         if setting := judge.restrictions.hashes_required_by:
             faults |= {req.name: _NO_SUCH_HASH.format(setting, req) for req in unhashed(*reqs)}
-        for req in wrongly_hashed(judge.context, *reqs):
+        for req in wrongly_hashed(Context(repository), *reqs):
             faults[req.name] = f"no file of {req} has the hash that {req.origin} gives for it"
     for package, fault in judge.faults(packages):
         faults.setdefault(package.name, fault)
     return [Diagnostic("forbidden", name, message, _WAY_OUT) for name, message in faults.items()]
 
 
-def allowed(
-    packages: Sequence[Package], target: Target, repository: Repository, request: Request | None = None
-) -> tuple[Package, ...]:
-    """Return `restricted(packages)` for a caller outside the resolver."""
-    if repository.settings.restrictions == Restrictions():
-        return tuple(packages)
-    return restricted(packages, target, Context(repository), request)
-
-
 def restricted(
-    packages: Sequence[Package], target: Target, context: Context, request: Request | None = None
+    packages: Sequence[Package], target: Target, repository: Repository, request: Request | None = None
 ) -> tuple[Package, ...]:
     """Return the packages with the hashes of forbidden files taken out, or stop if one is forbidden.
 
     `request` is what they were resolved from. Without one they are a lock's, and their hashes are the user's.
     """
-    if context.repository.settings.restrictions == Restrictions():
+    if repository.settings.restrictions == Restrictions():
         return tuple(packages)
-    judge = Judge(context, target, request)
+    judge = Judge(repository, target, request)
     if faults := [fault for _, fault in judge.faults(packages)]:
         hints = [_WAY_OUT]
         if any(map(judge.lacks_hash, packages)):
@@ -95,8 +86,8 @@ def restricted(
 
 
 class Judge:
-    def __init__(self, context: Context, target: Target, request: Request | None = None) -> None:
-        self.context, self.repository = context, context.repository
+    def __init__(self, repository: Repository, target: Target, request: Request | None = None) -> None:
+        self.repository = repository
         self.restrictions = self.repository.settings.restrictions
         self.target, self.target_python = target, TargetPython(target)
         self.request = request
@@ -173,7 +164,7 @@ class Judge:
         if is_direct or (package.location and not package.in_stack):  # as in uv, a URL needs no date
             return None
         if package.in_stack or name in TORCH.members:
-            return self.context.repository.catalog(self.target.platform).against_upload(name, file)
+            return self.repository.catalog(self.target.platform).against_upload(name, file)
         return restrictions.against_upload(name, file.url, file.upload_time)
 
     def _usable_files(self, package: Package) -> list[DistFile]:

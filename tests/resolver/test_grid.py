@@ -9,7 +9,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.operations.repository import IndexRepository
-from gpuenv.resolver.core import resolve_request
+from gpuenv.resolver.core import Resolution
 from gpuenv.settings.model import IndexSettings
 from tests.support.grid import CASES, GPUS, newest_that_runs, runs
 
@@ -23,11 +23,9 @@ def resolve(case, client):
     driver = toolkits().driver(DriverVersion.parse(case.driver))
     machine = Machine(("grid",), Platform.LINUX_X86_64, (gpu,), driver, (2, 28))
     target = Target((machine,), PythonVersion(*map(int, case.python.split("."))))
-    return resolve_request(
-        Request((InstallRequirement("torch", case.request.removeprefix("torch")),)),
-        target,
-        IndexRepository(client),
-    )
+    return Resolution(
+        IndexRepository(client), Request((InstallRequirement("torch", case.request.removeprefix("torch")),))
+    ).plan(target)
 
 
 def test_grid(indexes):

@@ -35,7 +35,7 @@ from gpuenv.operations.install.outcome import new_faults
 from gpuenv.operations.install.planning import plan_for
 from gpuenv.operations.options import DoctorOptions, SourceOptions
 from gpuenv.operations.repository import IndexRepository
-from gpuenv.resolver.core import resolve_request
+from gpuenv.resolver.core import Resolution
 
 _CHOICE_OF_TORCH = ("no-kernel", "driver-too-old", "cpu-build", "variant-mismatch", "glibc")
 
@@ -100,8 +100,8 @@ def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]
     def resolve(request: Request, target: Target) -> Plan:
         preferred = {name: version for name, version in request.preferred.items() if name not in stale}
         request = replace(request, preferred=preferred, mends=True)
-        return resolve_request(
-            request, target, IndexRepository(client), for_download=True, options=report.options
+        return Resolution(IndexRepository(client), request, for_download=True, options=report.options).plan(
+            target
         )
 
     request = replace(request, constraints=(*request.constraints, *client.settings.restrictions.constraints))

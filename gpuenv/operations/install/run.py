@@ -156,7 +156,7 @@ def _prepare_request(
     hint_options: list[str],
 ) -> InstallJob:
     """Resolve `inputs` for the environment that `options` name."""
-    from gpuenv.resolver.core import resolve_request
+    from gpuenv.resolver.core import Resolution
 
     client = IndexClient(_with_wheelhouse(inputs.settings, options), reporter)
     pythons = Pythons(client.settings)
@@ -178,9 +178,9 @@ def _prepare_request(
         require_gpu_choice(target, request.variant)
 
     def resolve(request: Request, target: Target, *, for_download: bool = not options.dry_run) -> Plan:
-        return resolve_request(
-            request, target, IndexRepository(client), for_download=for_download, options=hint_options
-        )
+        return Resolution(
+            IndexRepository(client), request, for_download=for_download, options=hint_options
+        ).plan(target)
 
     if destination.venv and destination.base is None:
         from gpuenv.operations.install.python_choice import choose_python
@@ -211,7 +211,7 @@ def _prepare_lock(
 ) -> InstallJob:
     """Check that this machine can run the lock at `path`. Nothing is resolved."""
     from gpuenv.formats.read.lockfile import select_lock
-    from gpuenv.resolver.restrictions import allowed
+    from gpuenv.resolver.restrictions import restricted
 
     pythons = Pythons(settings)
     destination = _destination(options, machines, pythons, reporter)
@@ -234,7 +234,7 @@ def _prepare_lock(
     client = IndexClient(_with_wheelhouse(lock.settings(settings), options), reporter)
     command = pip_command(plan, client.settings)
     packages = _from_folder(plan, options.wheelhouse) if options.wheelhouse else plan.packages
-    packages = allowed(packages, plan.target, IndexRepository(client))
+    packages = restricted(packages, plan.target, IndexRepository(client))
     plan = replace(_checked_lock(lock, plan, client, strict=strict), packages=packages)
     return InstallJob(Fitted(plan), destination, client, options, command, planned_for=None)
 

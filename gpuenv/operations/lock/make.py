@@ -43,7 +43,7 @@ from gpuenv.operations.lock.own_folders import without_own_folders
 from gpuenv.operations.lock.relock import PreviousLock, commit_records, earlier_pins, keeping
 from gpuenv.operations.options import LockOptions
 from gpuenv.operations.repository import IndexRepository
-from gpuenv.resolver.core import resolve_request, resolve_split
+from gpuenv.resolver.core import Resolution
 from gpuenv.resolver.fleet import merged
 
 
@@ -160,8 +160,8 @@ def _resolve(
     }
 
     def resolve(machines: Target, pins: PreviousLock) -> Plan:
-        return resolve_request(
-            keeping(request, pins, job.upgrades), machines, IndexRepository(client), **settings
+        return Resolution(IndexRepository(client), keeping(request, pins, job.upgrades), **settings).plan(
+            machines
         )
 
     def resolve_again(machines: Target, lock: Lock) -> Plan:
@@ -177,9 +177,9 @@ def _resolve(
     if not job.options.split:
         return [resolve_again(target, locks[0]) if locks else resolve(target, earlier)]
     # The groups are found afresh; each then keeps the pins of the lock that served its machines.
-    plans = resolve_split(
-        keeping(request, PreviousLock(), job.upgrades), target, IndexRepository(client), **settings
-    )
+    plans = Resolution(
+        IndexRepository(client), keeping(request, PreviousLock(), job.upgrades), **settings
+    ).split(target)
     for place, plan in enumerate(plans):
         if lock := lock_for(locks, plan.target.machines[0]):
             plans[place] = resolve_again(plan.target, lock)

@@ -100,9 +100,8 @@ def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]
     def resolve(request: Request, target: Target) -> Plan:
         preferred = {name: version for name, version in request.preferred.items() if name not in stale}
         request = replace(request, preferred=preferred, mends=True)
-        return Resolution(IndexRepository(client), request, for_download=True, options=report.options).plan(
-            target
-        )
+        resolution = Resolution(IndexRepository(client), request, for_download=True, options=report.options)
+        return resolution.plan(target)
 
     request = replace(request, constraints=(*request.constraints, *client.settings.restrictions.constraints))
     target = narrow_target(report.context.target, Destination(env))

@@ -178,9 +178,8 @@ def _prepare_request(
         require_gpu_choice(target, request.variant)
 
     def resolve(request: Request, target: Target, *, for_download: bool = not options.dry_run) -> Plan:
-        return Resolution(
-            IndexRepository(client), request, for_download=for_download, options=hint_options
-        ).plan(target)
+        repository = IndexRepository(client)
+        return Resolution(repository, request, for_download=for_download, options=hint_options).plan(target)
 
     if destination.venv and destination.base is None:
         from gpuenv.operations.install.python_choice import choose_python

@@ -159,10 +159,11 @@ def _resolve(
         "options": job.hint_options,
     }
 
+    def resolution(pins: PreviousLock) -> Resolution:
+        return Resolution(IndexRepository(client), keeping(request, pins, job.upgrades), **settings)
+
     def resolve(machines: Target, pins: PreviousLock) -> Plan:
-        return Resolution(IndexRepository(client), keeping(request, pins, job.upgrades), **settings).plan(
-            machines
-        )
+        return resolution(pins).plan(machines)
 
     def resolve_again(machines: Target, lock: Lock) -> Plan:
         """A request prefers one version of a package, and a lock may have one for each platform."""
@@ -177,9 +178,7 @@ def _resolve(
     if not job.options.split:
         return [resolve_again(target, locks[0]) if locks else resolve(target, earlier)]
     # The groups are found afresh; each then keeps the pins of the lock that served its machines.
-    plans = Resolution(
-        IndexRepository(client), keeping(request, PreviousLock(), job.upgrades), **settings
-    ).split(target)
+    plans = resolution(PreviousLock()).split(target)
     for place, plan in enumerate(plans):
         if lock := lock_for(locks, plan.target.machines[0]):
             plans[place] = resolve_again(plan.target, lock)

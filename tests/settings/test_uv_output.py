@@ -19,7 +19,7 @@ from gpuenv.settings.uv_output import (
     read_warnings,
 )
 from tests.support.servers import refusing_url, serve, status
-from tests.support.wheels import make_wheel
+from tests.support.wheels import make_wheel, write_wheel
 
 pytestmark = pytest.mark.usefixtures("no_user_settings")
 
@@ -112,6 +112,15 @@ def test_network_faults(uv, certificates):
     assert UvFailure(uv("app", offline=True).stderr).faults >= {Fault.NETWORK, Fault.NOT_FOUND}
     with serve(certificates[1]) as secure:
         assert Fault.CERTIFICATE in UvFailure(uv("app", index_url=secure.index_url).stderr).faults
+
+
+def test_a_damaged_cache(uv, tmp_path):
+    wheel = f"lib @ {write_wheel(tmp_path, 'lib', '1.0').as_uri()}"
+    uv(wheel, "--target", tmp_path / "site", command=("install", "-r", "-"))
+    for entry in (tmp_path / "uv").rglob("*.rev"):
+        entry.write_text("junk")
+    done = uv(wheel, "--target", tmp_path / "again", command=("install", "-r", "-"))
+    assert Fault.DAMAGED_CACHE in UvFailure(done.stderr).faults
 
 
 def test_the_log_tells_what_uv_passed_over_or_waits_for(uv, server):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 from packaging.version import Version
 
@@ -49,10 +49,19 @@ _CODES: Mapping[Aspect, str] = {
 _LOCK_AGAIN = "give this file to `gpuenv lock --relax -r`, with the same target options"
 
 
-class Findings(NamedTuple):
-    problems: list[Diagnostic]
-    warnings: list[Diagnostic]
-    gpus: tuple[GpuVerdict, ...]
+@dataclass
+class CheckResult:
+    problems: list[Diagnostic] = field(default_factory=list)
+    warnings: list[Diagnostic] = field(default_factory=list)
+    gpus: list[GpuVerdict] = field(default_factory=list)
+    stack: list[str] = field(default_factory=list)
+    """The name and version of the GPU packages that were judged."""
+
+    def fail(self, code: str, package: str | None, message: str, fix: str) -> None:
+        self.problems.append(Diagnostic(code, package, message, fix))
+
+    def warn(self, code: str, message: str, package: str | None = None) -> None:
+        self.warnings.append(Diagnostic.warning(code, message, package))
 
 
 def check_packages(
@@ -62,7 +71,7 @@ def check_packages(
     *,
     mends: bool = False,
     whole: bool = True,
-) -> Findings:
+) -> CheckResult:
     """Judge the packages of one platform. With `mends`, what `install` repairs is only a warning.
 
     `whole` says that they are a lock's, and so must include all that they require.
@@ -80,12 +89,11 @@ class _Check:
         self.target = policy.target
         self.packages = {package.name: package for package in packages if package.source != "bundled"}
         self.versions = {name: package.version for name, package in self.packages.items()}
-        self.problems: list[Diagnostic] = []
-        self.warnings: list[Diagnostic] = []
+        self.result = CheckResult()
         self.runs: list[dict[Device, Runs]] = []
         self.builds: dict[str, Build] = {}
 
-    def run(self, whole: bool) -> Findings:
+    def run(self, whole: bool) -> CheckResult:
         torch = self._build(self.packages["torch"]) if "torch" in self.packages else None
         if torch:
             self._torch(torch)
@@ -105,33 +113,29 @@ class _Check:
                 if not self.context.repository.settings.offline:
                     raise
                 self._unknown(package, error.message)
-        if whole and not self.problems:
+        if whole and not self.result.problems:
             self._requirements()
         gpus = gpu_verdicts(self.target, self.runs) if self.runs else ()
         label = self.packages["torch"].version if "torch" in self.packages else ""
         variant = Variant.in_label(label) or ANY
         if variant.accelerator in ("rocm", "xpu") and not self.target.devices:
             gpus = other_gpu_verdicts(self.target, variant)
-            self.warnings.append(
-                Diagnostic.warning(
-                    "unknown-gpu-code",
-                    f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code",
-                )
+            self.result.warn(
+                "unknown-gpu-code",
+                f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code",
             )
-        return Findings(self.problems, list(dict.fromkeys(self.warnings)), gpus)
+        return CheckResult(self.result.problems, list(dict.fromkeys(self.result.warnings)), list(gpus))
 
     def _requirements(self) -> None:
         packages = list(self.packages.values())
         problems, unread = lock_problems(
             packages, self.target_python, self.context.repository, self._requires_dist
         )
-        self.problems += problems
+        self.result.problems += problems
         if unread:
             others = f" and {len(unread) - 1} more" if len(unread) > 1 else ""
-            self.warnings.append(
-                Diagnostic.warning(
-                    "not-checked", f"the requirements of {unread[0]}{others} could not be read, or checked"
-                )
+            self.result.warn(
+                "not-checked", f"the requirements of {unread[0]}{others} could not be read, or checked"
             )
 
     def _requires_dist(self, package: Package) -> Sequence[str]:
@@ -167,10 +171,8 @@ class _Check:
         except NetworkError as error:
             if not self.context.repository.settings.offline:
                 raise
-            self.warnings.append(
-                Diagnostic.warning(
-                    "not-checked", f"the known issues of {package.name} were not checked: {error.message}"
-                )
+            self.result.warn(
+                "not-checked", f"the known issues of {package.name} were not checked: {error.message}"
             )
 
     def _issue(self, issue: Issue, torch: Build | None) -> None:
@@ -180,14 +182,14 @@ class _Check:
         if about_stack and not mended:
             self.runs += issue_verdicts([issue], devices)
         if mended or issue.effect in (Effect.PARTIAL, Effect.NOTE):
-            self.warnings.append(issue_warning(issue, torch, devices))
+            self.result.warnings.append(issue_warning(issue, torch, devices))
             return
         culprit, fix = issue.package, _LOCK_AGAIN
         if issue.effect is Effect.MENDABLE:
             fix = "install this file with `gpuenv install -r`, which mends it; pip does not"
         elif issue.needs and not self.context.stack_name(issue.needs.name):
             culprit, fix = issue.needs.name, f"pin `{issue.needs}`"
-        self.problems.append(Diagnostic(issue.code, culprit, describe_issue(issue, torch, devices), fix))
+        self.result.fail(issue.code, culprit, describe_issue(issue, torch, devices), fix)
 
     def _follower(self, package: Package, torch: Build | None) -> None:
         build = self._build(package)
@@ -200,7 +202,7 @@ class _Check:
             right = family.follower(build.name, [Constraint(build.name)], torch, Query(()))
             fix = f"pin `{right.name}=={right.label}`" if right else _LOCK_AGAIN
             message = f"{rejection.reason}, and does not go with {describe(torch)}"
-            self.problems.append(Diagnostic(_CODES[rejection.aspect], build.name, message, fix))
+            self.result.fail(_CODES[rejection.aspect], build.name, message, fix)
         elif devices and family.bridges_minors(build, torch):  # so its GPU code need not be like torch's
             if build.listed and not self._is_turned_off(package.location):
                 verdicts, _ = measured_verdicts(
@@ -244,11 +246,9 @@ class _Check:
                 return self._unknown(package, "its wheel is on an index that was not read")
             return self._reject(package, self._not_installable(package, files))
         if companion.unrelated_on_pypi and not location and release.version not in companion.tagged_versions:
-            self.warnings.append(
-                Diagnostic.warning(
-                    "unrelated-package",
-                    f"`{package.name}` on PyPI is {companion.unrelated_on_pypi}, not the CUDA extension",
-                )
+            self.result.warn(
+                "unrelated-package",
+                f"`{package.name}` on PyPI is {companion.unrelated_on_pypi}, not the CUDA extension",
             )
         return self._companion_wheel(package, release, wheel, torch)
 
@@ -261,7 +261,7 @@ class _Check:
             result = self.policy.companions.tie_wheel(release, offer, Base.of(torch))
             if isinstance(result, Rejection):
                 return self._reject(package, result)
-            self.warnings += selection_warnings(result)
+            self.result.warnings += selection_warnings(result)
         if self.target.devices:
             verdicts, _ = measured_verdicts(
                 self.context,
@@ -348,16 +348,12 @@ class _Check:
         return Rejection("source", f"{label} has no wheel for {target_python.platform} on the indexes in use")
 
     def _reject(self, package: Package, rejection: Rejection) -> None:
-        self.problems.append(
-            Diagnostic(_CODES[rejection.aspect], package.name, rejection.reason, _LOCK_AGAIN)
-        )
+        self.result.fail(_CODES[rejection.aspect], package.name, rejection.reason, _LOCK_AGAIN)
         self.runs.append(dict.fromkeys(self.target.devices, Runs.NO))
 
     def _unknown(self, package: Package, reason: str) -> None:
-        self.warnings.append(
-            Diagnostic.warning(
-                "unknown-gpu-code", f"whether {package.name} {package.version} runs is unknown: {reason}"
-            )
+        self.result.warn(
+            "unknown-gpu-code", f"whether {package.name} {package.version} runs is unknown: {reason}"
         )
         self.runs.append(dict.fromkeys(self.target.devices, Runs.UNKNOWN))
 
@@ -371,9 +367,9 @@ class _Check:
                 message = (
                     f"{label} does not run on {device.gpu} in {describe_group(self.target.owners(device))}"
                 )
-                self.problems.append(Diagnostic(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN))
+                self.result.fail(kind, name, f"{message}: {verdict.reason}", _LOCK_AGAIN)
             elif warning := verdict_warning(label, device, verdict):
-                self.warnings.append(warning)
+                self.result.warnings.append(warning)
 
 
 def _is_the_pinned_file(package: Package, file: DistFile) -> bool:

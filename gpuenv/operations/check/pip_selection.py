@@ -19,13 +19,13 @@ from gpuenv.formats.read.collector import Collector
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import allows
-from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Platform, Target
 from gpuenv.model.variants import public_version
 from gpuenv.operations.check.pip_candidates import PipCandidate, PipView
+from gpuenv.resolver.check import CheckResult
 
 _MOST_NAMES_SHOWN = 7
 _TODAY = (
@@ -36,15 +36,14 @@ _LOCK_IT = "let gpuenv choose: gpuenv lock -r FILE -o requirements.lock"
 
 
 class PipChoice:
-    """For a target on one platform: `packages`, and the `problems` and `warnings` met on the way."""
+    """The `packages` that pip takes for a target on one platform. Faults met on the way go to `result`."""
 
-    def __init__(self, reading: Collector, target: Target, client: IndexClient) -> None:
+    def __init__(
+        self, reading: Collector, target: Target, client: IndexClient, result: CheckResult, *, strict: bool
+    ) -> None:
         self._reading, self._target, self._client = reading, target, client
         self._view, self._companions = PipView(reading, target, client), load_companions()
-        self.problems: list[Diagnostic] = []
-        self.warnings: list[Diagnostic] = []
-        self.guesses: list[Diagnostic] = []
-        """One for each member of the torch family whose version had to be worked out."""
+        self._result, self._strict = result, strict
         self._unchecked: dict[str, list[str]] = defaultdict(list)
         self._requirements = self._by_name(
             w for w in reading.requirements if w.name not in reading.kept_from_uv
@@ -67,10 +66,8 @@ class PipChoice:
             self._add_those_with_issues(torch)
         for reason, names in (entry for entry in self._unchecked.items() if entry[1]):
             rest = [f"{len(names) - _MOST_NAMES_SHOWN} more"] if len(names) > _MOST_NAMES_SHOWN else []
-            self.warnings.append(
-                Diagnostic.warning(
-                    "not-checked", f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}"
-                )
+            self._result.warn(
+                "not-checked", f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}"
             )
 
     def _by_name(self, reqs: Iterable[InstallRequirement]) -> dict[str, list[InstallRequirement]]:
@@ -114,7 +111,7 @@ class PipChoice:
             for name, limit in firm.items():
                 if name not in TORCH.members and not allows(limit, pin):
                     message = f"{name} {self._pin(name)} needs torch{limit}, and the file pins {pin}"
-                    self.problems.append(Diagnostic("torch-mismatch", name, message, f"{_LOCK_IT} --relax"))
+                    self._result.fail("torch-mismatch", name, message, f"{_LOCK_IT} --relax")
             return self._package("torch", None)
         for limits in (wanted, firm):
             allowed = reduce(SpecifierSet.__and__, limits.values(), self._specifier("torch"))
@@ -128,7 +125,7 @@ class PipChoice:
         pin, location = self._pin(name), self._location(name)
         if pin and not location and not allows(self._specifier(name), pin):
             message = f"no version of {name} satisfies all of {self._specifier(name)}"
-            self.problems.append(Diagnostic("conflict", name, message, "keep one of those requirements"))
+            self._result.fail("conflict", name, message, "keep one of those requirements")
             return None
         if name in TORCH.members and not location:
             return self._pinned(name, pin) if pin else self._newest(name, self._specifier(name), torch)
@@ -137,7 +134,7 @@ class PipChoice:
         if not (pin or location):
             if companion or links_to_torch:
                 message = f"{name} is built for one torch and CUDA, and without a pin it cannot be checked"
-                self.problems.append(Diagnostic("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
+                self._result.fail("unpinned", name, message, f"pin it, or {_LOCK_IT}")
             else:
                 self._unchecked["not pinned"].append(name)
             return None
@@ -145,9 +142,7 @@ class PipChoice:
             self._unchecked["built from source"].append(name)
         elif not companion and release and not release.installable and self._has_no_other_home(release):
             message = f"{name} {pin} has no file for Python {self._target.python} on {self._target.platform}"
-            self.problems.append(
-                Diagnostic("no-wheel", name, message, "pin a version that has one, or add a marker")
-            )
+            self._result.fail("no-wheel", name, message, "pin a version that has one, or add a marker")
         elif not companion and release and not release.installable:
             self._unchecked["no file for this Python and platform was found"].append(f"{name}=={pin}")
         # `in_stack` has a package that the data does not list judged like a companion.
@@ -192,9 +187,7 @@ class PipChoice:
         if version := self._view.release(name, allowed).version:
             self.packages.append(Package(name, version))
             self._unchecked["not pinned"] = [n for n in self._unchecked["not pinned"] if n != name]
-            self.warnings.append(
-                Diagnostic.warning("unpinned", f"{name} is not pinned: checked {version}, {_TODAY}")
-            )
+            self._result.warn("unpinned", f"{name} is not pinned: checked {version}, {_TODAY}")
 
     def _compare_runtime(self, build: Build) -> None:
         """pip refuses a file whose `nvidia-*` or triton pins were frozen beside another build of torch."""
@@ -203,7 +196,7 @@ class PipChoice:
         for name, limit in self._view.declared(build).items():
             if is_gpu_runtime(name) and (pin := self._pin(name)) and not allows(limit, pin):
                 message = f"{build.name} {build.label} needs {name}{limit}, and the file pins {pin}"
-                self.problems.append(Diagnostic("conflict", name, message, f"remove that pin, or {_LOCK_IT}"))
+                self._result.fail("conflict", name, message, f"remove that pin, or {_LOCK_IT}")
 
     def _pinned(self, name: str, pin: str) -> Package | None:
         reading = self._reading
@@ -220,13 +213,11 @@ class PipChoice:
             message = (
                 f"there is no {tag} build of {name} {release} for this Python; there are {listing(variants)}"
             )
-            self.problems.append(Diagnostic("no-wheel", name, message, _LOCK_IT))
+            self._result.fail("no-wheel", name, message, _LOCK_IT)
             return None
         if existing and tag and not reading.preferred:
-            self.warnings.append(
-                Diagnostic.warning(
-                    "needs-index", f"pip finds {name}=={pin} only if it is also given the index that has it"
-                )
+            self._result.warn(
+                "needs-index", f"pip finds {name}=={pin} only if it is also given the index that has it"
             )
         return Package(name, f"{release}+{tag}" if tag else release)
 
@@ -236,10 +227,13 @@ class PipChoice:
             if not torch or allows(self._view.declared(build).get("torch", SpecifierSet()), torch.version):
                 package = self._of(build)
                 message = f"{name} is not pinned: checked {package.version}, {_TODAY}"
-                self.guesses.append(Diagnostic("unpinned", name, message, f"pin it, or {_LOCK_IT}"))
+                if self._strict:
+                    self._result.fail("unpinned", name, message, f"pin it, or {_LOCK_IT}")
+                else:
+                    self._result.warn("unpinned", message, name)
                 return package
         message = f"no wheel of {name}{allowed} fits Python {self._target.python} and the rest of the file"
-        self.problems.append(Diagnostic("no-wheel", name, message, _LOCK_IT))
+        self._result.fail("no-wheel", name, message, _LOCK_IT)
         return None
 
     def _of(self, build: Build) -> Package:
@@ -255,10 +249,8 @@ class PipChoice:
         if not (pin and companion and companion.on_torch_index):
             return None
         if self._client.settings.torch_index is None and (reading.torch_urls or name in reading.build_urls):
-            self.warnings.append(
-                Diagnostic.warning(
-                    "not-checked", f"PyTorch's index may have its own build of {name}; PyPI's was checked"
-                )
+            self._result.warn(
+                "not-checked", f"PyTorch's index may have its own build of {name}; PyPI's was checked"
             )
         builds = self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True)
         if not builds or builds[0].from_user_index:
@@ -269,8 +261,6 @@ class PipChoice:
         for page in self._reading.companion_pages:
             ours, theirs = torch and Variant.in_label(torch.version), variant_in(page)
             if ours and theirs and theirs != ours:
-                self.warnings.append(
-                    Diagnostic.warning(
-                        "variant-mismatch", f"{page} is for {theirs}, and the file's torch is for {ours}"
-                    )
+                self._result.warn(
+                    "variant-mismatch", f"{page} is for {theirs}, and the file's torch is for {ours}"
                 )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,27 +16,17 @@ from gpuenv.formats.read.collector import Collector
 from gpuenv.formats.read.inputs import collect
 from gpuenv.formats.read.lockfile import Lock, describe_machine, lock_for, read_locks
 from gpuenv.index.client import IndexClient
-from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group, group_machines
-from gpuenv.model.plan import GpuVerdict, Package
+from gpuenv.model.plan import Package
 from gpuenv.model.request import Request
 from gpuenv.model.target import Machine, Target
 from gpuenv.operations.options import SourceOptions, TargetOptions
 from gpuenv.operations.repository import IndexRepository
-from gpuenv.resolver.check import check_packages
+from gpuenv.resolver.check import CheckResult, check_packages
 from gpuenv.resolver.restrictions import forbidden
 
 T = TypeVar("T")
 _LOCK_AGAIN = "add that machine to the command in the lock's header, and run it again"
-
-
-@dataclass
-class CheckResult:
-    problems: list[Diagnostic] = field(default_factory=list)
-    warnings: list[Diagnostic] = field(default_factory=list)
-    gpus: list[GpuVerdict] = field(default_factory=list)
-    stack: list[str] = field(default_factory=list)
-    """The name and version of the GPU packages that were judged."""
 
 
 def check(
@@ -61,19 +51,15 @@ def check(
         result = CheckResult(warnings=list(target.notes))
         _check_foreign(reading, target, IndexClient(settings, reporter), result, strict)
     if not target.gpus and not result.gpus:
-        result.warnings.append(
-            Diagnostic.warning(
-                "no-gpu", "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
-            )
+        result.warn(
+            "no-gpu", "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
         )
     elif not result.stack and not result.problems:
-        result.warnings.append(
-            Diagnostic.warning("nothing-to-check", f"{path} pins no torch and no known GPU package")
-        )
+        result.warn("nothing-to-check", f"{path} pins no torch and no known GPU package")
     for gpu, runs in result.gpus:
         if runs is not Runs.NO and runs.is_refused(strict=strict):
             message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
-            result.problems.append(Diagnostic("no-kernel", None, message, "lock again with `--strict`"))
+            result.fail("no-kernel", None, message, "lock again with `--strict`")
     return CheckResult(
         _once(result.problems), _once(result.warnings), _once(result.gpus), _once(result.stack)
     )
@@ -111,19 +97,11 @@ def _check_foreign(
 
     client = _with_companion_pages(reading, client, result)
     if reading.from_conda:
-        result.warnings.append(
-            Diagnostic.warning(
-                "conda-packages", "conda's packages are judged by the wheels of the same version and CUDA"
-            )
+        result.warn(
+            "conda-packages", "conda's packages are judged by the wheels of the same version and CUDA"
         )
     for platform in target.platforms:
-        choice = PipChoice(reading, target.on(platform), client)
-        result.problems += choice.problems
-        result.warnings += choice.warnings
-        if strict:
-            result.problems += choice.guesses
-        else:
-            result.warnings += [guess.as_warning() for guess in choice.guesses]
+        choice = PipChoice(reading, target.on(platform), client, result, strict=strict)
         request = Request(tuple(reading.requirements), tuple(reading.constraints))
         _judge(choice.packages, target.on(platform), client, result, request)
 
@@ -140,9 +118,7 @@ def _with_companion_pages(reading: Collector, client: IndexClient, result: Check
                 continue
         except NetworkError as error:
             client.reporter.detail(error.message)
-        result.warnings.append(
-            Diagnostic.warning("not-checked", f"{page} was not read, so its wheels were not checked")
-        )
+        result.warn("not-checked", f"{page} was not read, so its wheels were not checked")
     with_pages = replace(settings, find_links=(*settings.find_links, *reached))
     return IndexClient(with_pages, client.reporter) if reached else client
 
@@ -152,16 +128,14 @@ def _check_locks(
 ) -> None:
     if str(target.python) != str(locks[0].python):
         message = f"{path} is for Python {locks[0].python}, not {target.python}"
-        result.problems.append(
-            Diagnostic("python-version", None, message, f"lock again with `--python-version {target.python}`")
-        )
+        result.fail("python-version", None, message, f"lock again with `--python-version {target.python}`")
         return
     served: dict[Path, list[Machine]] = defaultdict(list)
     for group in group_machines(target.machines):
         lock = lock_for(locks, group[0]) if len(locks) > 1 else locks[0]
         if lock is None or group[0].platform not in lock.platforms:
             message = f"{path} has nothing for {describe_group(group)}: {describe_machine(group[0])}"
-            result.problems.append(Diagnostic("not-locked", None, message, _LOCK_AGAIN))
+            result.fail("not-locked", None, message, _LOCK_AGAIN)
         else:
             served[lock.path] += group
     for lock in locks:
@@ -169,12 +143,10 @@ def _check_locks(
         machines = replace(target, machines=tuple(served[lock.path]))
         oldest = min((machine.glibc for machine in lock.machines if machine.glibc), default=None)
         if oldest and machines.glibc and machines.glibc < oldest:
-            result.warnings.append(
-                Diagnostic.warning(
-                    "glibc",
-                    f"{lock.path} was made for glibc {oldest[0]}.{oldest[1]} or newer, "
-                    "so some of its ordinary packages may have no wheel for these machines",
-                )
+            result.warn(
+                "glibc",
+                f"{lock.path} was made for glibc {oldest[0]}.{oldest[1]} or newer, "
+                "so some of its ordinary packages may have no wheel for these machines",
             )
         for platform in machines.platforms:
             _judge(lock.packages_for(platform), machines.on(platform), client, result)

@@ -17,7 +17,8 @@ from gpuenv.hardware.local.driver import driver_advice
 from gpuenv.hardware.matching import matching_cards
 from gpuenv.hardware.names import means_no_gpu, parse_gpu
 from gpuenv.hardware.parse.hostlist import expand_hosts
-from gpuenv.hardware.selection import Fleet, MachineQuery
+from gpuenv.hardware.query import MachineQuery
+from gpuenv.hardware.selection import Fleet
 from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.fleet import describe_names, other_vendor_notes
 
@@ -25,14 +26,14 @@ _FAILURES_SHOWN = 10
 
 
 def _inventories(selection: MachineQuery, skipped: set[str], reporter: Reporter) -> Iterator[MachineList]:
-    if selection.files:
+    if selection.machine:
         from gpuenv.hardware.parse.recognition import read_machines
 
-        yield from map(read_machines, dict.fromkeys(selection.files))
+        yield from map(read_machines, dict.fromkeys(selection.machine))
     if selection.slurm:
         from gpuenv.hardware.cluster.slurm import ask_slurm
 
-        yield ask_slurm(selection.partitions, probe=selection.probe, skip=skipped, reporter=reporter)
+        yield ask_slurm(selection.partition or (), probe=selection.probe, skip=skipped, reporter=reporter)
     if selection.kubernetes:
         from gpuenv.hardware.parse.kubernetes import ask_kubernetes
 
@@ -126,7 +127,7 @@ def _with_unique_names(hosts: list[Host]) -> list[Host]:
 
 
 def _described_hosts(selection: MachineQuery, reporter: Reporter) -> MachineList:
-    skipped = {name for text in selection.skip for name in (text, *expand_hosts(text))}
+    skipped = {name for text in selection.skip or () for name in (text, *expand_hosts(text))}
     inventories = list(_inventories(selection, skipped, reporter))
     hosts = _with_unique_names([host for inventory in inventories for host in inventory.hosts])
     check_machine_count(len(hosts))
@@ -142,7 +143,7 @@ def _described_hosts(selection: MachineQuery, reporter: Reporter) -> MachineList
 
 def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> Fleet:
     """`stated` is what the options say, which fills the gaps in each description."""
-    named = [parse_gpu(text) for text in selection.gpus if not (text.strip() and means_no_gpu(text))]
+    named = [parse_gpu(text) for text in selection.gpu or () if not (text.strip() and means_no_gpu(text))]
     hosts, told = _described_hosts(selection, reporter)
     notes = list(told)
 
@@ -155,7 +156,7 @@ def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> 
         if cards
     ]
     further = [gpu for gpu in named if not any(gpu in cards for cards in answers.values())]
-    if further or (selection.gpus and not hosts):
+    if further or (selection.gpu and not hosts):
         extra = _named_machines(further, stated)
         hosts += extra.hosts
         notes += extra.notes

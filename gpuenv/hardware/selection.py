@@ -2,8 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
@@ -18,31 +17,10 @@ from gpuenv.hardware.description import (
 )
 from gpuenv.hardware.local.machine import examine_local
 from gpuenv.hardware.names import unsettled_error
+from gpuenv.hardware.query import MachineQuery
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
-
-
-@dataclass(frozen=True)
-class MachineQuery:
-    """The target options, as text. `driver`, `cuda`, `platform` and `glibc` fill what sources leave out."""
-
-    gpus: Sequence[str] = ()
-    driver: str | None = None
-    cuda: str | None = None
-    platform: str | None = None
-    glibc: str | None = None
-    files: Sequence[Path] = ()
-    slurm: bool = False
-    partitions: Sequence[str] = ()
-    probe: bool = False
-    ssh: Sequence[str] = ()
-    kubernetes: bool = False
-    skip: Sequence[str] = ()
-
-    @property
-    def names_machines(self) -> bool:
-        return bool(self.gpus or self.files or self.slurm or self.ssh or self.kubernetes)
 
 
 class Fleet(NamedTuple):
@@ -78,7 +56,7 @@ def parse_python(text: str) -> PythonVersion:
 
 
 def _stated(selection: MachineQuery) -> Description:
-    if (selection.partitions or selection.probe) and not selection.slurm:
+    if (selection.partition or selection.probe) and not selection.slurm:
         option = "--probe" if selection.probe else "--partition"
         raise InputError(f"`{option}` is only for Slurm", hints=["add `--slurm`"])
     return Description(

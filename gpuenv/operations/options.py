@@ -11,11 +11,12 @@ from typing import TYPE_CHECKING, Literal
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import redact_argument
+from gpuenv.hardware.query import MachineQuery
 from gpuenv.model.diagnostics import messages
 
 if TYPE_CHECKING:
     from gpuenv.formats.read.inputs import Inputs
-    from gpuenv.hardware.selection import Fleet, MachineQuery
+    from gpuenv.hardware.selection import Fleet
     from gpuenv.model.target import PythonVersion, Target
     from gpuenv.settings.model import IndexSettings
 
@@ -147,22 +148,9 @@ class SourceOptions:
 
 
 @dataclass
-class TargetOptions:
+class TargetOptions(MachineQuery):
     """Which machines and which Python a command is for."""
 
-    gpu: list[str] | None = None
-    driver: str | None = None
-    cuda: str | None = None
-    machine: list[Path] | None = None
-    slurm: bool = False
-    partition: list[str] | None = None
-    probe: bool = False
-    ssh: list[str] | None = None
-    kubernetes: bool = False
-    skip: list[str] | None = None
-    python_version: str | None = None
-    platform: str | None = None
-    glibc: str | None = None
     use_config: bool = True
     """Whether the machines in gpuenv.toml count where the options name none."""
     _fleet: "Fleet | None" = field(default=None, init=False, repr=False)
@@ -181,28 +169,12 @@ class TargetOptions:
     def arguments(self) -> list[str]:
         return as_arguments(by_flag(self))
 
-    def _query(self) -> "MachineQuery":
-        from gpuenv.hardware.selection import MachineQuery
-
-        query = MachineQuery(
-            gpus=self.gpu or (),
-            driver=self.driver,
-            cuda=self.cuda,
-            platform=self.platform,
-            glibc=self.glibc,
-            files=self.machine or (),
-            slurm=self.slurm,
-            partitions=self.partition or (),
-            probe=self.probe,
-            ssh=self.ssh or (),
-            kubernetes=self.kubernetes,
-            skip=self.skip or (),
-        )
-        if query.names_machines or not self.use_config:
-            return query
+    def _query(self) -> MachineQuery:
+        if self.names_machines or not self.use_config:
+            return self
         from gpuenv.settings.config import load_config
 
-        return replace(query, files=load_config().machines)
+        return replace(self, machine=list(load_config().machines))
 
     def fleet(self, reporter: Reporter) -> "Fleet":
         """Find the machines, once: standard input cannot be read twice, and a cluster is slow to ask."""
@@ -210,8 +182,8 @@ class TargetOptions:
 
         if self._fleet is None:
             query = self._query()
-            if query.files and not self.machine:
-                reporter.status(f"using the machines in {', '.join(map(str, query.files))}")
+            if query.machine and not self.machine:
+                reporter.status(f"using the machines in {', '.join(map(str, query.machine))}")
             self._fleet = find_machines(query, reporter)
         return self._fleet
 

@@ -1,4 +1,5 @@
-from gpuenv.hardware.selection import MachineQuery, find_machines
+from gpuenv.hardware.query import MachineQuery
+from gpuenv.hardware.selection import find_machines
 from gpuenv.model.target import PythonVersion
 
 TABLE = "host,gpu,driver\na,A100,535\nb,T4,535\nc,A100,535\nd,MI250,\n"

@@ -22,8 +22,6 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import PythonVersion
 from gpuenv.settings.model import IndexSettings
 
-__all__ = ["Inputs", "parse_cutoff", "parse_variant", "read_inputs"]
-
 MAX_INCLUDE_DEPTH = 32
 MAX_FILES = 1000
 
@@ -215,12 +213,12 @@ class _FileReader:
 
     def _read_own_lock(self, text: str, path: Path, constraint: bool) -> bool:
         from gpuenv.formats.header import read_header
-        from gpuenv.formats.read.lockfile import parse_lock, require_single
+        from gpuenv.formats.read.lockfile import parse_lock
 
         header, reading = read_header(text, path), self._reading
         if header is None or header.kind == "uv":
             return False
-        lock = parse_lock(text, require_single(header, path), path)
+        lock = parse_lock(text, header, path)
         lock.add_indexes(reading)
         reading.variants += filter(None, [lock.variant])
         reading.python = reading.python or lock.python

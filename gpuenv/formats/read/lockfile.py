@@ -99,16 +99,7 @@ def read_lock(path: Path) -> Lock | None:
     header = read_header(text, path)
     if header is None or header.kind == "uv":
         return None
-    return parse_lock(text, require_single(header, path), path)
-
-
-def require_single(header: Header, path: Path) -> Header:
-    if header.parts:
-        raise InputError(
-            f"{path} only lists one lock for each group of machines",
-            hints=[f"name one of them: {listing(header.parts, 'or')}"],
-        )
-    return header
+    return parse_lock(text, header, path)
 
 
 def read_locks(path: Path) -> list[Lock]:
@@ -183,6 +174,11 @@ def _fit(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
 
 
 def parse_lock(text: str, header: Header, path: Path) -> Lock:
+    if header.parts:
+        raise InputError(
+            f"{path} only lists one lock for each group of machines",
+            hints=[f"name one of them: {listing(header.parts, 'or')}"],
+        )
     # A lock that was moved within its project no longer finds its root, but pip still finds its paths.
     folders = [*([path.parent / header.root] if header.root else []), Path.cwd(), path.parent]
     warnings: list[Diagnostic] = []

@@ -131,6 +131,13 @@ def test_check_goes_by_the_tag_where_the_wheel_is_out_of_reach(gpuenv, stack):
     assert codes(check(gpuenv, stack)) == {stack.problem} - {None}
 
 
+@pytest.mark.parametrize(("kernels", "problems"), [("9.0", {"no-kernel"}), ("12.0", set())])
+def test_check_reads_the_code_of_a_follower_for_another_cuda_minor(gpuenv, kernels, problems):
+    files = {"torchvision/_C.so": make_library(kernels)}
+    wheel = write_wheel(Path("wheels"), "torchvision", "0.22.1+cu126", files=files, requires=["torch==2.7.1"])
+    assert codes(check(gpuenv, Stack(None, "2.7.1+cu128", f"./{wheel}", gpu="RTX 5090"))) == problems
+
+
 @stacks()
 def test_doctor(gpuenv, site, stack):  # noqa: F811
     release, _, variant = stack.torch.partition("+")

@@ -1,6 +1,5 @@
 """The index to use where no setting names one. It is taken from uv, so that the two always agree."""
 
-import os
 import sys
 from functools import lru_cache
 
@@ -19,15 +18,11 @@ def pypi_url() -> str:
 
 
 def _ask_uv() -> str:
-    from uv import find_uv_bin
-
-    from gpuenv.base import process
+    from gpuenv.settings.tools import run_uv
     from gpuenv.settings.uv_output import read_index_url
 
-    options = ["--emit-index-url", "--no-config", "--no-cache", "--offline", "--python", sys.executable]
-    # The user's UV_* variables would name another index than the default.
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
-    done = process.run([find_uv_bin(), "pip", "compile", "-", *options], env=variables)
+    # With uv's usual cache, so that the run that follows need not examine this Python again.
+    done = run_uv(["pip", "compile", "-", "--emit-index-url", "--offline", "--python", sys.executable], None)
     if url := read_index_url(done.stdout):
         return url
     raise ToolError("uv does not name its default index", hints=["install gpuenv again"])

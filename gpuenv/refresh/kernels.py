@@ -8,6 +8,7 @@ from typing import NamedTuple
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries.units import BULK_UNITS, widest
 from gpuenv.compat import Arch, Device, GpuCode, Runs, Variant, judge
+from gpuenv.compat.variants import ANY
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.roles import Necessity, listed_role
 from gpuenv.data.torch_tables import KERNELS, Tables, platforms_of
@@ -40,7 +41,7 @@ class CudaBuild(NamedTuple):
 
 def _cuda_build(label: str, variant: str | None, filename: str) -> CudaBuild | None:
     version, platforms = public_version(label), platforms_of(WheelName.parse(filename).platform)
-    if not (variant and Variant(variant).cuda and version and len(platforms) == 1):
+    if not (variant and (Variant.named(variant) or ANY).cuda and version and len(platforms) == 1):
         return None
     return CudaBuild(str(version), variant, *platforms) if version >= TORCH.indexed["torch"] else None
 

@@ -7,6 +7,7 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Arch, CudaVersion, GpuCode, Variant
 from gpuenv.compat.pairing import BuildFacts, pairs_with
+from gpuenv.compat.variants import ANY, UNREAD
 from gpuenv.data.followers import follower_facts
 from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.model.target import Platform
@@ -64,9 +65,9 @@ def test_one_page_on_each_index_gives_every_variant(catalog, indexes):
         (Platform.LINUX_X86_64, "torchvision", "0.29.2", "cu132"),
         (Platform.LINUX_X86_64, "torchaudio", "2.11.0", "cu130"),
         (Platform.LINUX_X86_64, "torchaudio", "2.11.1", "cu132"),
-        (Platform.LINUX_X86_64, "torchaudio", "0.9.1", None),
-        (Platform.LINUX_X86_64, "torchtext", "0.11.2", None),
-        (Platform.LINUX_X86_64, "functorch", "0.2.1", None),
+        (Platform.LINUX_X86_64, "torchaudio", "0.9.1", ANY),
+        (Platform.LINUX_X86_64, "torchtext", "0.11.2", ANY),
+        (Platform.LINUX_X86_64, "functorch", "0.2.1", ANY),
     ],
 )
 def test_variant_of_pypi_builds(catalog, platform, name, version, variant):
@@ -80,7 +81,7 @@ def test_untagged_files_take_the_variant_of_their_folder(catalog):
         ("2.5.1", "cu124"),
     }
     assert variants(found, "torch", "2.0.1") == {"cpu"}
-    assert variants(catalog(index_url=None), "torchaudio", "0.9.0") == {None}
+    assert variants(catalog(index_url=None), "torchaudio", "0.9.0") == {ANY}
 
 
 def test_the_live_index_overrules_the_data(catalog, indexes):
@@ -126,7 +127,7 @@ def test_any_project_on_the_index(catalog, indexes):
         indexes.add(*wheel, folder)
     found = catalog()
     assert {(b.variant, b.from_user_index) for b in found.builds("xformers")} == {
-        (None, True),
+        (ANY, True),
         ("cu126", False),
         ("cu128", False),
     }
@@ -154,7 +155,7 @@ def test_a_new_patch_release_is_read_rather_than_guessed(catalog, indexes):
     indexes.add(*torch_wheel("2.16.9", "__version__ = '2.16.9+cu134'"), day="2027-02-03")
     found = catalog()
     build = one(found, "torch", "2.16.9")
-    assert (build.variant, found.variant_of(build), found.code(build)) == ("", "cu134", None)
+    assert (build.variant, found.variant_of(build), found.code(build)) == (UNREAD, "cu134", None)
     assert found.released("torch", build.version) == date(2027, 2, 3)
     indexes.requests.clear()
     again = catalog()
@@ -187,11 +188,11 @@ def test_other_bytes_under_pypis_name_are_read(catalog, indexes):
     ("label", "version_file", "requires", "listed_as", "variant", "described"),
     [
         ("2.11.0+cu130", None, [], "cu130", "cu130", True),
-        ("2.11.0", "__version__ = '2.11.0+cu130'", [], "", "cu130", True),
-        ("2.11.0", "__version__ = '2.11.0+cu126'", [], "", "cu126", False),
+        ("2.11.0", "__version__ = '2.11.0+cu130'", [], UNREAD, "cu130", True),
+        ("2.11.0", "__version__ = '2.11.0+cu126'", [], UNREAD, "cu126", False),
         ("2.11.0+cu130.mine", None, [], "cu130", "cu130", False),
-        ("2.5.0a0+872d972e41.nv24.8", "cuda: Optional[str] = '12.6'", [], "", "cu126", False),
-        ("2.30.0", None, ["cuda-toolkit[cublas]==14.1.0"], "", "cu141", False),
+        ("2.5.0a0+872d972e41.nv24.8", "cuda: Optional[str] = '12.6'", [], UNREAD, "cu126", False),
+        ("2.30.0", None, ["cuda-toolkit[cublas]==14.1.0"], UNREAD, "cu141", False),
     ],
 )
 def test_the_users_own_wheels(

@@ -7,6 +7,7 @@ from urllib.parse import quote
 
 import pytest
 
+from gpuenv.compat.variants import UNREAD
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.model.target import Platform
@@ -84,7 +85,7 @@ def test_known_variants_are_tried_where_the_root_has_no_listing(mirror, tmp_path
 def test_a_proxy_that_hides_the_folders(mirror, tmp_path):
     for name in (f"torch-2.30.0%2Bcu140-{TAG}.whl", f"torch-2.5.1-{TAG}.whl"):
         add_link(tmp_path / "whl/torch/index.html", f"/packages/0a1b/{name}")
-    assert found(mirror, "torch") == {("2.30.0+cu140", "cu140"), ("2.5.1", "")}
+    assert found(mirror, "torch") == {("2.30.0+cu140", "cu140"), ("2.5.1", UNREAD)}
 
 
 @pytest.mark.parametrize("as_url", [True, False])

@@ -68,6 +68,17 @@ def test_a_torch_that_fits_stays_until_an_upgrade(install, env):
     assert not [name for name in versions(env) if name.endswith("-cu11")]
 
 
+def test_a_package_without_torch_takes_the_cuda_of_the_installed_one(install, env, indexes):
+    for name, version in (("cupy-cuda11x", "13.6.0"), ("cupy-cuda13x", "14.3.0")):
+        files = {"cupy/core.so": make_library("8.0")}
+        indexes.add(*make_wheel(name, version, tag="cp37-abi3-manylinux2014_x86_64", files=files))
+    install("torch==2.6.0", "--variant", "cu118", *A100, "--no-verify")
+
+    changes = install("cupy", *A100, "--no-verify", "--json").json["changes"]
+
+    assert [change["name"] for change in changes] == ["cupy-cuda11x"]
+
+
 def test_a_torch_that_does_not_fit_is_replaced_with_its_family(install, env):
     install("torch==2.7.1", "torchvision", "--variant", "cpu", "--no-verify")
     result = install("torch", *BLACKWELL)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from gpuenv.compat import GpuCode, Variant
+from gpuenv.compat.variants import CPU
 from gpuenv.data.tables import DATA_DIR
 from gpuenv.model.links import Metadata
 from gpuenv.model.target import Platform
@@ -50,6 +51,10 @@ class IndexWheel(NamedTuple):
     """A variant, or `root` for the index's own folder."""
     confidence: str
     source: str
+
+    @property
+    def variant(self) -> Variant:
+        return CPU if self.folder == ROOT else Variant(self.folder)
 
 
 class TableCode(NamedTuple):

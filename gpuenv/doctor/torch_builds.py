@@ -40,14 +40,16 @@ class PublishedTorch(NamedTuple):
 
 
 @cache
-def _wheels(platform: Platform) -> set[tuple[str, str, str]]:
+def _wheels(platform: Platform) -> set[tuple[str, Variant, str]]:
     """The version, variant and Python tag of each wheel."""
     tables = shipped_tables()
     wheels = [
-        (w.label.partition("+")[0], w.folder, w.filename) for w in tables.index_wheels("torch", platform)
+        (w.label.partition("+")[0], w.variant, w.filename) for w in tables.index_wheels("torch", platform)
     ]
     wheels += [
-        (w.version, w.variant, w.filename) for w in tables.pypi_wheels("torch", platform) if not w.yanked
+        (w.version, Variant(w.variant), w.filename)
+        for w in tables.pypi_wheels("torch", platform)
+        if not w.yanked
     ]
     return {(version, variant, WheelName.parse(filename).python) for version, variant, filename in wheels}
 
@@ -65,7 +67,7 @@ def pythons_of(version: Version, platform: Platform) -> list[PythonVersion]:
 def variants_of(version: Version, platform: Platform) -> list[Variant]:
     public = Version(version.public)
     found = {variant for release, variant, _ in _wheels(platform) if Version(release) == public}
-    return sorted((v for v in map(Variant, found) if v.cuda or v == CPU), key=lambda variant: variant.version)
+    return sorted((v for v in found if v.cuda or v == CPU), key=lambda variant: variant.version)
 
 
 def newest_for(python: PythonVersion, platform: Platform) -> Version | None:
@@ -98,7 +100,7 @@ def nearest_build(
     """The same release in another variant, else the smallest upgrade, else the last release that runs."""
     tag = python and f"cp{python.major}{python.minor}"
     releases = {(release, variant) for release, variant, each in _wheels(platform) if tag in (None, each)}
-    published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := Variant(v).cuda)]
+    published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := v.cuda)]
     suitable = [build for build in published if suits(build, platform, needs)]
     if not suitable:
         return None

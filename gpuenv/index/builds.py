@@ -80,11 +80,9 @@ class BuildLister:
         entries = []
         for wheel in self._tables.index_wheels(self._name, self._platform):
             if wheel.confidence != "inferred" or self._name != "torch":
-                folder, variant = (
-                    ("", CPU) if wheel.folder == ROOT else (f"/{wheel.folder}", Variant(wheel.folder))
-                )
+                folder = "" if wheel.folder == ROOT else f"/{wheel.folder}"
                 url = f"{root}{folder}/{wheel.filename.replace('+', '%2B')}"
-                entries.append((DistFile(wheel.filename, url, wheel.label), variant))
+                entries.append((DistFile(wheel.filename, url, wheel.label), wheel.variant))
         return self._builds(entries, from_user_index=False, listed=False)
 
     def _for_platform(self, files: list[DistFile]) -> list[DistFile]:

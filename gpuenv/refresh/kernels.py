@@ -8,7 +8,6 @@ from typing import NamedTuple
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries.units import BULK_UNITS, widest
 from gpuenv.compat import Arch, Device, GpuCode, Runs, Variant, judge
-from gpuenv.compat.variants import ANY
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.roles import Necessity, listed_role
 from gpuenv.data.torch_tables import KERNELS, Tables, platforms_of
@@ -41,14 +40,14 @@ class CudaBuild(NamedTuple):
 
 def _cuda_build(label: str, variant: str | None, filename: str) -> CudaBuild | None:
     version, platforms = public_version(label), platforms_of(WheelName.parse(filename).platform)
-    if not (variant and (Variant.named(variant) or ANY).cuda and version and len(platforms) == 1):
+    if not (variant and Variant(variant).cuda and version and len(platforms) == 1):
         return None
     return CudaBuild(str(version), variant, *platforms) if version >= TORCH.indexed["torch"] else None
 
 
 def _known_builds(tables: Tables) -> set[CudaBuild]:
     from_user_index = (_cuda_build(w.version, w.variant, w.filename) for w in tables.pypi_wheels("torch"))
-    on_index = (_cuda_build(w.label, w.folder, w.filename) for w in tables.index_wheels("torch"))
+    on_index = (_cuda_build(w.label, w.variant, w.filename) for w in tables.index_wheels("torch"))
     return set(filter(None, (*from_user_index, *on_index)))
 
 

@@ -5,6 +5,8 @@ from packaging.version import Version
 
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.torch_tables import shipped_tables
+from gpuenv.doctor.torch_builds import variants_of
+from gpuenv.model.target import Platform
 
 
 def test_every_gpu_library_that_a_torch_requires_is_a_runtime_package():
@@ -44,3 +46,11 @@ def test_a_package_that_users_choose_for_themselves_is_not_a_runtime_package(nam
 )
 def test_releases_without_gpu_code_fit_any_variant(name, version, fits):
     assert TORCH.fits_any_variant(name, Version(version)) is fits
+
+
+def test_the_wheels_in_the_root_of_torchs_index_are_cpu_builds():
+    in_root = [
+        w for w in shipped_tables().index_wheels("torch", Platform.LINUX_AARCH64) if w.folder == "root"
+    ]
+    assert {wheel.variant for wheel in in_root} == {"cpu"}
+    assert "cpu" in variants_of(Version(in_root[0].label), Platform.LINUX_AARCH64)

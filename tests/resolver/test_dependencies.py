@@ -16,6 +16,7 @@ from gpuenv.operations.cache import cache
 from gpuenv.operations.options import SourceOptions
 from gpuenv.resolver import fixpoint
 from gpuenv.settings import tools
+from gpuenv.settings.uv_output import UvFailure
 from tests.resolver.conftest import target_options
 
 A100 = {"gpus": ["A100"], "driver": "570"}
@@ -149,7 +150,7 @@ def test_clearing_the_cache_does_not_stop_a_resolution(resolve, monkeypatch):
     ],
 )
 def test_the_hint_fits_uvs_failure(stderr, hint):
-    (given,) = uv_compile._failure(stderr, 2, blind=False).hints
+    (given,) = uv_compile._error(UvFailure(stderr), blind=False).hints
     assert hint in given
 
 

@@ -15,11 +15,11 @@ main()
 """
 EXIT_WHILE_LOADING_CERTIFICATES = """
 import time
-from gpuenv.model.links import Sources
+from gpuenv.settings.model import IndexSettings
 from gpuenv.base.tasks import submit
-from gpuenv.net.tls import Contexts
+from gpuenv.net.tls import TlsContexts
 
-submit(Contexts(Sources(index_url=None)).for_url, "https://127.0.0.1/")
+submit(TlsContexts(IndexSettings(index_url=None)).for_url, "https://127.0.0.1/")
 time.sleep(0.01)
 """
 

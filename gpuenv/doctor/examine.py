@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING
 
 from gpuenv.base.errors import BrokenDriverError
 from gpuenv.base.text import listing
-from gpuenv.doctor.checks import extensions, gpu_code, system, torch_libraries, versions
-from gpuenv.doctor.commands import with_fix
-from gpuenv.doctor.context import CheckContext
+from gpuenv.doctor.checks import CheckContext, extensions, gpu_code, system, torch_libraries, versions
+from gpuenv.doctor.fixes import with_fix
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.discovery import Environment
 from gpuenv.model.diagnostics import Diagnostic, Remedy
@@ -73,7 +72,7 @@ def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, 
 
 
 def _narrowed(env: Environment, target: Target) -> Target:
-    """The machines that can use an environment of this platform."""
+    """Return the target without the machines whose platform cannot use this environment."""
     if env.platform is None or target.platforms == [env.platform]:
         return target
     if env.platform in target.platforms:
@@ -89,7 +88,7 @@ def _narrowed(env: Environment, target: Target) -> Target:
 
 
 def _run(context: CheckContext, known: Sequence[Diagnostic]) -> tuple[Verification, list[Diagnostic]]:
-    """Import and launch. A failure that the files already explained is not told twice."""
+    """Run the stack, and return the outcome with those failures that `known` does not already explain."""
     from gpuenv.doctor.verify import gpus_here, verify
 
     inventory = context.inventory

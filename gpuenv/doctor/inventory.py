@@ -25,8 +25,7 @@ from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.symbols import TORCH_LIBRARY, nvidia_library_of
 from gpuenv.environment.dependencies import closure, needs
 from gpuenv.environment.discovery import Environment, installed_variant
-from gpuenv.environment.distributions import Installed
-from gpuenv.environment.vendor import vendor_of
+from gpuenv.environment.distributions import Installed, vendor_of
 from gpuenv.model.binaries import Library
 from gpuenv.model.dependencies import parse_version
 
@@ -34,14 +33,16 @@ _PYTHON_TAG = re.compile(r"\.(?:cpython-|cp)3(\d+)[a-z]*-")
 
 
 def canonical(path: str) -> str:
-    """With links resolved in its folder but not in its name, which is how the loader finds `$ORIGIN`."""
+    """Resolve the links in a path's folder but not in its name, as the loader does for `$ORIGIN`."""
     folder, name = os.path.split(path)
     return os.path.join(os.path.realpath(folder), name)
 
 
 def alternatives(libraries: Iterable[Library]) -> list[list[Library]]:
-    """Groups of libraries whose paths differ only in numbers. A package loads one of each group:
-    bitsandbytes has one for each CUDA, dgl for each torch, and torchcodec for each FFmpeg."""
+    """Group libraries whose paths differ only in numbers. A package loads one of each group.
+
+    For example, bitsandbytes has one for each CUDA, dgl for each torch, and torchcodec for each FFmpeg.
+    """
     groups: dict[str, list[Library]] = {}
     for library in libraries:
         groups.setdefault(re.sub(r"\d+", "", library.path), []).append(library)
@@ -114,7 +115,7 @@ class Inventory:
         return closure(self.torch, self.packages, self.env) if self.torch else set()
 
     def requirement(self, package: Installed, name: str) -> Requirement | None:
-        """What `package` asks of another."""
+        """Return `package`'s requirement on `name`, if it has one."""
         if not any(line.lower().replace("_", "-").startswith(name) for line in package.requires):
             return None
         return next((wanted for wanted in needs(package, self.env) if wanted.name == name), None)
@@ -123,7 +124,7 @@ class Inventory:
         return self.torch_name if name == "torch" else f"{name} {self.packages[name].version}"
 
     def others(self) -> Iterator[Installed]:
-        """Every package but torch and the runtime libraries that come with it."""
+        """Return every package but torch and the runtime libraries that come with it."""
         return (p for name, p in self.packages.items() if name != "torch" and not is_gpu_runtime(name))
 
     @cached_property
@@ -155,7 +156,7 @@ class Inventory:
         return tag is None or int(tag[1]) == self.env.python.minor
 
     def _libraries(self, name: str) -> list[Library]:
-        """Leaves out what an earlier build for another Python left in a source tree."""
+        """Read a package's libraries, except those compiled for another Python."""
         found = (self.read(path) for path in self.paths(name) if self.is_for_this_python(path))
         return [library for library in found if library]
 
@@ -176,7 +177,7 @@ class Inventory:
         return found
 
     def recorded_as(self, filename: str) -> list[str]:
-        """Where packages installed a library of this name, whether or not it is still there."""
+        """Return the paths where packages installed a library of this name, even if it is gone."""
         return self._by_filename.get(filename, [])
 
     def _read(self, path: str) -> Library | None:
@@ -189,13 +190,13 @@ class Inventory:
             return None
 
     def with_kernels(self, paths: Iterable[str]) -> Iterator[Library]:
-        """Those that can be read, with the GPU code that `read` leaves out of other people's libraries."""
+        """Read these libraries with their GPU code, which `read` may skip. Damaged ones are left out."""
         for path in paths:
             with contextlib.suppress(InputError):
                 yield read_library(path)
 
     def _nvidia_symbols(self, path: str) -> dict[str, list[str]]:
-        """What a library takes from NVIDIA's, by the start of their names."""
+        """Return the NVIDIA symbols that a library imports, by the library that should define them."""
         found: dict[str, list[str]] = {}
         for symbol in self.undefined(path):
             if stem := nvidia_library_of(symbol):
@@ -204,7 +205,7 @@ class Inventory:
 
     @staticmethod
     def lacking(symbols: Iterable[str], providers: Iterable[str]) -> list[str]:
-        """The symbols that none of these libraries exports, the shortest first."""
+        """Return the symbols that none of these libraries exports, the shortest first."""
         remaining = set(symbols)
         for path in providers:
             if not remaining:
@@ -214,7 +215,7 @@ class Inventory:
         return sorted(remaining, key=lambda symbol: (len(symbol), symbol))
 
     def shown(self, path: str) -> str:
-        """Relative to its site-packages, where it is in one."""
+        """Return a path relative to its site-packages, if it is in one."""
         for folder in map(self._real_folder, map(str, self.import_path)):
             if path.startswith(folder + os.sep):
                 return path[len(folder) + 1 :]

@@ -47,7 +47,7 @@ class Missing(NamedTuple):
 
 
 def read_cache(data: bytes) -> dict[str, list[str]]:
-    """The paths for each name in an `ld.so.cache`."""
+    """Parse an `ld.so.cache` into the paths for each library name."""
     start = data.find(_CACHE_MAGIC)
     found: dict[str, list[str]] = {}
 
@@ -76,7 +76,7 @@ def split_library_path(value: str) -> tuple[str, ...]:
 
 
 def library_path_setting(entries: Sequence[str]) -> str:
-    """The shell command that leaves these entries in LD_LIBRARY_PATH."""
+    """Return the shell command that leaves these entries in LD_LIBRARY_PATH."""
     value = ":".join(filter(None, entries))
     return f"export {LIBRARY_PATH}={quote_argument(value)}" if value else f"unset {LIBRARY_PATH}"
 
@@ -118,7 +118,7 @@ class Process:
         return list({each.path: each for each in self.by_name.values()}.values())
 
     def open(self, name: str, caller: Loaded | None = None) -> list[Missing]:
-        """`dlopen`, except that it goes on after a failure, and keeps what it did find."""
+        """Load a library as `dlopen` does, but go on after a failure, and return what is missing."""
         missing: dict[str, Missing] = {}
         pending = [(name, caller or self.program)]
         for wanted, parent in pending:  # breadth first, as the loader goes
@@ -137,7 +137,7 @@ class Process:
         return list(missing.values())
 
     def tree(self, root: str) -> list[Loaded]:
-        """A loaded library and all that it needs: where its symbols are looked up."""
+        """Return a loaded library and its dependencies, in the order that symbols are looked up."""
         names, seen = [root], {root}
         for name in names:
             needed = self.by_name[name].library.needed if name in self.by_name else ()

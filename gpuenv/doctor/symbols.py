@@ -1,4 +1,4 @@
-"""What the names of libraries and symbols say."""
+"""Recognizing torch's and NVIDIA's libraries and symbols by name."""
 
 import re
 
@@ -30,14 +30,14 @@ def is_torch_symbol(symbol: str) -> bool:
 
 
 def nvidia_library_of(symbol: str) -> str | None:
-    """The start of the name of the NVIDIA library that a symbol belongs to."""
+    """Return the start of the name of the NVIDIA library that a symbol belongs to."""
     if not _ANY_NVIDIA_SYMBOL.match(symbol):
         return None
     return next(library for library, kind in _NVIDIA_SYMBOLS.items() if kind.match(symbol))
 
 
 def readable(symbol: str) -> str:
-    """`c10::Error (_ZN3c105ErrorC2E...)`: the qualified name, then the symbol as the loader prints it."""
+    """Return a C++ symbol with its qualified name: `c10::Error (_ZN3c105ErrorC2E...)`."""
     start = re.match(r"_Z[A-Z]{0,4}(?=\d)", symbol)
     parts, position = [], start.end() if start else len(symbol)
     while length := _NAME_LENGTH.match(symbol, position):

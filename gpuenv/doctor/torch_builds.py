@@ -41,7 +41,7 @@ class PublishedTorch(NamedTuple):
 
 @cache
 def _wheels(platform: Platform) -> set[tuple[str, Variant, str]]:
-    """The version, variant and Python tag of each wheel."""
+    """Return the version, variant and Python tag of each wheel."""
     tables = shipped_tables()
     wheels = [
         (w.label.partition("+")[0], w.variant, w.filename) for w in tables.index_wheels("torch", platform)
@@ -59,7 +59,7 @@ def releases() -> set[Version]:
 
 
 def pythons_of(version: Version, platform: Platform) -> list[PythonVersion]:
-    """The Pythons that a release has wheels for; none for a release that the tables do not know."""
+    """Return the Pythons that a release has wheels for; none for a release that the tables do not know."""
     tags = {tag for release, _, tag in _wheels(platform) if Version(release) == Version(version.public)}
     return sorted(PythonVersion(3, int(tag[3:])) for tag in tags if tag[3:].isdigit())
 
@@ -81,7 +81,7 @@ def table_code(version: Version, cuda: CudaVersion, platform: Platform) -> GpuCo
 
 
 def suits(build: PublishedTorch, platform: Platform, needs: Needs) -> bool:
-    """Whether a build runs natively on these GPUs and drivers, with no known issue."""
+    """Return whether a build runs natively on these GPUs and drivers, with no known issue."""
     code = table_code(build.version, build.cuda, platform)
     setting = Setting(platform, build.cuda, tuple(gpu for gpu, _ in needs if gpu))
     issues = known_issues.judge("torch", build.version, setting, beside={})
@@ -97,7 +97,7 @@ def suits(build: PublishedTorch, platform: Platform, needs: Needs) -> bool:
 def nearest_build(
     installed: Version | None, needs: Needs, platform: Platform, python: PythonVersion | None
 ) -> PublishedTorch | None:
-    """The same release in another variant, else the smallest upgrade, else the last release that runs."""
+    """Return a build that runs: the same release, else the smallest upgrade, else the newest older one."""
     tag = python and f"cp{python.major}{python.minor}"
     releases = {(release, variant) for release, variant, each in _wheels(platform) if tag in (None, each)}
     published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := v.cuda)]
@@ -119,7 +119,7 @@ def nearest_build(
 
 
 def advice_on(build: PublishedTorch | None, installed: Version | None) -> str:
-    """A sentence about the result of `nearest_build`."""
+    """Describe the result of `nearest_build` in a sentence."""
     if build is None:
         return "gpuenv knows no published build of torch that runs there"
     if installed is None:

@@ -78,7 +78,7 @@ def _preload(inventory: Inventory, process: Process, libraries: list[tuple[str, 
 
 
 def _preload_rocm(inventory: Inventory, process: Process) -> None:
-    """Where ROCm comes in wheels of its own, torch has their `rocm_sdk` open the libraries by path."""
+    """Load the libraries of the rocm-sdk-* wheels, which torch has `rocm_sdk` open by path."""
     for name in (name for name in inventory.packages if name.startswith("rocm-sdk-")):
         for path in filter(os.path.isfile, inventory.paths(name)):
             process.open(path)
@@ -114,7 +114,7 @@ def _unresolved(inventory: Inventory, process: Process, users: list[Loaded]) -> 
 
 
 def _load_cudnn_parts(process: Process) -> list[Missing]:
-    """libcudnn is a shim that opens its parts by name, so each can come from somewhere else."""
+    """Load the parts of cuDNN, and return the damaged ones. Each is opened by name, so can be shadowed."""
     missing = []
     for shim in process.loaded:
         if version := re.fullmatch(r"libcudnn\.so\.(\d+)", shim.library.filename):
@@ -130,7 +130,7 @@ def start_python(inventory: Inventory, variables: Mapping[str, str]) -> Process:
 
 
 def import_torch(inventory: Inventory, variables: Mapping[str, str]) -> TorchImport:
-    """`variables` holds LD_LIBRARY_PATH and LD_PRELOAD."""
+    """Simulate `import torch` under the LD_LIBRARY_PATH and LD_PRELOAD in `variables`."""
     process, folder = start_python(inventory, variables), inventory.torch_folder
     if folder is None:
         return TorchImport(process, process, [], [])

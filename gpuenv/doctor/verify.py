@@ -1,4 +1,4 @@
-"""Proof by running: import the stack in its own Python, and launch kernels on each GPU that is here."""
+"""Verifying a stack: importing it in its own Python, and launching kernels on each local GPU."""
 
 from __future__ import annotations
 
@@ -53,7 +53,7 @@ _NOT_THE_PACKAGE = ("test", "tests", "docs", "examples", "benchmarks", "scripts"
 
 @dataclass
 class Verification:
-    """What really ran. Nothing here is assumed."""
+    """The packages that were really imported, and the GPUs that really ran kernels."""
 
     imported: list[str] = field(default_factory=list)
     """The names of the packages."""
@@ -84,7 +84,7 @@ class Verification:
 
 
 def gpus_here(target: Target, variant: Variant | None) -> list[Gpu] | None:
-    """This machine's NVIDIA GPUs that a build is meant for; None if it is for other makers' GPUs."""
+    """Return the local NVIDIA GPUs that a build is meant for; None if it is for another vendor's."""
     from gpuenv.hardware.local.machine import detect_local
 
     if variant == "cpu":
@@ -102,9 +102,10 @@ def gpus_here(target: Target, variant: Variant | None) -> list[Gpu] | None:
 def verify(
     env: Environment, package_names: Iterable[str], gpus: Collection[Gpu] | None = None
 ) -> Verification:
-    """`gpus` are this machine's GPUs that the stack was chosen for; by default, whichever torch sees.
+    """Import the packages in `env`, and launch kernels on each GPU that torch sees.
 
-    It is a problem if torch sees none of `gpus`, and only a warning if a kernel fails on any other.
+    `gpus` are the local GPUs that the stack was chosen for; by default, all. It is a problem if torch
+    sees none of them, and only a warning if a kernel fails on any other.
     """
     installed = env.distributions()
     names = sorted(dict.fromkeys(package_names), key=lambda name: name != "torch")
@@ -142,7 +143,7 @@ def _module(name: str, installed: Installed | None) -> str:
 
 
 def _run(env: Environment, modules: list[str]) -> list[dict[str, Any]]:
-    """Each step with its outcome. The step that a crash or a hang cut short gets that as its error."""
+    """Run the launch script and return its steps. A crash or a hang is the last step's error."""
     try:
         finished = process.run([env.executable, LAUNCH_SCRIPT, *modules], timeout=VERIFY_SECONDS)
         output, last_words = finished.stdout, finished.stderr.strip().splitlines()[-1:]

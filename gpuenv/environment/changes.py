@@ -12,8 +12,7 @@ from gpuenv.compat import Variant
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.environment.dependencies import closure, mentions
 from gpuenv.environment.discovery import Environment
-from gpuenv.environment.distributions import Installed
-from gpuenv.environment.vendor import vendor_of
+from gpuenv.environment.distributions import Installed, vendor_of
 from gpuenv.model.dependencies import parse_version
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package, Plan
@@ -49,7 +48,7 @@ class Changes:
         return "torch" in self.before and "torch" in self.names
 
     def previous(self, name: str) -> str | None:
-        """The version before the change; torch's with its variant, as that may be all that changes."""
+        """Return the version before the change; torch's with its variant, as that may be all that changes."""
         old = self.before.get(name)
         if old and name == "torch" and "+" not in old.version and old.variant:
             return f"{old.version}+{old.variant}"
@@ -113,7 +112,7 @@ def without_torchs_own(packages: Iterable[Package], needed: Collection[str]) -> 
 def _left_overs(
     old_torch: Installed, before: Mapping[str, Installed], planned: Collection[str], env: Environment
 ) -> set[str]:
-    """The GPU libraries that came with the old torch and that nothing else mentions."""
+    """Return the GPU libraries that came with the old torch and that nothing else requires."""
     unused = {
         name for name in closure(old_torch, before, env) if is_gpu_runtime(name) and name not in planned
     }
@@ -126,6 +125,7 @@ def _left_overs(
 
 
 def _is_right(package: Package, old: Installed, plan: Plan, torch_stays: bool) -> bool:
+    """Return whether the installed `old` already is the planned `package`."""
     if vendor_of(old) and old.version == package.version and package.location is None:
         return old.variant == plan.variant if package.name == "torch" else torch_stays or not package.in_stack
     if package.source == "build":  # only the finished wheel tells, and it is usually in the cache
@@ -145,7 +145,7 @@ def _is_right(package: Package, old: Installed, plan: Plan, torch_stays: bool) -
 
 
 def _is_same_build(package: Package, old: Installed, plan: Plan, torch_stays: bool) -> bool:
-    """One version number can stand for a CPU build and for several CUDA builds."""
+    """Return whether `old` is the planned build. One version can stand for CPU and several CUDA builds."""
     if public_version(package.version) != public_version(old.version):
         return False
     variant = Variant.in_label(package.version) or plan.variant
@@ -175,7 +175,7 @@ def _came_from(package: Package, old: Installed) -> bool:
 
 
 def _is_intact(old: Installed) -> bool:
-    """The cu11, cu12 and cu13 packages overwrite and delete each other's libraries."""
+    """Return whether its libraries have their recorded sizes. cu12 and cu13 packages overwrite each other."""
     try:
         return all(os.stat(path).st_size == size for path, size in old.library_sizes().items())
     except OSError:

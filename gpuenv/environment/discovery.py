@@ -49,24 +49,24 @@ class Environment:
     externally_managed: bool = False
 
     def distributions(self) -> dict[str, Installed]:
-        """What is installed now, by normalized name; of two copies, the one that Python imports."""
+        """Return what is installed, by normalized name; of two copies, the one that Python imports."""
         found: dict[str, Installed] = {}
         for installed in scan(self.site_dirs, self.prefix if self.kind == "conda" else None):
             found.setdefault(installed.name, installed)
         return found
 
     def owns(self, installed: Installed) -> bool:
-        """Whether it is installed here, not merely visible from here."""
+        """Return whether it is installed here, not merely visible from here."""
         return installed.develop or any(installed.info.is_relative_to(site) for site in self.own_site_dirs)
 
 
 def python_in(prefix: Path) -> Path | None:
-    """The Python of a venv or conda environment, in any platform's layout."""
+    """Return the Python of a venv or conda environment, in any platform's layout."""
     return next((prefix / layout for layout in _LAYOUTS if os.path.lexists(prefix / layout)), None)
 
 
 def is_private(prefix: Path) -> bool:
-    """Whether pipx, `uv tool` or uvx made this venv to hold one tool."""
+    """Return whether pipx, `uv tool` or uvx made this venv to hold one tool."""
     if any(os.path.exists(prefix / name) for name in ("pipx_metadata.json", "uv-receipt.toml")):
         return True
     folders = [prefix.parent.name, prefix.parent.parent.name]
@@ -74,7 +74,7 @@ def is_private(prefix: Path) -> bool:
 
 
 def find_environment(python: str | None = None) -> Environment:
-    """The environment named by `--python`, else the active one, else that of the `python` on PATH."""
+    """Return the environment named by `--python`, else the active one, else that of the `python` on PATH."""
     if python is not None:
         return describe(_named_python(python))
     if (active := os.environ.get("VIRTUAL_ENV")) and not is_private(Path(active)):
@@ -109,7 +109,7 @@ def _on_path(*names: str) -> Iterator[Path]:
 
 
 def _named_python(text: str) -> Path:
-    """From a path to a Python or to its environment, or a command's name."""
+    """Return the Python for `--python`: a path to one or to its environment, or a command's name."""
     path = Path(os.path.expanduser(text))
     if text and os.path.isdir(path):
         if executable := python_in(path):
@@ -129,7 +129,7 @@ def _named_python(text: str) -> Path:
 
 
 def describe(executable: Path) -> Environment:
-    """The environment of this Python. It is asked once; the answer is cached until it changes."""
+    """Return the environment of a Python. The answer is cached until that Python changes."""
     executable = Path(os.path.abspath(executable))
     key = _fingerprint(executable)
     facts = cache.load("pythons", key)
@@ -161,13 +161,13 @@ def describe(executable: Path) -> Environment:
 
 
 def _distinct(preferred: list[str], folders: list[str]) -> tuple[Path, ...]:
-    """Each folder once, though `lib64` links to `lib`, and spelled as in `preferred`."""
+    """Return each folder once, though `lib64` links to `lib`, and spelled as in `preferred`."""
     spelling = {os.path.realpath(folder): folder for folder in reversed([*preferred, *folders])}
     return tuple(dict.fromkeys(Path(spelling[os.path.realpath(folder)]) for folder in folders))
 
 
 def _identity(executable: str | Path) -> list[int]:
-    """Changes whenever the Python, or the venv around it, is replaced."""
+    """Return a value that changes whenever the Python, or the venv around it, is replaced."""
     folder = Path(executable).parent
     marks = []
     for path in (executable, folder / "pyvenv.cfg", folder.parent / "pyvenv.cfg"):
@@ -180,7 +180,7 @@ def _identity(executable: str | Path) -> list[int]:
 
 
 def _pyenv_choice(executable: Path) -> list[str]:
-    """All that decides which Python a pyenv shim starts; empty for anything else."""
+    """Return all that decides which Python a pyenv shim starts; empty for anything else."""
     root = executable.parent.parent
     if executable.parent.name != "shims" or not os.path.isdir(root / "versions"):
         return []
@@ -210,7 +210,7 @@ def _fingerprint(executable: Path) -> str:
 
 
 def script_results(output: str) -> list[dict[str, Any]]:
-    """What one of our scripts printed, among whatever the environment's own code did."""
+    """Extract the JSON records of one of our scripts from output that other code also wrote to."""
     results = []
     for line in output.splitlines():
         if line.startswith("gpuenv:{") and line.endswith("}"):
@@ -247,7 +247,7 @@ def _ask(executable: Path) -> dict[str, Any]:
 
 
 def torch_facts(env: Environment) -> dict[str, str | None]:
-    """The strings assigned in `torch/version.py`, such as `__version__`, `cuda` and `hip`."""
+    """Return the strings assigned in `torch/version.py`, such as `__version__`, `cuda` and `hip`."""
     torch = env.distributions().get("torch")
     text = torch.version_file if torch else ""
     assignments = re.findall(r"""^(\w+)\s*(?::[^=\n]+)?=\s*(?:None|['"]([^'"\n]*)['"])""", text, re.MULTILINE)
@@ -255,7 +255,7 @@ def torch_facts(env: Environment) -> dict[str, str | None]:
 
 
 def installed_variant(env: Environment) -> Variant | None:
-    """`cu126`, `cpu`, `rocm7.2` or `xpu`, whatever the version's label says; None without a torch."""
+    """Return the variant of the installed torch, such as `cu126` or `cpu`; None without a torch."""
     torch = env.distributions().get("torch")
     return torch.variant if torch else None
 

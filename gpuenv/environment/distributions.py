@@ -1,4 +1,4 @@
-"""What is installed in some folders, read from the files alone: wheels, eggs, conda and editable installs."""
+"""Installed distributions, read from their files alone: wheels, eggs, conda and editable installs."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from packaging.utils import canonicalize_name
 
+from gpuenv.base.errors import ProblemError
 from gpuenv.base.files import read_if_possible, record_hash
 from gpuenv.base.metadata import parse_fields
 from gpuenv.base.urls import local_path
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
 
 _MAY_BE_LIBRARY = re.compile(r"\.(so|dll|pyd|dylib)(\.\d+)*\b")
 LIBRARY = re.compile(_MAY_BE_LIBRARY.pattern + "$")
+_PACKAGE_MANAGERS = {"conda": "conda", "debian": "the system", "rpm": "the system", "spack": "Spack"}
 
 
 def _names(folder: Path) -> list[str]:
@@ -68,7 +70,7 @@ class Installed:
 
     @cached_property
     def installer(self) -> str:
-        """`pip`, `uv`, `conda`, `debian`...; empty where nothing says."""
+        """The installer's name, such as `pip`, `uv`, `conda` or `debian`; empty if unknown."""
         return read_if_possible(self.info / "INSTALLER").lower() or ("conda" if self._conda_record else "")
 
     @cached_property
@@ -111,7 +113,7 @@ class Installed:
 
     @property
     def platform_tags(self) -> set[str]:
-        """Those of the wheel that it came in."""
+        """The platform tags of the wheel that it came in."""
         return set(re.findall(r"(?im)^Tag:.*-(\S+)", read_if_possible(self.info / "WHEEL")))
 
     @cached_property
@@ -121,17 +123,17 @@ class Installed:
 
     @property
     def variant(self) -> Variant | None:
-        """`cu126`, `cpu` and so on, where its `version.py` or its version's label says."""
+        """Its variant, such as `cu126` or `cpu`, from its `version.py` or its local version."""
         from gpuenv.model.variants import variant_in_version_file
 
         return variant_in_version_file(self.version_file) or Variant.in_label(self.version)
 
     def files(self) -> list[Path]:
-        """The absolute path of each file that it installed, and of an editable one's source modules."""
+        """Return the absolute paths of its files, including an editable install's source modules."""
         return [Path(path) for path in dict.fromkeys([*self.recorded(), *self._unrecorded()])]
 
     def recorded(self) -> list[str]:
-        """The absolute paths that its installer wrote down; much quicker than `files` for a large one."""
+        """Return the absolute paths that its installer recorded, which is much quicker than `files`."""
         if text := read_if_possible(self.info / "RECORD"):
             base, lines = self.root, text.splitlines()
             names = [next(csv.reader([n]))[0] if n[0] == '"' else n.split(",")[0] for n in lines if n]
@@ -144,7 +146,7 @@ class Installed:
         return [os.path.normpath(f"{base}{os.sep}{name}") for name in names if name]
 
     def library_sizes(self) -> dict[str, int]:
-        """The size that each of its shared libraries had when it was installed."""
+        """Return the size that each of its shared libraries had when it was installed."""
         lines = [
             line
             for line in read_if_possible(self.info / "RECORD").splitlines()
@@ -157,14 +159,14 @@ class Installed:
         }
 
     def has_changed(self, path: Path) -> bool:
-        """Whether a file's content differs from what its installer recorded."""
+        """Return whether a file's content differs from what its installer recorded."""
         for row in csv.reader(read_if_possible(self.info / "RECORD").splitlines()):
             if len(row) == 3 and row[1].startswith("sha256=") and self.root / row[0] == path:
                 return not path.is_file() or record_hash(path) != row[1]
         return False
 
     def modules(self) -> list[str]:
-        """The top-level names that it can be imported by."""
+        """Return the top-level names that it can be imported by."""
         if listed := read_if_possible(self.info / "top_level.txt").split():
             return listed
         prefix = f"{self.root}{os.sep}"
@@ -225,7 +227,7 @@ def _load(info: Path, *, develop: bool, conda_prefix: Path | None) -> Installed 
 
 
 def _added_folders(site: Path, names: Iterable[str]) -> Iterator[Path]:
-    """The folders that `.pth` and `.egg-link` files put on the import path."""
+    """Yield the folders that `.pth` and `.egg-link` files put on the import path."""
     for name in names:
         if name.endswith((".pth", ".egg-link")):
             lines = read_if_possible(site / name).splitlines()[: 1 if name.endswith(".egg-link") else None]
@@ -235,7 +237,7 @@ def _added_folders(site: Path, names: Iterable[str]) -> Iterator[Path]:
 
 
 def scan(site_dirs: Iterable[Path], conda_prefix: Path | None = None) -> Iterator[Installed]:
-    """Every distribution in import order, so a name can come twice."""
+    """Yield every distribution in import order, so a name can come twice."""
     sites = list(site_dirs)
     for site in sites:
         names = _names(site)
@@ -254,3 +256,51 @@ def scan(site_dirs: Iterable[Path], conda_prefix: Path | None = None) -> Iterato
                 installed := _load(info, develop=develop, conda_prefix=conda_prefix)
             ):
                 yield installed
+
+
+def vendor_of(installed: Installed) -> str | None:
+    """Return who built it, to follow "comes from"; None for a wheel from PyPI or PyTorch's index."""
+    public, _, local = installed.version.lower().partition("+")
+    if re.search(r"(^|[._])nv\d", local):
+        return "NVIDIA (an NGC container or JetPack)"
+    if manager := _PACKAGE_MANAGERS.get(installed.installer):
+        return manager
+    if installed.root.as_posix() == "/usr/lib/python3/dist-packages":
+        return "the system"
+    if installed.name != "torch":
+        return None
+    if installed.editable or (public.endswith("a0") and not Variant.in_label(installed.version)):
+        return "a build from source"
+    if local and not Variant.in_label(installed.version):
+        return f"a build labelled `{local}`"
+    # JetPack's newer wheels carry plain versions. Unlike PyTorch's, they use the system's CUDA libraries.
+    is_cuda = installed.variant and installed.variant.cuda
+    brings_cuda = any(line.startswith(("nvidia", "cuda")) for line in installed.requires)
+    if is_cuda and not local and not brings_cuda and "linux_aarch64" in installed.platform_tags:
+        return "NVIDIA (an NGC container or JetPack)"
+    return None
+
+
+def vendor_refusal(torch: Installed, message: str, *details: str) -> ProblemError:
+    return ProblemError(
+        message,
+        details=[
+            f"torch {torch.version} comes from {vendor_of(torch)}, so gpuenv leaves it in place",
+            *details,
+        ],
+        hints=[
+            "make a separate environment with `gpuenv install --venv DIR ...`",
+            "to put one of PyTorch's own builds in its place, add `--replace-torch` to `gpuenv install`",
+        ],
+    )
+
+
+def refuse_to_replace(torch: Installed) -> None:
+    if vendor_of(torch):
+        raise vendor_refusal(torch, "this would replace the installed torch")
+
+
+def can_mend(package: Installed, library: str) -> bool:
+    """Return whether the file is a wheel's. Those of conda or of a source tree are left alone."""
+    recorded = map(os.path.realpath, package.library_sizes())
+    return package.installer != "conda" and os.path.realpath(library) in recorded

@@ -1,17 +1,19 @@
-"""Which files go when packages are removed or replaced."""
+"""Finding the files of packages to remove, including eggs and `setup.py develop` links."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from pathlib import Path
 
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed, scan
-from gpuenv.environment.eggs import egg_links
+
+EASY_INSTALL = "easy-install.pth"
 
 
 def files_to_remove(env: Environment, names: Collection[str]) -> list[str]:
-    """The files of every copy of these packages, except those that another package installed too."""
+    """Return the files of every copy of these packages, except those that another package installed too."""
     present = list(scan(env.own_site_dirs, env.prefix if env.kind == "conda" else None))
     leaving = [installed for installed in present if installed.name in names and env.owns(installed)]
     if not leaving:
@@ -44,3 +46,27 @@ def bytecode_of(paths: Collection[str]) -> Iterator[str]:
         for name in os.listdir(cache) if os.path.isdir(cache) else ():
             if os.path.join(folder, f"{name.partition('.')[0]}.py") in paths:
                 yield os.path.join(cache, name)
+
+
+def egg_links(sites: Iterable[Path], tree: Path) -> Iterator[Path]:
+    """Yield the `.egg-link` files that lead to a source tree."""
+    for site in sites:
+        for link in site.glob("*.egg-link"):
+            if _target(site, link.read_text("utf-8", "replace").partition("\n")[0]) == tree:
+                yield link
+
+
+def stage_egg_list(site: Path, staged_site: Path, leaving: Collection[Path], *, will_grow: bool) -> None:
+    """Stage setuptools' list of eggs and source trees without the ones that are `leaving`.
+
+    If pip is about to add to the list, it is staged even unchanged, so that the old one can come back.
+    """
+    if (leaving or will_grow) and (site / EASY_INSTALL).is_file():
+        lines = os.fsdecode((site / EASY_INSTALL).read_bytes()).splitlines(keepends=True)
+        staged_site.mkdir(parents=True, exist_ok=True)
+        remaining = "".join(line for line in lines if _target(site, line) not in leaving)
+        (staged_site / EASY_INSTALL).write_bytes(os.fsencode(remaining))
+
+
+def _target(site: Path, line: str) -> Path:
+    return Path(os.path.normpath(site / line.strip()))

@@ -48,7 +48,7 @@ def stamp_of(env: Environment) -> Stamp:
 
 
 def _home(env: Environment) -> Path:
-    """A folder on the packages' file system, with a short path where possible, for Windows' sake."""
+    """Return a folder on the packages' file system, with a short path where possible, for Windows' sake."""
     site = env.own_site_dirs[0]
     with contextlib.suppress(OSError):
         if env.kind != "system" and env.prefix.stat().st_dev == site.stat().st_dev:
@@ -61,12 +61,12 @@ def _work_root(env: Environment) -> Path:
 
 
 def is_interrupted(env: Environment) -> bool:
-    """Whether an install was killed in mid-swap. The next one puts the old files back first."""
+    """Return whether an install was killed in mid-swap. The next one puts the old files back first."""
     return any(_work_root(env).glob("*/journal.json"))
 
 
 def has_leftovers(env: Environment) -> bool:
-    """Whether a stopped install left its work folder, which can hold gigabytes of old or new packages."""
+    """Return whether a stopped install left its work folder, which can hold gigabytes."""
     return _work_root(env).exists()
 
 
@@ -116,6 +116,8 @@ def transaction(
 
 
 class Transaction:
+    """A staging folder, and the journal of the renames that swap it into an environment."""
+
     def __init__(self, env: Environment, folder: Path) -> None:
         self.folder = folder
         self.stage = folder / "new"
@@ -172,7 +174,7 @@ class Transaction:
         return f"{self._aside}{os.sep}{os.urandom(8).hex()}"
 
     def _merge(self, staged: str, destination: str) -> Iterator[Move]:
-        """Whole folders where nothing is in the way, so that a large package takes one rename."""
+        """Yield the moves that merge `staged` in: whole folders where nothing is in the way."""
         for name in sorted(os.listdir(staged), key=lambda name: (name.endswith("-info"), name)):
             source, target = os.path.join(staged, name), os.path.join(destination, name)
             if os.path.isdir(source) and os.path.isdir(target):
@@ -202,7 +204,7 @@ class Transaction:
             _flush(self.folder)
 
     def _prune(self, removed: Iterable[str]) -> None:
-        """Python would import an empty folder as a namespace package."""
+        """Remove the folders left empty, which Python would import as namespace packages."""
         for folder in sorted({os.path.dirname(path) for path in removed}, reverse=True):
             with contextlib.suppress(OSError):
                 while folder not in self._fixed:
@@ -230,7 +232,7 @@ class Transaction:
         return "it is now undone"
 
     def _reverse(self, moves: list[Move]) -> None:
-        """Safe to interrupt and repeat: a move is reversed only while its source is missing."""
+        """Undo moves. Safe to interrupt and repeat, as a move is undone only while its source is missing."""
         try:
             # Importing the new modules may have compiled them, to where the old ones' bytecode belongs.
             for path in list(bytecode_of({target for _, target in moves})):

@@ -1,28 +1,35 @@
-"""Making a venv so that a failure, or a kill, leaves nothing in the way of the next try."""
+"""Finding a Python, and making a venv from it so that a failure or a kill does not block the next try."""
 
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
+import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuenv.base import process
 from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.locks import lock_file_for, locked
 from gpuenv.base.reporting import Reporter
-from gpuenv.environment.discovery import Environment, describe, python_in
-from gpuenv.environment.pythons import BasePython
+from gpuenv.environment.discovery import Environment, describe, find_environment, python_in
 from gpuenv.environment.transaction import StalePlanError
+from gpuenv.model.target import PythonVersion
 from gpuenv.settings.model import IndexSettings
-from gpuenv.settings.tools import run_uv
+from gpuenv.settings.tools import may_download_python, run_uv
+from gpuenv.settings.uv_output import (
+    read_pythons,
+)
 
 _UNFINISHED = ".gpuenv-unfinished"
 
 
 def existing_venv(folder: Path, reporter: Reporter) -> Environment | None:
-    """The environment in `folder`; None if one can be made there. Waits for a process that is making it."""
+    """Return the environment in `folder`, waiting if it is being made; None if there is none yet."""
     with _making(folder, reporter) if lock_file_for(folder).exists() else contextlib.nullcontext():
         return _finished_venv(folder)
 
@@ -90,7 +97,7 @@ def _created(
 
 
 def make_bare_venv(env: Environment, folder: Path) -> Environment:
-    """An empty venv of the same Python."""
+    """Make an empty venv of the same Python."""
     if not _run_venv_module(env.executable, folder, "--without-pip"):
         _run_uv_venv(BasePython(env.python, env.executable), folder, None)
     return _described(folder)
@@ -101,7 +108,7 @@ def _described(folder: Path) -> Environment:
 
 
 def _empty(folder: Path) -> None:
-    """The marker goes last, so that what a kill leaves is still known to be ours."""
+    """Delete all but the marker, so that what a kill leaves is still known to be ours."""
     entries = [entry for entry in folder.iterdir() if entry.name != _UNFINISHED]
     if entries:
         with contextlib.suppress(OSError):
@@ -114,7 +121,7 @@ def _empty(folder: Path) -> None:
 
 
 def _run_venv_module(executable: Path, folder: Path, *options: str) -> bool:
-    """Fails on Debian without python3-venv."""
+    """Run `python -m venv`, and return whether it worked. It fails on Debian without python3-venv."""
     command = [str(executable), "-I", "-m", "venv", *options, str(folder.absolute())]
     return process.run(command).returncode == 0
 
@@ -129,3 +136,92 @@ def _run_uv_venv(base: BasePython, folder: Path, settings: IndexSettings | None)
             details=made.stderr.strip().splitlines()[-5:],
             hints=[hint if base.executable else "name a Python that is already here with `--python PATH`"],
         )
+
+
+class BasePython(NamedTuple):
+    version: PythonVersion
+    executable: Path | None
+    """None for one that uv has yet to download."""
+
+    def __str__(self) -> str:
+        return f"Python {self.version} ({self.executable or 'to be downloaded by uv'})"
+
+
+def same_python(one: PythonVersion, other: PythonVersion) -> bool:
+    """Return whether they take the same wheels."""
+    return one._replace(patch=None) == other._replace(patch=None)
+
+
+class Pythons:
+    """Finds Pythons by version. It asks uv last, since that starts every Python on PATH."""
+
+    def __init__(self, settings: IndexSettings) -> None:
+        self._settings = settings
+
+    @cached_property
+    def default(self) -> Environment | None:
+        """The environment of the user's `python`."""
+        try:
+            return find_environment(None)
+        except InputError:
+            return None
+
+    def first_available(self, versions: Sequence[PythonVersion]) -> BasePython | None:
+        """Return the user's own Python if it will do, else the first here, else the first to be had."""
+        own = [version for version in versions if self.default and same_python(version, self.default.python)]
+        found = (find(version) for find in (self.present, self.downloadable) for version in (*own, *versions))
+        return next(filter(None, found), None)
+
+    def present(self, version: PythonVersion) -> BasePython | None:
+        for executable in self._candidates(version):
+            with contextlib.suppress(InputError):
+                found = describe(executable)
+                if same_python(found.python, version):
+                    return BasePython(found.python, found.executable)
+        return None
+
+    def downloadable(self, version: PythonVersion) -> BasePython | None:
+        offered = any(same_python(version, other) for other, _ in self._downloads)
+        return BasePython(version._replace(patch=None), None) if offered else None
+
+    def versions_present(self) -> list[PythonVersion]:
+        """Return the installed versions, newest first."""
+        versions = {version._replace(patch=None) for version, _ in [*self._pyenv, *self._known_to_uv]}
+        return sorted((version for version in versions if version >= (3, 6)), key=_number, reverse=True)
+
+    def _candidates(self, version: PythonVersion) -> Iterator[Path]:
+        if self.default and same_python(self.default.python, version):
+            yield self.default.executable
+        yield from (path for other, path in self._pyenv if same_python(other, version))
+        if on_path := shutil.which(f"python{version}"):
+            yield Path(on_path)
+        yield from (path for other, path in self._known_to_uv if same_python(other, version))
+
+    @cached_property
+    def _pyenv(self) -> list[tuple[PythonVersion, Path]]:
+        """All of pyenv's Pythons; uv sees only the active ones. After `su`, the root may be unreadable."""
+        root = os.environ.get("PYENV_ROOT") or os.path.expanduser("~/.pyenv")
+        found = [
+            (PythonVersion(3, int(match[1]), int(match[2]), bool(match[3])), path)
+            for path in map(Path, glob.glob(f"{glob.escape(root)}/versions/*/bin/python"))
+            if (match := re.fullmatch(r"3\.(\d+)\.(\d+)(t?)", path.parent.parent.name))
+        ]
+        return sorted(found, reverse=True)
+
+    @cached_property
+    def _known_to_uv(self) -> list[tuple[PythonVersion, Path]]:
+        return [(version, path) for version, path in self._ask_uv("--only-installed") if path]
+
+    @cached_property
+    def _downloads(self) -> list[tuple[PythonVersion, Path | None]]:
+        if self._settings.offline or not may_download_python(os.environ):
+            return []
+        return self._ask_uv("--only-downloads")
+
+    def _ask_uv(self, which: str) -> list[tuple[PythonVersion, Path | None]]:
+        listed = run_uv(["python", "list", which, "--output-format", "json"], None)
+        return read_pythons(listed.stdout) if listed.returncode == 0 else []
+
+
+def _number(version: PythonVersion) -> tuple[bool, int]:
+    return not version.free_threaded, version.minor

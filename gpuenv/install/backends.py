@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import os
 import re
 import shutil
@@ -11,6 +12,8 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from gpuenv.base import process
 from gpuenv.base.errors import GpuenvError, InputError, NetworkError, ToolError
 from gpuenv.base.text import listing, redact
@@ -19,8 +22,7 @@ from gpuenv.environment.discovery import Environment
 from gpuenv.formats.pins import hashes_of, requirement_lines
 from gpuenv.hardware.local.system import this_glibc
 from gpuenv.index.client import IndexClient
-from gpuenv.install.legacy import OLDEST_PYTHON_FOR_UV, for_old_pip, pip_arguments
-from gpuenv.model.dependencies import parse_version
+from gpuenv.model.dependencies import allows, parse_version
 from gpuenv.model.plan import Package
 from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import Platform, PythonVersion
@@ -65,6 +67,11 @@ _ERRORS: dict[Fault, tuple[type[GpuenvError], str, str]] = {
         f"check the network and the index, and {_AGAIN}",
     ),
 }
+OLDEST_PYTHON_FOR_UV = (3, 8)
+PIP_FOR_PYTHON_36 = Package("pip", "21.3.1")
+"""A wheelhouse brings it, as the pip that comes with Python 3.6 is too old for most manylinux wheels."""
+
+_OLDEST_PIP = SpecifierSet(">=21.3")  # it knows manylinux_2_X and editable wheels, and runs on Python 3.6
 
 
 class Backend(ABC):
@@ -78,7 +85,7 @@ class Backend(ABC):
         """The packages that `stage` left to `finish`."""
 
     def stage(self, packages: Sequence[Package]) -> None:
-        """Install into the stage. A checkout or folder has no hash, and must not end the others' checks."""
+        """Install into the stage. Packages without hashes go separately, so that the others' are checked."""
         for hashed in (True, False):
             if group := [
                 replace(p, marker=None, extras=()) for p in packages if bool(hashes_of(p)) == hashed
@@ -105,13 +112,13 @@ def make_backend(name: str, env: Environment, client: IndexClient, stage: Path) 
 
 
 def _sources_for(packages: Sequence[Package], settings: IndexSettings) -> IndexSettings:
-    """Return sources that let a named wheel in: it was judged before, or gpuenv has just built it."""
+    """Return settings that allow wheels given by URL: they were judged before, or gpuenv built them."""
     wheels = (package.name for package in packages if package.location and package.location.kind == "wheel")
     return replace(settings, restrictions=settings.restrictions.with_formats(wheels=wheels))
 
 
 def _has_only_folders(settings: IndexSettings) -> bool:
-    """As with a wheelhouse, where neither a network nor an index can be at fault."""
+    """Return whether all sources are local folders, so that no network or index can be at fault."""
     indexes = (
         settings.index_url,
         settings.torch_index,
@@ -135,7 +142,7 @@ def _failure(tool: str, output: str, settings: IndexSettings) -> GpuenvError:
 
 
 def _without_frames(lines: list[str]) -> list[str]:
-    """pip lets some network faults out as tracebacks; only their last lines tell anything."""
+    """Drop the frames of the tracebacks that pip prints for some network errors."""
     frames = (
         r"(?m)^(Traceback \(most recent call last\):\n(  .*\n)*|(During handling of|The above exception).*\n)"
     )
@@ -255,3 +262,51 @@ class _Pip(Backend):
     @cached_property
     def _pip(self) -> list[str]:
         return pip_arguments(self._env, self._client, self._stage.parent)
+
+
+def for_old_pip(requirement: str) -> str:
+    """Take the name off a wheel's URL, which the pip that comes with Python 3.6 reads only without it."""
+    return re.sub(r"^\S+ @ (?=\S+\.whl\b)", "", requirement)
+
+
+def pip_arguments(env: Environment, client: IndexClient, folder: Path) -> list[str]:
+    """Return what makes `env`'s Python run a recent pip: its own, or a wheel downloaded to `folder`."""
+    own = env.distributions().get("pip")
+    if own is None or not allows(_OLDEST_PIP, own.version):
+        if wheel := _download_pip(env, client, folder) or (None if own else _bundled_pip(env)):
+            return [str(wheel / "pip")]
+        if own is None:
+            raise ToolError(
+                f"{env.executable} has no pip, and the index has none for it",
+                hints=["install pip there, or use `--installer uv`"],
+            )
+    return ["-m", "pip"]
+
+
+def _download_pip(env: Environment, client: IndexClient, folder: Path) -> Path | None:
+    try:
+        listed = client.project("pip")
+    except NetworkError as error:
+        client.reporter.detail(error.message)
+        return None
+    releases = {
+        version: file
+        for file in listed
+        if not client.settings.restrictions.against_upload("pip", file.url, file.upload_time)
+        if file.is_wheel and not file.yanked and (is_local(file.url) or not client.settings.offline)
+        if (version := parse_version(file.version)) and not version.is_prerelease
+    }
+    for version in sorted(releases, reverse=True):
+        file, path = releases[version], folder / "pip.whl"
+        pythons = file.requires_python or client.metadata(file).requires_python
+        if allows(SpecifierSet(pythons or ""), env.python.full):
+            client.download(file.url, path, file.sha256)
+            return path
+    return None
+
+
+def _bundled_pip(env: Environment) -> Path | None:
+    question = "import json, os; print(json.dumps(os.path.dirname(os.__file__)))"
+    library = Path(json.loads(process.run([env.executable, "-I", "-c", question]).stdout))
+    folders = [library / "ensurepip" / "_bundled", Path("/usr/share/python-wheels")]
+    return next((wheel for folder in folders for wheel in sorted(folder.glob("pip-*.whl"))[-1:]), None)

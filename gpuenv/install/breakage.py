@@ -13,8 +13,7 @@ from gpuenv.data.known_issues import Effect, Setting, judge
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import needs
 from gpuenv.environment.discovery import Environment
-from gpuenv.environment.distributions import LIBRARY, Installed
-from gpuenv.environment.vendor import vendor_of
+from gpuenv.environment.distributions import LIBRARY, Installed, vendor_of
 from gpuenv.model.dependencies import allows
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Plan
@@ -22,6 +21,8 @@ from gpuenv.model.variants import public_version
 
 
 class Break(NamedTuple):
+    """A package that a change would break."""
+
     package: str
     message: str
     unmet: Requirement | None = None
@@ -42,6 +43,7 @@ def find_breakage(changes: Changes, plan: Plan, env: Environment) -> list[Break]
 
 
 def _bystanders(changes: Changes, plan: Plan) -> list[Installed]:
+    """Return the installed packages that the plan does not touch."""
     involved = {*changes.remove, *(package.name for package in plan.packages if package.source != "bundled")}
     return [other for name, other in changes.before.items() if changes and name not in involved]
 
@@ -111,7 +113,7 @@ def _hand_made(changes: Changes) -> Iterator[Break]:
 
 
 def overwritten_libraries(changes: Changes, trees: Iterable[tuple[Path, Path]]) -> list[Break]:
-    """Other packages whose libraries lie where the staged ones go, as cuDNN's do for cu12 and cu13."""
+    """Return the packages whose libraries the staged files would overwrite, as cu13's do cu12's."""
     trees = list(trees)
     clashes: dict[str, str] = {}
     for name, other in changes.before.items():

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+import shutil
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,17 +14,18 @@ from gpuenv.base.errors import ProblemError, ToolError
 from gpuenv.base.text import command_line, listing
 from gpuenv.environment.changes import Changes, find_changes
 from gpuenv.environment.discovery import Environment
-from gpuenv.environment.distributions import scan
-from gpuenv.environment.eggs import EASY_INSTALL, stage_egg_list
-from gpuenv.environment.removal import files_to_remove
+from gpuenv.environment.distributions import refuse_to_replace, scan
+from gpuenv.environment.removal import EASY_INSTALL, files_to_remove, stage_egg_list
 from gpuenv.environment.transaction import Stamp, Transaction, transaction
-from gpuenv.environment.vendor import refuse_to_replace
+from gpuenv.environment.venvs import make_bare_venv
 from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import Backend, choose_installer, make_backend
 from gpuenv.install.breakage import Break, find_breakage, overwritten_libraries
 from gpuenv.install.mending import mend, needs_mending
 from gpuenv.model.diagnostics import Diagnostic, messages
+from gpuenv.model.links import WheelName
 from gpuenv.model.plan import Package, Plan
+from gpuenv.model.request import Location
 
 
 class Swap(NamedTuple):
@@ -54,7 +57,7 @@ def _with_breaks(changes: Changes, breaks: Sequence[Break]) -> Changes:
 
 
 def _require_unhidden(changes: Changes, env: Environment) -> None:
-    """Outside a venv, what `pip install --user` put in the home folder comes first on the import path."""
+    """Raise if a `pip install --user` copy would shadow a package that is to be installed."""
     earlier = env.site_dirs[: env.site_dirs.index(env.own_site_dirs[0])]
     copies = (changes.before.get(package.name) for package in changes.install)
     if hidden := [old for old in copies if old and old.root in earlier and not env.owns(old)]:
@@ -162,8 +165,6 @@ def _stage(
         )
         stage(wheels)
     if builds:
-        from gpuenv.install.source_builds import built_wheels
-
         stage(list(built_wheels(plan, changes, env, backend.site, work.folder / "venv", client)))
     staged = {installed.name: installed.version for installed in scan(_staged_sites(env, backend))}
     staged |= {package.name: package.version for package in backend.deferred}
@@ -187,6 +188,48 @@ def _staged_sites(env: Environment, backend: Backend) -> list[Path]:
 
 
 def _with_versions(changes: Changes, versions: Mapping[str, str]) -> Changes:
-    """A folder or a git checkout may not say its version until it is built."""
+    """Return `changes` with the real versions, which a folder or a checkout may have only once built."""
     install = (replace(p, version=versions.get(p.name, p.version)) for p in changes.install)
     return replace(changes, install=tuple(install))
+
+
+def built_wheels(
+    plan: Plan, changes: Changes, env: Environment, staged_site: Path, folder: Path, client: IndexClient
+) -> Iterator[Package]:
+    """Build each `source: build` package against the torch that will run, and yield it as a wheel."""
+    from gpuenv.builder.core import build
+
+    if staged_site.is_dir():
+        env = _preview(changes, env, staged_site, folder)
+    for package in changes.install:
+        if package.source == "build":
+            wheel = build(package, env, plan.target, client).wheel
+            location = Location("wheel", wheel.absolute().as_uri())
+            yield Package(package.name, WheelName.parse(wheel.name).version, location=location)
+
+
+def _preview(changes: Changes, env: Environment, staged_site: Path, folder: Path) -> Environment:
+    """Make a temporary venv that looks as `env` will after the swap."""
+    preview = make_bare_venv(env, folder)
+    site = preview.own_site_dirs[0]
+    shutil.copytree(staged_site, site, copy_function=_link, dirs_exist_ok=True)
+    if "torch" in changes.names:
+        # torch finds NVIDIA's libraries relative to itself, so those that stay must lie beside it.
+        for kept in (changes.before[package.name] for package in changes.keep):
+            inside = f"{kept.root}{os.sep}"
+            paths = [path for path in kept.recorded() if path.startswith(inside) and os.path.isfile(path)]
+            for path in paths if any(path.startswith(f"{inside}nvidia{os.sep}") for path in paths) else ():
+                copy = site / path.removeprefix(inside)
+                if not copy.exists():
+                    copy.parent.mkdir(parents=True, exist_ok=True)
+                    _link(path, str(copy))
+    lines = [f"import site; site.addsitedir({str(path)!a})\n" for path in env.site_dirs]
+    (site / "gpuenv-preview.pth").write_text("".join(lines), "ascii")
+    return replace(preview, site_dirs=(site, *env.site_dirs))
+
+
+def _link(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        shutil.copy2(source, target)

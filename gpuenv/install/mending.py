@@ -17,14 +17,13 @@ from gpuenv.base.errors import ToolError
 from gpuenv.base.files import record_hash
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing
-from gpuenv.environment.distributions import Installed
-from gpuenv.environment.vendor import can_mend
+from gpuenv.environment.distributions import Installed, can_mend
 from gpuenv.model.tags import FIXED_STACK_FROM
 from gpuenv.model.target import Target
 
 
 def needs_mending(target: Target) -> bool:
-    """Whether the target, or this machine, which imports what is installed, has such a glibc."""
+    """Return whether glibc refuses executable stacks on the target, or here, where imports are checked."""
     from gpuenv.hardware.local.system import this_glibc
 
     return any(glibc and glibc >= FIXED_STACK_FROM for glibc in (target.newest_glibc, this_glibc()))

@@ -21,7 +21,7 @@ from gpuenv.settings.tools import uv_executable
 
 
 def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
-    """Return the command, without what must be compiled, or what the named packages pull in by themselves."""
+    """Return a pip command for a plan, without source builds or what pip would pull in by itself."""
     named = [
         package
         for package in plan.packages
@@ -51,7 +51,7 @@ def _index_arguments(settings: IndexSettings) -> list[str]:
 
 
 def _variant_index(package: Package, settings: IndexSettings) -> str | None:
-    """The folder of PyTorch's index that it is in, if its version's label makes pip take it from there."""
+    """Return the folder of PyTorch's index that has it, if its local version makes pip look there."""
     root = f"{redact(settings.torch_index).rstrip('/')}/" if settings.torch_index else None
     if not (root and package.location and package.location.url.startswith(root)):
         return None

@@ -33,7 +33,7 @@ class RefreshJob:
 
     @property
     def prunes(self) -> bool:
-        """A page that was refused does not show that its files are gone."""
+        """Whether to drop unlisted files now. A page that was refused does not show that they are gone."""
         return self.prune and not self.client.degraded_fetches
 
     def tables(self) -> Tables:

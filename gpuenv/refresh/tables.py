@@ -31,7 +31,7 @@ def _python_of(name: WheelName) -> str:
 
 
 def natural(*texts: str) -> list[list[str | int]]:
-    """A sort key that puts 2.9 before 2.10, and cp39 before cp310."""
+    """Sort key that puts 2.9 before 2.10, and cp39 before cp310."""
     return [[int(p) if i % 2 else p for i, p in enumerate(re.split(r"([0-9]+)", text))] for text in texts]
 
 

@@ -14,7 +14,7 @@ import typer
 from gpuenv.cli.app import build_app
 from gpuenv.cli.flags import spread_hosts
 from gpuenv.cli.main import COMMANDS
-from gpuenv.refresh.command import _parser as refresh_parser
+from gpuenv.refresh.__main__ import _parser as refresh_parser
 from tests.docs.listings import CHECKS
 from tests.docs.pages import PAGES, Command, Listing, steps, steps_in, text_of
 from tests.docs.settings import SETTINGS

@@ -10,8 +10,8 @@ import pytest
 
 from gpuenv.base.errors import InputError
 from gpuenv.environment.discovery import find_environment, installed_variant, python_in
-from gpuenv.environment.pythons import Pythons
-from gpuenv.environment.vendor import vendor_of
+from gpuenv.environment.distributions import vendor_of
+from gpuenv.environment.venvs import Pythons
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import may_download_python
 from tests.support.environments import make_venv, other_python, versions

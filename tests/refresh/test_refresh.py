@@ -11,7 +11,7 @@ from gpuenv.data import torch_tables
 from gpuenv.data.tables import DATA_DIR
 from gpuenv.data.torch_tables import Tables
 from gpuenv.model.target import Platform
-from gpuenv.refresh.command import main
+from gpuenv.refresh.__main__ import main
 from gpuenv.refresh.tables import COLUMNS
 from tests.support.elf import make_library
 from tests.support.servers import serve, status

@@ -10,10 +10,10 @@ from pathlib import Path
 from gpuenv.base.files import read_if_possible, record_hash
 from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.data.roles import Necessity, listed_role
-from gpuenv.doctor.context import CheckContext, Results
+from gpuenv.doctor.checks import CheckContext, Results
+from gpuenv.doctor.fixes import is_catalogued
 from gpuenv.doctor.inventory import Inventory, alternatives, links_torch
 from gpuenv.doctor.loader import Missing
-from gpuenv.doctor.stack import is_catalogued
 from gpuenv.doctor.symbols import (
     DRIVER_LIBRARY,
     TORCH_CUDA_LIBRARY,
@@ -33,7 +33,7 @@ _ADD_TO_LIBRARY_PATH = Remedy(manual="export LD_LIBRARY_PATH=FOLDER_OF_THAT_LIBR
 
 
 def _may_be_preloaded(inventory: Inventory, package: Installed, library: Library, name: str) -> bool:
-    """Packages open libraries by path before they need them, which the loader's rules do not show."""
+    """Return whether a package may open the library `name` by path, which the loader's rules do not show."""
     for path in filter(os.path.exists, inventory.recorded_as(name)):
         owner = inventory.owner(path) or ""
         if owner in (package.name, "torch") or not (is_cuda_library(name) and links_torch(library)):
@@ -65,7 +65,7 @@ def _missing_fault(inventory: Inventory, library: Library, missing: Missing) -> 
 
 
 def _torch_providers(context: CheckContext) -> list[str]:
-    """torch's libraries, the likeliest to hold a symbol first."""
+    """Return torch's libraries, those most likely to define a symbol first."""
     inventory = context.inventory
     if inventory.torch is None:
         return []
@@ -85,6 +85,7 @@ def _torch_providers(context: CheckContext) -> list[str]:
 def _symbol_fault(
     context: CheckContext, package: Installed, library: Library, scope: Sequence[str]
 ) -> Diagnostic | None:
+    """Return a problem if the library uses a symbol that torch's or NVIDIA's libraries do not define."""
     inventory, torch_paths = context.inventory, _torch_providers(context)
     undefined, shown = inventory.undefined(library.path), inventory.shown(library.path)
     # Beside a torch that is itself damaged, any symbol could seem to be missing.
@@ -107,6 +108,7 @@ def _symbol_fault(
 
 
 def _against(inventory: Inventory, library: Library) -> str:
+    """Describe the torch that a library was compiled against, naming its C++ ABI if that differs."""
     c10 = next(
         (path for path in inventory.recorded_as("libc10.so") if inventory.owner(path) == "torch"), None
     )
@@ -118,6 +120,7 @@ def _against(inventory: Inventory, library: Library) -> str:
 
 
 def _fault(context: CheckContext, package: Installed, library: Library) -> Diagnostic | None:
+    """Return the main reason why a library would not load, or None if it would."""
     inventory = context.inventory
     scope: list[str] = []
     faults: list[Diagnostic] = []
@@ -146,7 +149,7 @@ def _fault(context: CheckContext, package: Installed, library: Library) -> Diagn
 def _group_faults(
     context: CheckContext, package: Installed, libraries: Sequence[Library]
 ) -> Iterator[Diagnostic | None]:
-    """For each group of alternatives: None if one of them loads, else the fault of the one nearest to it."""
+    """Yield for each group of alternatives None if one of them loads, else the mildest fault."""
     for group in alternatives(libraries):
         faults = [_fault(context, package, library) for library in group]
         yield None if None in faults else min(filter(None, reversed(faults)), key=lambda f: not f.outside)
@@ -162,7 +165,7 @@ def _need_of(library: Library) -> Necessity:
 
 
 def _depends_on(inventory: Inventory, package: Installed, tied: Sequence[Library]) -> bool:
-    """Whether these libraries are the package's core, and not a plugin like Open3D's operators for torch."""
+    """Return whether the package needs these libraries; Open3D's operators for torch are only a plugin."""
     libraries = inventory.libraries(package.name)
     helpers = {name for library in libraries for name in library.needed}
     return (
@@ -197,14 +200,14 @@ def _check_package(context: CheckContext, package: Installed) -> Results:
 
 
 def _has_changed(package: Installed, path: str) -> bool:
-    """Whether its RECORD has another hash for the file. The size can be right where a write was lost."""
+    """Return whether a file's hash differs from RECORD's. After a lost write, its size can still match."""
     record = read_if_possible(package.info / "RECORD")
     hashes = re.findall(rf'{re.escape(os.path.basename(path))}"?,(sha256=[\w-]+)', record)
     return bool(hashes) and os.access(path, os.R_OK) and record_hash(Path(path)) not in hashes
 
 
 def _check_files(inventory: Inventory, package: Installed) -> Results:
-    """Diagnostics that keep a package's libraries from being read at all."""
+    """Report libraries that are damaged, or were compiled for another Python."""
     paths, title = inventory.paths(package.name), inventory.title(package.name)
     remedy = Remedy(reinstall=(package.name,))
     if not inventory.libraries(package.name):

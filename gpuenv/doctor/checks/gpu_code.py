@@ -11,7 +11,7 @@ from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, judge, runtime_support
 from gpuenv.compat.cuda import oldest_driver
 from gpuenv.data.tables import toolkits
-from gpuenv.doctor.context import CheckContext, Results
+from gpuenv.doctor.checks import CheckContext, Results
 from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
 from gpuenv.model.binaries import Library
 from gpuenv.model.dependencies import allows
@@ -21,7 +21,7 @@ _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
 
 def _cannot_run(context: CheckContext, code: str, name: str, cause: str) -> Diagnostic:
-    """For torch, with the nearest build that can."""
+    """Return a problem for a package that cannot run; for torch, it names the nearest build that can."""
     inventory, version = context.inventory, context.inventory.torch_version
     if name != "torch" or inventory.vendor:
         return Diagnostic(code, name, cause, remedy=_remedy(name))
@@ -38,7 +38,7 @@ def _cannot_run(context: CheckContext, code: str, name: str, cause: str) -> Diag
 
 
 def check_variant(context: CheckContext) -> Results:
-    """Whether torch is for the right make of GPU at all."""
+    """Check that torch is built for the vendor of the target's GPUs."""
     inventory, variant = context.inventory, context.inventory.variant
     if inventory.torch is None:
         return
@@ -81,6 +81,7 @@ def check_other_makes(context: CheckContext) -> Results:
 def _too_old(
     context: CheckContext, name: str, cuda: CudaVersion, *, whole_major: bool = False
 ) -> Diagnostic | None:
+    """Return a problem if any of the target's drivers is too old for `cuda`."""
     behind = [
         (device.gpu, device.driver)
         for device in context.target.devices
@@ -143,14 +144,14 @@ _WORDING = {
 
 
 def _own_kernels(libraries: Sequence[Library]) -> list[Library]:
-    """Without the copies of NVIDIA's libraries, which choose among their own kernels as they run."""
+    """Return the libraries to judge, without bundled CUDA libraries, which choose kernels at run time."""
     if not any(library.kernels for library in libraries):
         return []
     return [library for library in libraries if not is_cuda_library(library.filename)]
 
 
 def _torch_libraries(context: CheckContext) -> list[Library]:
-    """Conda and distributions keep the libraries outside the package, so the loader's answer counts too."""
+    """Return torch's libraries with GPU code. conda and Linux distributions keep them outside the package."""
     inventory = context.inventory
     libraries = inventory.libraries("torch")
     if context.torch_import and not any(library.kernels for library in libraries):
@@ -190,7 +191,7 @@ def check_torch_kernels(context: CheckContext) -> Results:
 
 
 def _cuda_majors(libraries: Sequence[Library]) -> set[int]:
-    """Of the CUDA libraries that a package cannot do without."""
+    """Return the major versions of the CUDA libraries that a package cannot load without."""
     needs = {lib.path: set(filter(None, map(cuda_major_of, lib.needed))) for lib in libraries}
     if not any(needs.values()):
         return set()
@@ -211,7 +212,7 @@ def check_other_kernels(context: CheckContext) -> Results:
 
 
 def check_cudnn_kernels(context: CheckContext) -> Results:
-    """The cuDNN that torch pins suits torch's GPUs. One upgraded by hand may have dropped some."""
+    """Check the kernels of a cuDNN other than the one that torch pins: it may have dropped some GPUs."""
     inventory = context.inventory
     if inventory.torch is None or not context.target.devices:
         return

@@ -10,12 +10,12 @@ from gpuenv.base.text import command_line, listing
 from gpuenv.compat import CudaVersion
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.data.tables import toolkits
-from gpuenv.doctor.context import CheckContext, Results
+from gpuenv.doctor.checks import CheckContext, Results
 from gpuenv.doctor.inventory import alternatives
 from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
 from gpuenv.doctor.torch_import import start_python
+from gpuenv.environment.distributions import can_mend
 from gpuenv.environment.transaction import is_interrupted
-from gpuenv.environment.vendor import can_mend
 from gpuenv.model.binaries import Library
 from gpuenv.model.diagnostics import Diagnostic, Remedy
 from gpuenv.model.tags import FIXED_STACK_FROM, platform_tags
@@ -65,7 +65,7 @@ def check_glibc(context: CheckContext) -> Results:
 
 
 def check_libstdcxx(context: CheckContext) -> Results:
-    """conda's Python brings a libstdc++ of its own, which can be older than the system's."""
+    """Check that the loaded libstdc++ is new enough. conda's can be older than the system's."""
     inventory = context.inventory
     if context.torch_import is None or inventory.torch is None:
         return
@@ -90,7 +90,7 @@ def check_libstdcxx(context: CheckContext) -> Results:
 
 
 def check_executable_stack(context: CheckContext) -> Results:
-    """`dlopen` no longer makes the stack executable for a library, unless it was so from the start."""
+    """Report libraries that ask for an executable stack, which `dlopen` refuses from glibc 2.41."""
     inventory, imported = context.inventory, context.torch_import
     if imported is None or (context.target.newest_glibc or (0, 0)) < FIXED_STACK_FROM:
         return
@@ -126,7 +126,7 @@ def _linked(libraries: list[Library]) -> list[Library]:
 
 
 def _find_nvcc() -> str | None:
-    """The one that torch's extension builder would run."""
+    """Return the nvcc that torch's extension builder would run."""
     home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
     if home:
         return shutil.which("nvcc", path=os.path.join(home, "bin"))

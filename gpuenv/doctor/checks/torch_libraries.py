@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from gpuenv.base.text import listing
 from gpuenv.binaries.abi import is_cuda_library
-from gpuenv.doctor.context import CheckContext, Results
+from gpuenv.doctor.checks import CheckContext, Results
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.loader import LIBRARY_PATH, PRELOAD, Loaded, library_path_setting, split_library_path
 from gpuenv.doctor.symbols import TORCH_LIBRARY
@@ -46,7 +46,7 @@ def _numbers(text: str) -> tuple[int, ...]:
 
 
 def _cudnn_version(path: str) -> tuple[int, ...]:
-    """From the file's name; a wheel's gives only the major version, and its header gives the rest."""
+    """Return a cuDNN library's version from its file name; a wheel's is in its header."""
     path = os.path.realpath(path)
     named = _numbers(path.rpartition(".so")[2])
     if len(named) > 1:
@@ -59,7 +59,7 @@ def _cudnn_version(path: str) -> tuple[int, ...]:
 
 
 def _cudnn_harm(inventory: Inventory, loaded: Loaded, own: str, imported: TorchImport) -> str | None:
-    """torch refuses a cuDNN older than its own, and cuDNN refuses parts of different versions."""
+    """Return why a foreign cuDNN fails: it is older than torch's, or its parts are of different versions."""
     theirs = _cudnn_version(loaded.path)
     owner = inventory.packages[inventory.owner(own) or "torch"]
     ours = _numbers(owner.version)[:3] if owner.name != "torch" else ()
@@ -103,7 +103,7 @@ def _shadows(inventory: Inventory, imported: TorchImport) -> Iterator[Shadow]:
 
 
 def _corrected(inventory: Inventory, imported: TorchImport, shadows: Sequence[Shadow]) -> list[str]:
-    """LD_LIBRARY_PATH without the harmful entries; if they are needed too, with torch's own first."""
+    """Return LD_LIBRARY_PATH without the harmful entries, or with torch's folders first if they must stay."""
     entries = list(split_library_path(os.environ.get(LIBRARY_PATH, "")))
     kept, harmful, trial = entries, list(shadows), imported
     while (dropped := {shadow.entry for shadow in harmful}) & set(kept):
@@ -189,7 +189,7 @@ def check_torch_libraries(context: CheckContext) -> Results:
 
 
 def check_driver_library(context: CheckContext) -> Results:
-    """The toolkit's `stubs` folder holds a libcuda that is only for linking against."""
+    """Report a libcuda that comes from the toolkit's `stubs` folder, and so is only for linking."""
     if context.torch_import is None or not any(m.local and m.cuda_gpus for m in context.target.machines):
         return
     process = context.torch_import.process

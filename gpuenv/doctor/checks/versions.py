@@ -16,7 +16,7 @@ from gpuenv.compat.variants import ANY
 from gpuenv.data.followers import follower_facts
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge
-from gpuenv.doctor.context import CheckContext, Results
+from gpuenv.doctor.checks import CheckContext, Results
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.dependencies import needs
 from gpuenv.environment.distributions import Installed
@@ -92,7 +92,7 @@ def check_runtime_pins(context: CheckContext) -> Results:
 
 
 def _overlaps(inventory: Inventory) -> dict[tuple[str, str], str]:
-    """For each package that lost a library to another one, both names and that library."""
+    """Map each pair (overwritten package, overwriting package) to a library that both installed."""
     claims: dict[str, dict[str, int]] = {}
     for name, package in inventory.packages.items():
         base = f"{name}-"
@@ -114,7 +114,7 @@ def _overlaps(inventory: Inventory) -> dict[tuple[str, str], str]:
 
 
 def check_overwritten(context: CheckContext) -> Results:
-    """The cu11, cu12 and cu13 packages of cuDNN, NCCL and others install files of the same names."""
+    """Report packages that overwrote each other's files, as cuDNN's for cu12 and cu13 do."""
     inventory = context.inventory
     overlaps = _overlaps(inventory)
     for (loser, winner), filename in overlaps.items():
@@ -139,7 +139,7 @@ def _holds(path: str, text: bytes) -> bool:
 
 
 def _built_for_numpy_2(inventory: Inventory) -> bool:
-    """A vendor chooses its own numpy to build with, and the file shows which."""
+    """Return whether torch's Python bindings were compiled against numpy 2, as a vendor's may be."""
     bindings = (path for path in inventory.paths("torch") if "torch_python" in os.path.basename(path))
     return any(_holds(path, _NUMPY_2_MODULE) for path in bindings)
 
@@ -167,7 +167,7 @@ def _release(package: Installed) -> str:
 
 
 def _files_know_better(issue: Issue, inventory: Inventory) -> bool:
-    """Whether reading the libraries settles it, here or in another check."""
+    """Return whether reading the libraries settles a known issue, here or in another check."""
     other = issue.needs.name if issue.needs else ""
     if other == "numpy":
         return _built_for_numpy_2(inventory)
@@ -199,7 +199,7 @@ def _result(issue: Issue, context: CheckContext) -> Diagnostic:
 
 
 def _way_out(issue: Issue) -> Remedy:
-    """Move the companion into the range; or, where the limit is on torch, choose the stack again."""
+    """Return the remedy: install the required version, or resolve again if the limit is on torch."""
     assert issue.needs
     if issue.needs.name == "torch":
         return Remedy()
@@ -207,6 +207,6 @@ def _way_out(issue: Issue) -> Remedy:
 
 
 def _is_edited(package: Installed) -> bool:
-    """Whether its user may have taken the check out, which is the usual way round mmdet's."""
+    """Return whether the user may have edited out its version check, as is common with mmdet."""
     starts = (package.root / module / "__init__.py" for module in package.modules())
     return package.editable or any(map(package.has_changed, starts))

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from gpuenv.data.log_rules import log_rules
 from gpuenv.doctor.logs import gpu_errors, import_errors, install_errors
-from gpuenv.doctor.logs.cleaning import clean_log
 from gpuenv.doctor.logs.facts import Facts, read_facts
+from gpuenv.doctor.logs.parsing import clean_log
 from gpuenv.doctor.logs.rules import from_data, rules_in
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Target
@@ -32,7 +32,7 @@ class Explanation(NamedTuple):
 
 
 def _completed(facts: Facts, target: Target) -> Facts:
-    """What the user states about the machine stands in for what the log leaves out."""
+    """Fill in what the log leaves out from the target that the user stated."""
     machine = target.machines[0]
     return replace(
         facts,
@@ -43,7 +43,7 @@ def _completed(facts: Facts, target: Target) -> Facts:
 
 
 def explain(text: str, target: Target | None = None) -> Explanation:
-    """The causes that a log shows, in the order that it shows them. This machine is not looked at."""
+    """Return the causes that a log shows, in the order that it shows them. This machine is not looked at."""
     log = clean_log(text)
     facts = read_facts(log)
     if target is not None:

@@ -12,7 +12,7 @@ from packaging.version import Version
 from gpuenv.compat import Arch, Capability, CudaVersion, Driver, DriverVersion, Gpu, GpuCode, Variant
 from gpuenv.compat.variants import ANY
 from gpuenv.data.tables import toolkits
-from gpuenv.doctor.logs.cleaning import pattern
+from gpuenv.doctor.logs.parsing import pattern
 from gpuenv.hardware.names import lookup_gpu
 from gpuenv.model.target import Platform, PythonVersion
 
@@ -115,7 +115,7 @@ class Facts:
 
 
 def _first(log: str, parse: Callable[[str], T], *patterns: re.Pattern[str]) -> T | None:
-    """From the first pattern that gives a well-formed value; they come in order of trust."""
+    """Return the parsed value of the first pattern that gives a valid one."""
     for each in patterns:
         if match := each.search(log):
             try:
@@ -133,7 +133,7 @@ def _known_gpu(name: str) -> Gpu:
 
 
 def gpu_in_warning(log: str, warning: re.Match[str]) -> Gpu:
-    """The GPU in one of torch's warnings, which give its name just before its capability."""
+    """Return the GPU in one of torch's warnings, which give its name just before its capability."""
     capability = Capability.parse(warning[1])
     name = _NAME_BEFORE_CAPABILITY.search(log[max(0, warning.start() - 70) : warning.start()])
     return Gpu(name[1].strip() if name else f"a {capability} GPU", "cuda", capability)
@@ -159,7 +159,7 @@ def _torch_code(log: str) -> GpuCode | None:
 
 
 def _api_version(text: str) -> CudaVersion:
-    """12.8 from 12080."""
+    """Parse CUDA's integer form of a version: 12080 is 12.8."""
     return CudaVersion(int(text) // 1000, int(text) % 1000 // 10)
 
 
@@ -174,7 +174,7 @@ def _platform(log: str) -> Platform:
 
 
 def read_facts(log: str) -> Facts:
-    """From a cleaned log."""
+    """Extract the facts from a cleaned log."""
     platform = _platform(log)
     version = _first(log, DriverVersion.parse, _DRIVER)
     cuda = _first(log, _api_version, _DRIVER_API) or _first(log, CudaVersion.parse, _DRIVER_CUDA)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from gpuenv.base.text import command_line
 from gpuenv.compat import Capability, CudaVersion, Device, Runs, judge
 from gpuenv.data.tables import toolkits
-from gpuenv.doctor.logs.blame import importing_package, launching_extension
 from gpuenv.doctor.logs.facts import Facts, gpu_in_warning
+from gpuenv.doctor.logs.parsing import importing_package, launching_extension
 from gpuenv.doctor.logs.rules import DOCTOR_FIX, LogMatch, replace_torch, rule
 from gpuenv.doctor.torch_builds import table_code
 from gpuenv.model.diagnostics import Diagnostic
@@ -17,7 +17,7 @@ _ADA, _CUDA_WITHOUT_ADA_FFT = Capability(8, 9), CudaVersion(11, 7)
 
 
 def _torch_runs(facts: Facts) -> bool | None:
-    """Whether torch itself has code for the GPU; None where the log does not show enough."""
+    """Return whether torch itself has code for the GPU; None where the log does not show enough."""
     code = facts.torch_code
     if code is None and facts.torch and facts.torch_cuda:
         code = table_code(facts.torch, facts.torch_cuda, facts.platform)

@@ -9,9 +9,8 @@ from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
 from gpuenv.compat import Variant
 from gpuenv.compat.variants import ANY
 from gpuenv.data.known_issues import Setting, judge
-from gpuenv.doctor.logs.blame import distribution_of, importing_package, library_owner
-from gpuenv.doctor.logs.cleaning import pattern
 from gpuenv.doctor.logs.facts import CUDA, VERSION
+from gpuenv.doctor.logs.parsing import distribution_of, importing_package, library_owner, pattern
 from gpuenv.doctor.logs.rules import DOCTOR_FIX, LogMatch, rule
 from gpuenv.doctor.symbols import (
     DRIVER_LIBRARY,
@@ -153,7 +152,7 @@ def windows_extension(seen: LogMatch) -> Diagnostic | None:
 
 @rule(r"WinError 126\].{0,120}?Error loading .{0,400}?torch/lib/(\w{1,60}\.dll)")
 def windows_torch(seen: LogMatch) -> Diagnostic:
-    """Windows words the error in the user's language, and does not say which DLL it lacks."""
+    """Explain a torch DLL that does not load. Windows' message is localized, and names no missing DLL."""
     name, torch = seen.match[1], seen.facts.torch
     runtime = "Microsoft's Visual C++ Redistributable"
     if name == "fbgemm.dll" and (torch is None or torch.base_version == "2.4.0"):

@@ -9,8 +9,8 @@ from packaging.version import Version
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import Capability
 from gpuenv.data.tables import toolkits
-from gpuenv.doctor.logs.blame import package_being_built
 from gpuenv.doctor.logs.facts import VERSION
+from gpuenv.doctor.logs.parsing import package_being_built
 from gpuenv.doctor.logs.rules import DOCTOR_FIX, LogMatch, compile_again, rule
 from gpuenv.doctor.torch_builds import newest_for, pythons_of, releases, variants_of
 from gpuenv.model.diagnostics import Diagnostic
@@ -84,7 +84,7 @@ def _wrong_glibc(name: str, version: Version | None) -> Diagnostic:
 
 
 def _wrong_index(name: str, version: Version, offered: list[Version], platform: Platform) -> str | None:
-    """Why the index that pip was given cannot have this build. Its labels show which index that was."""
+    """Return why pip's index cannot have this build, judging by the local versions that it offered."""
     labels = {each.local for each in offered if each.local}
     wanted = version.local or (min(labels) if len(labels) == 1 else "")
     variants = variants_of(version, platform) if name == "torch" else []
@@ -97,7 +97,7 @@ def _wrong_index(name: str, version: Version, offered: list[Version], platform: 
 
 
 def _was_skipped(version: Version) -> bool:
-    """Whether the tables cover the releases of torch around this one, and do not have it."""
+    """Return whether the tables cover the releases of torch around this one, and do not have it."""
     known = releases()
     return (
         min(known) < version < max(known)

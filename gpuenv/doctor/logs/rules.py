@@ -1,4 +1,4 @@
-"""The shape of a rule, and what all rules share."""
+"""Rules that match a message in a log and explain it, and the advice that they share."""
 
 from __future__ import annotations
 
@@ -12,10 +12,9 @@ from packaging.version import Version
 from gpuenv.base.text import command_line
 from gpuenv.compat import Variant
 from gpuenv.data.log_rules import LogRule
-from gpuenv.doctor.logs.blame import package_being_built
-from gpuenv.doctor.logs.cleaning import pattern
+from gpuenv.doctor.fixes import is_catalogued
 from gpuenv.doctor.logs.facts import Facts
-from gpuenv.doctor.stack import is_catalogued
+from gpuenv.doctor.logs.parsing import package_being_built, pattern
 from gpuenv.doctor.torch_builds import PublishedTorch, advice_on, nearest_build, suits
 from gpuenv.model.diagnostics import Diagnostic, Remedy
 
@@ -69,7 +68,7 @@ class Rule(NamedTuple):
 
 
 def rule(*messages: str) -> Callable[[Explainer], Rule]:
-    """Each message is a regular expression that starts with plain text, which keeps searching quick."""
+    """Make a rule of a function and its patterns. Each starts with plain text, which is quick to find."""
     return lambda explain: Rule(messages, explain)
 
 

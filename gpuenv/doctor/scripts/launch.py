@@ -28,7 +28,7 @@ def import_module(name: str) -> None:
 
 
 def launch(device: str) -> None:
-    """torch's own kernels and the BLAS library's, with results that are exact in any precision."""
+    """Run torch's kernels and the BLAS library's, with results that are exact in any precision."""
     import torch
 
     numbers = torch.arange(64, dtype=torch.float32, device=device).reshape(8, 8)

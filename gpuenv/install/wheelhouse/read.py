@@ -1,27 +1,34 @@
-"""Points a plan at the files in a wheelhouse."""
+"""Reading a wheelhouse: its record of built wheels, and the files that a plan needs."""
 
 from __future__ import annotations
 
+import json
 import os
+import re
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from gpuenv.base.errors import InputError, NetworkError
-from gpuenv.base.files import read_text, sha256_of
+from gpuenv.base.files import read_text, sha256_of, write_atomic
 from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name, local_path
 from gpuenv.formats.pins import hashes_of
-from gpuenv.index.pages import list_folder
-from gpuenv.install.wheelhouse.record import REQUIREMENTS_NAME, read_record, source_names, torch_of
+from gpuenv.index.pages import list_folder, name_and_version
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 from gpuenv.model.tags import best_first
 from gpuenv.settings.model import IndexSettings
 
+REQUIREMENTS_NAME = "requirements.txt"
+RECORD_NAME = "wheelhouse.json"
+RECORD_VERSION = 1
+
 
 def from_wheelhouse(plan: Plan, folder: Path) -> Plan:
-    """`plan` with each package taken from `folder`, or from one folder in it (as `lock --split` fills it)."""
+    """Return `plan` with each package taken from `folder`, or from one subfolder after `lock --split`."""
     if not folder.is_dir():
         raise InputError(f"there is no wheelhouse at {folder}", hints=["check the path"])
     finders = [_Finder(path, plan) for path in _folders(folder)]
@@ -38,7 +45,7 @@ def from_wheelhouse(plan: Plan, folder: Path) -> Plan:
 
 
 def wheelhouse_settings(settings: IndexSettings, folder: Path) -> IndexSettings:
-    """Sources in which the wheelhouse is all there is, even for the tools that build an sdist."""
+    """Return settings in which the wheelhouse is the only source, even for an sdist's build tools."""
     return replace(
         settings,
         index_url=None,
@@ -109,3 +116,55 @@ class _Finder:
                     package, version=file.version, source="wheel", location=location, hashes=location.hashes
                 )
         return None
+
+
+class BuiltWheel(NamedTuple):
+    """An entry of wheelhouse.json: the source of a wheel that was built, whose hash no lock can know."""
+
+    sha256: str
+    source: str
+    """The sdist's `sha256:...`, a git commit, or empty for a folder."""
+    torch: str | None = None
+    """The version and variant of the torch that it was compiled against."""
+
+
+def read_record(folder: Path) -> dict[str, BuiltWheel]:
+    """Return the built wheels by file name."""
+    path = folder / RECORD_NAME
+    if not path.is_file():
+        return {}
+    text = read_text(path)
+    try:
+        document = json.loads(text)
+        if document["version"] <= RECORD_VERSION:
+            wheels = document["built"].items()
+            built = {name: BuiltWheel(e["sha256"], e["source"], e.get("torch")) for name, e in wheels}
+            if not all(
+                name_and_version(n) and re.fullmatch(r"[0-9a-f]{64}", w.sha256) for n, w in built.items()
+            ):
+                raise ValueError("not a wheel's name and hash")
+            return built
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not gpuenv's",
+            hints=["delete it, then run `gpuenv lock --wheelhouse` again"],
+        ) from error
+    raise InputError(f"{path} was written by a newer gpuenv", hints=["upgrade gpuenv"])
+
+
+def write_record(folder: Path, built: Mapping[str, BuiltWheel]) -> None:
+    wheels = {name: built[name]._asdict() for name in sorted(built)}
+    write_atomic(
+        folder / RECORD_NAME, json.dumps({"version": RECORD_VERSION, "built": wheels}, indent=2) + "\n"
+    )
+
+
+def torch_of(plan: Plan, package: Package) -> str | None:
+    versions = sorted({p.version.partition("+")[0] for p in plan.packages if p.name == "torch"})
+    return f"{' '.join(versions)}+{plan.variant}" if package.source == "build" else None
+
+
+def source_names(package: Package) -> list[str]:
+    """Return what a built wheel's record may give as its source."""
+    location = package.location
+    return [location.ref or ""] if location and location.kind == "git" else hashes_of(package) or [""]

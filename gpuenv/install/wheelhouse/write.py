@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import os
+import shutil
+import sys
 import tempfile
 import threading
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,11 +17,11 @@ from gpuenv.base.files import read_text, write_atomic
 from gpuenv.base.text import redact
 from gpuenv.base.urls import file_name, local_path
 from gpuenv.formats.pins import hashes_of, on_platform, pin_text
+from gpuenv.hardware.local.system import this_glibc
 from gpuenv.index.client import IndexClient
 from gpuenv.index.pages import Listing, list_folder, name_and_version
-from gpuenv.install.legacy import PIP_FOR_PYTHON_36
-from gpuenv.install.wheelhouse.builds import UnfitBuildError, build_plain_wheel, build_requirements
-from gpuenv.install.wheelhouse.record import (
+from gpuenv.install.backends import PIP_FOR_PYTHON_36
+from gpuenv.install.wheelhouse.read import (
     REQUIREMENTS_NAME,
     BuiltWheel,
     read_record,
@@ -30,12 +32,17 @@ from gpuenv.install.wheelhouse.record import (
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
-from gpuenv.model.tags import best_first, platform_marker
+from gpuenv.model.tags import DEFAULT_GLIBC, best_first, platform_marker, wheel_tag_ranks
 from gpuenv.model.target import Target
-from gpuenv.sources.fetch import pin_location
+from gpuenv.settings.tools import run_uv, uv_platform
+from gpuenv.settings.uv_output import (
+    read_tree,
+)
+from gpuenv.sources.fetch import complete_tree, pin_location, project_in
 
 PARALLEL_DOWNLOADS = 8
 _FIRST_LINE = "# A gpuenv wheelhouse. Install it with: pip install --no-index -r requirements.txt"
+_DEFAULT_BUILD_REQUIRES = ("setuptools", "wheel")
 
 
 class _Download(NamedTuple):
@@ -165,7 +172,7 @@ class _Writer:
         return hashes
 
     def installable(self, download: _Download) -> DistFile | None:
-        """The file in the folder that pip will install; None for a companion that nobody has built."""
+        """Return the file in the folder that pip will install; None for a companion that nobody has built."""
         package, target, file = download
         if package.source == "build":
             return self._add_compiled(package, target)
@@ -249,3 +256,59 @@ def _requirements(pins: list[tuple[_Download, DistFile | None]], held: Listing) 
         hashes = sorted({f"--hash=sha256:{file.sha256}" for _, file in found if file and hashed})
         lines.append(" \\\n    ".join([text + marker, *hashes]))
     return "\n".join(lines) + "\n"
+
+
+class UnfitBuildError(ToolError):
+    """No wheel that the target can use could be made on this machine."""
+
+
+def build_plain_wheel(name: str, location: Location, target: Target, client: IndexClient, work: Path) -> Path:
+    """Build in isolation, with the target's Python version where this machine has it."""
+    tree = complete_tree(location, client)
+    if location.kind != "directory":  # the cached tree must stay as it is
+        tree = shutil.copytree(tree, work / "tree", symlinks=True)
+    found = run_uv(["python", "find", "--no-project", "--no-python-downloads", target.python], None)
+    python = found.stdout.strip() if found.returncode == 0 else sys.executable
+    client.reporter.status(f"Building a wheel of {name}")
+    project = project_in(tree, location).folder
+    command = ["build", "--wheel", "--no-sources", "--python", python, "--out-dir", work / "dist", project]
+    done = run_uv(command, client.settings)
+    wheel = next((work / "dist").glob("*.whl"), None)
+    if done.returncode or wheel is None:
+        raise UnfitBuildError(
+            f"{name} could not be built here",
+            details=done.stderr.strip().splitlines()[-15:],
+            hints=["install what its build needs, then run the same command again"],
+        )
+    ranks = wheel_tag_ranks(target.python, target.platform, target.glibc)
+    needs_newer_glibc = "-linux_" in wheel.name and (this_glibc() or (99, 0)) > (
+        target.glibc or DEFAULT_GLIBC
+    )
+    if DistFile(wheel.name, "", "").rank(ranks) is None or needs_newer_glibc:
+        raise UnfitBuildError(
+            f"{name} has compiled code, and a wheel built here would not suit the target",
+            hints=[f"fill the wheelhouse on a machine with the target's system and Python {target.python}"],
+        )
+    return wheel
+
+
+def build_requirements(name: str, location: Location, target: Target, client: IndexClient) -> list[Package]:
+    """Return the wheels that an installer needs to build this source on the target."""
+    project = project_in(complete_tree(location, client), location)
+    wanted = project.build_requires
+    if not wanted or not (project.folder / "pyproject.toml").is_file() or "setuptools" in " ".join(wanted):
+        wanted += _DEFAULT_BUILD_REQUIRES
+    command = ["pip", "compile", "-", "--no-header", "--no-annotate", "--only-binary", ":all:"]
+    command += ["--python", sys.executable, "--python-version", target.python.full]
+    done = run_uv(
+        [*command, "--python-platform", uv_platform(target.platform, target.glibc)],
+        client.settings,
+        stdin="\n".join(wanted),
+    )
+    if done.returncode:
+        raise ToolError(
+            f"cannot find wheels for what {name} needs to be built",
+            details=done.stderr.strip().splitlines()[-15:],
+            hints=[f"build a wheel of {name} on the target and add its folder with `--find-links`"],
+        )
+    return [Package(tool, node.version) for tool, node in read_tree(done.stdout).items() if node.version]

@@ -10,10 +10,15 @@ from gpuenv.base.reporting import Reporter, Unwrapped
 from gpuenv.base.text import listing
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import is_gpu_runtime
-from gpuenv.doctor.commands import needs_its_source, why_left_alone
 from gpuenv.doctor.examine import Report
+from gpuenv.doctor.fixes import (
+    is_catalogued,
+    name_to_request,
+    needs_its_source,
+    stack_members,
+    why_left_alone,
+)
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.doctor.stack import is_catalogued, name_to_request, stack_members
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import mentions
 from gpuenv.environment.discovery import Environment

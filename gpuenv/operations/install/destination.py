@@ -9,8 +9,7 @@ from pathlib import Path
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
 from gpuenv.environment.discovery import Environment, find_environment
-from gpuenv.environment.pythons import BasePython, Pythons, same_python
-from gpuenv.environment.venvs import existing_venv
+from gpuenv.environment.venvs import BasePython, Pythons, existing_venv, same_python
 from gpuenv.hardware.local.system import this_glibc, this_platform
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import PythonVersion, Target

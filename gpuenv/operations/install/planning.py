@@ -15,8 +15,7 @@ from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import has_issues
 from gpuenv.environment.changes import Changes, find_changes, without_torchs_own
 from gpuenv.environment.discovery import Environment
-from gpuenv.environment.distributions import Installed
-from gpuenv.environment.vendor import vendor_of, vendor_refusal
+from gpuenv.environment.distributions import Installed, vendor_of, vendor_refusal
 from gpuenv.install.breakage import unmet_requirements
 from gpuenv.model.dependencies import allows
 from gpuenv.model.diagnostics import Diagnostic

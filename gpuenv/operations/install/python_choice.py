@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from gpuenv.base.errors import InputError, NetworkError, NoSolutionError
 from gpuenv.base.text import listing
 from gpuenv.data.frameworks import TORCH
-from gpuenv.environment.pythons import BasePython, Pythons
+from gpuenv.environment.venvs import BasePython, Pythons
 from gpuenv.index.client import IndexClient
 from gpuenv.model.dependencies import allows
 from gpuenv.model.diagnostics import Diagnostic

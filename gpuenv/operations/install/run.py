@@ -16,10 +16,9 @@ from gpuenv.base.text import listing
 from gpuenv.data.frameworks import TORCH
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.discovery import Environment, require_own_environment
-from gpuenv.environment.pythons import Pythons, same_python
+from gpuenv.environment.distributions import vendor_of
 from gpuenv.environment.transaction import StalePlanError, Stamp, is_interrupted, recover, stamp_of
-from gpuenv.environment.vendor import vendor_of
-from gpuenv.environment.venvs import new_venv
+from gpuenv.environment.venvs import Pythons, new_venv, same_python
 from gpuenv.formats.read.inputs import Inputs
 from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import choose_installer

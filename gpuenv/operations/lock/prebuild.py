@@ -9,8 +9,7 @@ from gpuenv.base.errors import ToolError
 from gpuenv.base.store import work_folder
 from gpuenv.builder.core import build, check_buildable
 from gpuenv.builder.toolchain.compilers import this_platform
-from gpuenv.environment.pythons import Pythons
-from gpuenv.environment.venvs import new_venv
+from gpuenv.environment.venvs import Pythons, new_venv
 from gpuenv.formats.pins import as_copy, on_platform
 from gpuenv.index.client import IndexClient
 from gpuenv.install.installer import installing

@@ -1,24 +1,27 @@
-"""The one command that fixes a finding."""
+"""The command that fixes a problem, and the installed packages that it must resolve together."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import command_line
-from gpuenv.data.frameworks import is_gpu_runtime
+from gpuenv.data.companions import load_companions
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.doctor.stack import is_catalogued, is_out_of_reach, name_to_request, stack_members
+from gpuenv.environment.distributions import Installed
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.locations import location_text
 
 _NEW_VENV = ".venv-gpuenv"
 # `install` keeps what its name and version say is right, so these need `doctor --fix`.
 _ONLY_THE_FILES_SHOW = ("damaged-file", "interrupted-install")
+_PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 
 
 def why_left_alone(finding: Diagnostic, inventory: Inventory) -> str | None:
-    """Why gpuenv will not make this change in the environment itself."""
+    """Return why the fix needs a new environment, or None if it can be made in place."""
     if finding.remedy.manual:
         return None
     if finding.remedy.other_python:
@@ -59,7 +62,7 @@ def _is_beyond_install(finding: Diagnostic) -> bool:
 
 
 def _is_unknown(finding: Diagnostic, inventory: Inventory) -> bool:
-    """Whether gpuenv has neither data on the builds of the package at fault nor its source."""
+    """Return whether gpuenv has neither data on the builds of the package at fault nor its source."""
     package = inventory.packages.get(finding.package or "")
     if package is None or _is_beyond_install(finding) or package.name not in finding.remedy.reinstall:
         return False
@@ -67,7 +70,7 @@ def _is_unknown(finding: Diagnostic, inventory: Inventory) -> bool:
 
 
 def _install_reaches(finding: Diagnostic, inventory: Inventory, members: Sequence[str]) -> bool:
-    """Whether a plain `gpuenv install` of the stack makes the change."""
+    """Return whether a plain `gpuenv install` of the stack makes the change."""
     packages = [inventory.packages[name] for name in members if name in inventory.packages]
     return (
         all(is_catalogued(p.name) and name_to_request(p.name) == p.name and not p.source for p in packages)
@@ -78,7 +81,7 @@ def _install_reaches(finding: Diagnostic, inventory: Inventory, members: Sequenc
 
 
 def _without(options: Sequence[str], *flags: str) -> list[str]:
-    """Each of `flags` is followed by its value."""
+    """Return `options` without `flags` and the value that follows each."""
     pairs = zip(["", *options], options, strict=False)
     return [word for before, word in pairs if word not in flags and before not in flags]
 
@@ -120,3 +123,36 @@ def with_fix(finding: Diagnostic, inventory: Inventory, options: Sequence[str]) 
                 "to compile it for this stack, give `gpuenv install` its folder or git URL"
             )
     return finding._replace(message=message, fix=command_line(["gpuenv", *command]))
+
+
+def is_catalogued(name: str) -> bool:
+    """Return whether gpuenv's data says which builds of it go with which torch."""
+    return name in TORCH.members or load_companions().find(name) is not None
+
+
+def name_to_request(name: str) -> str:
+    """Return the name to resolve: `cupy` for cupy-cuda13x, whose name changes with the CUDA version."""
+    companion = load_companions().find(name)
+    return companion.name if companion and companion.distributions else name
+
+
+def is_out_of_reach(package: Installed) -> bool:
+    """Return whether a package came from no index and its source is gone. PyPI's may be another project."""
+    if is_catalogued(package.name) or is_gpu_runtime(package.name):
+        return False
+    if not _PROJECT_NAME.fullmatch(package.name):
+        return True
+    return not package.source and (bool(package.direct_url) or package.info.suffix != ".dist-info")
+
+
+def stack_members(inventory: Inventory, findings: Iterable[Diagnostic]) -> list[str]:
+    """Return the names of torch, the compiled packages around it, and the packages at fault."""
+    at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
+    tied = {*TORCH.members, *(package.name for package in inventory.extensions)}
+    compiled = {name for name in inventory.packages if is_catalogued(name) and inventory.paths(name)}
+    names = [name for name in inventory.packages if name != "torch" and name in tied | compiled | at_fault]
+    with_torch = inventory.torch is not None or any(name in tied for name in names)
+    others = [
+        name for name in names if not is_gpu_runtime(name) and not is_out_of_reach(inventory.packages[name])
+    ]
+    return ["torch", *others] if with_torch else others

@@ -1,11 +1,12 @@
-"""What the names that a library imports say about its ties to torch and CUDA."""
+"""Which torch ABI and CUDA libraries a library or a wheel links to."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 
-from gpuenv.model.binaries import TorchAbi
+from gpuenv.data.roles import Necessity, cuda_tags, listed_role
+from gpuenv.model.binaries import Library, Linkage, TorchAbi
 
 # Itanium and MSVC spellings of torch's namespaces.
 _TORCH_CXX = re.compile(
@@ -30,7 +31,7 @@ def is_torch_cxx_symbol(symbol: str) -> bool:
 
 
 def torch_abi(undefined: Iterable[str]) -> tuple[TorchAbi | None, bool | None]:
-    """Which of torch's interfaces a library uses, and whether with C++11 strings."""
+    """Return which of torch's ABIs these symbols use, and whether they use C++11 strings."""
     names = list(undefined)
     cxx = [name for name in names if _TORCH_CXX.match(name)]
     if not cxx:
@@ -42,12 +43,12 @@ def torch_abi(undefined: Iterable[str]) -> tuple[TorchAbi | None, bool | None]:
 
 
 def is_cuda_library(soname: str) -> bool:
-    """Whether it is one of the toolkit's libraries, or of NVIDIA's on top of it; the driver's are not."""
+    """Return whether a soname is one of NVIDIA's CUDA libraries, other than the driver's."""
     return bool(_CUDA_LIBRARY.fullmatch(soname))
 
 
 def cuda_major_of(soname: str) -> int | None:
-    """12 for `libcudart.so.12`, `cublas64_12.dll` or a renamed copy like `libcudart-09529672.so.12.6.77`."""
+    """Return 12 for `libcudart.so.12`, `cublas64_12.dll` or `libcudart-09529672.so.12.6.77`."""
     if match := _BUNDLED_CUDART.match(soname):
         digits = match[1]
     elif (match := _CUDA_LIBRARY.fullmatch(soname)) and match[1].lower().startswith(_NUMBERED_LIKE_CUDA):
@@ -56,3 +57,30 @@ def cuda_major_of(soname: str) -> int | None:
         return None
     # Some DLLs run the major and minor together: cudart64_110.dll, cudart64_92.dll.
     return (int(digits[:2]) if digits[0] == "1" else int(digits[0])) if digits else None
+
+
+def essential_paths(paths: Collection[str]) -> list[str]:
+    """Return the libraries that a package needs whatever the GPU and CUDA version."""
+    alternatives = cuda_tags(list(paths))
+    roles = {path: listed_role(path) for path in paths if path not in alternatives}
+    return [path for path, role in roles.items() if not role or role.need is Necessity.REQUIRED]
+
+
+def linkage_of(libraries: Iterable[Library], paths: Collection[str]) -> Linkage:
+    """Combine the libraries' links. `paths` is all in the wheel; `libraries` includes the essential ones."""
+    essential = set(essential_paths(paths))
+    linked = [library for library in libraries if library.path in essential]
+    bundled = {path.rpartition("/")[2].lower() for path in paths}
+    needed = {soname for library in linked for soname in library.needed}
+    unbundled = sorted(name for name in needed if is_cuda_library(name) and name.lower() not in bundled)
+    abis = {library.torch_abi for library in linked}
+    torch_abi: TorchAbi | None = "cxx" if "cxx" in abis else "stable" if "stable" in abis else None
+    strings = {library.cxx11_abi for library in linked} - {None}
+    # A private copy of the CUDA runtime ties a wheel to nothing, unless it shares streams with torch.
+    majors = map(cuda_major_of, needed if torch_abi else unbundled)
+    return Linkage(
+        cuda_major=max(filter(None, majors), default=None),
+        torch_abi=torch_abi,
+        cxx11_abi=strings.pop() if len(strings) == 1 else None,
+        unbundled=tuple(unbundled),
+    )

@@ -1,6 +1,4 @@
-"""The members of a wheel, read where they lie: nothing is unpacked, and memory stays bounded."""
-
-from __future__ import annotations
+"""Reads the members of a wheel in place, without unpacking it and in bounded memory."""
 
 import zipfile
 import zlib
@@ -21,10 +19,11 @@ MAX_EXPANSION = 100
 EXPANSION_FLOOR = 256 * 2**20
 
 _BLOCK = 2**18
-_FIRST_BLOCKS_KEPT, _LAST_BLOCKS_KEPT, _BLOCKS_PER_CHECKPOINT = 32, 128, 32
+_FIRST_BLOCKS_CACHED, _LAST_BLOCKS_CACHED, _BLOCKS_PER_CHECKPOINT = 32, 128, 32
 _LOCAL_HEADER = Struct("<4s22xHH")  # signature, lengths of the name and of the extra field
 _USUAL_EXTRA_BYTES = 128
 _ENCRYPTED = 1
+_COMPRESSION_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED)
 
 Stream = Callable[[int, int], Iterator[bytes]]
 """Yields the bytes from one offset up to another."""
@@ -75,7 +74,7 @@ def list_members(file: Seekable, size: int, wanted: Callable[[str], bool]) -> li
 
 
 def member_span(info: zipfile.ZipInfo, archive_size: int) -> tuple[int, int]:
-    """Where a member very probably lies. Only its own header gives the exact length."""
+    """Estimate a member's byte range. Only its local header gives the exact length."""
     header = _LOCAL_HEADER.size + len(info.orig_filename.encode(errors="replace")) + _USUAL_EXTRA_BYTES
     return info.header_offset, min(info.header_offset + header + info.compress_size, archive_size)
 
@@ -92,11 +91,8 @@ class Member:
     def __init__(
         self, stream: Stream, info: zipfile.ZipInfo, archive_size: int, first_request: int = 0
     ) -> None:
-        """With `first_request`, requests start at that size and grow, for a caller that may stop early."""
-        if info.flag_bits & _ENCRYPTED or info.compress_type not in (
-            zipfile.ZIP_STORED,
-            zipfile.ZIP_DEFLATED,
-        ):
+        """Open a member. With `first_request`, requests start at that size and grow."""
+        if info.flag_bits & _ENCRYPTED or info.compress_type not in _COMPRESSION_METHODS:
             raise FormatError("it is encrypted, or packed in a way that wheels do not use")
         self._stream, self._info, self._archive_size = stream, info, archive_size
         self._request = first_request
@@ -144,8 +140,8 @@ class Member:
             if self._block_budget < 0:
                 raise FormatError("its tables are scattered in a way that no linker writes")
             block = next(self._blocks)
-            (self._first if self._next < _FIRST_BLOCKS_KEPT else self._latest)[self._next] = block
-            if len(self._latest) > _LAST_BLOCKS_KEPT:
+            (self._first if self._next < _FIRST_BLOCKS_CACHED else self._latest)[self._next] = block
+            if len(self._latest) > _LAST_BLOCKS_CACHED:
                 del self._latest[next(iter(self._latest))]
             self._next += 1
         return block or b""
@@ -157,8 +153,8 @@ class Member:
             yield from self._stream(start, stop)
             start = stop
 
-    def _from_the_top(self) -> Iterator[bytes]:
-        """The packed bytes, in the same request as the header whose length says where they start."""
+    def _compressed_chunks(self) -> Iterator[bytes]:
+        """Yield the compressed bytes, fetched in one request with the local header before them."""
         info = self._info
         header_end = info.header_offset + _LOCAL_HEADER.size
         _, guess = member_span(info, self._archive_size)
@@ -179,7 +175,7 @@ class Member:
         if first in self._checkpoints:
             chunks, data = self._fetch(self._checkpoints[first].position, self._end), b""
         else:
-            chunks = self._from_the_top()
+            chunks = self._compressed_chunks()
             data = next(chunks)
         position, saved, crc = self._checkpoints[first]
         inflater = saved.copy()
@@ -203,7 +199,7 @@ class Member:
             yield block
 
     def _expand(self, inflater: Any, data: bytes, size: int) -> tuple[bytes, bytes]:
-        """At most `size` bytes, and the input that is left."""
+        """Decompress at most `size` bytes; return them and the unused input."""
         if self._info.compress_type == zipfile.ZIP_STORED:
             return data[:size], data[size:]
         try:

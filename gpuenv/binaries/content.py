@@ -1,7 +1,5 @@
 """Bounds-checked access to the bytes of a file, whether mapped, in memory or inside a wheel."""
 
-from __future__ import annotations
-
 from struct import Struct
 from typing import Any, Protocol
 
@@ -19,15 +17,15 @@ class Content(Protocol):
 
 
 class FormatError(Exception):
-    """What is wrong with some bytes. The reader, which knows their file, turns it into a full error."""
+    """The bytes are malformed. `errors_naming` turns this into an error for users."""
 
 
 class NoMagicError(FormatError):
-    """The bytes do not start as any binary does."""
+    """The bytes do not start with the magic number of any binary format."""
 
 
 class GarbledError(FormatError):
-    """The archive around the bytes is at fault, as it would be after a bad transfer."""
+    """The archive around the bytes is corrupt, as it would be after a bad transfer."""
 
 
 def take(content: Content, offset: int, size: int, what: str) -> bytes:

@@ -1,7 +1,5 @@
 """64-bit little-endian ELF files, as the dynamic loader sees them."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property, lru_cache
 from struct import Struct
@@ -42,7 +40,7 @@ class Span(NamedTuple):
 
 
 def is_supported(content: Content) -> bool:
-    """CUDA has no 32-bit or big-endian builds, so other ELF files hold nothing of interest."""
+    """Return whether the file is 64-bit and little-endian; CUDA has no other builds."""
     return take(content, 4, 2, "header") == b"\x02\x01"
 
 
@@ -91,7 +89,7 @@ class Elf:
         return unpack_all(_SECTION, self._content, self._sections_at, self._section_count, "section headers")
 
     def fatbin_spans(self, *, relocatable: bool = False) -> list[Span]:
-        """Where its GPU code lies, or the inputs of its device link. Without section names, anywhere."""
+        """Return the sections of GPU code, or of relocatable code; the whole file if none has a name."""
         if not 0 < self._names_section < len(self._sections):
             return [] if relocatable else [Span(0, len(self._content))]
         _, kind, offset, size = self._sections[self._names_section]
@@ -138,7 +136,7 @@ class Elf:
 
     def _texts(self, wanted: int) -> tuple[str, ...]:
         offsets = dict.fromkeys(value for tag, value in self._dynamic if tag == wanted)
-        return tuple(_spelled(self._strings, offsets, MAX_NAME_BYTES))
+        return tuple(_strings_at(self._strings, offsets, MAX_NAME_BYTES))
 
     def _folders(self, tag: int) -> tuple[str, ...]:
         return tuple(dict.fromkeys(filter(None, ":".join(self._texts(tag)).split(":"))))
@@ -156,7 +154,7 @@ class Elf:
         return self._folders(_RUNPATH)
 
     def needed_versions(self) -> frozenset[str]:
-        return frozenset(_spelled(self._strings, set(self._version_names()), MAX_NAME_BYTES))
+        return frozenset(_strings_at(self._strings, set(self._version_names()), MAX_NAME_BYTES))
 
     def _version_names(self) -> Iterator[int]:
         need, budget = self._offset_of(_VERNEED), MAX_DYNAMIC_ENTRIES
@@ -188,7 +186,7 @@ class Elf:
         return SYMBOL.iter_unpack(take(self._content, offset, count * SYMBOL.size, "symbol table"))
 
     def undefined(self) -> frozenset[str]:
-        """The symbols that it cannot do without; weak ones may stay unresolved."""
+        """Return the undefined symbols, except weak ones."""
         symbols = self._symbols(unhashed_only=True)
         return names_at(
             self._strings, {at for at, info, section in symbols if not section and info >> 4 == GLOBAL}
@@ -199,7 +197,7 @@ class Elf:
         return names_at(self._strings, {at for at, info, section in symbols if section and info >> 4})
 
     def exported_among(self, names: Collection[str]) -> frozenset[str]:
-        """By the loader's hash table: torch exports 75,000 symbols, and an extension wants hundreds."""
+        """Return the exported ones among `names`. It uses the hash table, as torch exports 75,000."""
         table, symbols = self._offset_of(_GNU_HASH), self._offset_of(_SYMTAB)
         if table is None or symbols is None:
             return self.exported().intersection(names)
@@ -210,7 +208,9 @@ class Elf:
         def is_exported(name: bytes) -> bool:
             wanted = _gnu_hash(name)
             (first,) = unpack(_WORD, self._content, buckets + _WORD.size * (wanted % count), "hash table")
-            for index in range(first, first + MAX_DYNAMIC_ENTRIES) if first else ():
+            if not first:
+                return False
+            for index in range(first, first + MAX_DYNAMIC_ENTRIES):
                 (found,) = unpack(_WORD, self._content, chains + _WORD.size * index, "hash table")
                 if found | 1 == wanted | 1:
                     at, info, section = unpack(
@@ -234,15 +234,15 @@ def _gnu_hash(name: bytes) -> int:
 
 
 def names_at(table: bytes, offsets: set[int]) -> frozenset[str]:
-    return frozenset(_spelled(table, offsets, 8 * len(table) + MAX_NAME_BYTES))
+    return frozenset(_strings_at(table, offsets, 8 * len(table) + MAX_NAME_BYTES))
 
 
-def _spelled(table: bytes, offsets: Iterable[int], budget: int) -> Iterator[str]:
+def _strings_at(table: bytes, offsets: Iterable[int], budget: int) -> Iterator[str]:
     return within_budget((string_at(table, offset) for offset in offsets), budget)
 
 
 def within_budget(names: Iterable[str], budget: int) -> Iterator[str]:
-    """Names may share their ends, so a small table can spell out enough to fill memory."""
+    """Yield names up to a total length. They may overlap, so a small table could fill memory."""
     for name in names:
         budget -= len(name)
         if budget < 0:

@@ -1,17 +1,17 @@
-"""CUDA fatbins. nvcc writes one for each translation unit, with an entry for each form of its code.
+"""Parses CUDA fatbins. nvcc writes one for each translation unit, with an entry for each form of its code.
 
-NVIDIA does not document the layout; the tests hold this reading of it against cuobjdump and a real GPU.
+NVIDIA does not document the layout; the tests check this parser against cuobjdump and a real GPU.
 """
 
 from __future__ import annotations
 
 import re
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from struct import Struct
 from typing import NamedTuple
 
-from gpuenv.binaries.compression import lz4_start, zstd_start
 from gpuenv.binaries.content import Content, FormatError
 from gpuenv.compat import Arch, Capability, CudaVersion, GpuCode
 from gpuenv.model.binaries import Unit
@@ -25,7 +25,7 @@ _HEADER = Struct("<8sQ")
 _ENTRY = Struct("<H2xIQI4xHHI8xQ")
 _PTX, _CUBIN = 1, 2
 _LZ4, _ZSTD, _ARCH_ONLY, _FAMILY_ONLY = 0x2000, 0x8000, 0x100000, 0x200000
-_TELLING_FLAGS = _ZSTD | _ARCH_ONLY | _FAMILY_ONLY
+_RELEVANT_FLAGS = _ZSTD | _ARCH_ONLY | _FAMILY_ONLY
 
 # A cubin starts with its section names, and each function has a `.text.NAME`. PTX can start with long tables.
 _CUBIN_START, _PTX_START, _ZSTD_BLOCK = 2**12, 2**18, 2**17 + 64
@@ -36,11 +36,13 @@ _NOTE_OF_CUDA_13 = b"\0.note.nv.cuinfo\0"  # 12.8 and 12.9 call this section `.n
 _ARCHITECTURES = range(10, 1000)
 
 Form = tuple[int, int, int, int, int]
-"""An entry's kind, architecture, telling flags, and major and minor version."""
+"""An entry's kind, architecture, relevant flags, and major and minor version."""
+
+_LZ4_MIN_MATCH = 4
 
 
 class _MalformedError(Exception):
-    """Not yet an error in the file: outside its section of GPU code, the magic number can be chance."""
+    """A fatbin does not parse. Outside a section of GPU code, its magic number may be chance."""
 
 
 class Entry(NamedTuple):
@@ -59,7 +61,7 @@ class Fatbin(NamedTuple):
 
 
 def walk(content: Content, start: int, end: int) -> Iterator[Fatbin]:
-    """Each fatbin between two offsets. Only headers are read, and a few kilobytes for each kind of unit."""
+    """Yield each fatbin between two offsets. It reads headers, and a few kilobytes for each kind of unit."""
     kinds: dict[tuple[Form, ...], tuple[GpuCode, bool]] = {}
     budget, position = MAX_ENTRIES, start
     while (offset := content.find(MAGIC, position, end)) >= 0:
@@ -81,6 +83,7 @@ def walk(content: Content, start: int, end: int) -> Iterator[Fatbin]:
 
 
 def _read_entries(content: Content, offset: int, limit: int, entries: list[Entry], budget: int) -> int:
+    """Append a fatbin's entries to `entries`, and return the offset of its end."""
     position = offset + _HEADER.size
     if position > limit or (end := position + _HEADER.unpack(content[offset:position])[1]) > limit:
         raise _MalformedError
@@ -93,7 +96,7 @@ def _read_entries(content: Content, offset: int, limit: int, entries: list[Entry
             raise _MalformedError
         if kind in (_PTX, _CUBIN) and (arch not in _ARCHITECTURES or major > 99 or minor > 99):
             raise _MalformedError
-        form = (kind, arch, flags & _TELLING_FLAGS, major, minor)
+        form = (kind, arch, flags & _RELEVANT_FLAGS, major, minor)
         entries.append(Entry(form, payload, min(compressed_size or size, size), flags))
     return int(end)
 
@@ -108,7 +111,7 @@ def _of_kind(entries: list[Entry], kind: int) -> list[Entry]:
 
 
 def _code_of(content: Content, entries: list[Entry]) -> GpuCode:
-    """Other kinds of entry, such as LTO's intermediate code, are left out."""
+    """Return the SASS and PTX in the entries, ignoring other kinds such as LTO's intermediate code."""
     cubins, ptx = _of_kind(entries, _CUBIN), _of_kind(entries, _PTX)
     oldest = min(cubins, default=None)
     return GpuCode(
@@ -132,7 +135,7 @@ def _start_of(content: Content, entry: Entry, size: int) -> bytes:
 
 
 def _has_kernels(content: Content, entries: list[Entry]) -> bool:
-    """Code that is laid out in an unfamiliar way counts as having them."""
+    """Return whether the entries hold a kernel; True if their layout is unfamiliar."""
     cubins = _of_kind(entries, _CUBIN)
     largest = max(cubins or _of_kind(entries, _PTX), key=lambda entry: entry.size, default=None)
     if largest is None:
@@ -145,7 +148,7 @@ def _has_kernels(content: Content, entries: list[Entry]) -> bool:
 
 
 def _toolkit_of(cubin: bytes, architecture: int) -> CudaVersion | None:
-    """The toolkit that wrote a cubin, or the oldest that can have."""
+    """Return the CUDA version that compiled a cubin, or the oldest that can have."""
     if not cubin.startswith(b"\x7fELF") or len(cubin) < _CUBIN_HEADER.size:
         return None
     abi, version, _ = _CUBIN_HEADER.unpack_from(cubin)
@@ -157,7 +160,7 @@ def _toolkit_of(cubin: bytes, architecture: int) -> CudaVersion | None:
 
 
 def gather(registered: Iterable[Fatbin], relocatable: Iterable[Fatbin] = ()) -> tuple[Unit, ...]:
-    """The fatbins that a library registers with the CUDA runtime, grouped by their forms.
+    """Group the fatbins that a library registers with the CUDA runtime into units of the same forms.
 
     Relocatable code stands in for them in an object file, where no device link has happened yet.
     Code in neither SASS nor PTX counts only where there are no other kernels.
@@ -181,24 +184,24 @@ def _grouped(fatbins: Iterable[Fatbin]) -> list[Unit]:
 
 
 def _relinked(linked: Unit, inputs: list[Unit]) -> Unit:
-    """Where a device link has no code for the GPU, the driver links again from the inputs' SASS or PTX.
+    """Add the SASS and PTX of a device link's inputs, from which the driver can link again.
 
     Source: nvcc's manual, "JIT Linking Support". NVIDIA's static libraries are inputs too, and come last.
     """
-    own = [unit for unit in inputs if unit.code.sass == linked.code.sass]
-    if not own and inputs and (not linked.has_kernels or linked.code.sass < inputs[0].code.sass):
-        own = inputs[:1]
-    if linked.code.ptx or not own:
+    matching = [unit for unit in inputs if unit.code.sass == linked.code.sass]
+    if not matching and inputs and (not linked.has_kernels or linked.code.sass < inputs[0].code.sass):
+        matching = inputs[:1]
+    if linked.code.ptx or not matching:
         return linked
-    code = linked.code._replace(sass=own[0].code.sass)
-    if all(unit.code.ptx for unit in own):
-        narrowest = max((unit.code.ptx for unit in own), key=min)
-        code = code._replace(ptx=narrowest, ptx_isa=max(u.code.ptx_isa for u in own if u.code.ptx_isa))
-    return Unit(code, linked.copies, linked.has_kernels or any(unit.has_kernels for unit in own))
+    code = linked.code._replace(sass=matching[0].code.sass)
+    if all(unit.code.ptx for unit in matching):
+        narrowest = max((unit.code.ptx for unit in matching), key=min)
+        code = code._replace(ptx=narrowest, ptx_isa=max(u.code.ptx_isa for u in matching if u.code.ptx_isa))
+    return Unit(code, linked.copies, linked.has_kernels or any(unit.has_kernels for unit in matching))
 
 
 def read_cubin(content: Content) -> Unit:
-    """A cubin that stands alone in a file."""
+    """Parse a standalone cubin file."""
     start = content[0:_CUBIN_START]
     abi, _, flags = _CUBIN_HEADER.unpack_from(start)
     # The newer ABI keeps the suffix in a section of attributes; the notes repeat it as ptxas's command line.
@@ -209,3 +212,46 @@ def read_cubin(content: Content) -> Unit:
     if number not in _ARCHITECTURES:
         raise FormatError("its GPU code names no real architecture")
     return Unit(GpuCode(frozenset({_arch(number)._replace(suffix=suffix)}), cuda=_toolkit_of(start, number)))
+
+
+def zstd_start(data: bytes, size: int) -> bytes:
+    """Decompress up to `size` bytes from the start of a Zstandard frame, which may be truncated."""
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    try:
+        return zstd.ZstdDecompressor().decompress(data, size)
+    except zstd.ZstdError as error:
+        raise FormatError(f"its compressed GPU code is corrupt: {error}") from error
+
+
+def lz4_start(data: bytes, size: int) -> bytes:
+    """Decompress up to `size` bytes of a bare LZ4 block. The `lz4` package only decodes whole ones."""
+    output, position = bytearray(), 0
+    while position < len(data) and len(output) < size:
+        token = data[position]
+        length, position = _lz4_length(data, position + 1, token >> 4)
+        output += data[position : position + length]
+        position += length + 2
+        if position > len(data) or len(output) >= size:
+            break
+        distance = data[position - 2] | data[position - 1] << 8
+        if not 0 < distance <= len(output):
+            raise FormatError("its compressed GPU code is corrupt: a match starts before the data")
+        length, position = _lz4_length(data, position, token & 15)
+        length = min(length + _LZ4_MIN_MATCH, size)
+        start = len(output) - distance
+        match = output[start : start + length]
+        output += match if length <= distance else (match * (length // distance + 1))[:length]
+    return bytes(output[:size])
+
+
+def _lz4_length(data: bytes, position: int, length: int) -> tuple[int, int]:
+    more = length == 15
+    while more and position < len(data):
+        length += data[position]
+        more = data[position] == 255
+        position += 1
+    return length, position

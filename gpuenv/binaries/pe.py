@@ -1,7 +1,5 @@
 """64-bit PE files: Windows' DLLs and extension modules. It answers the same questions as `Elf`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Iterator
 from itertools import count, islice
 from struct import Struct

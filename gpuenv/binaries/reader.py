@@ -1,7 +1,5 @@
 """Reads libraries without loading them, and without a GPU or NVIDIA's tools."""
 
-from __future__ import annotations
-
 import mmap
 import os
 import re
@@ -29,12 +27,13 @@ def is_library_name(path: str) -> bool:
 
 
 def is_binary(content: Content) -> bool:
-    """Some files named like libraries are linker scripts, or links that an archive turned into text."""
+    """Return whether the content has a binary's magic number; a `.so` can be a linker script or link."""
     return content[0:8].startswith(_MAGICS)
 
 
 @contextmanager
-def blaming(name: object) -> Iterator[None]:
+def errors_naming(name: object) -> Iterator[None]:
+    """Turn a `FormatError` into a `DamagedFileError` that names the file."""
     try:
         yield
     except FormatError as error:
@@ -63,7 +62,7 @@ def open_file(path: Path | str) -> BinaryIO:
 
 @contextmanager
 def _mapped(path: Path | str) -> Iterator[Content]:
-    with open_file(path) as file, blaming(path):
+    with open_file(path) as file, errors_naming(path):
         if not os.fstat(file.fileno()).st_size:
             raise FormatError("it is empty")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
@@ -73,13 +72,13 @@ def _mapped(path: Path | str) -> Iterator[Content]:
 
 
 def read_library(path: Path | str, *, gpu_code: bool = True) -> Library:
-    """Without `gpu_code`, only its links. Raises `DamagedFileError` if it is corrupt or no binary."""
+    """Read a library, or only its links. Raise `DamagedFileError` if it is corrupt or not a binary."""
     with _mapped(path) as content:
         return parse_library(str(path), content, gpu_code=gpu_code)
 
 
 def undefined_symbols(path: Path | str) -> frozenset[str]:
-    """The symbols that another library must supply. Weak ones are left out."""
+    """Return the symbols that another library must supply. Weak ones are left out."""
     with _mapped(path) as content:
         binary = _open_binary(content)
         return binary.undefined() if binary else frozenset()
@@ -92,7 +91,7 @@ def exported_symbols(path: Path | str) -> frozenset[str]:
 
 
 def exported_among(path: Path | str, symbols: Collection[str]) -> frozenset[str]:
-    """Those of `symbols` that the library exports; far quicker than listing a large one's."""
+    """Return those of `symbols` that the library exports, far quicker than listing all its exports."""
     with _mapped(path) as content:
         binary = _open_binary(content)
         if isinstance(binary, elf.Elf):
@@ -109,7 +108,7 @@ def _open_binary(content: Content) -> elf.Elf | pe.Pe | None:
 
 
 def parse_library(path: str, content: Content, *, gpu_code: bool = True, forwards: bool = False) -> Library:
-    """`forwards` is for content in which going back is dear, as in a compressed download."""
+    """Parse a library. Use `forwards` where seeking back is slow, as in a compressed download."""
     binary = _open_binary(content)
     if binary is None:
         bare = gpu_code and content[0:8] == fatbin.MAGIC
@@ -136,7 +135,7 @@ def parse_library(path: str, content: Content, *, gpu_code: bool = True, forward
 def _units(
     binary: elf.Elf | pe.Pe, content: Content, found: list[fatbin.Fatbin] | None = None
 ) -> tuple[Unit, ...]:
-    """Fatbins outside these sections are loaded by the library's own choice, so they are not counted."""
+    """Return the units in the fatbin sections. The library loads other fatbins only if it chooses."""
 
     def within(spans: list[elf.Span]) -> Iterator[fatbin.Fatbin]:
         for start, end in spans:

@@ -1,7 +1,5 @@
 """Measurements as JSON: in the cache, and in `index_cache/measured_wheels/`, which has a file a package."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable
@@ -27,7 +25,8 @@ class Measurement(NamedTuple):
 def _unit_text(unit: Unit) -> str:
     code = unit.code
     archs = (" ".join(map(str, sorted(forms))) for forms in (code.sass, code.ptx))
-    return "|".join(map(str, (unit.copies, *archs, code.cuda or "", code.ptx_isa or "", "zstd" * code.zstd)))
+    compression = "zstd" if code.zstd else ""
+    return "|".join(map(str, (unit.copies, *archs, code.cuda or "", code.ptx_isa or "", compression)))
 
 
 @cache
@@ -38,7 +37,7 @@ def _parse_unit(text: str) -> Unit:
 
 
 def encode_libraries(libraries: Iterable[Library]) -> list[Any]:
-    """Only what a verdict reads: the units with kernels, and the link to a CUDA runtime."""
+    """Encode what a verdict needs: the units with kernels, and the link to a CUDA runtime."""
     return [
         [
             library.path,
@@ -77,7 +76,7 @@ class MeasuredWheels:
         return self._loaded[path]
 
     def find(self, file: DistFile) -> Measurement | None:
-        """A name alone is not enough: PyTorch's index gives one name to the builds for different CUDAs."""
+        """Look up a file by name and by hash or size: PyTorch's index reuses names across CUDA versions."""
         table = self._load(_file_for(self._folder, file.filename))
         row = table["wheels"].get(file.filename)
         if not row or (file.sha256 != row[0] if file.sha256 else file.size != row[1]):
@@ -89,7 +88,7 @@ class MeasuredWheels:
         )
 
     def files(self, project: str) -> list[DistFile]:
-        """The measured wheels of a project, without addresses."""
+        """Return the measured wheels of a project, without URLs."""
         rows = self._load(_file_for(self._folder, project.replace("-", "_")))["wheels"]
         return [
             DistFile(name, "", WheelName.parse(name).version, row[0], row[1]) for name, row in rows.items()
@@ -104,15 +103,11 @@ class MeasuredWheels:
 
         wheels = []
         for file, (linkage, libraries) in sorted(measured.items(), key=lambda item: item[0].filename):
-            rows = (
-                [path, needed, number("units", units)] for path, needed, units in encode_libraries(libraries)
-            )
-            row = [
-                file.sha256,
-                file.size,
-                number("linkages", linkage),
-                [number("libraries", r) for r in rows],
+            numbers = [
+                number("libraries", [path, needed, number("units", units)])
+                for path, needed, units in encode_libraries(libraries)
             ]
+            row = [file.sha256, file.size, number("linkages", linkage), numbers]
             wheels.append(f"{_compact(file.filename)}:{_compact(row)}")
         parts = [f'"{name}":[\n' + ",\n".join(rows) + "]" for name, rows in tables.items()]
         parts.append('"wheels":{\n' + ",\n".join(wheels) + "}")

@@ -1,4 +1,4 @@
-"""Whether a package runs on a GPU, given which of its libraries it really loads there."""
+"""Judges whether a package runs on a GPU, by the translation units of the libraries that it loads."""
 
 from __future__ import annotations
 
@@ -7,11 +7,15 @@ from collections.abc import Iterable, Iterator
 from packaging.version import InvalidVersion, Version
 
 from gpuenv.base.text import listing
-from gpuenv.binaries.units import covers, is_specialised, judge_units, widest
-from gpuenv.compat import Cause, CudaVersion, Device, Runs, Verdict
+from gpuenv.binaries.abi import cuda_major_of
+from gpuenv.compat import Cause, CudaVersion, Device, GpuCode, Runs, Verdict, judge
 from gpuenv.compat.verdicts import best, worst
-from gpuenv.data.roles import CudaTag, Necessity, arch_family, cuda_tags, listed_role, short_paths
-from gpuenv.model.binaries import Library
+from gpuenv.data.roles import CudaTag, Necessity, Units, arch_family, cuda_tags, listed_role, short_paths
+from gpuenv.model.binaries import Library, Unit
+
+# A mistake leaves two kinds of unit, seldom three. This many kinds, in this many units, are a design.
+_KINDS_BY_DESIGN, _UNITS_BY_DESIGN = 3, 10
+BULK_UNITS = 8
 
 
 def judge_package(
@@ -26,7 +30,7 @@ def judge_package(
     """Return the verdict on a package; `native` if it has no kernels, or only optional ones.
 
     `torch_cuda` and `version` decide which library loads in a package that has one for each CUDA.
-    `alone` is for a file that was asked about by itself, where being optional to another is no excuse.
+    `alone` is for a single file, which is judged even if its package could do without it.
     """
     compiled = [library for library in libraries if library.kernels]
     if not compiled:
@@ -51,11 +55,11 @@ def _judge(library: Library, device: Device) -> Verdict:
     return judge_units(library, role.units if role else None, device)
 
 
-def _as_needed(verdict: Verdict, need: Necessity) -> Iterator[Verdict]:
-    """What a library's verdict means for its package, if anything."""
-    if need is Necessity.REQUIRED:
+def _for_package(verdict: Verdict, necessity: Necessity) -> Iterator[Verdict]:
+    """Yield the package's verdict that follows from one library's, if there is one."""
+    if necessity is Necessity.REQUIRED:
         yield verdict
-    elif verdict.runs is Runs.NO and (need is Necessity.SIDE or verdict.cause is Cause.DRIVER):
+    elif verdict.runs is Runs.NO and (necessity is Necessity.SIDE or verdict.cause is Cause.DRIVER):
         # A package checks the GPU before it uses optional code, but not the driver.
         yield verdict._replace(runs=Runs.PARTIAL)
 
@@ -68,27 +72,27 @@ def _judge_libraries(libraries: list[Library], device: Device) -> Iterator[Verdi
         role = listed_role(library.path)
         if role and role.need is not Necessity.REQUIRED:
             if not role.is_harmless:
-                yield from _as_needed(_judge(library, device), role.need_on(device.capability))
+                yield from _for_package(_judge(library, device), role.need_on(device.capability))
         elif not role and (family := arch_family(short_path, library)):
             by_architecture.setdefault(family, []).append(library)
+        elif not role and all(map(is_specialised, library.kernels)):
+            specialised.append(library)
         else:
-            (specialised if not role and all(map(is_specialised, library.kernels)) else general).append(
-                library
-            )
+            general.append(library)
 
     for library in general:
         yield _judge(library, device)
     for library in specialised:
         code = widest(library.kernels).code
         has_fallback = any(covers(widest(other.kernels).code, code) for other in general)
-        yield from _as_needed(
+        yield from _for_package(
             _judge(library, device), Necessity.OPTIONAL if has_fallback else Necessity.REQUIRED
         )
     choices = [[_judge(library, device) for library in family] for family in by_architecture.values()]
     if choices and not general:
         yield best(verdict for verdicts in choices for verdict in verdicts)
     for verdicts in choices:
-        yield from _as_needed(best(verdicts), Necessity.SIDE if len(verdicts) > 1 else Necessity.OPTIONAL)
+        yield from _for_package(best(verdicts), Necessity.SIDE if len(verdicts) > 1 else Necessity.OPTIONAL)
 
 
 def _judge_for_cuda(
@@ -98,7 +102,7 @@ def _judge_for_cuda(
     device: Device,
     cuda: CudaVersion | None,
 ) -> Verdict:
-    """Of the libraries for each CUDA, the one that loads beside this torch; with no torch, the best."""
+    """Judge the one of these per-CUDA libraries that loads with torch's CUDA; without torch, the best."""
     if cuda is None:
         return best(_judge(library, device) for library in family)
     first = next(iter(family))
@@ -121,3 +125,67 @@ def _judge_for_cuda(
     except InvalidVersion:
         return worst([verdict, Verdict(Runs.UNKNOWN, missing, verdict.library)])
     return verdict if falls_back else Verdict(Runs.NO, missing, verdict.library)
+
+
+def is_specialised(unit: Unit) -> bool:
+    """Return whether a unit has only `a` and `f` code, which is built for features of specific GPUs."""
+    return all(arch.suffix for arch in unit.code.sass | unit.code.ptx)
+
+
+def covers(general: GpuCode, special: GpuCode) -> bool:
+    """Return whether `general` runs on all the GPUs that `special` was built for."""
+    devices = (Device.of(arch.capability) for arch in special.sass | special.ptx)
+    return all(judge(general, device).runs is not Runs.NO for device in devices)
+
+
+def widest(units: Iterable[Unit]) -> Unit:
+    return max(units, key=lambda unit: (len({arch.capability for arch in unit.code.sass}), unit.copies))
+
+
+def _arrangement(units: list[Unit]) -> Units:
+    """Infer which units of a library must run, for a library that the data does not list."""
+    kinds = {(unit.code.sass, unit.code.ptx) for unit in units}
+    if len(kinds) < _KINDS_BY_DESIGN or sum(unit.copies for unit in units) < _UNITS_BY_DESIGN:
+        return Units.EACH
+    general = widest(units).code
+    return Units.WIDEST if all(covers(general, unit.code) for unit in units) else Units.ANY
+
+
+def _judge_unit(library: Library, unit: Unit, device: Device) -> Verdict:
+    if unit.is_opaque:
+        reason = f"{library.filename} holds GPU code that is neither SASS nor PTX, or is corrupt"
+        return Verdict(Runs.UNKNOWN, reason, library.path)
+    code = unit.code
+    runtime = max(filter(None, map(cuda_major_of, library.needed)), default=0)
+    if runtime > (code.cuda.major if code.cuda else 0):
+        code = code._replace(cuda=CudaVersion(runtime, 0))
+    total = sum(other.copies for other in library.units)
+    part = f" in {unit.copies} of its {total} translation units" if len(library.kernels) > 1 else ""
+    verdict = judge(code, device, part)
+    return verdict._replace(reason=f"{library.filename} {verdict.reason}", library=library.path)
+
+
+def judge_units(library: Library, units: Units | None, device: Device) -> Verdict:
+    """Return the verdict on a library with kernels. Without `units`, their arrangement is inferred."""
+    kernels = library.kernels
+    verdicts = {unit: _judge_unit(library, unit, device) for unit in kernels}
+    arrangement = units or _arrangement(kernels)
+    if arrangement is Units.BULK and (bulk := [unit for unit in kernels if unit.copies >= BULK_UNITS]):
+        return verdicts[bulk[0]]
+    if arrangement in (Units.ANY, Units.WIDEST):
+        deciding = best(verdicts.values()) if arrangement is Units.ANY else verdicts[widest(kernels)]
+        failed = [verdict for verdict in verdicts.values() if verdict.runs is Runs.NO]
+        if units:  # the data says that it checks the GPU; only a guess says so of any other
+            failed = [
+                verdict for verdict in failed if verdict.cause is Cause.DRIVER and units is Units.WIDEST
+            ]
+        return worst([deciding, *(verdict._replace(runs=Runs.PARTIAL) for verdict in failed)])
+    general = [unit.code for unit in kernels if not is_specialised(unit)]
+    for unit, verdict in verdicts.items():
+        if (
+            verdict.runs is Runs.NO
+            and is_specialised(unit)
+            and any(covers(code, unit.code) for code in general)
+        ):
+            verdicts[unit] = verdict._replace(runs=Runs.PARTIAL)
+    return worst(verdicts.values())

@@ -1,7 +1,5 @@
 """The libraries in a wheel, local or remote."""
 
-from __future__ import annotations
-
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +10,7 @@ from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.base.tasks import in_parallel
 from gpuenv.binaries.archive import Member, Seekable, Stream, list_members, member_span
 from gpuenv.binaries.content import Content
-from gpuenv.binaries.reader import blaming, is_binary, is_library_name, open_file, parse_library
+from gpuenv.binaries.reader import errors_naming, is_binary, is_library_name, open_file, parse_library
 from gpuenv.model.binaries import Library
 
 Parser = Callable[[str, Content], Library]
@@ -29,10 +27,10 @@ def parse_whole(path: str, content: Content) -> Library:
 class Wheel:
     def __init__(self, name: str, file: Seekable, size: int, stream: Stream) -> None:
         self.name, self.size, self._stream = name, size, stream
-        with blaming(name):
+        with errors_naming(name):
             self._members = {info.filename: info for info in list_members(file, size, is_library_name)}
         self.paths = list(self._members)
-        """Of its libraries."""
+        """The paths of its libraries."""
 
     def packed_size(self, paths: Sequence[str]) -> int:
         return sum(self._members[path].compress_size for path in paths)
@@ -58,7 +56,7 @@ class Wheel:
 
         def read_one(path: str) -> Library:
             with (
-                blaming(f"{path} in {self.name}"),
+                errors_naming(f"{path} in {self.name}"),
                 closing(Member(stream, self._members[path], self.size, first_request)) as content,
             ):
                 return parse(path, content) if is_binary(content) else Library(path)
@@ -68,7 +66,7 @@ class Wheel:
         return [libraries[path] for path in paths]
 
     def _gathered(self, paths: Sequence[str]) -> Stream:
-        """Fetch several small libraries that lie close together in one request."""
+        """Return a stream that fetches the libraries in one request, if they are small and close together."""
         spans = [member_span(self._members[path], self.size) for path in paths]
         first, last = min((start for start, _ in spans), default=0), max((end for _, end in spans), default=0)
         if len(paths) < 2 or last - first > _ONE_REQUEST_BYTES:
@@ -84,7 +82,7 @@ class Wheel:
 
 
 def read_wheel_file(path: Path | str, reporter: Reporter = SILENT) -> list[Library]:
-    """Every library in a wheel, in the archive's order."""
+    """Read every library in a wheel, in the archive's order."""
     lock = threading.Lock()
 
     def stream(start: int, end: int) -> Iterator[bytes]:

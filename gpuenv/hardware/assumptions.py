@@ -1,4 +1,4 @@
-"""From descriptions to machines. Whatever nobody stated is assumed, and every assumption is told."""
+"""Turns descriptions into machines, with a default and a warning for each fact that is missing."""
 
 from collections.abc import Iterable, Sequence
 
@@ -18,6 +18,7 @@ DEFAULT_DRIVER_BRANCH = 535
 
 
 def _first_branch(capability: Capability) -> int:
+    """Return the oldest driver branch that supports a compute capability."""
     if toolkit := toolkits().first_for(capability):
         return toolkit.linux_driver.branch
     return 0 if is_known(capability) else max(toolkit.linux_driver.branch for toolkit in toolkits())
@@ -32,18 +33,19 @@ def nearest_branch(gpus: Iterable[Gpu]) -> int | None:
 
 
 def by_driver(gpus: Iterable[Gpu]) -> list[tuple[Gpu, ...]]:
-    """The cards in as few machines as it takes for each to have a driver."""
+    """Split the cards into as few groups as it takes for one driver to support each group."""
     machines: list[tuple[Gpu, ...]] = []
     for gpu in gpus:
-        fitting = next((n for n, cards in enumerate(machines) if nearest_branch([*cards, gpu])), None)
-        if fitting is None:
+        index = next((n for n, cards in enumerate(machines) if nearest_branch([*cards, gpu])), None)
+        if index is None:
             machines.append((gpu,))
         else:
-            machines[fitting] += (gpu,)
+            machines[index] += (gpu,)
     return machines
 
 
 def _cannot_drive(driver: Driver, gpu: Gpu) -> str | None:
+    """Return why the driver does not support the GPU, or None if it does."""
     if gpu.capability is None or not is_known(gpu.capability) or host_kind(gpu) == "jetson":
         return None
     first, last = toolkits().first_for(gpu.capability), last_branch(gpu.capability)
@@ -58,6 +60,7 @@ def _cannot_drive(driver: Driver, gpu: Gpu) -> str | None:
 
 
 def _driver(name: str, description: Description, platform: Platform) -> Driver:
+    """Return the stated or assumed driver; raise `NoSolutionError` if it cannot drive the GPUs."""
     gpus = list(dict.fromkeys(description.cuda_gpus))
     windows = platform is Platform.WINDOWS_X86_64 or description.wsl
     version, cuda = description.driver, description.cuda
@@ -76,9 +79,9 @@ def _driver(name: str, description: Description, platform: Platform) -> Driver:
         return driver
     if version and cuda:
         # A written CUDA version is often the installed toolkit's, which says nothing of the driver.
-        own = toolkits().driver(version, windows=windows)
-        if cuda < own.cuda or version.branch < toolkits().at_or_before(cuda).linux_driver.branch:
-            driver = own
+        implied = toolkits().driver(version, windows=windows)
+        if cuda < implied.cuda or version.branch < toolkits().at_or_before(cuda).linux_driver.branch:
+            driver = implied
     for gpu in gpus:
         if reason := _cannot_drive(driver, gpu):
             branch = nearest_branch(gpus)
@@ -103,7 +106,7 @@ def _assumed_platform(description: Description) -> Platform:
 
 
 def _complete(names: list[str], description: Description) -> tuple[Machine, list[Diagnostic]]:
-    """Return the machine, and what to tell about it. `{for}` marks the place for the machines' names."""
+    """Return the machine and its warnings, in which `{for}` stands for the machines' names."""
     from gpuenv.model.tags import DEFAULT_GLIBC  # slow to import, and `detect --json` needs no default
 
     platform = description.platform or _assumed_platform(description)
@@ -121,22 +124,17 @@ def _complete(names: list[str], description: Description) -> tuple[Machine, list
         assumed["glibc"] = "glibc {}.{}".format(*glibc)
     if not description.platform:
         assumed["platform"] = str(platform)
-    told = []
+    warnings = []
     if assumed:
         options = listing(f"`--{key}`" for key in assumed)
-        told.append(
-            Diagnostic.warning(
-                "assumed", f"assuming {listing(assumed.values())}{{for}}; say otherwise with {options}"
-            )
-        )
+        message = f"assuming {listing(assumed.values())}{{for}}; say otherwise with {options}"
+        warnings.append(Diagnostic.warning("assumed", message))
     if driver and description.cuda and driver.cuda != description.cuda:
-        told.append(
-            Diagnostic.warning(
-                "unused-option",
-                f"not using CUDA {description.cuda}{{for}}: {driver} is for CUDA {driver.cuda}",
-            )
-        )
-    return Machine(tuple(names), platform, description.gpus, driver, glibc, assumed=frozenset(assumed)), told
+        message = f"not using CUDA {description.cuda}{{for}}: {driver} is for CUDA {driver.cuda}"
+        warnings.append(Diagnostic.warning("unused-option", message))
+    return Machine(
+        tuple(names), platform, description.gpus, driver, glibc, assumed=frozenset(assumed)
+    ), warnings
 
 
 def complete(hosts: Sequence[Host]) -> tuple[list[Machine], list[Diagnostic]]:
@@ -144,15 +142,15 @@ def complete(hosts: Sequence[Host]) -> tuple[list[Machine], list[Diagnostic]]:
     kinds: dict[Description, list[str]] = {}
     for name, description in hosts:
         kinds.setdefault(description, []).append(name)
-    concerned: dict[Diagnostic, list[str]] = {}
+    names_by_warning: dict[Diagnostic, list[str]] = {}
     machines = []
     for description, names in kinds.items():
-        machine, told = _complete(names, description)
+        machine, warnings = _complete(names, description)
         machines.append(machine)
-        for note in told:
-            concerned.setdefault(note, []).extend(names)
+        for note in warnings:
+            names_by_warning.setdefault(note, []).extend(names)
     notes = []
-    for note, names in concerned.items():
+    for note, names in names_by_warning.items():
         which = "" if len(names) == len(hosts) else f" for {describe_names(names)}"
         notes.append(note._replace(message=note.message.replace("{for}", which)))
     return machines, notes

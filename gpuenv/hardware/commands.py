@@ -1,4 +1,4 @@
-"""Running the programs that know about machines: nvidia-smi, sinfo, srun, ssh and kubectl."""
+"""Runs the programs that describe machines: nvidia-smi, sinfo, srun, ssh and kubectl."""
 
 import os
 import shutil
@@ -9,14 +9,14 @@ from gpuenv.base import process
 from gpuenv.base.errors import ToolError
 from gpuenv.base.files import clean_text
 
-_COMPLAINT_LINES = 4
+_ERROR_LINES = 4
 
 
 class CommandResult(NamedTuple):
     code: int | None
     """None when the program did not start or did not finish."""
     output: str
-    complaint: str
+    error: str
     """The end of its standard error, on one line."""
 
 
@@ -30,7 +30,7 @@ def require_program(name: str, option: str, hint: str) -> str:
 def run_command(
     arguments: Sequence[str], *, timeout: float, stdin: str = "", unset: Sequence[str] = ()
 ) -> CommandResult:
-    """Run a program; that it did not start or did not finish is an answer like any other."""
+    """Run a program. A failure to start or a timeout is returned, not raised."""
     environment = {name: value for name, value in os.environ.items() if name not in unset}
     try:
         finished = process.run_spooled(arguments, stdin=stdin, env=environment, timeout=timeout)
@@ -39,6 +39,4 @@ def run_command(
     except process.TimeLimitError:
         return CommandResult(None, "", f"no answer within {timeout:g} s")
     lines = [line.strip() for line in clean_text(finished.stderr).splitlines() if line.strip()]
-    return CommandResult(
-        finished.returncode, clean_text(finished.stdout), "; ".join(lines[-_COMPLAINT_LINES:])
-    )
+    return CommandResult(finished.returncode, clean_text(finished.stdout), "; ".join(lines[-_ERROR_LINES:]))

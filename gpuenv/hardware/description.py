@@ -1,5 +1,6 @@
-"""What a file, a pasted text or a cluster says about a machine, before anything is assumed."""
+"""What a file, a pasted text or a cluster says about a machine, and the parsers of its fields."""
 
+import itertools
 import re
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -38,6 +39,10 @@ _OLD_GLIBC = {
     r"ubuntu[a-z -]*18(?!\d)": (2, 27),
 }
 
+MAX_HOST_LENGTH = 255
+
+_RANGES = re.compile(r"\[(\d{1,9}(?:-\d{1,9})?(?:,\d{1,9}(?:-\d{1,9})?)*)\]", re.ASCII)
+
 
 class Description(NamedTuple):
     """A kind of machine. It has no name, so that the thousand nodes of one kind can share it."""
@@ -61,7 +66,7 @@ class Description(NamedTuple):
         return tuple(gpu for gpu in self.gpus if gpu.accelerator == "cuda")
 
     def with_cuda_gpus(self, gpus: Iterable[Gpu]) -> "Description":
-        """Return the description with these NVIDIA GPUs in place of its own; other makes stay."""
+        """Return the description with these NVIDIA GPUs in place of its NVIDIA GPUs."""
         return self._replace(gpus=(*gpus, *(gpu for gpu in self.gpus if gpu.accelerator != "cuda")))
 
 
@@ -94,12 +99,12 @@ def check_machine_count(count: int) -> None:
 
 
 def platform_of(system: str, cpu: str) -> Platform | None:
-    """From what `uname -s` and `uname -m` print; None for one that gpuenv does not serve."""
+    """Return the platform for the output of `uname -s` and `uname -m`, or None if unsupported."""
     return _PLATFORMS.get((system.lower(), _CPUS.get(cpu.lower(), "")))
 
 
 def with_system(description: Description, text: str) -> Description:
-    """Adds what a text such as `Ubuntu 22.04 (aarch64)` or `Windows 11` says of the platform and glibc."""
+    """Add the platform and glibc from a text such as `Ubuntu 22.04 (aarch64)` or `Windows 11`."""
     text = text[:1000].lower().replace("x86-64", "x86_64")
     text = re.sub(r"\barm(v[89])?\b", "arm64", text)
     system = next((name for name, words in _SYSTEMS.items() if re.search(words, text)), "")
@@ -128,7 +133,7 @@ def with_gpus(description: Description, names: Iterable[str]) -> Description:
 
 
 def reported_gpu(name: str, capability: str | None = None, pci_id: int | None = None) -> Gpu:
-    """A GPU as a tool lists it. The tool's own word on the capability outranks our table."""
+    """Return a GPU that a tool lists. A reported capability takes precedence over our table."""
     try:
         return Gpu(" ".join(name.split()), "cuda", Capability.parse(capability or ""))
     except ValueError:
@@ -136,7 +141,7 @@ def reported_gpu(name: str, capability: str | None = None, pci_id: int | None = 
 
 
 def reported_driver(text: str | None) -> DriverVersion | None:
-    """None for `N/A`, `ERR!` and the like."""
+    """Parse a driver version that a tool printed; return None for `N/A`, `ERR!` and the like."""
     match = re.match(r"\s*([1-9]\d{2,3}(?:\.\d{1,3}){0,2})(?!\d)", text or "", re.ASCII)
     return DriverVersion.parse(match[1]) if match else None
 
@@ -165,11 +170,9 @@ def parse_driver(text: str) -> DriverVersion:
 def parse_cuda(text: str) -> CudaVersion:
     cleaned = text.strip().lower()
     match = re.fullmatch(r"(?:cuda ?|v)?([89]|[12]\d)(?:\.(\d\d?)(?:\.\d+)?)?", cleaned, re.ASCII)
-    if (
-        version := CudaVersion(int(match[1]), int(match[2] or 0))
-        if match
-        else (Variant.named(cleaned) or ANY).cuda
-    ):
+    if match:
+        return CudaVersion(int(match[1]), int(match[2] or 0))
+    if version := (Variant.named(cleaned) or ANY).cuda:
         return version
     hint = "write it as the first lines of nvidia-smi show it, such as `12.2`"
     if reported_driver(cleaned):
@@ -198,4 +201,35 @@ def parse_platform(text: str) -> Platform:
 
 
 def located(error: InputError, where: str) -> InputError:
+    """Return the error with `where` before its message."""
     return InputError(f"{where}: {error.message}", details=error.details, hints=error.hints)
+
+
+def _numbers(ranges: str) -> list[str]:
+    numbers: list[str] = []
+    for part in ranges.split(","):
+        first, _, last = part.partition("-")
+        low, high = sorted((int(first), int(last or first)))
+        check_machine_count(len(numbers) + high - low + 1)
+        numbers += [str(number).zfill(len(first)) for number in range(low, high + 1)]
+    return numbers
+
+
+def expand_hosts(text: str) -> list[str]:
+    """Expand a Slurm host list such as `gpu[01-04,07],login`. Malformed brackets stay as they are."""
+    if "[" not in text and "," not in text:
+        return [text]
+    names: list[str] = []
+    for item in re.findall(r"(?:[^,\[]|\[[^\[\]]*\]?)+", text):
+        choices, count, length = [], 1, 0
+        for odd, piece in enumerate(_RANGES.split(item.strip())):
+            choices.append(_numbers(piece) if odd % 2 else [piece])
+            count, length = count * len(choices[-1]), length + len(choices[-1][-1])
+            check_machine_count(len(names) + count)
+            if count > 1 and length > MAX_HOST_LENGTH:
+                raise InputError(
+                    f"the names in `{item[:40]}...` are longer than the limit of {MAX_HOST_LENGTH}",
+                    hints=["separate the hosts with commas"],
+                )
+        names += map("".join, itertools.product(*choices))
+    return names

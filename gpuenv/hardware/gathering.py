@@ -1,4 +1,4 @@
-"""Gathering the machines that options, files and clusters describe into one fleet."""
+"""Combines the machines that options, files and clusters describe into one fleet."""
 
 from collections.abc import Iterator
 
@@ -7,16 +7,9 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import listing, quote_argument
 from gpuenv.compat import Gpu
 from gpuenv.hardware.assumptions import by_driver, complete
-from gpuenv.hardware.description import (
-    Description,
-    Host,
-    MachineList,
-    check_machine_count,
-)
+from gpuenv.hardware.description import Description, Host, MachineList, check_machine_count, expand_hosts
 from gpuenv.hardware.local.driver import driver_advice
-from gpuenv.hardware.matching import matching_cards
-from gpuenv.hardware.names import means_no_gpu, parse_gpu
-from gpuenv.hardware.parse.hostlist import expand_hosts
+from gpuenv.hardware.names import matching_cards, means_no_gpu, parse_gpu
 from gpuenv.hardware.query import MachineQuery
 from gpuenv.hardware.selection import Fleet
 from gpuenv.model.diagnostics import Diagnostic, messages
@@ -25,26 +18,27 @@ from gpuenv.model.fleet import describe_names, other_vendor_notes
 _FAILURES_SHOWN = 10
 
 
-def _inventories(selection: MachineQuery, skipped: set[str], reporter: Reporter) -> Iterator[MachineList]:
-    if selection.machine:
+def _machine_lists(query: MachineQuery, skipped: set[str], reporter: Reporter) -> Iterator[MachineList]:
+    if query.machine:
         from gpuenv.hardware.parse.recognition import read_machines
 
-        yield from map(read_machines, dict.fromkeys(selection.machine))
-    if selection.slurm:
-        from gpuenv.hardware.cluster.slurm import ask_slurm
+        yield from map(read_machines, dict.fromkeys(query.machine))
+    if query.slurm:
+        from gpuenv.hardware.cluster import ask_slurm
 
-        yield ask_slurm(selection.partition or (), probe=selection.probe, skip=skipped, reporter=reporter)
-    if selection.kubernetes:
+        yield ask_slurm(query.partition or (), probe=query.probe, skip=skipped, reporter=reporter)
+    if query.kubernetes:
         from gpuenv.hardware.parse.kubernetes import ask_kubernetes
 
         yield ask_kubernetes(reporter)
-    if selection.ssh:
-        from gpuenv.hardware.cluster.ssh import ask_hosts
+    if query.ssh:
+        from gpuenv.hardware.cluster import ask_hosts
 
-        yield ask_hosts([host for text in selection.ssh for host in expand_hosts(text)], skipped, reporter)
+        yield ask_hosts([host for text in query.ssh for host in expand_hosts(text)], skipped, reporter)
 
 
-def _require_answers(hosts: list[Host]) -> None:
+def _check_failures(hosts: list[Host]) -> None:
+    """Raise an error that names the hosts that could not be described, if any."""
     failed = [host for host in hosts if host[1].failure]
     if not failed:
         return
@@ -68,17 +62,18 @@ def _require_answers(hosts: list[Host]) -> None:
     raise ToolError(f"cannot describe {describe_names(names)}", details=details, hints=hints)
 
 
-def _answers_for(unsettled: Gpu, named: list[Gpu]) -> list[Gpu]:
-    """The `--gpu` cards that a name which did not settle the capability can stand for."""
-    possible = {card.capability for card in matching_cards(unsettled.name)}
+def _candidates_for(unknown: Gpu, named: list[Gpu]) -> list[Gpu]:
+    """Return the `--gpu` cards that a GPU of unknown capability can be."""
+    possible = {card.capability for card in matching_cards(unknown.name)}
     return [gpu for gpu in named if not possible or gpu.capability in possible]
 
 
-def _filled(description: Description, stated: Description, answers: dict[Gpu, list[Gpu]]) -> Description:
+def _filled(description: Description, stated: Description, candidates: dict[Gpu, list[Gpu]]) -> Description:
+    """Fill the gaps in a description from the options."""
     if not (description.driver or description.cuda):
         description = description._replace(driver=stated.driver, cuda=stated.cuda, observed=False)
     return description._replace(
-        gpus=tuple(card for gpu in description.gpus for card in answers.get(gpu) or [gpu]),
+        gpus=tuple(card for gpu in description.gpus for card in candidates.get(gpu) or [gpu]),
         platform=description.platform or stated.platform,
         glibc=description.glibc or stated.glibc,
     )
@@ -92,31 +87,22 @@ def _unused_options(stated: Description, kinds: set[Description]) -> Iterator[Di
     }
     for option, needed in {**wanted, "cuda": wanted["driver"]}.items():
         if getattr(stated, option) and not needed:
-            yield Diagnostic.warning(
-                "unused-option",
-                f"`--{option}` is not used: it only fills in what a machine's description leaves out",
-            )
+            message = f"`--{option}` is not used: it only fills in what a machine's description leaves out"
+            yield Diagnostic.warning("unused-option", message)
 
 
 def _named_machines(gpus: list[Gpu], stated: Description) -> MachineList:
-    """The machine of `--gpu`; several, if no one driver supports all its cards."""
+    """Return the machine that `--gpu` describes; several, if no one driver supports all its cards."""
     parts = [tuple(gpus)] if stated.driver or stated.cuda or not gpus else by_driver(gpus)
     if len(parts) == 1:
         return MachineList([("target", Description(gpus=parts[0]))])
-    return MachineList(
-        [(f"target{number}", Description(gpus=part)) for number, part in enumerate(parts, 1)],
-        (
-            Diagnostic.warning(
-                "split-machine",
-                f"no one driver supports {listing(dict.fromkeys(gpus))}, "
-                f"so they count as {len(parts)} machines",
-            ),
-        ),
-    )
+    hosts = [(f"target{number}", Description(gpus=part)) for number, part in enumerate(parts, 1)]
+    message = f"no one driver supports {listing(dict.fromkeys(gpus))}, so they count as {len(parts)} machines"
+    return MachineList(hosts, (Diagnostic.warning("split-machine", message),))
 
 
 def _with_unique_names(hosts: list[Host]) -> list[Host]:
-    """Drops a machine that was described twice alike; numbers different ones that share a name."""
+    """Drop duplicate hosts, and number different ones that share a name."""
     if len(dict(hosts)) == len(hosts):
         return hosts
     unique, count = [], dict[str, int]()
@@ -126,37 +112,36 @@ def _with_unique_names(hosts: list[Host]) -> list[Host]:
     return unique
 
 
-def _described_hosts(selection: MachineQuery, reporter: Reporter) -> MachineList:
-    skipped = {name for text in selection.skip or () for name in (text, *expand_hosts(text))}
-    inventories = list(_inventories(selection, skipped, reporter))
-    hosts = _with_unique_names([host for inventory in inventories for host in inventory.hosts])
+def _described_hosts(query: MachineQuery, reporter: Reporter) -> tuple[list[Host], list[Diagnostic]]:
+    skipped = {name for text in query.skip or () for name in (text, *expand_hosts(text))}
+    lists = list(_machine_lists(query, skipped, reporter))
+    hosts = _with_unique_names([host for found in lists for host in found.hosts])
     check_machine_count(len(hosts))
-    notes = [note for inventory in inventories for note in inventory.notes]
+    notes = [note for found in lists for note in found.notes]
     if left_out := [name for name, _ in hosts if name in skipped]:
         notes.append(Diagnostic.warning("left-out", f"skipping {describe_names(left_out)}"))
         hosts = [host for host in hosts if host[0] not in skipped]
     elif skipped:
         notes.append(Diagnostic.warning("unused-option", "`--skip` names none of the machines"))
-    _require_answers(hosts)
-    return MachineList(hosts, tuple(notes))
+    _check_failures(hosts)
+    return hosts, notes
 
 
-def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> Fleet:
-    """`stated` is what the options say, which fills the gaps in each description."""
-    named = [parse_gpu(text) for text in selection.gpu or () if not (text.strip() and means_no_gpu(text))]
-    hosts, told = _described_hosts(selection, reporter)
-    notes = list(told)
+def gather(query: MachineQuery, stated: Description, reporter: Reporter) -> Fleet:
+    """Return the machines of the query. `stated` holds the options that fill gaps in each description."""
+    named = [parse_gpu(text) for text in query.gpu or () if not (text.strip() and means_no_gpu(text))]
+    hosts, notes = _described_hosts(query, reporter)
 
     kinds = {description for _, description in hosts}
-    unsettled = sorted({gpu for kind in kinds for gpu in kind.cuda_gpus if gpu.capability is None})
-    answers = {gpu: _answers_for(gpu, named) for gpu in unsettled}
+    unknown = sorted({gpu for kind in kinds for gpu in kind.cuda_gpus if gpu.capability is None})
+    candidates = {gpu: _candidates_for(gpu, named) for gpu in unknown}
     notes += [
         Diagnostic.warning("guessed-gpu", f"taking `{gpu.name}` to be {listing(cards)}")
-        for gpu, cards in answers.items()
+        for gpu, cards in candidates.items()
         if cards
     ]
-    further = [gpu for gpu in named if not any(gpu in cards for cards in answers.values())]
-    if further or (selection.gpu and not hosts):
+    further = [gpu for gpu in named if not any(gpu in cards for cards in candidates.values())]
+    if further or (query.gpu and not hosts):
         extra = _named_machines(further, stated)
         hosts += extra.hosts
         notes += extra.notes
@@ -167,14 +152,13 @@ def gather(selection: MachineQuery, stated: Description, reporter: Reporter) -> 
         )
 
     notes += _unused_options(stated, kinds)
-    if answers or stated != Description():
-        filled = {kind: _filled(kind, stated, answers) for kind in kinds}
+    if candidates or stated != Description():
+        filled = {kind: _filled(kind, stated, candidates) for kind in kinds}
         hosts = [(name, filled[description]) for name, description in hosts]
     machines, assumed = complete(hosts)
-    if selection.slurm and not selection.probe and any("driver" in m.assumed for m in machines):
-        notes.append(
-            Diagnostic.warning("unprobed", "Slurm does not know the nodes' drivers; `--probe` finds them")
-        )
+    if query.slurm and not query.probe and any("driver" in m.assumed for m in machines):
+        message = "Slurm does not know the nodes' drivers; `--probe` finds them"
+        notes.append(Diagnostic.warning("unprobed", message))
     # Where no machine has an NVIDIA GPU, the resolver says this, knowing the variants that exist.
     if any(machine.cuda_gpus for machine in machines):
         notes += other_vendor_notes(machines)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 @dataclass
 class MachineQuery:
-    """As text. `driver`, `cuda`, `platform` and `glibc` fill in what the other sources leave out."""
+    """The options, unparsed. `driver`, `cuda`, `platform` and `glibc` fill gaps in the other sources."""
 
     gpu: list[str] | None = None
     driver: str | None = None

@@ -1,4 +1,4 @@
-"""Which machines the user means: this one, or those that options, files and clusters describe."""
+"""Finds the target machines: this one, or those that options, files and clusters describe."""
 
 import re
 from collections.abc import Sequence
@@ -8,15 +8,9 @@ from typing import NamedTuple
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.base.text import listing
-from gpuenv.hardware.description import (
-    Description,
-    parse_cuda,
-    parse_driver,
-    parse_glibc,
-    parse_platform,
-)
+from gpuenv.hardware.description import Description, parse_cuda, parse_driver, parse_glibc, parse_platform
 from gpuenv.hardware.local.machine import examine_local
-from gpuenv.hardware.names import unsettled_error
+from gpuenv.hardware.names import unknown_gpu_error
 from gpuenv.hardware.query import MachineQuery
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group
@@ -38,10 +32,10 @@ class Fleet(NamedTuple):
         return sorted(hosts, key=lambda host: places.get(host[0], 0))
 
     def target(self, python: PythonVersion) -> Target:
-        unsettled = next((g for machine in self.machines for g in machine.cuda_gpus if not g.arch), None)
-        if unsettled:
-            owners = [machine for machine in self.machines if unsettled in machine.gpus]
-            raise unsettled_error(unsettled.name, describe_group(owners))
+        unknown = next((g for machine in self.machines for g in machine.cuda_gpus if not g.arch), None)
+        if unknown:
+            owners = [machine for machine in self.machines if unknown in machine.gpus]
+            raise unknown_gpu_error(unknown.name, describe_group(owners))
         return Target(self.machines, python, self.notes)
 
 
@@ -55,20 +49,21 @@ def parse_python(text: str) -> PythonVersion:
     return PythonVersion(3, int(match[1]), int(match[2]) if match[2] else None, bool(match[3]))
 
 
-def _stated(selection: MachineQuery) -> Description:
-    if (selection.partition or selection.probe) and not selection.slurm:
-        option = "--probe" if selection.probe else "--partition"
+def _stated(query: MachineQuery) -> Description:
+    """Parse `--driver`, `--cuda`, `--platform` and `--glibc`."""
+    if (query.partition or query.probe) and not query.slurm:
+        option = "--probe" if query.probe else "--partition"
         raise InputError(f"`{option}` is only for Slurm", hints=["add `--slurm`"])
     return Description(
-        driver=None if selection.driver is None else parse_driver(selection.driver),
-        cuda=None if selection.cuda is None else parse_cuda(selection.cuda),
-        platform=None if selection.platform is None else parse_platform(selection.platform),
-        glibc=None if selection.glibc is None else parse_glibc(selection.glibc),
+        driver=None if query.driver is None else parse_driver(query.driver),
+        cuda=None if query.cuda is None else parse_cuda(query.cuda),
+        platform=None if query.platform is None else parse_platform(query.platform),
+        glibc=None if query.glibc is None else parse_glibc(query.glibc),
     )
 
 
 def _this_machine_changed(stated: Description, reporter: Reporter) -> Fleet:
-    """This machine, with whatever the options say in place of what was detected."""
+    """Return this machine, with the options overriding what was detected."""
     from gpuenv.hardware.assumptions import complete, description_of
 
     if stated.platform is Platform.MACOS_ARM64 and not (stated.driver or stated.cuda):
@@ -95,12 +90,12 @@ def _this_machine_changed(stated: Description, reporter: Reporter) -> Fleet:
     return Fleet((replace(changed, local=not moved, login_node=machine.login_node),), (*notes, *assumed))
 
 
-def find_machines(selection: MachineQuery, reporter: Reporter = SILENT) -> Fleet:
-    stated = _stated(selection)
-    if selection.names_machines:
+def find_machines(query: MachineQuery, reporter: Reporter = SILENT) -> Fleet:
+    stated = _stated(query)
+    if query.names_machines:
         from gpuenv.hardware.gathering import gather
 
-        return gather(selection, stated, reporter)
+        return gather(query, stated, reporter)
     if stated != Description():
         return _this_machine_changed(stated, reporter)
     machine, notes = examine_local(reporter)

@@ -13,7 +13,7 @@ from packaging.version import Version
 from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries import members
 from gpuenv.binaries.records import MEASURED_DIR, MeasuredWheels
-from gpuenv.binaries.units import BULK_UNITS, widest
+from gpuenv.binaries.verdict import BULK_UNITS, widest
 from gpuenv.compat import Arch, Device, GpuCode, Runs, Variant, judge
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.roles import Necessity, listed_role

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from gpuenv.binaries.content import FormatError
-from gpuenv.binaries.partial import glimpse_bulk, glimpse_links
+from gpuenv.binaries.members import peek_bulk, peek_links
 from gpuenv.binaries.reader import parse_library
 from gpuenv.binaries.records import decode_libraries, encode_libraries
 from gpuenv.binaries.verdict import judge_package
@@ -41,7 +41,7 @@ def mutations(data, count):
         yield bytes(changed[: generator.randrange(len(data))] if generator.random() < 0.05 else changed)
 
 
-@pytest.mark.parametrize("parse", [parse_library, parse_whole, glimpse_links, glimpse_bulk])
+@pytest.mark.parametrize("parse", [parse_library, parse_whole, peek_links, peek_bulk])
 @pytest.mark.parametrize("sample", SAMPLES)
 def test_libraries(sample, parse):
     driver, refused = toolkits().driver(cuda=CudaVersion(12, 2)), 0

@@ -8,9 +8,9 @@ import pytest
 
 from gpuenv.base.errors import InputError
 from gpuenv.binaries import abi, fatbin
-from gpuenv.binaries.compression import lz4_start
 from gpuenv.binaries.content import FormatError
-from gpuenv.binaries.partial import glimpse_links
+from gpuenv.binaries.fatbin import lz4_start
+from gpuenv.binaries.members import peek_links
 from gpuenv.binaries.reader import (
     exported_among,
     exported_symbols,
@@ -137,7 +137,7 @@ def test_a_library_from_the_real_linker(hashes):
     assert read_library("b.so").executable_stack
     assert "shown" in exported_symbols("a.so")
     assert exported_among("a.so", ["shown", "show", "puts", "maybe"]) == {"shown"}
-    glimpsed = glimpse_links("a.so", Path("a.so").read_bytes()[:4096])
+    glimpsed = peek_links("a.so", Path("a.so").read_bytes()[:4096])
     assert (glimpsed.needed, glimpsed.torch_abi) == (("libc.so.6",), "stable")
 
 

@@ -7,7 +7,7 @@ import pytest
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import SILENT
 from gpuenv.cli.flags import spread_hosts
-from gpuenv.hardware.parse.hostlist import expand_hosts
+from gpuenv.hardware.description import expand_hosts
 from gpuenv.model.diagnostics import messages
 from gpuenv.model.fleet import describe_group, group_machines
 from gpuenv.model.target import PythonVersion

@@ -5,9 +5,8 @@ import subprocess
 
 import pytest
 
-from gpuenv.hardware.cluster.probe import SCRIPT, read_answer
-from gpuenv.hardware.local.driver import ask_nvml, ask_smi
-from gpuenv.hardware.local.visibility import ask_cuda, visible_gpus
+from gpuenv.hardware.cluster import SCRIPT, parse_probe
+from gpuenv.hardware.local.driver import ask_cuda, ask_nvml, ask_smi, visible_gpus
 from gpuenv.hardware.names import lookup_gpu
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not shutil.which("nvidia-smi"), reason="needs a GPU")]
@@ -36,7 +35,7 @@ def test_the_fallback(nvml):
 
 
 def test_the_questions_for_remote_machines(nvml):
-    answer = read_answer(output_of("sh", "-c", SCRIPT))
+    answer = parse_probe(output_of("sh", "-c", SCRIPT))
     assert (answer.gpus, answer.driver, answer.cuda) == (
         tuple(g.gpu for g in nvml.gpus),
         nvml.driver,

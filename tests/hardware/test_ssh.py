@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from gpuenv.compat import Gpu
-from gpuenv.hardware.cluster.probe import SCRIPT, read_answer
+from gpuenv.hardware.cluster import SCRIPT, parse_probe
 from gpuenv.hardware.commands import run_command
 from tests.hardware import servers
 from tests.support.nvml import FakeGpu, smi_script, write_program
@@ -80,16 +80,16 @@ def test_the_questions_run_in_a_plain_shell(tmp_path):
     output = subprocess.run(
         ["/bin/sh", "-s"], input=SCRIPT, text=True, capture_output=True, env={"PATH": str(tmp_path)}
     ).stdout
-    answer = read_answer(f"no newline after the greeting{output}")
+    answer = parse_probe(f"no newline after the greeting{output}")
     assert [gpu.name for gpu in answer.gpus] == ["Tesla P40"] * 2
     assert (str(answer.driver), str(answer.cuda)) == ("470.256.02", "11.4")
-    assert read_answer(output[:-20]) is None
+    assert parse_probe(output[:-20]) is None
 
 
 def test_a_hosts_pci_devices_are_judged_as_this_machines_are(computer):
     def answer():
         script = SCRIPT.replace("/sys/", f"{computer.root}/sys/").replace("/proc/", f"{computer.root}/proc/")
-        return read_answer(subprocess.run(["/bin/sh", "-c", script], text=True, capture_output=True).stdout)
+        return parse_probe(subprocess.run(["/bin/sh", "-c", script], text=True, capture_output=True).stdout)
 
     computer.program("nvidia-smi", "exit 127")
     computer.pci("1a03", "2000")
@@ -102,7 +102,7 @@ def test_a_hosts_pci_devices_are_judged_as_this_machines_are(computer):
 
 def answer_of(**parts):
     parts = {"system": "Linux 5.14 x86_64", "glibc": "glibc 2.34", **parts, "end": ""}
-    return read_answer("".join(f"@gpuenv {name}\n{text}\n" for name, text in parts.items()))
+    return parse_probe("".join(f"@gpuenv {name}\n{text}\n" for name, text in parts.items()))
 
 
 def test_a_job_without_gpus_reads_the_kernels_list():

@@ -1,7 +1,6 @@
 import pytest
 
-from gpuenv.hardware.local.driver import LocalGpu
-from gpuenv.hardware.local.visibility import visible_gpus
+from gpuenv.hardware.local.driver import LocalGpu, visible_gpus
 from gpuenv.hardware.names import parse_gpu
 
 GPUS = [

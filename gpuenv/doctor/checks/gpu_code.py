@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from gpuenv.base.text import command_line, listing
-from gpuenv.binaries.abi import cuda_major_of, is_cuda_library
-from gpuenv.binaries.linkage import essential_paths
+from gpuenv.binaries.abi import cuda_major_of, essential_paths, is_cuda_library
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, judge, runtime_support
 from gpuenv.compat.cuda import oldest_driver

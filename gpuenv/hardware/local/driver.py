@@ -1,9 +1,10 @@
-"""Asking this machine's NVIDIA driver for its GPUs: NVML first, then nvidia-smi."""
+"""Asks this machine's NVIDIA driver for its GPUs (NVML first, then nvidia-smi), and which ones CUDA shows."""
 
 import contextlib
 import os
+import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from gpuenv.compat import CudaVersion, DriverVersion, Gpu
@@ -13,6 +14,19 @@ SMI_TIMEOUT_SECONDS = 60
 _SMI_FOLDERS = ("/usr/lib/wsl/lib", r"C:\Program Files\NVIDIA Corporation\NVSMI")
 _BLOCKED = "operating system"  # in both wordings of NVML_ERROR_OPERATING_SYSTEM
 
+VISIBLE_DEVICES = "CUDA_VISIBLE_DEVICES"
+
+# In a process of its own, because a process that has started CUDA can no longer fork.
+_LIST_DEVICES = """
+import ctypes, os, uuid
+cuda = ctypes.CDLL("nvcuda.dll" if os.name == "nt" else "libcuda.so.1")
+count, device, raw = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(16)
+assert not (cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)))
+for index in range(count.value):
+    assert not (cuda.cuDeviceGet(ctypes.byref(device), index) or cuda.cuDeviceGetUuid(raw, device))
+    print(f"GPU-{uuid.UUID(bytes=raw.raw)}")
+"""
+
 
 class LocalGpu(NamedTuple):
     gpu: Gpu
@@ -21,7 +35,7 @@ class LocalGpu(NamedTuple):
 
 
 class DriverReport(NamedTuple):
-    """What the driver said. The GPUs are in the order of their PCI addresses."""
+    """The driver's versions and GPUs, or its error. The GPUs are in the order of their PCI addresses."""
 
     gpus: tuple[LocalGpu, ...] = ()
     driver: DriverVersion | None = None
@@ -31,18 +45,18 @@ class DriverReport(NamedTuple):
 
 
 def proves_a_gpu(error: str, *, wsl: bool) -> bool:
-    """Whether NVML or nvidia-smi gives this error only where there is a GPU, which PCI may not show."""
+    """Return whether NVML or nvidia-smi gives this error only on a machine with a GPU."""
     words = ("mismatch", "lost", "permission", "device handle")
     return any(word in error.lower() for word in words) or (wsl and _BLOCKED in error.lower())
 
 
 def hides_gpus(error: str) -> bool:
-    """Whether a job that a scheduler gave no GPU can get this error, or none, from a working driver."""
+    """Return whether a working driver can give this error, or none, to a job that has no GPU allocated."""
     return error in ("", "No devices were found") or _BLOCKED in error
 
 
 def driver_advice(error: str) -> str:
-    """What to do about a driver that gave this error."""
+    """Return a hint for fixing a driver that gave this error."""
     if "mismatch" in error.lower():
         return "the driver was updated while the old one is still loaded: restart the machine"
     if "permission" in error.lower():
@@ -57,7 +71,7 @@ def _text(value: str | bytes | None) -> str:
 
 
 def _optional(function: Callable[..., Any], *arguments: object) -> Any:
-    """The result of an NVML call that old drivers, virtual GPUs or MIG may not support."""
+    """Call an NVML function; return None where an old driver, a virtual GPU or MIG lacks it."""
     import pynvml
 
     with contextlib.suppress(pynvml.NVMLError, UnicodeDecodeError):
@@ -82,7 +96,7 @@ def _read_device(handle: object) -> LocalGpu:
 
 
 def _has_nvml() -> bool:
-    """Tried first because importing pynvml takes longer than all the rest of detection."""
+    """Return whether NVML loads, without importing pynvml, which is slower than the rest of detection."""
     if sys.platform != "linux":
         return sys.platform == "win32"
     import ctypes
@@ -95,7 +109,7 @@ def _has_nvml() -> bool:
 
 
 def ask_nvml() -> DriverReport | None:
-    """None where the library is not installed."""
+    """Query NVML; return None if it is not installed."""
     if not _has_nvml():
         return None
     import pynvml
@@ -127,7 +141,7 @@ def ask_nvml() -> DriverReport | None:
 
 
 def ask_smi() -> DriverReport | None:
-    """None where nvidia-smi is not installed."""
+    """Query nvidia-smi; return None if it is not installed."""
     import shutil
 
     program = shutil.which("nvidia-smi", path=os.pathsep.join([*os.get_exec_path(), *_SMI_FOLDERS]))
@@ -138,7 +152,7 @@ def ask_smi() -> DriverReport | None:
 
     def ask(*arguments: str) -> str:
         result = run_command([program, *arguments], timeout=SMI_TIMEOUT_SECONDS)
-        return result.output or result.complaint
+        return result.output or result.error
 
     table = ask()
     if error := smi.find_error(table):
@@ -167,3 +181,73 @@ def ask_driver() -> DriverReport:
     if fallback and fallback.gpus:
         return fallback
     return nvml or fallback or DriverReport()
+
+
+class Visible(NamedTuple):
+    gpus: list[LocalGpu]
+    certain: bool = True
+    """False when the indexes could not be matched to cards, so that all are included."""
+
+
+def _by_uuid(entry: str, gpus: Sequence[LocalGpu]) -> int | None:
+    """Return the index of the only GPU whose UUID, or MIG slice's UUID, starts with `entry`."""
+    entry = entry.lower()
+    if entry.startswith("mig-gpu-"):  # drivers 450 and 460 write MIG-GPU-<parent>/<instance>/<instance>
+        entry = entry.removeprefix("mig-").partition("/")[0]
+    matches = [
+        index
+        for index, gpu in enumerate(gpus)
+        if any(uuid.lower().startswith(entry) for uuid in (gpu.uuid, *gpu.mig_uuids))
+    ]
+    return matches[0] if len(matches) == 1 else None
+
+
+def _indexes(entries: list[str], count: int) -> list[int]:
+    indexes: list[int] = []
+    for entry in entries:
+        number = re.match(r"\+?\d{1,9}", entry, re.ASCII)  # like strtoul, CUDA ignores what follows
+        if not number or int(number[0]) >= count:
+            break
+        if int(number[0]) in indexes:
+            return []
+        indexes.append(int(number[0]))
+    return indexes
+
+
+def ask_cuda(gpus: Sequence[LocalGpu]) -> list[LocalGpu]:
+    """Return the GPUs that CUDA itself lists; none if it does not start."""
+    from gpuenv.hardware.commands import run_command
+
+    result = run_command([sys.executable, "-I", "-S", "-c", _LIST_DEVICES], timeout=30)
+    by_uuid = {gpu.uuid.lower(): gpu for gpu in gpus}
+    seen = result.output.lower().split()
+    return [by_uuid[uuid] for uuid in seen] if result.code == 0 and by_uuid.keys() >= set(seen) else []
+
+
+def visible_gpus(gpus: Sequence[LocalGpu]) -> Visible:
+    """Return the GPUs that `CUDA_VISIBLE_DEVICES` lists before its first invalid entry.
+
+    CUDA obeys it and NVML does not. Source: the CUDA programming guide, on environment variables.
+    """
+    value = os.environ.get(VISIBLE_DEVICES)
+    if value is None or not gpus:
+        return Visible(list(gpus))
+    entries = [entry.strip() for entry in value.split(",")]
+    if entries[0].startswith(("GPU-", "MIG-")):
+        # A UUID that we could not read, as of a MIG slice that only root may list, is not thereby invalid.
+        unread = entries[0].startswith("MIG-") and not any(gpu.mig_uuids for gpu in gpus)
+        found = [_by_uuid(entry, gpus) if entry.startswith(("GPU-", "MIG-")) else None for entry in entries]
+        if found[0] is None and (unread or not all(gpu.uuid for gpu in gpus)):
+            return Visible(list(gpus), certain=False)
+        valid = [*found, None][: [*found, None].index(None)]
+        # CUDA does not start if a card is named twice; two slices of one card are not that.
+        if len(set(entries[: len(valid)])) < len(valid):
+            return Visible([])
+        return Visible([gpus[index] for index in dict.fromkeys(valid) if index is not None])
+    indexes = _indexes(entries, len(gpus))
+    # Unless told otherwise CUDA counts from the card it thinks fastest, which NVML does not reveal.
+    order_is_moot = len(indexes) in (0, len(gpus)) or len({gpu.gpu for gpu in gpus}) == 1
+    if order_is_moot or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID":
+        return Visible([gpus[index] for index in indexes])
+    asked = ask_cuda(gpus)
+    return Visible(asked) if asked else Visible(list(gpus), certain=False)

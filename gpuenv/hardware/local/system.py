@@ -43,7 +43,7 @@ def this_platform() -> Platform | None:
 
 
 def this_glibc() -> tuple[int, int] | None:
-    """None on musl, and off Linux."""
+    """Return the glibc version, or None on musl and off Linux."""
     try:
         match = re.match(r"glibc (\d+)\.(\d+)", os.confstr("CS_GNU_LIBC_VERSION") or "")
     except (AttributeError, OSError, ValueError):
@@ -61,7 +61,7 @@ def is_container() -> bool:
 
 
 def is_on_cluster() -> bool:
-    """Whether jobs are submitted from here. A Slurm package that nobody has configured does not count."""
+    """Return whether jobs can be submitted from here. An unconfigured Slurm package does not count."""
     if os.environ.keys() & {"SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_CLUSTER_NAME", "SLURM_JOB_ID"}:
         return True
     slurm_configured = any(os.path.exists(_path(name)) for name in _SLURM_SETTINGS)
@@ -96,7 +96,7 @@ def _windows_adapters() -> list[PciDevice]:
 
 
 def pci_gpus() -> list[PciDevice]:
-    """Every display controller and accelerator, except those handed to virtual machines."""
+    """Return every display controller and accelerator, except those handed to virtual machines."""
     found = _windows_adapters()
     for device in sorted(_path("/sys/bus/pci/devices").glob("*")):
         if (
@@ -109,7 +109,7 @@ def pci_gpus() -> list[PciDevice]:
 
 
 def jetson() -> Jetson | None:
-    """The module and its CUDA. Before JetPack 6 a Jetson has neither NVML nor nvidia-smi."""
+    """Return the Jetson module, if this is one. Before JetPack 6 it has neither NVML nor nvidia-smi."""
     chips = {"210": "Tegra X1", "186": "Tegra X2", "194": "Xavier", "234": "Orin", "264": "Thor"}
     match = re.search(r"nvidia,tegra(\d{3})", read_if_possible(_path("/proc/device-tree/compatible")))
     if not match or match[1] not in chips:

@@ -72,23 +72,24 @@ def _describe(labels: Labels) -> Description:
     )
 
 
-def _inventory(nodes: Iterable[tuple[str, Labels]]) -> MachineList | None:
+def _machine_list(nodes: Iterable[tuple[str, Labels]]) -> MachineList | None:
     kinds: dict[object, Description] = {}
     hosts = []
     for name, labels in nodes:
-        said = tuple(pair for pair in labels.items() if not pair[0].endswith(("hostname", "timestamp")))
-        hosts.append((name, kinds.get(said) or kinds.setdefault(said, _describe(labels))))
+        key = tuple(pair for pair in labels.items() if not pair[0].endswith(("hostname", "timestamp")))
+        hosts.append((name, kinds.get(key) or kinds.setdefault(key, _describe(labels))))
     return gpu_nodes(hosts, "Kubernetes") if hosts else None
 
 
 def _within(value: Any, *keys: str) -> dict[str, Any]:
+    """Return the nested object at these keys, or an empty one."""
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value if isinstance(value, dict) else {}
 
 
 def read_json(document: Any, name: str) -> MachineList | None:
-    """A node, a list of nodes, or one node's labels."""
+    """Parse a node, a list of nodes, or one node's labels."""
     items = _within(document).get("items", [document])
     nodes = []
     for item in items if isinstance(items, list) else []:
@@ -101,11 +102,11 @@ def read_json(document: Any, name: str) -> MachineList | None:
         if _within(item).get("kind") == "Node" or any(mark in key for key in labels for mark in _MARKS):
             named = _within(item, "metadata").get("name") or labels.get("kubernetes.io/hostname") or name
             nodes.append((str(named), labels))
-    return _inventory(nodes)
+    return _machine_list(nodes)
 
 
 def _split_nodes(text: str) -> list[tuple[str, str]]:
-    """The name, if the form shows it, and the text of each node."""
+    """Return each node's name (empty if the output omits it) and text."""
     if re.search(r"(?m)^Name: +\S", text):  # kubectl describe
         pieces = re.split(r"(?m)^Name: +(\S+)", text)
         # What follows is the use that pods make of the node, under the same keys as its capacity.
@@ -113,10 +114,8 @@ def _split_nodes(text: str) -> list[tuple[str, str]]:
             (n, body.partition("\nAllocatable:")[0])
             for n, body in zip(pieces[1::2], pieces[2::2], strict=True)
         ]
-    rows = re.findall(
-        r"(?m)^([\w.-]+) +(?:Ready|NotReady|Unknown)\S* .*? ([^\s=]+=\S*) *$", text
-    )  # --show-labels
-    if rows:
+    # --show-labels
+    if rows := re.findall(r"(?m)^([\w.-]+) +(?:Ready|NotReady|Unknown)\S* .*? ([^\s=]+=\S*) *$", text):
         return rows
     if "\n- apiVersion:" in text:  # -o yaml
         return [("", piece) for piece in text.split("\n- apiVersion:")[1:]]
@@ -133,7 +132,7 @@ def read_text(text: str, name: str) -> MachineList | None:
     if not any(mark in text for mark in _MARKS):
         return None
     nodes = [(named, dict(_LABEL.findall(body))) for named, body in _split_nodes(text)]
-    return _inventory(
+    return _machine_list(
         (named or labels.get("kubernetes.io/hostname") or name, labels)
         for named, labels in nodes
         if any(mark in key for key in labels for mark in _MARKS)
@@ -147,12 +146,12 @@ def ask_kubernetes(reporter: Reporter) -> MachineList:
         "kubectl", "--kubernetes", "install it, or give the nodes' labels to `--machine`"
     )
     reporter.status("asking kubectl for the nodes")
-    outcome = run_command([kubectl, "get", "nodes", "--output=json"], timeout=KUBECTL_TIMEOUT_SECONDS)
+    result = run_command([kubectl, "get", "nodes", "--output=json"], timeout=KUBECTL_TIMEOUT_SECONDS)
     check = "check that `kubectl get nodes` works here"
-    if outcome.code != 0:
-        raise ToolError("kubectl could not list the nodes", details=[outcome.complaint], hints=[check])
+    if result.code != 0:
+        raise ToolError("kubectl could not list the nodes", details=[result.error], hints=[check])
     try:
-        found = read_json(json.loads(outcome.output), "node")
+        found = read_json(json.loads(result.output), "node")
     except (ValueError, RecursionError) as error:
         raise ToolError(
             "kubectl did not print a list of nodes", details=[str(error)], hints=[check]

@@ -1,4 +1,4 @@
-"""gpuenv's own descriptions of machines: the TOML file that people edit, and `detect --json`."""
+"""Reads and writes gpuenv's descriptions of machines: the TOML machine file and `detect --json`."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -15,6 +15,7 @@ from gpuenv.hardware.description import (
     Host,
     MachineList,
     check_machine_count,
+    expand_hosts,
     located,
     parse_cuda,
     parse_driver,
@@ -23,7 +24,6 @@ from gpuenv.hardware.description import (
     with_gpus,
 )
 from gpuenv.hardware.names import lookup_gpu, other_family
-from gpuenv.hardware.parse.hostlist import expand_hosts
 from gpuenv.model.fleet import describe_gpus
 from gpuenv.model.target import Machine
 
@@ -47,7 +47,7 @@ def looks_like_toml(text: str) -> bool:
 
 
 def _quote_versions(text: str) -> str:
-    """As a number, 2.30 would come back as 2.3, and 535.183.01 would not parse at all."""
+    """Quote bare versions: as a number, 2.30 would become 2.3, and 535.183.01 would not parse."""
     return _BARE_VERSION.sub(r'\1"\2"', text)
 
 
@@ -123,7 +123,7 @@ def _toml_hosts(text: str, origin: str) -> list[Host]:
 
 
 def _alike_toml_hosts(text: str, origin: str) -> list[Host] | None:
-    """A big file is a few kinds of table under many names: parse each kind once. None if it is not so."""
+    """Parse a big file quickly by parsing each distinct table once; return None if few tables repeat."""
     head, *rest = _NAMED_TABLE.split(f"\n{text}\n")
     names, bodies = rest[0::2], rest[1::2]
     kinds = list(dict.fromkeys(bodies))
@@ -148,7 +148,7 @@ def read_toml(text: str, origin: str) -> MachineList:
 
 
 def read_json(document: Mapping[str, Any], origin: str) -> MachineList:
-    """What `detect --json` printed. What was assumed then is assumed, and said, again."""
+    """Parse the output of `detect --json`. Assumed values are dropped, so that they are warned of again."""
     _check_version(document)
     hosts: list[Host] = []
     kinds: dict[str, Description] = {}
@@ -169,10 +169,7 @@ def _describe_json(name: str, table: dict[str, Any]) -> Description:
         other = with_gpus(Description(), map(_gpu_text, others if isinstance(others, list) else []))
     except InputError as error:
         raise located(error, f"machine {name}") from None
-    return found._replace(
-        gpus=found.gpus + other.with_cuda_gpus(()).gpus,
-        observed=assumed is not None,
-    )
+    return found._replace(gpus=found.gpus + other.with_cuda_gpus(()).gpus, observed=assumed is not None)
 
 
 def _glibc_text(glibc: tuple[int, int] | None) -> str | None:
@@ -198,12 +195,12 @@ def machine_to_json(machine: Machine) -> dict[str, Any]:
 
 
 def _encodable(text: str) -> str:
-    """A name that came from a file's name or an argument may hold bytes that are no text."""
+    """Replace the undecodable bytes that a file name or an argument may hold."""
     return text.encode(errors="replace").decode()
 
 
 def _stored_name(name: str) -> str:
-    """A name that is read back as one machine, not as a list of them."""
+    """Return the name without the characters that would make it a host list."""
     return _encodable(re.sub(r"\[([\d,-]+)\]", r"(\1)", name).replace(",", ";"))
 
 
@@ -242,7 +239,7 @@ def _new_tables(machines: Mapping[str, Mapping[str, Any]]) -> Iterator[str]:
 
 
 def _update_table(table: dict[str, Any], values: Mapping[str, Any]) -> None:
-    """What the new description does not know stays, but half of an old driver does not."""
+    """Update a machine's table. Keys that `values` lacks stay, except those of the old driver."""
     if values.keys() & {"driver", "cuda"} or not values["gpus"]:
         for key in table.keys() & ({"driver", "cuda", "wsl"} - values.keys()):
             del table[key]
@@ -252,7 +249,7 @@ def _update_table(table: dict[str, Any], values: Mapping[str, Any]) -> None:
 
 
 def _updated(text: str, fresh: dict[str, dict[str, Any]]) -> str:
-    """The file with these machines' tables brought up to date. Takes out of `fresh` those that it finds."""
+    """Return the file with its machines' tables updated from `fresh`, removing those from `fresh`."""
     import tomlkit
 
     document = tomlkit.parse(_quote_versions(text))
@@ -263,12 +260,12 @@ def _updated(text: str, fresh: dict[str, dict[str, Any]]) -> str:
             continue
         # Of a range such as `node[1-4]`, those that no longer match the rest move to tables of their own.
         whole = len(found) == len(names)
-        kept = found[0] if whole else {key: value for key, value in table.items() if key != "name"}
-        staying = [name for name in names if fresh.get(name, kept) == kept]
+        shared = found[0] if whole else {key: value for key, value in table.items() if key != "name"}
+        staying = [name for name in names if fresh.get(name, shared) == shared]
         if staying != names:
             table["name"] = ",".join(staying)
         if whole:
-            _update_table(table, kept)
+            _update_table(table, shared)
         for name in staying:
             fresh.pop(name, None)
     return tomlkit.dumps(document)

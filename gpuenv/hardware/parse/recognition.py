@@ -1,4 +1,4 @@
-"""Telling what kind of description a `--machine` file holds, by its content alone."""
+"""Recognises the format of a `--machine` file by its content, and parses pasted command output."""
 
 import json
 import re
@@ -6,22 +6,154 @@ from pathlib import Path
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import decode_text, read_bytes
-from gpuenv.hardware.description import Description, MachineList, check_machine_count, located
-from gpuenv.hardware.parse import kubernetes, machine_file, slurm_nodes
-from gpuenv.hardware.parse.pasted import read_pasted
+from gpuenv.compat import Gpu
+from gpuenv.hardware.description import (
+    Description,
+    MachineList,
+    check_machine_count,
+    located,
+    reported_driver,
+    with_gpus,
+    with_system,
+)
+from gpuenv.hardware.names import UNNAMED_GPU, lookup_gpu, matching_cards
+from gpuenv.hardware.parse import kubernetes, machine_file, slurm_nodes, smi
 from gpuenv.hardware.parse.spreadsheet import read_spreadsheet
 from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.target import Platform
+
+_COLLECT_ENV_GPUS = re.compile(r"GPU models and configuration *:((?:.*)(?:\n[ \t>]*GPU \d+:.*|\n(?=\n))*)")
+_LSPCI_ROW = re.compile(r"(?:VGA compatible|3D) controller(?: \[\w{4}\])?: NVIDIA Corporation (.{1,200})")
 
 MAX_LINE_LENGTH = 100_000
 
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # the second is `.xls`, or `.xlsx` with a password
-_OWN_ACCOUNT = re.compile(r"NVIDIA-SMI +\d|NVSMI LOG|<nvidia_smi_log>|GPU models and conf|\(UUID: GPU-")
+_GPU_LISTING = re.compile(r"NVIDIA-SMI +\d|NVSMI LOG|<nvidia_smi_log>|GPU models and conf|\(UUID: GPU-")
 _NO_ANSWER = re.compile(r"ssh: |not found|Permission denied|verification failed|timed out")
 _FORMS = (
     "it can be `gpuenv detect --json`, a machine file, a CSV or `.xlsx` with host, GPU and driver "
     "columns, or the output of nvidia-smi, collect_env, sinfo, `scontrol show node` or "
     "`kubectl get nodes --show-labels`"
 )
+
+
+def _field(name: str, text: str) -> str:
+    match = re.search(rf"^[ \t>]*{name} *: *(.*)", text, re.MULTILINE)
+    return match[1] if match else ""
+
+
+def _read_collect_env(text: str) -> Description | None:
+    """Parse torch's or vllm's report. Its `CUDA runtime version` is a toolkit's, not the driver's."""
+    block = _COLLECT_ENV_GPUS.search(text)
+    if block is None:
+        return None
+    listed = [re.sub(r"^[\s>]*(GPU \d+:)?", "", line).strip() for line in block[1].splitlines()]
+    names = [n for n in listed if n and not n.startswith(("Could not collect", "No CUDA", "MIG"))]
+    system = " ".join(_field(name, text) for name in ("Python platform", "OS"))
+    found = with_gpus(with_system(Description(observed=True), system), names)
+    driver = reported_driver(_field("Nvidia driver version", text))
+    if not found.gpus and (driver or _field("Is CUDA available", text) == "True"):
+        found = found._replace(gpus=(UNNAMED_GPU,))
+    glibc = re.match(r"glibc-2\.(\d\d)", _field("Libc version", text))
+    return found._replace(driver=driver, glibc=(2, int(glibc[1])) if glibc else found.glibc)
+
+
+def _lspci_gpu(text: str) -> Gpu:
+    name = re.search(r"\[([^\]:]+)\]", text)
+    device = re.search(r"(?:10de:|Device )([0-9a-f]{4})\b", text)
+    return lookup_gpu(name[1] if name else text.partition(" (rev")[0], int(device[1], 16) if device else None)
+
+
+def _read_lspci(text: str) -> Description | None:
+    gpus = tuple(map(_lspci_gpu, _LSPCI_ROW.findall(text)))
+    return Description(gpus, linux=True) if gpus else None
+
+
+def _descriptions(text: str) -> list[Description]:
+    """Return a description for each kind of output in the text."""
+    if error := smi.find_error(text):
+        return [Description(failure=f"nvidia-smi says: {error}", broken_driver=True)]
+    report, listed = _read_collect_env(text), smi.read_list(text)
+    query = smi.read_query(text)
+    descriptions = list(filter(None, [report, smi.read_table(text), smi.read_report(text), query]))
+    if report and report.gpus != report.cuda_gpus:  # the report's rows look like those of `-L`
+        listed = None
+    if listed and any(
+        description.driver for description in descriptions
+    ):  # that driver may be another machine's
+        listed = listed._replace(driver=None, cuda=None)
+    return [*descriptions, *filter(None, [listed])] or list(filter(None, [_read_lspci(text)]))
+
+
+def _can_be(one: Gpu, other: Gpu) -> bool:
+    if one.capability and other.capability:
+        return one.capability == other.capability
+    ours, theirs = (set(matching_cards(gpu.name)) for gpu in (one, other))
+    return not (ours and theirs and ours.isdisjoint(theirs))
+
+
+def _joined(one: Description, other: Description) -> Description | None:
+    """Merge two descriptions of one machine; return None if they contradict each other."""
+    # The table has the driver, and `-L` the names that it cut off.
+    fewer, fuller = sorted(
+        (other.cuda_gpus, one.cuda_gpus),
+        key=lambda gpus: (len(gpus), sum(bool(gpu.capability) for gpu in gpus)),
+    )
+    if one.driver and other.driver and one.driver != other.driver:
+        return None
+    if not all(any(_can_be(gpu, card) for card in set(fuller)) for gpu in set(fewer)):
+        return None
+    return one.with_cuda_gpus(fuller)._replace(driver=one.driver or other.driver, cuda=one.cuda or other.cuda)
+
+
+def _machines(text: str) -> list[Description]:
+    """Return the machines in a text, merging the outputs that can come from the same one."""
+    machines: list[Description] = []
+    for description in _descriptions(text):
+        for place, machine in enumerate(machines):
+            if joined := _joined(machine, description):
+                machines[place] = joined
+                break
+        else:
+            machines.append(description)
+    return machines + smi.read_queries(text)[1:]
+
+
+def _pieces(text: str) -> list[str]:
+    """Split the text at each `collect_env` report and each run of nvidia-smi."""
+    reports = len(re.findall(r"PyTorch version *:", text))
+    if reports < 2:
+        return smi.split_runs(text)
+    # vllm's report names the system before torch's version; torch's own starts with it.
+    opening = "System Info" if text.count("System Info") == reports else "PyTorch version"
+    before, *parts = re.split(f"(?={opening})", text)
+    if _descriptions(before):
+        parts.insert(0, before)
+    return [run for part in parts for run in smi.split_runs(part)]
+
+
+def read_pasted(text: str, name: str) -> MachineList | None:
+    """Parse pasted output of nvidia-smi, `collect_env` or lspci; return None for other text."""
+    found: list[tuple[str, Description | None]] = []
+    for piece in _pieces(text):
+        found += [(piece, machine) for machine in _machines(piece)] or [(piece, None)]
+    notes = []
+    hosts = []
+    for piece, description in found:
+        if description is None:
+            if len(found) == 1 and "PyTorch version" not in piece:
+                return None
+            description = Description()
+        if not (description.gpus or description.failure or _COLLECT_ENV_GPUS.search(piece)):
+            raise InputError("the text stops before it names a GPU", hints=["paste the whole output"])
+        if not (description.gpus or description.failure):
+            message = f"{name} reports no GPU, which is also what a broken driver looks like there"
+            notes.append(Diagnostic.warning("no-gpu", message))
+        if description.platform is Platform.WINDOWS_X86_64 and smi.read_report(piece):
+            message = f"taking {name} for Windows; `nvidia-smi -q` looks the same under WSL"
+            notes.append(Diagnostic.warning("guessed-platform", message))
+        hosts.append((name, description))
+    return MachineList(hosts, tuple(notes))
 
 
 def _read_json(text: str, name: str) -> MachineList | None:
@@ -53,18 +185,18 @@ def _read_output(text: str, name: str) -> MachineList | None:
     cluster = kubernetes.read_text(text, name) or slurm_nodes.read_text(text)
     if cluster is None:
         return read_pasted(text, name) or read_spreadsheet(text, name, headed=False)
-    if _OWN_ACCOUNT.search(text) and (beside := read_pasted(text, name)):
+    if _GPU_LISTING.search(text) and (beside := read_pasted(text, name)):
         return MachineList(cluster.hosts + beside.hosts, cluster.notes + beside.notes)
     return cluster
 
 
 def _read_by_host(text: str) -> MachineList | None:
-    """The output of pdsh or clush: each line starts with its host, and the hosts' lines are mixed."""
+    """Parse the output of pdsh or clush, in which each line starts with its host."""
     outputs: dict[str, list[str]] = {}
     for line in filter(str.strip, text.split("\n")):
         if labelled := re.match(r"([\w.-]+):(?: |$)", line):
             outputs.setdefault(labelled[1], []).append(line[labelled.end() :])
-        elif not re.search(r"^pdsh@|[$#%>]( |$)", line):  # only its own complaints and a prompt have no host
+        elif not re.search(r"^pdsh@|[$#%>]( |$)", line):  # only pdsh's errors and a prompt have no host
             return None
     outputs.pop("clush", None)
     check_machine_count(len(outputs))
@@ -82,14 +214,14 @@ def _read_by_host(text: str) -> MachineList | None:
 
 
 def _without_wrapping(text: str) -> str:
-    """Without the colours of a terminal and the code fences of a chat; lines keep their numbers."""
+    """Remove terminal colours and Markdown code fences, keeping the line numbers."""
     if "\x1b" in text:
         text = re.sub(r"\x1b\[[0-9;?]*[A-Za-z]", "", text)
     return re.sub(r"(?m)^[ \t]*```\w*[ \t]*$", "", text) if "```" in text else text
 
 
 def recognise(text: str, name: str) -> MachineList:
-    """The machines in a text. `name` is for a machine that the text does not name."""
+    """Parse a text in any supported format. `name` is for a machine that the text does not name."""
     text = _without_wrapping(text)
     if not text.strip():
         raise InputError("it is empty", hints=[_FORMS])

@@ -1,4 +1,4 @@
-"""Slurm's account of its nodes, from `sinfo` or `scontrol show node`."""
+"""Parses Slurm's node lists, from `sinfo` or `scontrol show node`."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -12,12 +12,18 @@ from gpuenv.hardware.description import (
     Host,
     MachineList,
     check_machine_count,
+    expand_hosts,
     gpu_nodes,
     with_system,
 )
-from gpuenv.hardware.matching import matching_cards
-from gpuenv.hardware.names import UNNAMED_GPU, check_gpu_count, copies, lookup_gpu, other_family
-from gpuenv.hardware.parse.hostlist import expand_hosts
+from gpuenv.hardware.names import (
+    UNNAMED_GPU,
+    check_gpu_count,
+    copies,
+    lookup_gpu,
+    matching_cards,
+    other_family,
+)
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 
@@ -52,16 +58,12 @@ class _Kind(NamedTuple):
 
 
 def _gres_gpus(gres: str) -> Iterator[tuple[str, int]]:
-    """The type and count of each GPU entry; the type is empty where the site names none."""
+    """Yield the type and count of each GPU entry; the type is empty where the site names none."""
     entries = re.sub(r"\([^)]*\)?", "", gres).split(",")
     for entry in entries:
         resource, *parts = (part for part in entry.split(":") if part != "no_consume")
-        if (
-            resource == "gpu"
-            and parts
-            and re.fullmatch(r"\d{1,9}", parts[-1])
-            and (len(parts) > 1 or len(parts[0]) < 3)
-        ):
+        has_count = parts and re.fullmatch(r"\d{1,9}", parts[-1]) and (len(parts) > 1 or len(parts[0]) < 3)
+        if resource == "gpu" and has_count:
             yield "".join(parts[:-1]), int(parts[-1])
         elif resource == "gpu" and len(parts) > 1:
             yield parts[0], 1
@@ -72,13 +74,12 @@ def _gres_gpus(gres: str) -> Iterator[tuple[str, int]]:
 
 
 def _feature_gpu(features: str, *, expected: bool) -> Gpu | None:
-    """The one GPU that the features name. Words without a model number could mean anything."""
+    """Return the GPU that the features name, if only one. Words without a model number are ignored."""
     named: dict[object, Gpu] = {}
     for feature in features.split(","):
         word = feature.rpartition(":")[2]
-        if not re.search(
-            r"[a-z][_-]?\d|\dti|^\d\.\d$" if "cc" in feature.lower() else r"[a-z][_-]?\d|\dti", word.lower()
-        ):
+        is_capability = "cc" in feature.lower() and re.fullmatch(r"\d\.\d", word)
+        if not (is_capability or re.search(r"[a-z][_-]?\d|\dti", word.lower())):
             continue
         gpu = lookup_gpu(word)
         # Without a GPU in GRES, `m620` is more likely a Dell blade than a Quadro.
@@ -103,13 +104,8 @@ def describe_node(gres: str, features: str, cpu: str) -> _Kind:
             continue
         gpu = lookup_gpu(name) if name else UNNAMED_GPU
         possible = {card.capability for card in matching_cards(name)} if name else set()
-        only_entry = len(whole_cards) < 2
-        if (
-            gpu.capability is None
-            and featured
-            and only_entry
-            and (featured.capability in possible or not possible)
-        ):
+        needs_feature = gpu.capability is None and len(whole_cards) == 1
+        if needs_feature and featured and (featured.capability in possible or not possible):
             gpu, used = featured, featured.name
         gpus += copies(gpu, count)
     arm = "aarch64" if re.search(r"(?i)(^|[,:])(aarch64|arm64)(,|$)", features) else ""
@@ -135,7 +131,7 @@ def describe_nodes(nodes: Iterable[SlurmNode]) -> MachineList:
 
 
 def _read_scontrol(text: str) -> Iterator[SlurmNode]:
-    """Also the node lines of slurm.conf, which have the same form."""
+    """Parse the output of `scontrol show node`, or the node lines of slurm.conf."""
     defaults: dict[str, str] = {}
     for record in re.split(r"(?m)^[ \t>]*NodeName=", text)[1:]:
         pairs = re.findall(r"(?<![^\s])(Gres|Arch|(?:Available)?Features?)=(\S*)", record.partition("#")[0])
@@ -190,10 +186,6 @@ def read_text(text: str) -> MachineList | None:
         return None
     hosts, notes = describe_nodes(nodes)
     if cut:
-        notes += (
-            Diagnostic.warning(
-                "cut-off",
-                f"sinfo may have cut off the GRES of {describe_names(cut)}; `-o %G` prints all of it",
-            ),
-        )
+        message = f"sinfo may have cut off the GRES of {describe_names(cut)}; `-o %G` prints all of it"
+        notes += (Diagnostic.warning("cut-off", message),)
     return MachineList(hosts, notes)

@@ -1,4 +1,4 @@
-"""The output of nvidia-smi in each of its forms. Every reader returns None for text of another form."""
+"""Parses each output format of nvidia-smi. Every reader returns None for text in another format."""
 
 import html
 import re
@@ -41,13 +41,13 @@ def _versions(text: str) -> Description:
 
 
 def _device_id(text: str | None) -> int | None:
-    """From the device and vendor ids run together, as in `0x233510DE`."""
+    """Return the PCI device id from the device and vendor ids run together, as in `0x233510DE`."""
     match = re.fullmatch(r"(?:0x)?([0-9a-f]{4})10de", (text or "").strip().lower())
     return int(match[1], 16) if match else None
 
 
 def split_runs(text: str) -> list[str]:
-    """One piece for each run of nvidia-smi in the text."""
+    """Split the text into one piece for each run of nvidia-smi."""
     starts: list[int] = []
     for opening in (_TABLE_HEADER, "=NVSMI LOG=", "<nvidia_smi_log>"):
         starts += [match.start() for match in re.finditer(opening, text)][1:]
@@ -56,7 +56,7 @@ def split_runs(text: str) -> list[str]:
 
 
 def read_table(text: str) -> Description | None:
-    """Plain `nvidia-smi`."""
+    """Parse the output of plain `nvidia-smi`."""
     header = _TABLE_HEADER.search(text)
     rows = _TABLE_ROW.findall(text)
     if not (header or rows):
@@ -74,13 +74,13 @@ def read_table(text: str) -> Description | None:
 
 
 def read_list(text: str) -> Description | None:
-    """`nvidia-smi -L`. MIG slices are not further GPUs."""
+    """Parse the output of `nvidia-smi -L`. MIG slices do not count as GPUs."""
     gpus = tuple(map(lookup_gpu, _LIST_ROW.findall(text)))
     return _versions(text)._replace(gpus=gpus) if gpus else None
 
 
 def read_uuids(text: str) -> list[list[str]]:
-    """From `nvidia-smi -L`: for each GPU its UUID, then those of its MIG slices."""
+    """Return each GPU's UUID, followed by those of its MIG slices, from `nvidia-smi -L`."""
     return [
         re.findall(r"UUID: ([^)\s]+)", block) or [""]
         for block in re.split(r"^GPU \d+:", text, flags=re.MULTILINE)[1:]
@@ -88,7 +88,7 @@ def read_uuids(text: str) -> list[list[str]]:
 
 
 def read_report(text: str) -> Description | None:
-    """`nvidia-smi -q`, as text or as XML, whole or cut short."""
+    """Parse the output of `nvidia-smi -q`, as text or XML, whole or cut short."""
     head, *sections = re.split(r"<product_name>|\bProduct Name +: ", text)
     if not sections or not (
         "<product_name>" in text or re.search(r"NVSMI|Attached GPUs|Product Brand", text)
@@ -115,7 +115,7 @@ def _fields(header: str, delimiter: str) -> list[str]:
 
 
 def _query_columns(lines: list[str]) -> tuple[list[str], str, list[str]] | None:
-    """The fields of a query, from its header or else its command line, their delimiter, and the rest."""
+    """Return a query's fields (from its header or command line), its delimiter and its other lines."""
     for number, line in enumerate(lines):
         asked = re.search(r"--query-gpu[= ][\"']?([\w.,]+)", line)
         if asked and "noheader" not in line:
@@ -128,7 +128,7 @@ def _query_columns(lines: list[str]) -> tuple[list[str], str, list[str]] | None:
 
 
 def read_queries(text: str) -> list[Description]:
-    """`nvidia-smi --query-gpu=... --format=csv`. The header again, or another driver, is the next machine."""
+    """Parse `nvidia-smi --query-gpu` CSV. A repeated header or another driver starts a new machine."""
     columns = _query_columns(text.splitlines())
     if columns is None:
         return []
@@ -159,5 +159,5 @@ def read_queries(text: str) -> list[Description]:
 
 
 def read_query(text: str) -> Description | None:
-    """A query that one machine answered."""
+    """Parse the first machine's `--query-gpu` output."""
     return next(iter(read_queries(text)), None)

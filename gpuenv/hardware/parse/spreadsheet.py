@@ -1,4 +1,4 @@
-"""A table of machines, however a spreadsheet saved it."""
+"""Parses a table of machines in CSV or another delimited format."""
 
 import csv
 import io
@@ -8,12 +8,9 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
-from gpuenv.hardware.description import Description, MachineList, check_machine_count, located
-from gpuenv.hardware.matching import matching_cards
-from gpuenv.hardware.names import check_gpu_count, split_count
-from gpuenv.hardware.parse.columns import UNKNOWN, Column, Columns, find_columns, usual_role
-from gpuenv.hardware.parse.hostlist import expand_hosts
-from gpuenv.hardware.parse.table_row import describe_row
+from gpuenv.hardware.description import Description, MachineList, check_machine_count, expand_hosts, located
+from gpuenv.hardware.names import check_gpu_count, matching_cards, split_count
+from gpuenv.hardware.parse.columns import UNKNOWN, Column, Columns, describe_row, find_columns, usual_role
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_names
 
@@ -27,7 +24,7 @@ _TOTAL = re.compile(r"(grand )?totals?:?|sum:?|:?-+:?", re.IGNORECASE)
 class _Layout(NamedTuple):
     delimiter: str
     header: list[str]
-    """Empty where the table has none, and the columns were told by their contents."""
+    """Empty where the table has none, and the columns were recognised by their contents."""
     columns: Columns
     width: int
 
@@ -60,7 +57,7 @@ def _headed_layout(row: list[str], below: list[list[str]], delimiter: str) -> _L
 
 
 def _guessed_layout(rows: list[list[str]], delimiter: str) -> _Layout | None:
-    """Without a header, each column has to prove what it is in every row."""
+    """Return the layout of a table without a header. A column's role must fit every row."""
     if not rows or len({len(row) for row in rows}) > 1:
         return None
     roles: dict[str, list[int]] = {"gpu": [], "driver": []}
@@ -75,7 +72,7 @@ def _guessed_layout(rows: list[list[str]], delimiter: str) -> _Layout | None:
         return None
     host = 0 if 0 not in roles["gpu"] and re.match(r"[A-Za-z]", rows[0][0]) else None
     columns = [Column(role, positions[0], role) for role, positions in roles.items() if positions]
-    # The other columns count if their cells tell what they are.
+    # The other columns count if their cells show what they are.
     others = _columns([""] * len(rows[0]), rows).read
     columns += [column for column in others if column.role == "system" and column.position != host]
     return _Layout(delimiter, [], Columns(host, columns, []), len(rows[0]))
@@ -103,12 +100,12 @@ def _find_layout(text: str, *, headed: bool) -> _Layout | None:
 
 
 def _plain(cell: str) -> str:
-    """Without the marks that keep a spreadsheet from taking text for a number."""
+    """Strip the quotes and `=` that keep a spreadsheet from taking text for a number."""
     return cell.strip().removeprefix("=").strip("\"'`\u201c\u201d").strip()
 
 
 def _merged(first: Description, second: Description, name: str) -> Description:
-    """Two rows of one host."""
+    """Merge two rows of one host; raise `InputError` if they disagree."""
     for field in ("driver", "cuda", "platform", "glibc"):
         one, other = getattr(first, field), getattr(second, field)
         if one and other and one != other:
@@ -122,7 +119,10 @@ def _merged(first: Description, second: Description, name: str) -> Description:
 
 
 def _data_rows(text: str, layout: _Layout, commented: list[str]) -> Iterator[tuple[int, list[str]]]:
-    """Adds to `commented` the first cell of each comment or total that could also be a machine."""
+    """Yield each row with its line number.
+
+    Comments and totals are skipped; if one names a GPU, its first cell is added to `commented`.
+    """
     rows = _rows(f"{text}\n{_END}", layout.delimiter)
     if layout.header:
         next(line for line, row in rows if row == layout.header)
@@ -152,7 +152,7 @@ def _data_rows(text: str, layout: _Layout, commented: list[str]) -> Iterator[tup
 
 
 def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> MachineList | None:
-    """None if the text holds no table with a GPU column."""
+    """Parse a table of machines; return None if the text has no table with a GPU column."""
     layout = _find_layout(text, headed=headed)
     if layout is None:
         return None
@@ -194,28 +194,16 @@ def read_spreadsheet(text: str, origin: str, *, headed: bool = True) -> MachineL
             raise located(error, f"line {line}") from None
     if not hosts:
         raise InputError("the table has no row with a GPU", hints=["add a row for each machine"])
-    notes = (
-        [Diagnostic.warning("no-gpu", f"{origin} names no GPU for {describe_names(blank)}: left out")]
-        if blank
-        else []
-    )
+    left_out = [
+        f"the column `{c.heading}` of {origin} is not about today's machines" for c in columns.ignored
+    ]
     if commented:
-        notes.append(
-            Diagnostic.warning(
-                "left-out", f"taking {describe_names(commented)} in {origin} for comments or totals: left out"
-            )
-        )
-    for column in columns.set_aside:
-        notes.append(
-            Diagnostic.warning(
-                "left-out",
-                f"the column `{column.heading}` of {origin} is not about today's machines: left out",
-            )
-        )
+        left_out.insert(0, f"taking {describe_names(commented)} in {origin} for comments or totals")
+    notes = [Diagnostic.warning("left-out", f"{reason}: left out") for reason in left_out]
+    if blank:
+        message = f"{origin} names no GPU for {describe_names(blank)}: left out"
+        notes.insert(0, Diagnostic.warning("no-gpu", message))
     if not headed:
-        notes.append(
-            Diagnostic.warning(
-                "guessed-columns", f"{origin} has no header row; reading its columns as {', '.join(roles)}"
-            )
-        )
+        message = f"{origin} has no header row; reading its columns as {', '.join(roles)}"
+        notes.append(Diagnostic.warning("guessed-columns", message))
     return MachineList(list(hosts.items()), tuple(notes))

@@ -1,4 +1,4 @@
-"""Reading the machines in an Excel workbook. Each sheet is read like the same table saved as CSV."""
+"""Parses the machines in an Excel workbook. Each sheet is read like the same table saved as CSV."""
 
 import csv
 import io
@@ -78,11 +78,8 @@ def read_workbook(data: bytes, name: str) -> MachineList:
             rows = _rows(sheet, formulas)
             found = _read_sheet(rows, f"{name}:{sheet.title}")
             if found is None and rows:
-                notes.append(
-                    Diagnostic.warning(
-                        "left-out", f"the sheet `{sheet.title}` of {name} has no table of machines: left out"
-                    )
-                )
+                message = f"the sheet `{sheet.title}` of {name} has no table of machines: left out"
+                notes.append(Diagnostic.warning("left-out", message))
             elif found:
                 notes += found.notes
                 for host, description in found.hosts:

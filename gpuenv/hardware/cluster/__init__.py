@@ -1,1 +1,0 @@
-"""Asks other machines about themselves, through Slurm or ssh."""

@@ -7,7 +7,7 @@ TABLE = "host,gpu,driver\na,A100,535\nb,T4,535\nc,A100,535\nd,MI250,\n"
 
 def test_like_hosts_are_one_machine_and_keep_their_order(tmp_path):
     (tmp_path / "lab.csv").write_text(TABLE)
-    fleet = find_machines(MachineQuery(files=[tmp_path / "lab.csv"]))
+    fleet = find_machines(MachineQuery(machine=[tmp_path / "lab.csv"]))
     assert [machine.names for machine in fleet.machines] == [("a", "c"), ("b",), ("d",)]
     assert [name for name, _ in fleet.hosts()] == ["a", "b", "c", "d"]
 

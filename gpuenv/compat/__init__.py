@@ -2,8 +2,7 @@
 
 from gpuenv.compat.accelerators import judge, support
 from gpuenv.compat.cuda import GpuCode
-from gpuenv.compat.devices import Device, Gpu
-from gpuenv.compat.drivers import Driver, Support, Toolkit, Toolkits, runtime_support
+from gpuenv.compat.drivers import Device, Driver, Gpu, Support, Toolkit, Toolkits, runtime_support
 from gpuenv.compat.variants import Variant
 from gpuenv.compat.verdicts import Cause, Runs, Verdict
 from gpuenv.compat.versions import Arch, Capability, CudaVersion, DriverVersion

@@ -1,23 +1,22 @@
-"""The one judgement of whether code runs on a GPU. Each make's rules are a module, listed here."""
+"""Judges whether code runs on a GPU, by the rules of the GPU's vendor. Each vendor's rules are a module."""
 
 from typing import Protocol
 
 from gpuenv.compat import cuda
 from gpuenv.compat.cuda import GpuCode
-from gpuenv.compat.devices import Device
-from gpuenv.compat.drivers import Support
+from gpuenv.compat.drivers import Device, Support
 from gpuenv.compat.variants import Variant
 from gpuenv.compat.verdicts import Verdict
 
 
 class Accelerator(Protocol):
-    """The rules for one make of GPU."""
+    """The rules for one vendor's GPUs."""
 
     def judge(self, code: GpuCode, device: Device, where: str) -> Verdict:
         """Return whether compiled code runs on the device."""
 
     def support(self, variant: Variant, device: Device) -> Support:
-        """Return how far the device's driver runs a variant of this make."""
+        """Return how far the device's driver supports a variant for this vendor."""
 
 
 ACCELERATORS: dict[str, Accelerator] = {"cuda": cuda}
@@ -32,7 +31,7 @@ def judge(code: GpuCode, device: Device, where: str = "") -> Verdict:
 
 
 def support(variant: Variant, device: Device) -> Support:
-    """Return how far a device can use a variant, whatever its code; not at all if it is another make's."""
+    """Return how far a device supports a variant, whatever its code; `NONE` if it is another vendor's."""
     if variant.accelerator != device.gpu.accelerator:
         return Support.NONE
     return ACCELERATORS[variant.accelerator].support(variant, device)

@@ -9,8 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from gpuenv.compat.devices import Device
-from gpuenv.compat.drivers import Driver, Support, Toolkits, runtime_support
+from gpuenv.compat.drivers import Device, Driver, Support, Toolkits, runtime_support
 from gpuenv.compat.variants import Variant
 from gpuenv.compat.verdicts import Cause, Runs, Verdict
 from gpuenv.compat.versions import Arch, Capability, CudaVersion
@@ -35,7 +34,7 @@ class GpuCode(NamedTuple):
 
     @classmethod
     def parse(cls, sass: str, ptx: str = "", cuda: CudaVersion | None = None) -> GpuCode:
-        """From lists such as `7.5 8.0 9.0a`."""
+        """Parse lists such as `7.5 8.0 9.0a`."""
         return cls(frozenset(map(Arch.parse, sass.split())), frozenset(map(Arch.parse, ptx.split())), cuda)
 
     def __str__(self) -> str:
@@ -69,7 +68,7 @@ def can_compile_ptx(driver: Driver, code: GpuCode) -> bool:
 
 
 def _runs(code: GpuCode, gpu: Capability, driver: Driver | None) -> Runs:
-    if driver and _refusal(code, driver):
+    if driver and _load_error(code, driver):
         return Runs.NO
     # Orin's use of desktop code comes with the newer driver, whatever compiled the code.
     cuda = driver.cuda if driver else code.cuda
@@ -80,7 +79,7 @@ def _runs(code: GpuCode, gpu: Capability, driver: Driver | None) -> Runs:
     return Runs.NO
 
 
-def _refusal(code: GpuCode, driver: Driver) -> str | None:
+def _load_error(code: GpuCode, driver: Driver) -> str | None:
     """Return why the driver loads this code on no GPU at all."""
     if code.cuda and runtime_support(driver, code.cuda) is Support.NONE:
         toolkit = code.cuda if code.cuda.major < 11 else code.cuda.major
@@ -92,8 +91,8 @@ def _refusal(code: GpuCode, driver: Driver) -> str | None:
 
 def _driver_obstacle(code: GpuCode, gpu: Capability, driver: Driver) -> str:
     """Return why the driver does not run code that suits the GPU."""
-    if refusal := _refusal(code, driver):
-        return refusal
+    if error := _load_error(code, driver):
+        return error
     if not any(ptx_runs_on(arch, gpu) for arch in code.ptx):
         return f"has only desktop code, which runs on {gpu} from CUDA {_ORIN_RUNS_DESKTOP_CODE_FROM}'s driver"
     versions = f" (PTX {code.ptx_isa}; it knows up to {driver.ptx_isa})" if code.ptx_isa else ""
@@ -139,7 +138,7 @@ def oldest_driver(
 
 
 def judge_toolkit(toolkits: Toolkits, cuda: CudaVersion, device: Device) -> Verdict | None:
-    """Return the refusal of everything that a toolkit compiles, or None if only the code can tell."""
+    """Return a `no` verdict if nothing that this CUDA compiles can run on the device, else None."""
     lowest, driver = min(toolkits.at_or_before(cuda).capabilities), device.driver
     if device.capability < lowest:
         return Verdict(Runs.NO, f"CUDA {cuda} cannot compile for GPUs below {lowest}")

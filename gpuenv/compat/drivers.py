@@ -1,4 +1,4 @@
-"""Which CUDA runtimes a driver can run, and which drivers a GPU can have.
+"""GPUs and drivers: which CUDA runtimes a driver can run, and which drivers a GPU can have.
 
 Sources: docs.nvidia.com/deploy/cuda-compatibility and the CUDA release notes.
 """
@@ -85,7 +85,7 @@ class Toolkits:
     def driver(
         self, version: DriverVersion | None = None, cuda: CudaVersion | None = None, *, windows: bool = False
     ) -> Driver:
-        """The driver with this version, this CUDA version, or both."""
+        """Return the driver with this version, this CUDA version, or both."""
         if cuda is None:
             if version is None:
                 raise ValueError("a driver needs a version or a CUDA version")
@@ -111,7 +111,7 @@ class Toolkits:
         return Driver(cuda, version, windows, runs_up_to, ptx_isa)
 
     def first_for(self, capability: Capability) -> Toolkit | None:
-        """The oldest toolkit that can compile for a GPU; its driver is the oldest sure to know the GPU."""
+        """Return the oldest toolkit that can compile for a GPU; its driver is sure to support the GPU."""
         return next((toolkit for toolkit in self if capability in toolkit.capabilities), None)
 
 
@@ -124,3 +124,43 @@ def has_dropped(branch: int, capability: Capability) -> bool:
     """Return whether a driver branch is too new for a GPU."""
     last = last_branch(capability)
     return last is not None and branch >= last + _BRANCH_WIDTH
+
+
+class Gpu(NamedTuple):
+    name: str
+    accelerator: str
+    """`cuda`, `rocm` or `xpu`, as in the variants that can use it."""
+    arch: Capability | None = None
+    """None when the name does not settle it."""
+
+    @property
+    def capability(self) -> Capability | None:
+        """The architecture of an NVIDIA GPU."""
+        return self.arch if self.accelerator == "cuda" else None
+
+    def __str__(self) -> str:
+        if self.arch is None or str(self.arch) in self.name:
+            return self.name
+        return f"{self.name} ({self.arch})"
+
+
+class Device(NamedTuple):
+    """A kind of GPU, of a known architecture, together with a driver."""
+
+    gpu: Gpu
+    driver: Driver | None
+    """None to judge the GPU alone."""
+
+    @classmethod
+    def of(cls, capability: Capability, driver: Driver | None = None) -> Device:
+        """Return the device that stands for every NVIDIA GPU of a compute capability."""
+        return cls(Gpu(str(capability), "cuda", capability), driver)
+
+    @property
+    def capability(self) -> Capability:
+        capability = self.gpu.capability
+        assert capability
+        return capability
+
+    def without_driver(self) -> Device:
+        return Device(self.gpu, None)

@@ -28,7 +28,7 @@ class Rejection(NamedTuple):
 
     @property
     def depth(self) -> int:
-        """The later a check, the closer the release came to fitting, and the more its reason tells."""
+        """The position of the failed check. The later it is, the closer the release came to fitting."""
         return get_args(Aspect).index(self.aspect)
 
 
@@ -39,11 +39,11 @@ class BuildTag(NamedTuple):
     version: tuple[int, ...] = ()
     """The toolkit's, as far as the tag gives it."""
     torch_series: tuple[tuple[int, int], ...] = ()
-    """Every reading: `torch210` is 2.1.0 to one project and 2.10 to another."""
+    """Every possible series: `torch210` is 2.1.0 to one project and 2.10 to another."""
 
     @classmethod
     def parse(cls, label: str) -> BuildTag:
-        """Read a whole version, such as `2.1.2+pt210cu128`. What it does not say stays empty."""
+        """Parse a whole version, such as `2.1.2+pt210cu128`. Fields that it does not give stay empty."""
         local = label.partition("+")[2].lower()
         if cuda := _CUDA_IN_TAG.search(local):
             return cls("cuda", tuple(int(part) for part in cuda.groups() if part), _torch_series(local))
@@ -88,15 +88,15 @@ class BuildFacts(NamedTuple):
 
 
 def pairs_with(package: BuildFacts, framework: BuildFacts) -> Rejection | None:
-    """Return why a package does not go with a build of torch, or None if nothing known speaks against it."""
-    if rejection := _against_release(package, framework) or _against_variant(package, framework):
+    """Return why a package is incompatible with a build of torch, or None if no reason is known."""
+    if rejection := _release_mismatch(package, framework) or _variant_mismatch(package, framework):
         return rejection
     if {package.cxx11_abi, framework.cxx11_abi} == {True, False}:
         return Rejection("cuda", f"{package.title} uses another C++ ABI than {framework.title}")
     return None
 
 
-def _against_release(package: BuildFacts, framework: BuildFacts) -> Rejection | None:
+def _release_mismatch(package: BuildFacts, framework: BuildFacts) -> Rejection | None:
     if framework.version is None:
         return None
     series = package.built_for.torch_series if isinstance(package.built_for, BuildTag) else ()
@@ -112,14 +112,14 @@ def _against_release(package: BuildFacts, framework: BuildFacts) -> Rejection | 
     )
 
 
-def _against_variant(package: BuildFacts, framework: BuildFacts) -> Rejection | None:
-    own, torchs = package.built_for, framework.built_for
-    if not torchs.accelerator:
+def _variant_mismatch(package: BuildFacts, framework: BuildFacts) -> Rejection | None:
+    ours, theirs = package.built_for, framework.built_for
+    if not theirs.accelerator:
         return None
-    if package.only_with is not None and torchs not in package.only_with:
+    if package.only_with is not None and theirs not in package.only_with:
         return Rejection("cuda", f"{package.title} is built for {' or '.join(sorted(package.only_with))}")
-    parts = min(2 if package.same_minor else 1, len(own.version), len(torchs.version))
-    if own.accelerator in ("", torchs.accelerator) and own.version[:parts] == torchs.version[:parts]:
+    parts = min(2 if package.same_minor else 1, len(ours.version), len(theirs.version))
+    if ours.accelerator in ("", theirs.accelerator) and ours.version[:parts] == theirs.version[:parts]:
         return None
-    toolkit = f"{_ACCELERATORS[own.accelerator]} {'.'.join(map(str, own.version))}"
+    toolkit = f"{_ACCELERATORS[ours.accelerator]} {'.'.join(map(str, ours.version))}"
     return Rejection("cuda", f"{package.title} is built for {toolkit.rstrip()}")

@@ -1,10 +1,12 @@
-"""What a wheel is built for: `cu126`, `rocm7.2`, `xpu` or `cpu`."""
+"""What a wheel is built for (`cu126`, `rocm7.2`, `xpu` or `cpu`), and which of these to prefer."""
 
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from functools import cache
 
+from gpuenv.compat.drivers import Driver, Support, runtime_support
 from gpuenv.compat.versions import CudaVersion
 
 _NAME = re.compile(r"cu(?P<major>\d{1,2})(?P<minor>\d)|rocm(?P<rocm>\d+(?:\.\d+)*)|cpu|xpu", re.ASCII)
@@ -34,7 +36,7 @@ class Variant(str):
         return self
 
     def __bool__(self) -> bool:
-        """Whether it names an accelerator."""
+        """Return whether it names an accelerator."""
         return bool(self.accelerator)
 
     @staticmethod
@@ -59,6 +61,21 @@ class Variant(str):
 
 CPU = Variant("cpu")
 ANY = Variant("any")
-"""Of a wheel that holds no GPU code, and so goes with every variant."""
+"""The variant of a wheel that holds no GPU code, and so goes with every variant."""
 UNREAD = Variant("unread")
-"""Of a wheel whose name does not tell, until the file is read."""
+"""The variant of a wheel whose name does not give it, until the file is read."""
+
+
+def variant_rank(
+    variant: Variant, drivers: Iterable[Driver | None], *, is_default: bool
+) -> tuple[int, int, int]:
+    """Sort key: the default (PyPI's) if the drivers support it in full, then the newest that they do.
+
+    After those comes, within each major, the CUDA that is least ahead of the drivers.
+    """
+    cuda = variant.cuda
+    if cuda is None:
+        return (-1, 0, 0)
+    if all(runtime_support(driver, cuda) is Support.FULL for driver in drivers if driver):
+        return (0 if is_default else 1, -cuda.major, -cuda.minor)
+    return (2, -cuda.major, cuda.minor)

@@ -14,7 +14,7 @@ class Capability(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Capability:
-        """From `8.6`, `86`, `sm_86` or `compute_86`."""
+        """Parse `8.6`, `86`, `sm_86` or `compute_86`."""
         match = re.fullmatch(r"(?:sm|compute)?[_ -]?([1-9]\d?)\.?(\d)", text.strip().lower(), re.ASCII)
         if not match:
             raise ValueError(f"not a compute capability: {text!r}")
@@ -32,7 +32,7 @@ class Arch(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> Arch:
-        """From `9.0a`, `90a` or `sm_90a`."""
+        """Parse `9.0a`, `90a` or `sm_90a`."""
         suffix = text[-1] if text.endswith(("a", "f")) else ""
         return cls(Capability.parse(text.removesuffix(suffix)), suffix)
 
@@ -48,7 +48,7 @@ class CudaVersion(NamedTuple):
 
     @classmethod
     def parse(cls, text: str) -> CudaVersion:
-        """From `12.6` or `12.6.85`."""
+        """Parse `12.6` or `12.6.85`."""
         match = re.fullmatch(r"(\d{1,2})\.(\d{1,2})(?:\.\d+)?", text.strip(), re.ASCII)
         if not match:
             raise ValueError(f"not a CUDA version: {text!r}")
@@ -76,7 +76,7 @@ class DriverVersion(NamedTuple):
         return self.parts[0]
 
     def at_least(self, other: DriverVersion) -> bool:
-        """Compares the parts that both have, so `535` stands for a current release of that branch."""
+        """Compare the parts that both versions have, so `535` stands for a current release of that branch."""
         shared = min(len(self.parts), len(other.parts))
         return self.parts[:shared] >= other.parts[:shared]
 

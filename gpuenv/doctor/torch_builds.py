@@ -20,8 +20,7 @@ from gpuenv.compat import (
     judge,
     runtime_support,
 )
-from gpuenv.compat.ranking import variant_rank
-from gpuenv.compat.variants import CPU
+from gpuenv.compat.variants import CPU, variant_rank
 from gpuenv.data import known_issues
 from gpuenv.data.known_issues import Effect, Setting
 from gpuenv.data.torch_tables import shipped_tables

@@ -14,9 +14,8 @@ from gpuenv.compat.variants import ANY, CPU, UNREAD
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import ROOT, PypiWheel, Tables, platforms_of
 from gpuenv.index.torch_index import Listed, with_variants
-from gpuenv.model.builds import Build
+from gpuenv.model.builds import Batch, Build
 from gpuenv.model.links import DistFile
-from gpuenv.model.releases import Batch
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import folder_of, public_version
 

@@ -22,9 +22,8 @@ from gpuenv.data.torch_tables import PypiWheel, TableCode, shipped_tables
 from gpuenv.index.builds import BuildLister, as_batches, in_batches
 from gpuenv.index.client import IncompleteListingError, IndexClient
 from gpuenv.index.torch_index import torch_index_of
-from gpuenv.model.builds import Build
+from gpuenv.model.builds import Batch, Build, Releases
 from gpuenv.model.links import DistFile, Metadata
-from gpuenv.model.releases import Batch, Releases
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import folder_of, public_version, variant_in_requirements, variant_in_version_file
 

@@ -1,6 +1,4 @@
-"""What a binary holds."""
-
-from __future__ import annotations
+"""The contents of a library: its GPU code and what it links to."""
 
 import re
 from dataclasses import dataclass
@@ -85,7 +83,7 @@ class Library:
 
 
 class Linkage(NamedTuple):
-    """What a wheel's libraries tie it to."""
+    """The CUDA libraries and the torch ABI that a wheel's libraries link to."""
 
     cuda_major: int | None = None
     """From the CUDA libraries that it cannot load without."""

@@ -1,7 +1,9 @@
-"""A wheel of torch, or of a package that follows it."""
+"""The wheels of a project, with their variants, grouped by version."""
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -11,7 +13,7 @@ from gpuenv.model.links import DistFile
 
 
 class Build(NamedTuple):
-    """One wheel."""
+    """One wheel of torch, or of a package that is built against it."""
 
     name: str
     version: Version
@@ -25,3 +27,41 @@ class Build(NamedTuple):
     """From the user's own indexes or find-links, as opposed to PyTorch's index."""
     listed: bool
     """False where its index was not reached, and only the shipped data speaks for it."""
+
+
+Batch = tuple[Version, Callable[[], list[Build]]]
+"""A version, and what makes one index's builds of it."""
+
+
+class Releases(Mapping[Version, list[Build]]):
+    """A project's builds by version, newest first. Torch has thousands, so each is made on demand."""
+
+    def __init__(self, batches: Iterable[Batch]) -> None:
+        self._makers: dict[Version, list[Callable[[], list[Build]]]] = {}
+        for version, make in sorted(batches, key=lambda batch: batch[0], reverse=True):
+            self._makers.setdefault(version, []).append(make)
+        self._made: dict[Version, list[Build]] = {}
+
+    def __getitem__(self, version: Version) -> list[Build]:
+        if builds := self._builds(version):
+            return builds
+        raise KeyError(version)
+
+    def __iter__(self) -> Iterator[Version]:
+        return filter(self._builds, self._makers)
+
+    def __len__(self) -> int:
+        return sum(1 for _ in self)
+
+    def narrowed(self, choose: Callable[[list[Build]], list[Build]]) -> Releases:
+        """Return these releases with only the builds that `choose` returns for each version."""
+
+        def make(version: Version) -> list[Build]:
+            return choose(self._builds(version))
+
+        return Releases((version, partial(make, version)) for version in self._makers)
+
+    def _builds(self, version: Version) -> list[Build]:
+        if version not in self._made:
+            self._made[version] = [build for make in self._makers[version] for build in make()]
+        return self._made[version]

@@ -1,6 +1,4 @@
-"""What packages require of each other, by their `Requires-Dist` lines. Nothing here reads or fetches."""
-
-from __future__ import annotations
+"""Evaluates the `Requires-Dist` lines of packages, without I/O."""
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -46,6 +44,7 @@ def expand(
 
 
 def _applying(line: str, extra: str, environment: Mapping[str, str]) -> Requirement | None:
+    """Return a line's requirement if its marker holds for this extra and environment."""
     if _sole_extra(line) not in (None, extra) or (parsed := parse(line)) is None:
         return None
     requirement, marker = parsed
@@ -65,7 +64,7 @@ def _sole_extra(line: str) -> str | None:
 
 @cache
 def parse(line: str) -> tuple[Requirement, Marker | None] | None:
-    """Return a line's requirement, with a normalized name, apart from its marker; None for nonsense."""
+    """Return a line's requirement, with a normalized name, and its marker; None if the line is invalid."""
     for spelling in _spellings(line):
         try:
             requirement = Requirement(spelling)
@@ -91,7 +90,7 @@ def _spellings(line: str) -> Iterator[str]:
 def reachable(
     roots: Mapping[str, Iterable[str]], requires: Callable[[str, frozenset[str]], Iterable[Requirement]]
 ) -> Iterator[tuple[str, Requirement]]:
-    """Yield each requirement of `roots` (names and their extras) and of all they need, with who has it.
+    """Yield (package, requirement) for `roots`, given with their extras, and all that they depend on.
 
     `requires` gives a package's requirements with some extras.
     """
@@ -106,7 +105,7 @@ def reachable(
 
 
 def unmet(requirements: Iterable[tuple[str, Requirement]], versions: Mapping[str, str]) -> list[Unmet]:
-    """Return the requirements, each given with who has it, that packages of these versions do not meet."""
+    """Return those of the (package, requirement) pairs that these versions do not satisfy."""
     return list(
         dict.fromkeys(
             Unmet(name, requirement, versions.get(requirement.name))
@@ -125,6 +124,6 @@ def parse_version(text: str) -> Version | None:
 
 
 def allows(specifier: SpecifierSet, version: str) -> bool:
-    """Return whether a version is admitted. One that cannot be compared gets the benefit of the doubt."""
+    """Return whether a specifier allows a version. An invalid version is allowed."""
     parsed = parse_version(version)
     return parsed is None or specifier.contains(parsed, prereleases=True)

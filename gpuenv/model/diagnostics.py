@@ -48,12 +48,12 @@ class Diagnostic(NamedTuple):
 
     @classmethod
     def warning(cls, code: str, message: str, package: str | None = None) -> Diagnostic:
-        """Return something that the user may have to act on, but that does not fail the command."""
+        """Return a warning: the user may have to act on it, but it does not fail the command."""
         return cls(code, package, message, severity="warning")
 
     @classmethod
     def note(cls, code: str, message: str, package: str | None = None) -> Diagnostic:
-        """Return a reason or a piece of advice."""
+        """Return a note: a reason or a piece of advice."""
         return cls(code, package, message, severity="note")
 
     def as_warning(self) -> Diagnostic:

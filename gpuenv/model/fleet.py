@@ -1,4 +1,4 @@
-"""Many machines, seen as a few kinds."""
+"""Groups machines by kind, and describes them in messages."""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -55,7 +55,7 @@ def other_vendor_notes(machines: Iterable[Machine]) -> list[Diagnostic]:
 
 
 def require_gpu_choice(target: Target, variant: Variant | None) -> None:
-    """On a login node the CPU build is rarely what was meant, so it is not locked or installed unasked."""
+    """Raise `InputError` on a login node unless a GPU or variant is given; the CPU build is rarely meant."""
     if variant is None and not target.gpus and any(machine.login_node for machine in target.machines):
         raise InputError(
             "this looks like a cluster's login node: it has no GPU, but its jobs may have",

@@ -1,4 +1,4 @@
-"""Folders, archives and repositories as requirements name them, read and written."""
+"""Parses and formats the folders, archives and repositories that requirements name."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from gpuenv.base.errors import InputError
+from gpuenv.base.text import redact
 from gpuenv.base.urls import as_url, escaped, file_name, local_path
+from gpuenv.model.links import DistFile, WheelName
 from gpuenv.model.request import Location
 
 ARCHIVE_SUFFIXES = (".whl", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar", ".zip")
@@ -39,7 +41,7 @@ def is_project(folder: Path) -> bool:
 
 
 def written_path(url: str) -> str:
-    """The path that a `file:` URL names. It is relative for `file:./folder`."""
+    """Return the path that a `file:` URL names. It is relative for `file:./folder`."""
     return str(local_path(url)) if url[5:6] == "/" else unquote(url[5:])
 
 
@@ -51,7 +53,7 @@ def fragment_of(url: str) -> dict[str, str]:
 def parse_location(
     text: str, folders: Sequence[Path], *, editable: bool = False, must_exist: bool = True
 ) -> Location:
-    """A URL or a path; a relative path is looked for in each of `folders`."""
+    """Parse a URL or a path; a relative path is looked for in each of `folders`."""
     if "\0" in text:
         raise InputError(f"{text} is not a path or a URL", hints=["take out the control character"])
     if not is_url(text):
@@ -117,14 +119,14 @@ def _local_location(text: str, folders: Sequence[Path], editable: bool, must_exi
 
 
 def path_of(location: Location) -> Path | None:
-    """Where a folder or a local archive lies; None for anything that must be fetched."""
+    """Return the path of a folder or a local archive; None for anything that must be fetched."""
     if location.kind == "directory":
         return Path(location.url)
     return local_path(location.url) if location.kind != "git" and location.url.startswith("file:") else None
 
 
 def portable_path(path: Path, start: Path) -> str:
-    """`path` from `start`, so that a project can move; absolute where the two have no folder in common."""
+    """Return `path` relative to `start`, or absolute if the two have no folder in common."""
     path, start = Path(os.path.abspath(path)), Path(os.path.abspath(start))
     if path.parts[:2] != start.parts[:2]:
         return path.as_posix()
@@ -138,7 +140,7 @@ def url_text(url: str) -> str:
 
 
 def location_text(location: Location, start: Path | None = None) -> str:
-    """A location as pip and uv read it: a path from `start` where one can be written, else a URL."""
+    """Format a location for pip and uv: a path relative to `start` if possible, else a URL."""
     path = path_of(location)
     if path and location.kind == "directory" and location.subdirectory:
         path, location = path / location.subdirectory, location._replace(subdirectory=None)
@@ -155,3 +157,19 @@ def location_text(location: Location, start: Path | None = None) -> str:
     fragment = {"sha256": location.kind != "git" and location.sha256, "subdirectory": location.subdirectory}
     parts = [f"{key}={quote(value)}" for key, value in fragment.items() if value]
     return f"{url}#{'&'.join(parts)}" if parts else url
+
+
+def file_at(location: Location, name: str) -> DistFile:
+    """Return the wheel at a location; raise `InputError` if something else is there."""
+    filename = unquote(location.url.partition("?")[0].rpartition("/")[2])
+    try:
+        return DistFile(filename, location.url, WheelName.parse(filename).version, location.sha256)
+    except ValueError as error:
+        raise InputError(
+            f"gpuenv takes {name} only as a wheel, and {redact(location.url)} is not one",
+            hints=[f"ask for a release, as in `{name}` or `{name}==VERSION`, or give a wheel's path or URL"],
+        ) from error
+
+
+def location_of(file: DistFile) -> Location:
+    return Location("wheel" if file.is_wheel else "sdist", file.url, sha256=file.sha256)

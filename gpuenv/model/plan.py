@@ -1,6 +1,4 @@
-"""The resolver's answer."""
-
-from __future__ import annotations
+"""The result of a resolution: the packages to install, and how they run on each GPU."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

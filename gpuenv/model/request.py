@@ -1,7 +1,5 @@
 """What the user asks for, whichever file or argument it came from."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
@@ -46,7 +44,8 @@ class InstallRequirement(NamedTuple):
     def __str__(self) -> str:
         if self.name is None and self.location:
             return self.location.url
-        return f"{self.name}{f'[{chr(44).join(self.extras)}]' if self.extras else ''}{self.specifier}"
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        return f"{self.name}{extras}{self.specifier}"
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,7 @@ class Request:
     variant: Variant | None = None
     """Forced by the user, and still checked."""
     file_variant: Variant | None = None
-    """The variant of the author's machine, from a file's index URL or conda pin: kept only if it runs."""
+    """The variant of the author's machine, from a file's index URL or conda pin: used only if it runs."""
     pre: bool = False
     strict: bool = False
     relax: bool = False

@@ -1,6 +1,4 @@
-"""One requirement, as typed on a command line or in a file."""
-
-from __future__ import annotations
+"""Parses requirements as they are typed on a command line or in a file."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -31,7 +29,7 @@ _REQUIREMENTS_SUFFIXES = (".txt", ".in", ".toml", ".yml", ".yaml", ".lock")
 def parse_requirement(
     text: str, *, origin: str | None = None, folders: Sequence[Path] = (), editable: bool = False
 ) -> InstallRequirement:
-    """A name with versions, a `name @ URL`, a URL or a path. Relative paths start at one of `folders`."""
+    """Parse a requirement, a `name @ URL`, a URL, or a path that is absolute or in one of `folders`."""
     text = text.strip()
     if len(text) > MAX_REQUIREMENT_LENGTH:
         raise InputError(
@@ -67,13 +65,13 @@ def parse_marker(text: str) -> str:
 
 
 def all_of(*markers: str | None) -> str | None:
-    """The marker that holds where each of `markers` does."""
+    """Return the marker that holds where each of `markers` does."""
     given = [marker for marker in markers if marker]
     return parse_marker(" and ".join(f"({marker})" for marker in given)) if given else None
 
 
 def settled(marker: str, test: re.Pattern[str], holds: Callable[[re.Match[str]], bool]) -> str:
-    """`marker` with each `test`, which is about the chosen extras or groups, replaced by its outcome."""
+    """Return `marker` with each `test` of an extra or a group replaced by its outcome."""
     return test.sub(lambda found: f'python_version {">=" if holds(found) else "<"} "3"', marker)
 
 
@@ -86,7 +84,7 @@ def checked_version(text: str) -> str:
 
 
 def wheel_identity(filename: str) -> tuple[str, str]:
-    """The normalized name and the version in a wheel's file name."""
+    """Return the normalized name and the version in a wheel's file name."""
     try:
         name, version, _, _ = parse_wheel_filename(filename)
     except InvalidWheelFilename as error:
@@ -153,7 +151,7 @@ def _not_a_requirement(text: str, error: Exception | None) -> InputError:
 
 
 def exact_version(req: InstallRequirement) -> str | None:
-    """The one version that a wish allows, with its local tag."""
+    """Return the version that a requirement pins, with its local tag; None if it pins none."""
     if req.location and req.location.kind == "wheel":
         return wheel_identity(file_name(req.location.url))[1]
     pins = (re.fullmatch(r"===?([^*]+)", clause) for clause in req.specifier.split(","))

@@ -93,8 +93,8 @@ class Restrictions:
 
     def cutoff(self, name: str) -> Cutoff | None:
         """Return the earliest cut-off that applies to a package."""
-        own = [cutoff for cutoff in self.cutoffs if cutoff.name == name]
-        applying = own or [cutoff for cutoff in self.cutoffs if cutoff.name == ALL]
+        specific = [cutoff for cutoff in self.cutoffs if cutoff.name == name]
+        applying = specific or [cutoff for cutoff in self.cutoffs if cutoff.name == ALL]
         return min((cutoff for cutoff in applying if cutoff.moment), default=None)
 
     def against_upload(self, name: str, url: str, uploaded: str | None) -> str | None:

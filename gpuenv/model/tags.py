@@ -1,4 +1,4 @@
-"""Which wheels and dependencies apply to a target's Python and platform."""
+"""The wheel tags and marker values of a target's Python and platform."""
 
 import sys
 from collections.abc import Iterable
@@ -26,7 +26,7 @@ _MARKERS = {
 
 @cache
 def macos_version() -> tuple[int, int]:
-    """The default, or this Mac's own version if that is older."""
+    """Return the default macOS version, or this Mac's if that is older."""
     major = mac_ver()[0].partition(".")[0] if sys.platform == "darwin" else ""
     return min(DEFAULT_MACOS, (int(major), 0)) if major.isdecimal() and int(major) >= 11 else DEFAULT_MACOS
 
@@ -49,7 +49,7 @@ def platform_tags(platform: Platform, glibc: tuple[int, int] | None) -> list[str
 def wheel_tag_ranks(
     python: PythonVersion, platform: Platform, glibc: tuple[int, int] | None
 ) -> dict[str, int]:
-    """Every installable `python-abi-platform` tag, with rank 0 for the best."""
+    """Rank every installable `python-abi-platform` tag, from 0 for the best."""
     version = (python.major, python.minor)
     interpreter = f"cp{python.major}{python.minor}"
     abi = interpreter + ("t" if python.free_threaded else "m" if version < (3, 8) else "")
@@ -79,7 +79,7 @@ def marker_environment(python: PythonVersion, platform: Platform) -> dict[str, s
 
 
 def platform_marker(platform: Platform) -> str:
-    """The marker that is true on this platform alone."""
+    """Return the marker that is true on this platform alone."""
     _, sys_platform, _, cpu = _MARKERS[platform]
     return f"sys_platform == '{sys_platform}' and platform_machine == '{cpu}'"
 

@@ -39,7 +39,8 @@ class PythonVersion(NamedTuple):
         return f"{self.major}.{self.minor}.{20 if self.patch is None else self.patch}"
 
     def __str__(self) -> str:
-        return f"{self.major}.{self.minor}{'t' * self.free_threaded}"
+        suffix = "t" if self.free_threaded else ""
+        return f"{self.major}.{self.minor}{suffix}"
 
 
 @dataclass(frozen=True)
@@ -49,9 +50,9 @@ class Machine:
     names: tuple[str, ...]
     platform: Platform
     gpus: tuple[Gpu, ...] = ()
-    """Of all makes."""
+    """Of all vendors."""
     driver: Driver | None = None
-    """NVIDIA's."""
+    """The NVIDIA driver."""
     glibc: tuple[int, int] | None = None
     local: bool = False
     """Whether this is the machine that gpuenv runs on, as detected."""
@@ -80,7 +81,7 @@ class Target:
     machines: tuple[Machine, ...]
     python: PythonVersion
     notes: tuple[Diagnostic, ...] = ()
-    """Assumptions and doubts that the user must be told."""
+    """Warnings about what was assumed or guessed."""
     uncapped_glibc: tuple[int, int] | None = None
     """The newest glibc of the machines, where theirs were lowered to that of the one that installs."""
 

@@ -1,7 +1,5 @@
 """Which wheels and requirements apply to a target's Python, platform and glibc."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable
 from functools import cache
@@ -18,7 +16,7 @@ NEWEST_GLIBC = (2, 60)
 
 
 class TargetPython:
-    """Which files and dependencies apply to a target's Python, platform and glibc."""
+    """A target's Python, platform and glibc, with a cache of the wheel ranks and requirements for them."""
 
     def __init__(self, target: Target) -> None:
         self.version = target.python
@@ -41,7 +39,7 @@ class TargetPython:
         return self._known[tags] if self.has_python(file.requires_python) else None
 
     def glibc_needed(self, file: DistFile) -> str | None:
-        """The wheel's glibc, if only that keeps it from being installed."""
+        """Return the glibc that a wheel requires, if that alone keeps it from being installed."""
         if not self.platform.is_linux or self.rank(file) is not None:
             return None
         newest = wheel_tag_ranks(self.version, self.platform, NEWEST_GLIBC)

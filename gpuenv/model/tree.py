@@ -1,6 +1,4 @@
-"""What uv is asked to complete, and the dependency tree that it answers with."""
-
-from __future__ import annotations
+"""The input to `uv pip compile`, and the dependency tree that it returns."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -50,7 +48,7 @@ class Compiled(NamedTuple):
 
 
 def requirement_line(req: InstallRequirement) -> str:
-    """Never editable: uv then prints the project's name, and its dependencies are the same."""
+    """Format a requirement for uv. It is never editable, so that uv prints the project's name."""
     location = req.location
     if location is None:
         return str(req)

@@ -1,6 +1,4 @@
-"""Telling which variant (`cu126`, `cpu`, `rocm7.2`, `xpu`) a wheel is."""
-
-from __future__ import annotations
+"""Detects a wheel's variant (`cu126`, `cpu`, `rocm7.2`, `xpu`) from its folder, metadata or files."""
 
 import re
 from collections.abc import Iterable
@@ -17,7 +15,7 @@ _CUDA_RUNTIME_PIN = re.compile(
 
 
 def is_special_folder(folder: str) -> bool:
-    """`cu128_full`, `cpu-cxx11-abi` and the like: repackaged builds that nothing else is matched to."""
+    """Return whether an index folder holds repackaged builds, such as `cu128_full` or `cpu-cxx11-abi`."""
     head, *rest = re.split("[-_]", folder, maxsplit=1)
     return bool(rest) and Variant.named(head) is not None
 
@@ -40,7 +38,7 @@ def variant_in_requirements(requires_dist: Iterable[str]) -> Variant | None:
 
 
 def variant_in_version_file(text: str) -> Variant | None:
-    """From the `version.py` that the build of torch, torchvision or torchaudio writes."""
+    """Return the variant in the `version.py` of torch, torchvision or torchaudio."""
 
     def assigned(name: str) -> str | None:
         match = re.search(rf"^{name}\b[^=\n]*= *(?:None|['\"]([^'\"\n]*)['\"])", text, re.MULTILINE)

@@ -17,11 +17,11 @@ from gpuenv.model.builds import Build
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.fleet import describe_group
 from gpuenv.model.links import DistFile
+from gpuenv.model.locations import file_at
 from gpuenv.model.plan import GpuVerdict, Package
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
 from gpuenv.model.variants import folder_of, public_version
-from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.companion_files import Offer
 from gpuenv.resolver.candidates.verdicts import measured_verdicts, verdict_warning
 from gpuenv.resolver.classify import adopt

@@ -16,10 +16,10 @@ from gpuenv.compat import Variant
 from gpuenv.compat.pairing import BuildTag
 from gpuenv.data.companions import Companion
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
+from gpuenv.model.locations import file_at
 from gpuenv.model.request import InstallRequirement, Location, Request
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
-from gpuenv.model.wheels import file_at
 from gpuenv.resolver.context import Context, split_local
 from gpuenv.resolver.model import Constraint, Query
 

@@ -13,8 +13,8 @@ from packaging.utils import canonicalize_name
 from gpuenv.base.errors import GpuenvError
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH
+from gpuenv.model.builds import Releases
 from gpuenv.model.links import DistFile
-from gpuenv.model.releases import Releases
 from gpuenv.model.target import Platform, PythonVersion, Target
 from gpuenv.resolver.candidates.companion_files import CompanionFiles
 from gpuenv.resolver.model import Constraint, Parent

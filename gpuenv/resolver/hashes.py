@@ -11,10 +11,10 @@ from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
+from gpuenv.model.locations import file_at, location_of
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
-from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.transitive import files_by_version
 from gpuenv.settings.model import routes_for

@@ -13,12 +13,12 @@ from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
 from gpuenv.data.tables import toolkits
 from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.locations import file_at
 from gpuenv.model.plan import GpuVerdict, Package, Plan
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Platform, Target
 from gpuenv.model.tree import Node
 from gpuenv.model.variants import public_version
-from gpuenv.model.wheels import file_at
 from gpuenv.resolver.completeness import insist_on_complete
 from gpuenv.resolver.explain.warnings import Explainer
 from gpuenv.resolver.fixpoint import Solution

@@ -14,9 +14,8 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.compat import Capability, CudaVersion, Device, Gpu, Variant, Verdict
 from gpuenv.data.torch_tables import TableCode
 from gpuenv.model.binaries import Linkage
-from gpuenv.model.builds import Build
+from gpuenv.model.builds import Build, Releases
 from gpuenv.model.links import DistFile, Metadata, SourceInfo
-from gpuenv.model.releases import Releases
 from gpuenv.model.request import Location
 from gpuenv.model.target import Platform
 from gpuenv.model.target_python import TargetPython

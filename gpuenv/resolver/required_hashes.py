@@ -9,11 +9,11 @@ from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name, is_local
 from gpuenv.model.links import DistFile
+from gpuenv.model.locations import location_of
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
-from gpuenv.model.wheels import location_of
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.repository import Repository
 from gpuenv.resolver.transitive import files_by_version

@@ -16,10 +16,10 @@ from gpuenv.data.known_issues import Issue, Setting, has_issues, judge
 from gpuenv.model.binaries import DamagedFileError
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
+from gpuenv.model.locations import file_at, location_of
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.tree import CompileInput, Node, Tree, requirement_line
-from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint, Parent

@@ -19,9 +19,9 @@ from gpuenv.data.torch_tables import platforms_of
 from gpuenv.model.binaries import DamagedFileError, Linkage
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
+from gpuenv.model.locations import file_at, location_of
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
-from gpuenv.model.wheels import file_at, location_of
 from gpuenv.resolver.candidates.abi import tied_by_abi
 from gpuenv.resolver.candidates.companion_files import Offer
 from gpuenv.resolver.candidates.companion_rules import (

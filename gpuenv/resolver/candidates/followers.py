@@ -16,8 +16,8 @@ from gpuenv.compat.variants import ANY
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.model.builds import Build
+from gpuenv.model.locations import location_of
 from gpuenv.model.variants import public_version
-from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.candidates.verdicts import costs, measured_verdicts, refusal
 from gpuenv.resolver.issues import describe_issue

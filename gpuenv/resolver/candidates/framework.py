@@ -9,19 +9,17 @@ from packaging.version import Version
 
 from gpuenv.compat import Runs, Variant, Verdict
 from gpuenv.compat.pairing import BuildFacts, pairs_with
-from gpuenv.compat.ranking import variant_rank
-from gpuenv.compat.variants import ANY, CPU, UNREAD
+from gpuenv.compat.variants import ANY, CPU, UNREAD, variant_rank
 from gpuenv.data.followers import follower_facts
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
-from gpuenv.model.builds import Build
+from gpuenv.model.builds import Build, Releases
+from gpuenv.model.locations import file_at
 from gpuenv.model.plan import Evidence
-from gpuenv.model.releases import Releases
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
-from gpuenv.model.wheels import file_at
 from gpuenv.resolver.candidates.companion_files import uses_cxx11_abi
 from gpuenv.resolver.candidates.variants import is_wanted
 from gpuenv.resolver.candidates.verdicts import (

@@ -9,8 +9,8 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.tasks import submit
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
+from gpuenv.model.locations import location_of
 from gpuenv.model.request import InstallRequirement
-from gpuenv.model.wheels import location_of
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.model import Selection, Stack
 from gpuenv.resolver.repository import Repository

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from gpuenv.compat import Device, Support, Variant, runtime_support
-from gpuenv.compat.ranking import variant_rank
-from gpuenv.compat.variants import CPU
+from gpuenv.compat.variants import CPU, variant_rank
 from gpuenv.data.tables import toolkits
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.model import Base, Compromise, Cost, Query

@@ -69,11 +69,11 @@ class Plan:
         return next((package for package in self.packages if package.name == canonicalize_name(name)), None)
 
     def to_json(self) -> dict[str, Any]:
-        """What `gpuenv resolve --json` prints."""
+        """Return what `gpuenv resolve --json` prints."""
         return self._json
 
 
-class _Collector(Reporter):
+class _WarningCollector(Reporter):
     def __init__(self) -> None:
         self.warnings: list[Diagnostic] = []
 
@@ -82,7 +82,7 @@ class _Collector(Reporter):
 
 
 @contextmanager
-def _own_errors() -> Iterator[None]:
+def _public_errors() -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -93,9 +93,9 @@ def _own_errors() -> Iterator[None]:
         raise
 
 
-@_own_errors()
+@_public_errors()
 def detect(*, machine_files: StrPath | Iterable[StrPath] = ()) -> list[Machine]:
-    """This machine, or those that the files describe."""
+    """Return this machine, or those that the files describe."""
     fleet = detect_machines(TargetOptions(machine=_paths(machine_files)), SILENT)
     return [
         Machine(
@@ -109,7 +109,7 @@ def detect(*, machine_files: StrPath | Iterable[StrPath] = ()) -> list[Machine]:
     ]
 
 
-@_own_errors()
+@_public_errors()
 def resolve(
     requirements: str | Iterable[str] = (),
     *,
@@ -129,7 +129,7 @@ def resolve(
     strict: bool = False,
 ) -> Plan:
     """Choose the stack, as `gpuenv resolve` does with the options of the same names."""
-    reporter = _Collector()
+    reporter = _WarningCollector()
     _require_text(driver, cuda, python_version, glibc)
     request = RequestOptions(
         _texts(requirements),
@@ -176,7 +176,7 @@ def _texts(values: str | Iterable[str]) -> list[str]:
 
 
 def _require_text(*values: object) -> None:
-    """A version is not taken as a number, for 3.10 would be 3.1."""
+    """Raise for a value that is not a string. As a number, 3.10 would be 3.1."""
     for value in values:
         if value is not None and not isinstance(value, str):
             raise InputError(f"{value!r} is not a string", hints=["put it in quotes"])

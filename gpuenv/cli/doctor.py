@@ -27,13 +27,13 @@ def command(
 ) -> int:
     """Find what is broken in an environment, from its files alone."""
     from gpuenv.cli.problem_view import print_problems, show_problems
-    from gpuenv.operations.doctor.run import Views, doctor
+    from gpuenv.operations.doctor.run import RepairCallbacks, doctor
 
     for name, is_given in (("--yes", options.yes), ("--keep-failed", options.keep_failed)):
         if is_given and not options.fix:
             raise InputError(f"`{name}` is only for `--fix`", hints=[f"add `--fix`, or leave out `{name}`"])
-    views = Views(partial(print_problems, error=True), _show_changes)
-    result = doctor(target, source, options, output.reporter, views)
+    callbacks = RepairCallbacks(partial(print_problems, error=True), _show_changes)
+    result = doctor(target, source, options, output.reporter, callbacks)
     report = result.report
     extra: dict[str, Any] = {}
     if options.fix:

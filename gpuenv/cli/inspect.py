@@ -52,8 +52,8 @@ def command(
 
 def _show_files(found: "Inspection", *, every_unit: bool) -> None:
     if not any(library.units for library in found.libraries):
-        unread = f"CUDA code; its code for {found.other_make} GPUs is not read"
-        say(f"{found.filename} has no {unread if found.other_make else 'GPU code'}")
+        unread = f"CUDA code; its code for {found.other_vendor} GPUs is not read"
+        say(f"{found.filename} has no {unread if found.other_vendor else 'GPU code'}")
     for library in found.libraries:
         if library.units:
             _show_library(library, every_unit=every_unit)

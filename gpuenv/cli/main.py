@@ -1,4 +1,4 @@
-"""The program. Only the command that was asked for is imported, which keeps start-up short."""
+"""The entry point. It imports only the command that was asked for, which keeps start-up short."""
 
 import atexit
 import gc
@@ -27,7 +27,7 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def _treat_stops_as_ctrl_c() -> None:
-    """So that half-done steps are undone."""
+    """Raise KeyboardInterrupt on SIGTERM and SIGHUP, so that half-done steps are undone."""
     is_stopping = False
 
     def stop(number: int, frame: object) -> None:
@@ -51,12 +51,12 @@ def _run_and_flush() -> int:
     except BrokenPipeError:
         return 141  # as if by SIGPIPE
     except OSError as error:  # `run` reports all others
-        _say_last(f"error: cannot write the output: {error.strerror}\n")
+        _write_and_flush(f"error: cannot write the output: {error.strerror}\n")
         return 3
 
 
-def _say_last(text: str) -> None:
-    """Leaves nothing in a buffer: Python would try it again at exit, and change the exit code."""
+def _write_and_flush(text: str) -> None:
+    """Write `text` and flush both streams. A failing flush at exit would change the exit code."""
     for stream, rest in ((sys.stdout, ""), (sys.stderr, text)):
         try:
             if rest:
@@ -80,5 +80,5 @@ def main() -> None:
     for number in _STOPS:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)  # nothing is left to undo
-    _say_last("")
+    _write_and_flush("")
     sys.exit(code)

@@ -31,7 +31,7 @@ def styled(text: str, style: str, stream: TextIO) -> str:
 
 
 def width_of(stream: TextIO) -> int:
-    """The terminal's columns; 80 in a log."""
+    """Return the terminal's width, or 80 for a log."""
     if os.environ.get("COLUMNS", "").isdecimal():
         return max(_NARROWEST, int(os.environ["COLUMNS"]))
     try:
@@ -41,7 +41,7 @@ def width_of(stream: TextIO) -> int:
 
 
 def wrap(text: str, width: int, *, first: int | None = None) -> list[str]:
-    """Lines of at most `width`, the first of at most `first`. A command stays whole, for pasting."""
+    """Wrap text to `width`, and its first line to `first`. A command stays whole, for pasting."""
     room = width if first is None else first
     if len(text) <= room:
         return [text]
@@ -73,7 +73,7 @@ def say(
 
 
 def _column_widths(cells: list[list[str]], room: int) -> list[int]:
-    """The widest columns give way first, but no word is cut."""
+    """Fit the columns into `room`, narrowing the widest first and cutting no word."""
     columns = list(zip(*cells, strict=True))
     widths = [max(map(len, column)) for column in columns]
     if sum(widths) <= room:
@@ -87,7 +87,7 @@ def _column_widths(cells: list[list[str]], room: int) -> list[int]:
 
 
 def print_table(rows: Sequence[Sequence[object]], *, indent: str = "") -> None:
-    """Aligned columns, wrapped to fit; the first row is the heading."""
+    """Print aligned columns, wrapped to fit. The first row is the heading."""
     cells = [[printable(mask(str(cell))) for cell in row] for row in rows]
     widths = _column_widths(cells, width_of(sys.stdout) - len(indent) - 2 * (len(cells[0]) - 1))
     for number, row in enumerate(cells):

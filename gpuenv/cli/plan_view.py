@@ -1,4 +1,4 @@
-"""Showing a plan."""
+"""Prints plans, and the problems that `doctor`, `explain` and `check` find."""
 
 from typing import TYPE_CHECKING
 
@@ -57,10 +57,10 @@ def _platform(plan: "Plan", marker: str | None) -> str:
 
 
 def _summary(names: list[str], runs: list[str]) -> str:
-    doubts = [
+    not_native = [
         f"{run} for {name}" for name, run in zip(names, runs, strict=True) if run not in ("native", "-")
     ]
-    return ", ".join(doubts) or ("native" if "native" in runs else "-")
+    return ", ".join(not_native) or ("native" if "native" in runs else "-")
 
 
 def _show_fleet(plan: "Plan") -> None:
@@ -72,7 +72,7 @@ def _show_fleet(plan: "Plan") -> None:
 
     names = list(dict.fromkeys(package.name for package in plan.packages if package.runs))
     groups = group_machines(plan.target.machines)
-    rows, apart = [], len(names) <= _PACKAGE_COLUMNS
+    rows, per_package = [], len(names) <= _PACKAGE_COLUMNS
     for group in groups[:_GROUPS_SHOWN]:
         machine = group[0]
         devices = replace(plan.target, machines=(machine,)).devices
@@ -84,9 +84,9 @@ def _show_fleet(plan: "Plan") -> None:
         driver = machine.driver and (machine.driver.version or f"CUDA {machine.driver.cuda}")
         runs = [str(Runs.worst(v)) if v else "-" for v in verdicts]
         rows.append(
-            [describe_group(group), gpus, driver or "", *(runs if apart else [_summary(names, runs)])]
+            [describe_group(group), gpus, driver or "", *(runs if per_package else [_summary(names, runs)])]
         )
-    print_table([["machines", "GPUs", "driver", *(names if apart else ["runs"])], *rows], indent="  ")
+    print_table([["machines", "GPUs", "driver", *(names if per_package else ["runs"])], *rows], indent="  ")
     if len(groups) > _GROUPS_SHOWN:
         say(f"  and {len(groups) - _GROUPS_SHOWN} more kinds of machine")
     say()

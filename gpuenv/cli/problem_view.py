@@ -13,7 +13,7 @@ _WIDEST = 110
 
 
 def print_problems(problems: Sequence[Diagnostic], *, error: bool = False) -> None:
-    """Each problem as a paragraph. The fix is never wrapped, so that it can be pasted."""
+    """Print each problem as a paragraph. The fix is never wrapped, so that it can be pasted."""
     stream = sys.stderr if error else sys.stdout
     width = min(width_of(stream), _WIDEST)
     for problem in problems:

@@ -1,1 +1,1 @@
-"""Requirements, pylock, pyproject and conda files, in and out."""
+"""Reads and writes requirements, pylock, pyproject and conda files."""

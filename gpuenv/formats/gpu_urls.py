@@ -1,4 +1,4 @@
-"""URLs that describe the author's GPU: PyTorch's index, and companions' pages for one torch build."""
+"""Recognises URLs that are tied to one GPU build: PyTorch's index, and companions' wheel pages."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ class TorchUrl(NamedTuple):
 
 
 def _address(url: str) -> str:
-    """Host and path alone, in lower case, ending in a slash."""
+    """Return a URL's host and path, in lower case, ending in a slash."""
     address = re.sub(r"^[\w+]+://([^/]*@)?", "", re.split(r"[?#]", url)[0])
     return f"{unquote(address).lower().rstrip('/')}/"
 
@@ -54,7 +54,7 @@ def torch_url(url: str, settings: IndexSettings) -> TorchUrl | None:
 
 
 def companion_roots(settings: IndexSettings) -> list[str]:
-    """Where the pages are that gpuenv looks up itself, for the torch that it chooses."""
+    """Return the root URLs of the companions' wheel pages, which gpuenv looks up by itself."""
     indexes = [c.index for c in load_companions() if c.index and c.index.pages]
     mirrors = [settings.mirrors[index.name] for index in indexes if index.name in settings.mirrors]
     return [*_FORMER_COMPANION_ROOTS, *mirrors, *(index.root for index in indexes)]
@@ -65,7 +65,7 @@ def is_below(url: str, roots: Iterable[str]) -> bool:
 
 
 def variant_in(name: str) -> Variant | None:
-    """The variant in the URL of a companion's page or wheel, or in its local tag."""
+    """Return the variant in the URL of a companion's page or wheel, or in its local version."""
     match = re.search(
         r"cu\d{3}(?!\d)|cu9\d(?!\d)|(?<![a-z])cpu(?![a-z])", _address(name).split("/", "://" in name)[-1]
     )

@@ -54,7 +54,7 @@ class Header:
 
 
 def toml_value(value: Any) -> str:
-    """One line of ASCII TOML. Empty entries of a table are left out."""
+    """Format a value as one line of ASCII TOML, leaving out the empty entries of a table."""
     if isinstance(value, Mapping):
         return "{ " + ", ".join(f"{key} = {toml_value(item)}" for key, item in value.items() if item) + " }"
     if isinstance(value, list | tuple):
@@ -71,7 +71,7 @@ def _escape(match: re.Match[str]) -> str:
 
 
 def toml_lines(table: Mapping[str, Any]) -> list[str]:
-    """`key = value` lines, with each table of a list on a line of its own."""
+    """Format a table as `key = value` lines, with each table of a list on a line of its own."""
     lines = []
     for key, value in table.items():
         if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
@@ -107,7 +107,7 @@ def _machine_table(alike: Sequence[Machine]) -> dict[str, Any]:
 
 
 def header_lines(header: Header, advice: Sequence[str]) -> list[str]:
-    """The comments that open a lock: `advice` for people, then the record."""
+    """Return the comments that open a lock: `advice` for people, then the record."""
     table = {
         "version": FORMAT_VERSION,
         "format": header.kind,

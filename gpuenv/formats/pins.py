@@ -1,4 +1,4 @@
-"""A plan's packages as lines of a requirements file, and as the records in a lock's header."""
+"""Converts a plan's packages to lines of a requirements file, and to and from a header's records."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ from gpuenv.settings.model import IndexSettings
 
 
 def installable(packages: Iterable[Package]) -> list[Package]:
-    """Those that pip or uv installs, in the order of a lock: neither bundled, nor compiled by gpuenv."""
+    """Return the packages that pip or uv installs (neither bundled nor compiled by gpuenv), sorted."""
     return sorted((p for p in packages if p.source == "wheel"), key=lambda p: (p.name, p.marker or ""))
 
 
 def on_platform(
     packages: Iterable[Package], python: PythonVersion, platform: Platform
 ) -> tuple[Package, ...]:
-    """Those whose marker holds there, without their markers."""
+    """Return the packages whose marker holds on a platform, without their markers."""
     environment = marker_environment(python, platform)
-    there = (p for p in packages if p.marker is None or Marker(p.marker).evaluate(environment))
-    return tuple(replace(package, marker=None) for package in there)
+    applicable = (p for p in packages if p.marker is None or Marker(p.marker).evaluate(environment))
+    return tuple(replace(package, marker=None) for package in applicable)
 
 
 def hashes_of(package: Package) -> list[str]:
@@ -42,12 +42,12 @@ def hashes_of(package: Package) -> list[str]:
 
 
 def unhashable(packages: Iterable[Package]) -> list[Package]:
-    """One of these is enough for pip to refuse a file in which others have hashes."""
+    """Return the installable packages that have no hashes. pip refuses a partly hashed file."""
     return [package for package in installable(packages) if not hashes_of(package)]
 
 
 def pin_text(package: Package, start: Path | None = None) -> str:
-    """The requirement for exactly this package. With `start`, local files are named by a path from there."""
+    """Return the requirement that pins a package. With `start`, local paths are relative to it."""
     location = package.location
     name = f"{package.name}[{','.join(sorted(package.extras))}]" if package.extras else package.name
     if location is None:
@@ -61,8 +61,8 @@ def pin_text(package: Package, start: Path | None = None) -> str:
     return f"{text} ; {package.marker}" if package.marker else text
 
 
-def spellings(package: Package) -> list[Package]:
-    """The package, and again for each of its extras if several others ask for those.
+def with_single_extras(package: Package) -> list[Package]:
+    """Return the package, and a copy for each extra if several dependents ask for its extras.
 
     Before 23.3, pip finds the hashes for a dependency on `name[extra]` only on a pin with just that extra.
     """
@@ -95,7 +95,7 @@ def loose_pins(text: str) -> list[tuple[str, str]]:
 
 
 def as_copy(package: Package) -> Package:
-    """Not editable: for a wheel that will be installed somewhere else."""
+    """Return the package as non-editable, for a wheel that will be installed somewhere else."""
     return replace(package, location=package.location and package.location._replace(editable=False))
 
 
@@ -105,7 +105,7 @@ def _source_text(package: Package, start: Path) -> str | None:
 
 
 def package_records(packages: Iterable[Package], start: Path) -> list[dict[str, str]]:
-    """The header's entries. Only packages of the stack have `evidence`."""
+    """Return the header's entries for `packages`. Only packages of the stack have `evidence`."""
     records = []
     for package in sorted(packages, key=lambda p: (p.name, p.marker or "")):
         from_source = package.location is not None and package.location.kind != "wheel"

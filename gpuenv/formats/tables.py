@@ -1,4 +1,4 @@
-"""Looking things up in a user's TOML file, where any value can have the wrong type."""
+"""Type-checked lookups in a user's TOML file."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def text_at(table: Mapping[str, Any], *keys: str) -> str | None:
 
 
 def texts_at(table: Mapping[str, Any], *keys: str) -> list[str]:
-    """A list of strings; one string counts as a list of one."""
+    """Return the list of strings at `keys`. One string counts as a list of one."""
     value = table_at(table, *keys[:-1]).get(keys[-1], [])
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(item, str) for item in values):
@@ -43,7 +43,7 @@ def texts_at(table: Mapping[str, Any], *keys: str) -> list[str]:
 
 
 def tables_at(table: Mapping[str, Any], *keys: str) -> list[Mapping[str, Any]]:
-    """A list of tables; one table counts as a list of one."""
+    """Return the list of tables at `keys`. One table counts as a list of one."""
     value = table_at(table, *keys[:-1]).get(keys[-1], [])
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(item, Mapping) for item in values):

@@ -60,7 +60,7 @@ def _name_of(req: InstallRequirement, client: IndexClient) -> str | None:
     return req.name or (describe_source(req.location, client).name if req.location else None)
 
 
-def _deliver(wheel: Path, folder: Path) -> None:
+def _copy_wheel(wheel: Path, folder: Path) -> None:
     """Copy `wheel` into `folder` by way of a work folder, which the next build removes after a kill."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -111,5 +111,5 @@ def _build_into(
                 "`gpuenv install` chooses a torch that does"
             )
     built = build_package(package, env, target, client)
-    _deliver(built.wheel, folder)
+    _copy_wheel(built.wheel, folder)
     return built._replace(wheel=folder.absolute() / built.wheel.name)

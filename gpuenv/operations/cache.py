@@ -40,7 +40,7 @@ class CacheResult(NamedTuple):
 
 
 def cache(action: str, parts: Sequence[str], source: SourceOptions, reporter: Reporter) -> CacheResult:
-    """Do one of `show`, `dir`, `refresh` and `clear`."""
+    """Run one of the actions `show`, `dir`, `refresh` and `clear`."""
     if warning := cache_warning():
         reporter.warn(warning)
     folder = cache_dir()
@@ -59,7 +59,7 @@ def _matching(folder: Path, pattern: str) -> Iterator[Path]:
 
 
 def _paths(part: str, *, leftovers: bool = False) -> list[Path]:
-    """A part's entries; with `leftovers`, also logs and the temporary files of writers that were killed."""
+    """Return a part's entries; with `leftovers`, also its logs and the temporary files of killed writers."""
     root = cache_dir()
     if part == INDEX:
         places = [(folder, _INDEX_FILE) for folder in _matching(root, r"[\w-]+")]
@@ -100,14 +100,14 @@ def _clear(parts: Iterable[str] = ()) -> dict[str, Usage]:
             path.unlink(missing_ok=True)
             continue
         # Half-deleted under its own name, an entry could still pass for a whole one.
-        doomed = (
+        renamed = (
             path if path.name.startswith(".") else path.with_name(f".{path.name}.{os.urandom(4).hex()}.tmp")
         )
         with contextlib.suppress(FileNotFoundError):
-            path.rename(doomed)
-        remove(doomed)
-        if doomed.exists():
-            raise ToolError(f"cannot remove {doomed}", hints=["check the permissions there"])
+            path.rename(renamed)
+        remove(renamed)
+        if renamed.exists():
+            raise ToolError(f"cannot remove {renamed}", hints=["check the permissions there"])
     return removed
 
 

@@ -1,4 +1,4 @@
-"""`gpuenv inspect`: what is in a file, a wheel or a URL, and whether it runs."""
+"""`gpuenv inspect`: list the GPU code in a file, a wheel or a URL, and say whether it runs."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 _URL = re.compile(r"[a-z][a-z0-9+.-]+://|file:", re.IGNORECASE)
 _ZIP = b"PK"
-_OTHER_MAKES = {"AMD": ("libamdhip64", "amdhip64"), "Intel": ("libsycl", "sycl")}
+_VENDOR_LIBRARIES = {"AMD": ("libamdhip64", "amdhip64"), "Intel": ("libsycl", "sycl")}
 
 
 @dataclass(frozen=True)
@@ -38,13 +38,13 @@ class Inspection:
     libraries: list[Library]
     """The file itself, or those of a wheel's libraries that hold GPU code."""
     notes: tuple[Diagnostic, ...] = ()
-    other_make: str | None = None
+    other_vendor: str | None = None
     """`AMD` or `Intel`, if it links to that maker's GPU runtime."""
 
     def judge(
         self, machines: Iterable[Machine], torch_cuda: CudaVersion | None = None
     ) -> tuple[dict[Gpu, Verdict], list[Diagnostic]]:
-        """For each kind of GPU the verdict under the worst of its drivers, and warnings.
+        """Return the verdict for each kind of GPU under the worst of its drivers, and warnings.
 
         A driver that nobody stated does not condemn a file: what it could not run is a warning.
         """
@@ -70,11 +70,13 @@ class Inspection:
         return verdicts, list(dict.fromkeys(warnings))
 
     def _without_kernels(self, name: str) -> Verdict | None:
-        """Having no CUDA code sets no limit, except in what is meant to drive a GPU."""
+        """Return the verdict for torch, or another vendor's GPU library, that has no CUDA code; else None."""
         if any(library.kernels for library in self.libraries):
             return None
-        if self.other_make:
-            return Verdict(Runs.UNKNOWN, f"{name} is built for {self.other_make} GPUs, and has no CUDA code")
+        if self.other_vendor:
+            return Verdict(
+                Runs.UNKNOWN, f"{name} is built for {self.other_vendor} GPUs, and has no CUDA code"
+            )
         return Verdict(Runs.NO, "this build of torch has no CUDA code") if name == "torch" else None
 
     def files_json(self) -> list[dict[str, Any]]:
@@ -103,18 +105,18 @@ def inspect(
             f"`{variant}` is not a CUDA build of torch", hints=["give one such as --variant cu126"]
         )
     machines, notes = _machines(target, reporter)
-    found = _read(source, reporter)
-    verdicts, warnings = found.judge(machines, torch_cuda)
-    doubts = {gpu: v for gpu, v in verdicts.items() if v.runs not in (Runs.NATIVE, Runs.NO)}
+    inspection = _read(source, reporter)
+    verdicts, warnings = inspection.judge(machines, torch_cuda)
+    uncertain = {gpu: v for gpu, v in verdicts.items() if v.runs not in (Runs.NATIVE, Runs.NO)}
     warnings = [
         *notes,
-        *found.notes,
+        *inspection.notes,
         *warnings,
-        *(Diagnostic.warning("not-native", f"on {gpu}, {v.reason}") for gpu, v in doubts.items()),
+        *(Diagnostic.warning("not-native", f"on {gpu}, {v.reason}") for gpu, v in uncertain.items()),
     ]
-    refused = [gpu for gpu, verdict in doubts.items() if verdict.runs.is_refused(strict=strict)]
+    refused = [gpu for gpu, verdict in uncertain.items() if verdict.runs.is_refused(strict=strict)]
     verdicts |= {gpu: verdicts[gpu]._replace(runs=Runs.NO) for gpu in refused}
-    return found, verdicts, warnings
+    return inspection, verdicts, warnings
 
 
 def _machines(target: TargetOptions, reporter: Reporter) -> tuple[list[Machine], list[Diagnostic]]:
@@ -148,21 +150,22 @@ def _read(source: str, reporter: Reporter) -> Inspection:
         copy = Path(folder, "download")
         with reporter.progress(f"Downloading {name}") as advance:
             client.download(url, copy, advance=advance)
-        found = _inspect_local(copy, reporter)
-    libraries = [replace(one, path=name) if one.path == str(copy) else one for one in found.libraries]
-    return replace(found, filename=name, libraries=libraries)
+        inspection = _inspect_local(copy, reporter)
+    libraries = [replace(one, path=name) if one.path == str(copy) else one for one in inspection.libraries]
+    return replace(inspection, filename=name, libraries=libraries)
 
 
-def _other_make(libraries: list[Library]) -> str | None:
+def _other_vendor(libraries: list[Library]) -> str | None:
     needed = {name for library in libraries for name in library.needed}
     return next(
-        (make for make, starts in _OTHER_MAKES.items() if any(n.startswith(starts) for n in needed)), None
+        (vendor for vendor, starts in _VENDOR_LIBRARIES.items() if any(n.startswith(starts) for n in needed)),
+        None,
     )
 
 
 def _of_wheel(name: str, libraries: list[Library], *notes: Diagnostic) -> Inspection:
     return Inspection(
-        name, [library for library in libraries if library.units], notes, _other_make(libraries)
+        name, [library for library in libraries if library.units], notes, _other_vendor(libraries)
     )
 
 
@@ -171,7 +174,7 @@ def _inspect_local(path: Path, reporter: Reporter) -> Inspection:
         is_archive = file.read(len(_ZIP)) == _ZIP
     if not is_archive:
         libraries = [read_library(path)]
-        return Inspection(path.name, libraries, other_make=_other_make(libraries))
+        return Inspection(path.name, libraries, other_vendor=_other_vendor(libraries))
     from gpuenv.binaries.wheel import read_wheel_file
 
     return _of_wheel(path.name, read_wheel_file(path, reporter))

@@ -31,7 +31,7 @@ def resolve(
 
 
 def prefetch(client: IndexClient, request: Request) -> None:
-    """Ask for the pages that resolving is sure to want, to travel while the resolver is imported."""
+    """Start fetching the pages that resolving will need, so that they load while the resolver is imported."""
     asked = [req.name for req in request.requirements if req.name in TORCH.members and not req.marker]
     index = torch_index_of(client)
     lookups = [index.files, client.project] if index else [client.project]

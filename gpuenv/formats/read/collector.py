@@ -1,4 +1,4 @@
-"""What the readers of every format collect, and the rules that they share."""
+"""Collects the requirements and index options that the reader of each format finds."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _BUILD_FOLDER = re.compile(
 
 
 class _LocatedError(InputError):
-    """Its message starts with the line at fault."""
+    """An input error whose message starts with the file and line at fault."""
 
     origin: str
 
@@ -49,9 +49,9 @@ def located(origin: str | None) -> Iterator[None]:
             if not f"{error.origin}:".startswith(f"{origin}:"):  # a line of the same file
                 error.details.append(f"included from {origin}")
             raise
-        placed = _LocatedError(f"{origin}: {error.message}", details=error.details, hints=error.hints)
-        placed.origin = origin
-        raise placed from error
+        located_error = _LocatedError(f"{origin}: {error.message}", details=error.details, hints=error.hints)
+        located_error.origin = origin
+        raise located_error from error
 
 
 def check_count(so_far: int) -> None:
@@ -96,7 +96,7 @@ class Collector:
     requires_python: str | None = None
     preferred: dict[str, str] = field(default_factory=dict)
     preferred_variant: Variant | None = None
-    kept_from_uv: set[str] = field(default_factory=set)
+    uv_excluded: set[str] = field(default_factory=set)
     """The dependencies that gpuenv's edits to a project tell uv not to install."""
     paths: list[Path] = field(default_factory=list)
     _notes: dict[str, list[str]] = field(default_factory=dict)
@@ -106,7 +106,7 @@ class Collector:
         return companion_roots(self.settings)
 
     def note(self, message: str, item: str | None = None) -> None:
-        """Tell the user. The items of one message are listed after it."""
+        """Record a warning. The items given for one message are listed after it."""
         items = self._notes.setdefault(redact(message), [])
         if item is not None:
             items.append(redact(item))
@@ -119,7 +119,7 @@ class Collector:
         ]
 
     def expand(self, text: str) -> str:
-        """Fill in each `${VARIABLE}`. One that only names a GPU build is not put back into a lock."""
+        """Fill in each `${VARIABLE}`, and have locks restore it, unless it only names a GPU build."""
         return masking.expand(
             text, lambda url: bool(torch_url(url, self.settings)) or is_below(url, self._companion_roots)
         )
@@ -139,7 +139,7 @@ class Collector:
         except MissingPathError as missing:
             if origin is None or editable or "file:" not in text:
                 raise
-            self._add_leftover(missing, origin, constraint)
+            self._add_missing_path(missing, origin, constraint)
             return
         if editable and req.location and not req.location.editable:
             self.note("installed as a copy, because only a local folder can be editable", str(req))
@@ -155,7 +155,7 @@ class Collector:
         (self.constraints if constraint else self.requirements).append(self._without_gpu_url(req))
 
     def _without_gpu_url(self, req: InstallRequirement) -> InstallRequirement:
-        """A wheel for the author's GPU becomes a pin, so that another build of it can be chosen."""
+        """Turn the URL of one GPU build into a version pin, so that another build can be chosen."""
         if not req.location or req.location.kind != "wheel" or req.location.url.startswith("file:"):
             return req
         url = req.location.url
@@ -172,7 +172,7 @@ class Collector:
         self.note("read the URL of one build as a version pin, to choose the build for your GPUs", str(pin))
         return pin
 
-    def _add_leftover(self, missing: MissingPathError, origin: str, constraint: bool) -> None:
+    def _add_missing_path(self, missing: MissingPathError, origin: str, constraint: bool) -> None:
         from gpuenv.data.conda_names import conda_name
 
         filename = re.split(r"[/\\]", missing.path)[-1]
@@ -191,13 +191,13 @@ class Collector:
         self.note("taken from the index, because their `file:` paths are the author's", str(req))
         self.add(req, constraint=constraint)
 
-    def keeps_index(self, url: str) -> bool:
-        """Whether `url` is an ordinary index. One that is for a single GPU build is only remembered."""
+    def accept_index(self, url: str) -> bool:
+        """Return whether `url` is an ordinary index. If it serves one GPU build, record that instead."""
         if on_index := torch_url(url, self.settings):
             self.torch_urls.append(on_index)
             self.variants += filter(None, [on_index.variant])
-            kept = f"{on_index.variant} is kept if it runs on your GPUs" if on_index.variant else None
-            self.note(f"{url} is not used as an index: {kept or 'the build is chosen for your GPUs'}")
+            effect = f"{on_index.variant} is kept if it runs on your GPUs" if on_index.variant else None
+            self.note(f"{url} is not used as an index: {effect or 'the build is chosen for your GPUs'}")
             if on_index.mirror:
                 self.note(f"to download torch from that mirror, pass `--torch-index {on_index.mirror}`")
             return False
@@ -212,22 +212,22 @@ class Collector:
         return next(filter(None, [*self.variants, *map(variant_in, self.companion_pages)]), None)
 
     def merged_settings(self) -> IndexSettings:
-        """The settings with the files' indexes added. An index named on the command line beats a file's."""
+        """Return the settings with the files' indexes added. The command line's index wins."""
         base, index_url = self.settings, self.settings.index_url
         if self.no_index:
             index_url = None
-        elif self.index_url and index_url and len(_joined([index_url], [self.index_url])) > 1:
+        elif self.index_url and index_url and len(_merge_urls([index_url], [self.index_url])) > 1:
             if index_url == load_index_settings().index_url:
                 index_url = self.index_url
             else:
                 self.note(f"{self.index_url} is not used, because `--index-url` was given")
         elif self.index_url and index_url:
-            (index_url,) = _joined([index_url], [self.index_url])
-        extras = _joined(base.extra_index_urls, self.extra_index_urls) if index_url else ()
+            (index_url,) = _merge_urls([index_url], [self.index_url])
+        extras = _merge_urls(base.extra_index_urls, self.extra_index_urls) if index_url else ()
         first_index = self.first_index and bool(self.extra_index_urls)
         if first_index and not base.first_index:  # those of pip's settings were not meant to hide others
-            named = set(map(_identity, self.extra_index_urls)) - {IndexSettings().index_url}
-            extras = tuple(sorted(extras, key=lambda url: _identity(url) not in named))
+            named = set(map(_url_key, self.extra_index_urls)) - {IndexSettings().index_url}
+            extras = tuple(sorted(extras, key=lambda url: _url_key(url) not in named))
         routes = self.package_indexes if index_url or self.drops_default_index else []
         if self.drops_default_index and not self.index_url and index_url == load_index_settings().index_url:
             index_url = extras[-1] if extras else None
@@ -238,20 +238,20 @@ class Collector:
             index_url=index_url,
             extra_index_urls=extras,
             first_index=first_index or base.first_index,
-            find_links=_joined(base.find_links, self.find_links),
+            find_links=_merge_urls(base.find_links, self.find_links),
             trusted_hosts=tuple(dict.fromkeys((*base.trusted_hosts, *self.trusted_hosts))),
         )
 
 
-def _joined(configured: Sequence[str], from_files: Sequence[str]) -> tuple[str, ...]:
-    """Each URL once. The user's own spelling wins, unless only the file's has a password."""
+def _merge_urls(configured: Sequence[str], from_files: Sequence[str]) -> tuple[str, ...]:
+    """Return each URL once, in the configured spelling unless only the file's has a password."""
     urls: dict[str, str] = {}
     for url in (*configured, *from_files):
-        known = urls.setdefault(_identity(url), url)
+        known = urls.setdefault(_url_key(url), url)
         if redact(known) == known and redact(url) != url:
-            urls[_identity(url)] = url
+            urls[_url_key(url)] = url
     return tuple(urls.values())
 
 
-def _identity(url: str) -> str:
+def _url_key(url: str) -> str:
     return redact(url).rstrip("/")

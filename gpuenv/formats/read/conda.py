@@ -1,4 +1,4 @@
-"""conda's environment.yml and package lists, translated to PyPI's names and versions."""
+"""Reads conda's environment.yml and package lists, translating to PyPI's names and versions."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class MatchSpec(NamedTuple):
 
 
 def parse_spec(text: str) -> MatchSpec:
-    """From `pytorch=1.10`, `pytorch::pytorch 1.10.* *cuda11.3*`, `numpy>=1.2, <2` or `x[version='1']`."""
+    """Parse `pytorch=1.10`, `pytorch::pytorch 1.10.* *cuda11.3*`, `numpy>=1.2, <2` or `x[version='1']`."""
     match = _SPEC.fullmatch(text.strip()) if len(text) <= MAX_REQUIREMENT_LENGTH else None
     if not match or not re.fullmatch(r"([\s=<>!~][\w\s=<>!~.,|*+-]*)?", match["rest"]):
         raise InputError(f"`{text[:200]}` is not a conda package", hints=["write it like `pytorch=2.1`"])
@@ -60,7 +60,7 @@ def parse_spec(text: str) -> MatchSpec:
 
 
 def _specifier(version: str, name: str) -> str | None:
-    """None where PyPI has no way to say it."""
+    """Convert a conda version to a PEP 440 specifier, or return None if there is no equivalent."""
     clauses = []
     for clause in filter(None, version.replace(" ", "").split(",")):
         number = clause.lstrip("=<>!~")
@@ -84,8 +84,8 @@ def _variant_of_build(spec: MatchSpec) -> Variant | None:
     return CPU if "cpu" in spec.build or spec.name.endswith("-cpu") else None
 
 
-def _check_private(spec: MatchSpec, reading: Collector) -> None:
-    """A lab's own package may share its name with a stranger's on PyPI."""
+def _check_private(spec: MatchSpec, collector: Collector) -> None:
+    """Refuse an unknown package from a private channel: PyPI may have another project of that name."""
     if conda_name(spec.name).kind == "unlisted":
         raise InputError(
             f"{spec.name} comes from the conda channel {_channel_text(spec.channel or '')}, "
@@ -94,47 +94,47 @@ def _check_private(spec: MatchSpec, reading: Collector) -> None:
                 "if your index has the same project, take the channel out of the line; else remove the line"
             ],
         )
-    reading.note("taken from the index, not from the conda channel that the file names", spec.name)
+    collector.note("taken from the index, not from the conda channel that the file names", spec.name)
 
 
 def _channel_text(channel: str) -> str:
-    """Without a URL's path, where conda keeps its tokens."""
+    """Return a channel's name or host, without the URL's path, where conda keeps its tokens."""
     return re.sub(r"\w+://(?:.*@)?([^/]*).*", r"at \1", channel)
 
 
 def _read_spec(
-    spec: MatchSpec, origin: str, marker: str | None, reading: Collector, constraint: bool
+    spec: MatchSpec, origin: str, marker: str | None, collector: Collector, constraint: bool
 ) -> None:
     known = conda_name(spec.name)
     series = re.fullmatch(r"=*(\d+)\.(\d+)(?:\.[\d.]*)?\*?", spec.version)
     if spec.name == "python":
         if series:
-            reading.python = PythonVersion(int(series[1]), int(series[2]))
+            collector.python = PythonVersion(int(series[1]), int(series[2]))
         else:
-            reading.requires_python = _specifier(spec.version, spec.name) or None
+            collector.requires_python = _specifier(spec.version, spec.name) or None
     elif spec.name == "pip":
         pass  # a file lists it only to have its `pip:` block installed
     elif known.kind in ("cuda", "cpu"):
         variant = CPU if known.kind == "cpu" else Variant.named(series and f"cu{series[1]}{series[2]}")
-        reading.variants += filter(None, [variant])
-        kept = f" ({variant} is kept if it runs on your GPUs)" if variant else ""
-        reading.note(f"left out, because torch's wheels bring their own CUDA{kept}", spec.name)
+        collector.variants += filter(None, [variant])
+        effect = f" ({variant} is kept if it runs on your GPUs)" if variant else ""
+        collector.note(f"left out, because torch's wheels bring their own CUDA{effect}", spec.name)
     elif known.kind == "none" or (known.kind == "unlisted" and _COMPILED_LIBRARY_BUILD.fullmatch(spec.build)):
-        reading.note("left out, because these conda packages have no equivalent on PyPI", spec.name)
+        collector.note("left out, because these conda packages have no equivalent on PyPI", spec.name)
     else:
         if spec.channel and not is_public_channel(spec.channel):
-            _check_private(spec, reading)
-        reading.from_conda |= known.pypi in TORCH.members
+            _check_private(spec, collector)
+        collector.from_conda |= known.pypi in TORCH.members
         if known.pypi != re.sub(r"[-_.]+", "-", spec.name):
-            reading.note("conda's names on PyPI", f"{spec.name} is {known.pypi}")
+            collector.note("conda's names on PyPI", f"{spec.name} is {known.pypi}")
         if known.pypi in TORCH.members and (variant := _variant_of_build(spec)):
-            reading.variants.insert(0, variant)  # torch's own build says more than the toolkit beside it
+            collector.variants.insert(0, variant)  # torch's own build says more than the toolkit beside it
         specifier = _specifier(spec.version, known.pypi)
         if specifier is None:
-            reading.note(
+            collector.note(
                 "left unpinned, because PyPI cannot express the version", f"{spec.name} {spec.version}"
             )
-        reading.add(
+        collector.add(
             InstallRequirement(known.pypi, specifier or "", marker=marker, origin=origin),
             constraint=constraint,
         )
@@ -172,7 +172,7 @@ def _items(node: yaml.Node, path: Path) -> list[yaml.Node]:
 
 
 def _entries(sections: list[tuple[str, yaml.Node]], path: Path) -> Iterator[tuple[int, str, str]]:
-    """Each entry's line, the key that it stands under (`pip`, a selector or nothing) and its text."""
+    """Yield each dependency's line number, parent key (`pip`, a selector or empty) and text."""
     count = 0
     for item in (i for name, node in sections if name == "dependencies" for i in _items(node, path)):
         for key, value in _pairs(item) if isinstance(item, yaml.MappingNode) else [("", item)]:
@@ -189,7 +189,7 @@ def _entries(sections: list[tuple[str, yaml.Node]], path: Path) -> Iterator[tupl
 
 
 def locked_entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
-    """The `pip:` block of an environment that gpuenv wrote."""
+    """Yield the line number and text of each `pip:` entry in an environment that gpuenv wrote."""
     for line, key, entry in _entries(_sections(text, path), path):
         if key == "pip":
             yield line, entry
@@ -201,42 +201,46 @@ def locked_entries(text: str, path: Path) -> Iterator[tuple[int, str]]:
 
 
 def read_environment(
-    text: str, path: Path, reading: Collector, include: Include, *, constraint: bool
+    text: str, path: Path, collector: Collector, include: Include, *, constraint: bool
 ) -> None:
-    sections, first = _sections(text, path), len(reading.requirements)
+    sections, first = _sections(text, path), len(collector.requirements)
     if unused := [name for name, _ in sections if name not in ("name", "prefix", "channels", "dependencies")]:
-        reading.note(f"sections of {path} that are not applied", ", ".join(unused))
+        collector.note(f"sections of {path} that are not applied", ", ".join(unused))
     entries = list(_entries(sections, path))
     for line, key, entry in entries:
         if key != "pip":
             with located(f"{path}:{line}"):
-                _read_spec(parse_spec(entry), f"{path}:{line}", _SELECTORS.get(key), reading, constraint)
-    middle = len(reading.requirements)
+                _read_spec(parse_spec(entry), f"{path}:{line}", _SELECTORS.get(key), collector, constraint)
+    middle = len(collector.requirements)
     lists = (node for name, node in sections if name == "channels" and isinstance(node, yaml.SequenceNode))
     channels = (item.value for node in lists for item in node.value if isinstance(item, yaml.ScalarNode))
     if private := [_channel_text(channel) for channel in channels if not is_public_channel(channel)]:
         message = (
             f"taken from the index, though the conda channel {private[0]} may have other projects so named"
         )
-        taken = {req.name for req in reading.requirements[first:middle]}
+        taken = {req.name for req in collector.requirements[first:middle]}
         for known in (conda_name(parse_spec(entry).name) for _, key, entry in entries if key != "pip"):
             if known.kind == "unlisted" and known.pypi in taken:
-                reading.note(message, known.pypi)
+                collector.note(message, known.pypi)
     for line, key, entry in entries:
         for _, joined in logical_lines(entry) if key == "pip" else ():
-            read_line(joined, f"{path}:{line}", [path.parent], reading, include, constraint=constraint)
+            read_line(joined, f"{path}:{line}", [path.parent], collector, include, constraint=constraint)
     # conda runs pip last, so a version that pip is told to install replaces conda's.
-    later = {w.name for w in reading.requirements[middle:] if (w.specifier or w.location) and not w.marker}
-    for req in reading.requirements[first:middle]:
+    later = {
+        req.name
+        for req in collector.requirements[middle:]
+        if (req.specifier or req.location) and not req.marker
+    }
+    for req in collector.requirements[first:middle]:
         if req.name in later and req.specifier:
-            reading.note("the `pip:` block overrules conda's", str(req))
-    reading.requirements[first:middle] = [
-        w for w in reading.requirements[first:middle] if w.name not in later
+            collector.note("the `pip:` block overrules conda's", str(req))
+    collector.requirements[first:middle] = [
+        req for req in collector.requirements[first:middle] if req.name not in later
     ]
 
 
-def read_package_list(text: str, path: Path, reading: Collector, *, constraint: bool) -> None:
-    """The output of `conda list`, plain or with `--export` or `--explicit`."""
+def read_package_list(text: str, path: Path, collector: Collector, *, constraint: bool) -> None:
+    """Read the output of `conda list`, plain or with `--export` or `--explicit`."""
     for number, line in logical_lines(text):
         with located(f"{path}:{number}"):
             if line == "@EXPLICIT":
@@ -248,9 +252,9 @@ def read_package_list(text: str, path: Path, reading: Collector, *, constraint: 
             spec = parse_spec(" ".join(words[:3]))
             spec = spec._replace(channel=words[3] if len(words) > 3 else spec.channel)
             if spec.build == "pypi_0":
-                reading.add_text(
+                collector.add_text(
                     f"{spec.name}=={spec.version.lstrip('=')}", f"{path}:{number}", constraint=constraint
                 )
             else:
                 fuzzy = spec._replace(version=f"={spec.version.lstrip('=')}")
-                _read_spec(fuzzy, f"{path}:{number}", None, reading, constraint)
+                _read_spec(fuzzy, f"{path}:{number}", None, collector, constraint)

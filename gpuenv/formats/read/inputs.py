@@ -1,4 +1,4 @@
-"""From arguments and files of any format to one request."""
+"""Turns arguments and files of any format into one request."""
 
 from __future__ import annotations
 
@@ -63,30 +63,33 @@ def read_inputs(
     settings: IndexSettings | None = None,
 ) -> Inputs:
     """Read everything that the user named. `extras` and `groups` select from a pyproject.toml."""
-    reading = collect(
+    collector = collect(
         requirements, files, constraint_files, editables, extras, groups, settings=settings or IndexSettings()
     )
-    merged = reading.merged_settings()
-    named = [*reading.torch_urls, *filter(None, (torch_url(u, merged) for u in reading.build_urls.values()))]
+    merged = collector.merged_settings()
+    named = [
+        *collector.torch_urls,
+        *filter(None, (torch_url(u, merged) for u in collector.build_urls.values())),
+    ]
     channel = next((url.channel for url in named if url.channel != "stable"), "stable")
     if channel != "stable" and merged.channel == "stable":
-        if reading.pre or any(".dev" in req.specifier for req in reading.requirements):
+        if collector.pre or any(".dev" in req.specifier for req in collector.requirements):
             merged = replace(merged, channel=channel)
         else:
-            reading.note(
+            collector.note(
                 f"stable builds are used; pass `--channel {channel}` for the ones that the URL names"
             )
     request = Request(
-        requirements=tuple(reading.requirements),
-        constraints=tuple(dict.fromkeys([*reading.constraints, *merged.restrictions.constraints])),
-        file_variant=reading.file_variant,
-        pre=reading.pre,
-        preferred=reading.preferred,
-        preferred_variant=reading.preferred_variant,
-        notes=tuple(Diagnostic.warning("requirements-adapted", note) for note in reading.notes),
+        requirements=tuple(collector.requirements),
+        constraints=tuple(dict.fromkeys([*collector.constraints, *merged.restrictions.constraints])),
+        file_variant=collector.file_variant,
+        pre=collector.pre,
+        preferred=collector.preferred,
+        preferred_variant=collector.preferred_variant,
+        notes=tuple(Diagnostic.warning("requirements-adapted", note) for note in collector.notes),
     )
-    paths = tuple(reading.paths)
-    return Inputs(request, merged, reading.python, reading.requires_python, paths)
+    paths = tuple(collector.paths)
+    return Inputs(request, merged, collector.python, collector.requires_python, paths)
 
 
 def collect(
@@ -99,36 +102,36 @@ def collect(
     *,
     settings: IndexSettings,
 ) -> Collector:
-    reading = Collector(settings)
+    collector = Collector(settings)
     for text in requirements:
-        reading.add_text(text, None)
+        collector.add_text(text, None)
     for text in editables:
-        reading.add_text(text, None, editable=True)
+        collector.add_text(text, None, editable=True)
     if (extras or groups) and not files and os.path.isfile("pyproject.toml"):
         files = ["pyproject.toml"]
-    reader = _FileReader(reading, extras, groups)
+    reader = _FileReader(collector, extras, groups)
     for file in files:
         reader.read(str(file), constraint=False)
     for file in constraint_files:
         reader.read(str(file), constraint=True)
-    for req in reading.requirements:
+    for req in collector.requirements:
         if req.location and req.location.kind == "directory":
             from gpuenv.formats.read.uv_indexes import read_folder_sources
 
-            read_folder_sources(Path(req.location.url), req.extras, reading)
+            read_folder_sources(Path(req.location.url), req.extras, collector)
     if (extras or groups) and not reader.read_a_project:
         raise InputError(
             "`--extra` and `--group` select from a project's file, and none was named",
             hints=["pass `-r pyproject.toml`; for a package's extra, write `name[extra]`"],
         )
-    return reading
+    return collector
 
 
 class _FileReader:
-    """Tells each file's format from its content, and follows its includes."""
+    """Detects each file's format from its content, and follows its includes."""
 
-    def __init__(self, reading: Collector, extras: Sequence[str], groups: Sequence[str]) -> None:
-        self._reading, self._extras, self._groups = reading, extras, groups
+    def __init__(self, collector: Collector, extras: Sequence[str], groups: Sequence[str]) -> None:
+        self._collector, self._extras, self._groups = collector, extras, groups
         self._open: dict[str, str] = {}
         self._done: set[tuple[str, bool]] = set()
         self.read_a_project = False
@@ -157,7 +160,7 @@ class _FileReader:
     def _download(self, url: str) -> str:
         from gpuenv.index.client import IndexClient
 
-        return decode_text(IndexClient(self._reading.settings).get(url))
+        return decode_text(IndexClient(self._collector.settings).get(url))
 
     def _load(self, path: Path) -> str:
         if hint := _EXPORT_FIRST.get(path.name.lower()):
@@ -171,11 +174,11 @@ class _FileReader:
             raise InputError(
                 f"{path} is not a text file", hints=["to install a wheel or an archive, drop `-r`"]
             )
-        self._reading.paths.append(path)
+        self._collector.paths.append(path)
         return _MARKDOWN_FENCE.sub("", text)
 
     def _read_text(self, name: str, text: str, remote: bool, constraint: bool) -> None:
-        path, reading = Path("-" if remote else name), self._reading
+        path, collector = Path("-" if remote else name), self._collector
 
         def include(other: str, as_constraint: bool) -> None:
             if remote or "://" in other:
@@ -183,47 +186,47 @@ class _FileReader:
                 return
             self.read(str(path.parent / os.path.expanduser(other.replace("\\", "/"))), as_constraint)
 
-        if "# /// gpuenv" in text and self._read_own_lock(text, path, constraint):
+        if "# /// gpuenv" in text and self._read_gpuenv_lock(text, path, constraint):
             return
         if _TOML_TABLE.search(text) or name.lower().endswith(".toml"):
             self._read_toml(text, path, constraint)
         elif _YAML_KEY.search(text) or name.lower().endswith((".yml", ".yaml")):
             from gpuenv.formats.read.conda import read_environment
 
-            read_environment(text, path, reading, include, constraint=constraint)
+            read_environment(text, path, collector, include, constraint=constraint)
         elif _CONDA_LIST.search(text):
             from gpuenv.formats.read.conda import read_package_list
 
-            read_package_list(text, path, reading, constraint=constraint)
+            read_package_list(text, path, collector, constraint=constraint)
         else:
             for number, line in logical_lines(text):
                 folders = [Path.cwd(), path.parent]
-                read_line(line, f"{name}:{number}", folders, reading, include, constraint=constraint)
+                read_line(line, f"{name}:{number}", folders, collector, include, constraint=constraint)
 
     def _read_toml(self, text: str, path: Path, constraint: bool) -> None:
         self.read_a_project = True
         if re.search(r"(?m)^[ \t]*[\"']?lock-version[\"']?\s*=", text):
             from gpuenv.formats.read.pylock import read_pylock
 
-            read_pylock(text, path, self._reading, self._extras, self._groups, constraint=constraint)
+            read_pylock(text, path, self._collector, self._extras, self._groups, constraint=constraint)
         else:
             from gpuenv.formats.read.pyproject import read_project
 
-            read_project(text, path, self._reading, self._extras, self._groups, constraint=constraint)
+            read_project(text, path, self._collector, self._extras, self._groups, constraint=constraint)
 
-    def _read_own_lock(self, text: str, path: Path, constraint: bool) -> bool:
+    def _read_gpuenv_lock(self, text: str, path: Path, constraint: bool) -> bool:
         from gpuenv.formats.header import read_header
         from gpuenv.formats.read.lockfile import parse_lock
 
-        header, reading = read_header(text, path), self._reading
+        header, collector = read_header(text, path), self._collector
         if header is None or header.kind == "uv":
             return False
         lock = parse_lock(text, header, path)
-        lock.add_indexes(reading)
-        reading.variants += filter(None, [lock.variant])
-        reading.python = reading.python or lock.python
+        lock.add_indexes(collector)
+        collector.variants += filter(None, [lock.variant])
+        collector.python = collector.python or lock.python
         for warning in lock.warnings:
-            reading.note(warning.message)
+            collector.note(warning.message)
         for package in lock.packages:
             # A bundled package has torch's version, under which it was never released.
             unpinned = package.location or package.source == "bundled"
@@ -233,12 +236,12 @@ class _FileReader:
             req = InstallRequirement(
                 package.name, specifier, (), package.marker, package.location, hashes, str(path)
             )
-            reading.add(req, constraint=constraint)
+            collector.add(req, constraint=constraint)
         return True
 
 
 def parse_variant(text: str) -> Variant:
-    """`cu126` from that, `+CU126`, `cuda12.6` or `12.6`."""
+    """Parse a variant, written as `cu126`, `+CU126`, `cuda12.6` or `12.6`."""
     name = re.sub(r"^(?:cu|cuda)?[ -]?(\d{1,2})\.?(\d)$", r"cu\1\2", text.strip().lower().removeprefix("+"))
     if not (variant := Variant.named(name)):
         raise InputError(f"`{text}` is not a variant", hints=["write it like cu126, cpu, rocm7.2 or xpu"])
@@ -246,7 +249,7 @@ def parse_variant(text: str) -> Variant:
 
 
 def parse_cutoff(text: str) -> datetime:
-    """A day, a month or a year counts in full. Times are in UTC unless they say otherwise."""
+    """Parse `--exclude-newer`. A day, month or year is included in full; the default time zone is UTC."""
     text = text.strip()
     try:
         if date := re.fullmatch(r"([12]\d{3})(?:[-/.](\d{1,2})(?:[-/.](\d{1,2}))?)?", text, re.ASCII):

@@ -1,4 +1,4 @@
-"""Reading the locks that gpuenv wrote, in any of their formats."""
+"""Reads the locks that gpuenv wrote, in any of their formats."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ class Lock:
         return on_platform(self.packages, self.python, platform)
 
     def plan(self, target: Target) -> Plan:
-        """What to install on a machine. Whether it runs there is still to be checked."""
+        """Return the plan for the target's platform, without checking that it runs there."""
         packages = self.packages_for(target.platform)
         # The header has one variant, and each platform of a mixed fleet may have its own.
         tagged = (Variant.in_label(package.version) for package in packages if package.name == "torch")
@@ -79,20 +79,20 @@ class Lock:
         )
 
     def settings(self, base: IndexSettings) -> IndexSettings:
-        """`base` with the indexes that the lock names."""
-        reading = Collector(base)
-        self.add_indexes(reading)
-        return reading.merged_settings()
+        """Return `base` with the indexes that the lock names."""
+        collector = Collector(base)
+        self.add_indexes(collector)
+        return collector.merged_settings()
 
-    def add_indexes(self, reading: Collector) -> None:
+    def add_indexes(self, collector: Collector) -> None:
         with located(str(self.path)):
             for name, value in self.options:
                 if not value.startswith("${"):
-                    read_index_option(name, value, [self.path.parent], reading)
+                    read_index_option(name, value, [self.path.parent], collector)
 
 
 def read_lock(path: Path) -> Lock | None:
-    """None for a file that is not a whole lock written by gpuenv."""
+    """Read a lock, or return None if the file is not a complete lock written by gpuenv."""
     if not os.path.isfile(path):  # a pipe can be read only once, and the caller may still need it
         return None
     text = read_text(path)
@@ -103,7 +103,7 @@ def read_lock(path: Path) -> Lock | None:
 
 
 def read_locks(path: Path) -> list[Lock]:
-    """The lock at `path`, or each lock that it lists; none for somebody else's file."""
+    """Read the lock at `path`, or each lock that it lists. A file that gpuenv did not write gives none."""
     header = read_header(read_text(path), path) if os.path.isfile(path) else None
     if header is None or not header.parts:
         return list(filter(None, [read_lock(path)])) if header else []
@@ -123,7 +123,7 @@ def part_paths(path: Path, header: Header) -> list[Path]:
 
 
 def select_lock(path: Path, target: Target) -> Lock | None:
-    """Like `read_lock`, but of the locks that `--split` wrote, the one for the target's first machine."""
+    """Read a lock, or of those that `--split` wrote, the one for the target's first machine."""
     locks = read_locks(path)
     if not locks or locks[0].path == path:
         return locks[0] if locks else None
@@ -142,12 +142,12 @@ def describe_machine(machine: Machine) -> str:
 
 
 def lock_for(locks: Sequence[Lock], machine: Machine) -> Lock | None:
-    """The lock that was made for machines most like this one."""
-    fitting = [(fit, lock) for lock in locks if (fit := _fit(lock, machine))]
-    return max(fitting, key=lambda pair: pair[0])[1] if fitting else None
+    """Return the lock whose machines are most like `machine`."""
+    scored = [(score, lock) for lock in locks if (score := _match_score(lock, machine))]
+    return max(scored, key=lambda pair: pair[0])[1] if scored else None
 
 
-def _fit(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
+def _match_score(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
     capabilities = {gpu.capability for gpu in machine.cuda_gpus}
     known = [other for other in lock.machines if other.platform is machine.platform]
     if not capabilities <= {gpu.capability for other in known for gpu in other.cuda_gpus}:
@@ -158,7 +158,7 @@ def _fit(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
     oldest_number = re.match(r"[1-9]\d{2,3}(\.\d{1,3}){0,2}", oldest or "")
     starts = not (version and oldest_number) or version.at_least(DriverVersion.parse(oldest_number[0]))
 
-    def likeness(other: Machine) -> tuple[Any, ...]:
+    def similarity(other: Machine) -> tuple[Any, ...]:
         cudas = (other.driver.cuda, machine.driver.cuda) if other.driver and machine.driver else None
         same_gpus = capabilities == {gpu.capability for gpu in other.cuda_gpus}
         return (
@@ -170,7 +170,7 @@ def _fit(lock: Lock, machine: Machine) -> tuple[Any, ...] | None:
             cudas[0] if cudas else (0, 0),  # a newer driver's lock tends to have the newer stack
         )
 
-    return max(map(likeness, known))
+    return max(map(similarity, known))
 
 
 def parse_lock(text: str, header: Header, path: Path) -> Lock:
@@ -216,11 +216,11 @@ def parse_lock(text: str, header: Header, path: Path) -> Lock:
                     raise InputError("a lock cannot include another file", hints=[_RELOCK])
                 else:
                     options += line.options
-    firsts: dict[tuple[str, str | None], Package] = {}
+    unique: dict[tuple[str, str | None], Package] = {}
     for package in pinned:
-        if firsts.setdefault((package.name, package.marker), package).version != package.version:
+        if unique.setdefault((package.name, package.marker), package).version != package.version:
             raise InputError(f"{path} pins two versions of {package.name}", hints=[_RELOCK])
-    packages = [_described(package, described.get(package.name, ())) for package in firsts.values()]
+    packages = [_with_record(package, described.get(package.name, ())) for package in unique.values()]
     if lost := described.keys() - {package.name for package in packages}:
         raise InputError(
             f"{path} is incomplete: it has no line for {listing(sorted(lost))}", hints=["restore it", _RELOCK]
@@ -229,22 +229,22 @@ def parse_lock(text: str, header: Header, path: Path) -> Lock:
     return Lock(path, header, tuple(packages), tuple(options), tuple(dict.fromkeys(warnings)))
 
 
-def _described(package: Package, namesakes: Sequence[Package]) -> Package:
-    """The body decides the version, since people and bots edit it. The header adds what it knows."""
-    if not namesakes:
+def _with_record(package: Package, records: Sequence[Package]) -> Package:
+    """Add the header's facts to a package. The body's version wins, since people and bots edit it."""
+    if not records:
         return package
-    same = next((record for record in namesakes if record.version == package.version), None)
+    same = next((record for record in records if record.version == package.version), None)
     return replace(
         package,
-        version=package.version or namesakes[0].version,
-        in_stack=namesakes[0].in_stack,
-        companion=namesakes[0].companion,
+        version=package.version or records[0].version,
+        in_stack=records[0].in_stack,
+        companion=records[0].companion,
         evidence=same.evidence if same else "none",
     )
 
 
 def _entries(text: str, kind: str, path: Path) -> Iterator[tuple[int, str, str]]:
-    """Each requirement's line number, its text, and the comment that says what needs it."""
+    """Yield each requirement's line number, text and `# via` comment."""
     if kind == "conda":
         from gpuenv.formats.read.conda import locked_entries
 
@@ -267,7 +267,7 @@ def _entries(text: str, kind: str, path: Path) -> Iterator[tuple[int, str, str]]
 def _pinned_package(
     line: Line, comment: str, records: Mapping[Any, Package], folders: Sequence[Path]
 ) -> Package:
-    """`records` are the header's packages, by name and by location."""
+    """Parse one pin. `records` are the header's packages, by name and by location."""
     editable = line.values("--editable")
     text, _, marker = (editable[0] if editable else line.requirement).partition(";")
     if not (pin := _PIN.fullmatch(text.strip())):

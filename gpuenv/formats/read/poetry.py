@@ -1,4 +1,4 @@
-"""Poetry's tables in a pyproject.toml: https://python-poetry.org/docs/dependency-specification/"""
+"""Reads Poetry's tables in a pyproject.toml: https://python-poetry.org/docs/dependency-specification/"""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import InputError
 from gpuenv.formats.read.collector import Collector
-from gpuenv.formats.read.requirements import read_index_option, send_to_index
+from gpuenv.formats.read.requirements import pin_to_index, read_index_option
 from gpuenv.formats.tables import by_name, location_at, table_at, tables_at, text_at, texts_at
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import all_of, parse_requirement, settled
@@ -25,7 +25,7 @@ _EXTRA_TEST = re.compile(r"""\bextra\s*([=!]=)\s*["']([^"']*)["']""")
 
 
 def poetry_specifier(constraint: str) -> str:
-    """The standard form of one range: `^1.2` is `>=1.2,<2`, and `~1.2.3` is `>=1.2.3,<1.3`."""
+    """Convert one of Poetry's ranges to PEP 440: `^1.2` is `>=1.2,<2`, and `~1.2.3` is `>=1.2.3,<1.3`."""
     clauses = []
     for operator, version in re.findall(r"([\^~<>=!]*)\s*([^\s,\^~<>=!]+)", constraint):
         if re.fullmatch(r"v?[xX*](\.[xX*])*", version):
@@ -57,14 +57,14 @@ def _alternatives(constraint: str) -> list[str]:
     return [poetry_specifier(part) for part in re.split(r"\|\|?", constraint)]
 
 
-def _ceiling(specifier: str) -> list[float]:
-    """For ordering ranges by how far up they reach."""
+def _upper_bound(specifier: str) -> list[float]:
+    """Sort key: the upper bound of a range."""
     caps = (s.version for s in SpecifierSet(specifier) if s.operator not in (">", ">=", "!="))
     return min(([*_numbers(cap)] for cap in caps), default=[math.inf])
 
 
 def _platform_marker(constraint: str) -> str | None:
-    """From `linux`, `!=win32` or `linux || darwin`."""
+    """Convert `linux`, `!=win32` or `linux || darwin` to a marker."""
     parts = [re.findall(r"(!=)?[\s=]*(\w+)", part) for part in re.split(r"\|\|?", constraint)]
     tests = (" and ".join(f"sys_platform {sign or '=='} '{name}'" for sign, name in part) for part in parts)
     return " or ".join(tests) if all(parts) else None
@@ -83,11 +83,11 @@ def _python_marker(constraint: str) -> str | None:
 
 
 def _can_hold(marker: str | None) -> bool:
-    """False for an entry that is for other extras, whose source must not be read."""
-    places = (
+    """Return False for the marker of an entry for unselected extras, whose source must not be read."""
+    locations = (
         marker_environment(PythonVersion(3, n), platform) for platform in Platform for n in range(6, 20)
     )
-    return not (marker and 'python_version < "3"' in marker) or any(map(Marker(marker).evaluate, places))
+    return not (marker and 'python_version < "3"' in marker) or any(map(Marker(marker).evaluate, locations))
 
 
 def _is_primary(source: Mapping[str, Any]) -> bool:
@@ -96,12 +96,12 @@ def _is_primary(source: Mapping[str, Any]) -> bool:
 
 
 class Poetry:
-    """`[tool.poetry]`, which may be empty."""
+    """The `[tool.poetry]` table, which may be empty."""
 
     def __init__(
-        self, table: Mapping[str, Any], path: Path, reading: Collector, is_chosen: Callable[[str], bool]
+        self, table: Mapping[str, Any], path: Path, collector: Collector, is_chosen: Callable[[str], bool]
     ) -> None:
-        self._table, self._path, self._reading, self._is_chosen = table, path, reading, is_chosen
+        self._table, self._path, self._collector, self._is_chosen = table, path, collector, is_chosen
         self._sources = tables_at(table, "source")
         self.puts_sources_first = any(map(_is_primary, self._sources))
         """Whether a source comes before PyPI, for every package or for one that has been read."""
@@ -123,7 +123,9 @@ class Poetry:
 
     def dependencies(self) -> list[InstallRequirement]:
         return [
-            w for name, value in self._main.items() for w in self._requirements(name, value, optional=False)
+            req
+            for name, value in self._main.items()
+            for req in self._requirements(name, value, optional=False)
         ]
 
     def extra(self, name: str) -> list[InstallRequirement]:
@@ -132,16 +134,16 @@ class Poetry:
 
     def group(self, name: str) -> list[InstallRequirement]:
         return [
-            w
+            req
             for member, value in self.groups.get(name, {}).items()
-            for w in self._requirements(member, value)
+            for req in self._requirements(member, value)
         ]
 
     def included_groups(self, name: str) -> list[str]:
         return texts_at(self._group_tables.get(name, {}), "include-groups")
 
-    def places(self, name: str) -> list[tuple[Location, str | None]]:
-        """Since Poetry 2, its table only says where a dependency in `[project]` comes from, and when."""
+    def locations(self, name: str) -> list[tuple[Location, str | None]]:
+        """Return the locations and markers that Poetry 2's table gives a dependency in `[project]`."""
         reqs = self._requirements(name, self._main.get(canonicalize_name(name), []))
         return [(req.location, req.marker) for req in reqs if req.location]
 
@@ -163,11 +165,11 @@ class Poetry:
 
     def _requirement(self, name: str, entry: Mapping[str, Any], marker: str | None) -> InstallRequirement:
         ranges = _alternatives(text_at(entry, "version") or "*")
-        newest = max(ranges, key=_ceiling)
+        newest = max(ranges, key=_upper_bound)
         if len(ranges) > 1:
-            self._reading.note("of Poetry's `||` alternatives, only the newest is used", f"{name}{newest}")
+            self._collector.note("of Poetry's `||` alternatives, only the newest is used", f"{name}{newest}")
         if entry.get("allow-prereleases"):
-            self._reading.note("Poetry's `allow-prereleases` is not applied; `--pre` allows them all", name)
+            self._collector.note("Poetry's `allow-prereleases` is not applied; `--pre` allows them all", name)
         if (source := text_at(entry, "source")) and source.lower() != "pypi":
             self._use_source(name, source.lower(), marker)
         location = location_at(entry, self._path.parent, editable=entry.get("develop") is True)
@@ -181,9 +183,9 @@ class Poetry:
                 f"{package} names the source `{name}`, which is not defined", hints=["define it"]
             )
         if url := text_at(source, "url"):
-            send_to_index(canonicalize_name(package), url, marker, self._path.parent, self._reading)
+            pin_to_index(canonicalize_name(package), url, marker, self._path.parent, self._collector)
 
     def read_sources(self) -> None:
         for source in sorted(self._sources, key=_is_primary, reverse=True):
             if source.get("priority") != "explicit" and (url := text_at(source, "url")):
-                read_index_option("--extra-index-url", url, [self._path.parent], self._reading)
+                read_index_option("--extra-index-url", url, [self._path.parent], self._collector)

@@ -1,4 +1,4 @@
-"""Reading pylock.toml (PEP 751), ours or another tool's."""
+"""Reads a pylock.toml (PEP 751), written by gpuenv or another tool."""
 
 from __future__ import annotations
 
@@ -77,14 +77,14 @@ def pylock_packages(text: str, path: Path) -> list[Package]:
 def read_pylock(
     text: str,
     path: Path,
-    reading: Collector,
+    collector: Collector,
     extras: Sequence[str],
     groups: Sequence[str],
     *,
     constraint: bool,
 ) -> None:
     lock = _load(text, path)
-    reading.requires_python = str(lock.requires_python) if lock.requires_python else None
+    collector.requires_python = str(lock.requires_python) if lock.requires_python else None
     with located(str(path)):
         chosen = {
             "extras": _chosen("extra", extras, lock.extras or ()),
@@ -97,13 +97,13 @@ def read_pylock(
 
         for entry in lock.packages:
             package = _package(entry, path, must_exist=True)
-            _read_origins(entry, path, reading)
+            _read_origins(entry, path, collector)
             specifier = f"=={package.version}" if package.version and not package.location else ""
             marker = package.marker and parse_marker(settled(package.marker, _MEMBERSHIP, holds))
             # PyTorch's index has other bytes under PyPI's file names, and is not used for these.
-            copied = any(file.url and torch_url(file.url, reading.settings) for file in entry.wheels or ())
+            copied = any(file.url and torch_url(file.url, collector.settings) for file in entry.wheels or ())
             hashes = () if copied or package.location else package.hashes
-            reading.add(
+            collector.add(
                 InstallRequirement(entry.name, specifier, (), marker, package.location, hashes, str(path)),
                 constraint=constraint,
             )
@@ -116,17 +116,17 @@ def _chosen(kind: str, names: Sequence[str], declared: Sequence[str]) -> set[str
     return set(map(canonicalize_name, names))
 
 
-def _read_origins(entry: pylock.Package, path: Path, reading: Collector) -> None:
-    """The index, folder or torch variant that a package's files came from."""
+def _read_origins(entry: pylock.Package, path: Path, collector: Collector) -> None:
+    """Record the index, folder or torch variant that a package's files came from."""
     files = list(filter(None, [*(entry.wheels or ()), entry.sdist]))
     if entry.name in TORCH.members:
-        on_index = (torch_url(file.url, reading.settings) for file in files if file.url)
-        reading.variants += [found.variant for found in on_index if found and found.variant][:1]
+        on_index = (torch_url(file.url, collector.settings) for file in files if file.url)
+        collector.variants += [found.variant for found in on_index if found and found.variant][:1]
     if (
         entry.index
         and entry.index.rstrip("/") != IndexSettings().index_url
-        and entry.index not in reading.extra_index_urls
+        and entry.index not in collector.extra_index_urls
     ):
-        read_index_option("--extra-index-url", entry.index, [path.parent], reading)
+        read_index_option("--extra-index-url", entry.index, [path.parent], collector)
     for folder in {str(Path(file.path).parent) for file in files if file.path and not file.url}:
-        read_index_option("--find-links", folder, [path.parent], reading)
+        read_index_option("--find-links", folder, [path.parent], collector)

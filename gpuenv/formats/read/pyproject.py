@@ -1,4 +1,4 @@
-"""A project's requirements from its pyproject.toml: the standard tables, and uv's."""
+"""Reads a project's requirements from the standard tables of its pyproject.toml, and from uv's."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ MAX_EXTRAS = 1000
 def read_project(
     text: str,
     path: Path,
-    reading: Collector,
+    collector: Collector,
     extras: Sequence[str],
     groups: Sequence[str],
     *,
@@ -41,28 +41,32 @@ def read_project(
 ) -> None:
     document, header = parse_toml(text, path), read_header(text, path)
     with located(str(path)):
-        project = _Project(document, path, reading, header.edits if header else {})
+        project = _Project(document, path, collector, header.edits if header else {})
         for req in project.requirements(extras, groups):
-            reading.add(req, constraint=constraint)
+            collector.add(req, constraint=constraint)
         project.read_settings()
-    reading.variants.sort(key="cpu".__eq__)  # a CPU index beside another is for the platforms without GPUs
+    collector.variants.sort(key="cpu".__eq__)  # a CPU index beside another is for the platforms without GPUs
     if header:  # what an earlier `gpuenv lock` wrote here is kept only as long as it fits
         pins = (
             record for record in header.packages if "evidence" in record and record.get("source") != "bundled"
         )
-        reading.preferred |= {record["name"]: record["version"] for record in pins if "version" in record}
-        reading.kept_from_uv.update(header.edits.get("exclude-dependencies", ()))
-        reading.preferred_variant = header.variant
-        reading.python = header.python
+        collector.preferred |= {record["name"]: record["version"] for record in pins if "version" in record}
+        collector.uv_excluded.update(header.edits.get("exclude-dependencies", ()))
+        collector.preferred_variant = header.variant
+        collector.python = header.python
 
 
 class _Project:
     def __init__(
-        self, document: Mapping[str, Any], path: Path, reading: Collector, edits: Mapping[str, Sequence[str]]
+        self,
+        document: Mapping[str, Any],
+        path: Path,
+        collector: Collector,
+        edits: Mapping[str, Sequence[str]],
     ) -> None:
-        self._document, self._path, self._reading, self._edits = document, path, reading, edits
+        self._document, self._path, self._collector, self._edits = document, path, collector, edits
         self._project, self._uv = table_at(document, "project"), table_at(document, "tool", "uv")
-        self._poetry = Poetry(table_at(document, "tool", "poetry"), path, reading, self._is_chosen)
+        self._poetry = Poetry(table_at(document, "tool", "poetry"), path, collector, self._is_chosen)
         self._name = canonicalize_name(text_at(self._project, "name") or "")
         self._extras = by_name(table_at(self._project, "optional-dependencies"))
         self._dynamic = table_at(document, "tool", "setuptools", "dynamic")
@@ -84,7 +88,7 @@ class _Project:
     def _is_chosen(self, extra: str) -> bool:
         return ("extra", canonicalize_name(extra)) in self._chosen
 
-    def _own(self, table: Mapping[str, Any], key: str) -> list[str]:
+    def _user_entries(self, table: Mapping[str, Any], key: str) -> list[str]:
         return [entry for entry in texts_at(table, key) if entry not in self._edits.get(key, ())]
 
     def _parse(
@@ -95,7 +99,7 @@ class _Project:
             text = text.replace("{root:uri}", root).replace("file:///${PROJECT_ROOT}", root)
             editable = text.startswith("-e ")
             req = parse_requirement(
-                self._reading.expand(text.removeprefix("-e ")),
+                self._collector.expand(text.removeprefix("-e ")),
                 origin=str(self._path),
                 folders=[self._path.parent],
                 editable=editable,
@@ -109,7 +113,7 @@ class _Project:
 
     def _dependencies(self) -> list[InstallRequirement]:
         if self._project.get("dependencies"):
-            return self._parse(self._own(self._project, "dependencies"))
+            return self._parse(self._user_entries(self._project, "dependencies"))
         is_dynamic = "dependencies" in texts_at(self._project, "dynamic")
         if self._poetry.has_dependencies and (is_dynamic or not self._extras):
             return self._poetry.dependencies()
@@ -124,7 +128,7 @@ class _Project:
 
     def _dynamic_lines(self, table: Mapping[str, Any], key: str) -> list[str]:
         paths = [self._path.parent / name for name in texts_at(table, key, "file")]
-        self._reading.paths += paths
+        self._collector.paths += paths
         return [line for path in paths for _, line in logical_lines(read_text(path))]
 
     def _extra(self, name: str, marker: str | None, depth: int) -> list[InstallRequirement]:
@@ -173,18 +177,20 @@ class _Project:
         return reqs
 
     def _with_sources(self, req: InstallRequirement) -> Iterator[InstallRequirement]:
-        """Yield `req` for each place in uv's or Poetry's table, and for wherever none applies."""
-        places = list(self._uv_places(req.name or ""))
-        if self._project.keys() & {"dependencies", "optional-dependencies"} and not (places or req.location):
-            places = self._poetry.places(req.name or "")
-        for location, marker in places:
+        """Yield `req` once for each of its uv or Poetry sources, and once for where no source applies."""
+        locations = list(self._uv_locations(req.name or ""))
+        if self._project.keys() & {"dependencies", "optional-dependencies"} and not (
+            locations or req.location
+        ):
+            locations = self._poetry.locations(req.name or "")
+        for location, marker in locations:
             yield req._replace(specifier="", location=location, marker=all_of(req.marker, marker))
-        markers = [marker for _, marker in places]
+        markers = [marker for _, marker in locations]
         if all(markers):
-            opposites = (_opposite(marker) for marker in markers if marker)
+            opposites = (_negate_marker(marker) for marker in markers if marker)
             yield req._replace(marker=all_of(req.marker, *opposites)) if markers else req
 
-    def _uv_places(self, name: str) -> Iterator[tuple[Location, str | None]]:
+    def _uv_locations(self, name: str) -> Iterator[tuple[Location, str | None]]:
         for source in [] if name in self._edits.get("sources", ()) else tables_at(self._sources, name):
             limits = [(key, text_at(source, key)) for key in ("extra", "group") if key in source]
             applies = all((key, canonicalize_name(value or "")) in self._chosen for key, value in limits)
@@ -193,7 +199,7 @@ class _Project:
 
     def _source_location(self, name: str, source: Mapping[str, Any]) -> Location | None:
         if text_at(source, "index"):
-            read_index_source(name, source, self._uv, self._path.parent, self._reading)
+            read_index_source(name, source, self._uv, self._path.parent, self._collector)
             return None
         if source.get("workspace"):
             return Location(
@@ -216,37 +222,37 @@ class _Project:
         )
 
     def read_settings(self) -> None:
-        reading = self._reading
+        collector = self._collector
         self._read_python()
         # uv and Poetry never take a namesake from PyPI for a package that the project's own index has.
-        has_own = "index" in self._uv or "extra-index-url" in self._uv or self._poetry.puts_sources_first
-        reading.first_index |= has_own and self._uv.get("index-strategy", "first-index") == "first-index"
-        reading.restrictions |= from_uv_table(for_uv_pip(dict(self._uv)), self._path, self._edits)
+        has_index = "index" in self._uv or "extra-index-url" in self._uv or self._poetry.puts_sources_first
+        collector.first_index |= has_index and self._uv.get("index-strategy", "first-index") == "first-index"
+        collector.restrictions |= from_uv_table(for_uv_pip(dict(self._uv)), self._path, self._edits)
         for key in ("index-url", "extra-index-url", "find-links"):
             for url in texts_at(self._uv, key):
                 self._read_option(f"--{key}", url)
         for index in tables_at(self._uv, "index"):
             if index.get("explicit"):
-                reading.drops_default_index |= bool(index.get("default"))
+                collector.drops_default_index |= bool(index.get("default"))
             elif address := text_at(index, "url"):
                 option = "--index-url" if index.get("default") else "--extra-index-url"
                 self._read_option("--find-links" if index.get("format") == "flat" else option, address)
         self._poetry.read_sources()
 
     def _read_option(self, option: str, url: str) -> None:
-        read_index_option(option, self._reading.expand(url), [self._path.parent], self._reading)
+        read_index_option(option, self._collector.expand(url), [self._path.parent], self._collector)
 
     def _read_python(self) -> None:
-        reading, text = self._reading, text_at(self._project, "requires-python") or self._poetry.python
+        collector, text = self._collector, text_at(self._project, "requires-python") or self._poetry.python
         try:
             allowed = SpecifierSet(text or "")
         except InvalidSpecifier:
-            reading.note(f"`requires-python = {text}` is not a version range, and is not applied")
+            collector.note(f"`requires-python = {text}` is not a version range, and is not applied")
             return
-        reading.requires_python = text
+        collector.requires_python = text
         minors = [n for n in range(30) if any(allowed.filter(f"3.{n}.{patch}" for patch in range(30)))]
         if len(minors) == 1:
-            reading.python = PythonVersion(3, minors[0])
+            collector.python = PythonVersion(3, minors[0])
 
 
 def _check_depth(depth: int) -> None:
@@ -262,8 +268,8 @@ _OPPOSITES = _PAIRS | {second: first for first, second in _PAIRS.items()}
 _OPPOSITES |= {"and": "or", "or": ") and (", "(": "((", ")": "))"}  # De Morgan, keeping the precedence
 
 
-def _opposite(marker: str) -> str:
-    """The marker that holds where this one does not; markers have no `not`."""
+def _negate_marker(marker: str) -> str:
+    """Return the negation of a marker, since markers have no `not`."""
 
     def negated(token: re.Match[str]) -> str:
         if token[0] in ("~=", "==="):

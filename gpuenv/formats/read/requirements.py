@@ -1,4 +1,4 @@
-"""pip's requirements files: https://pip.pypa.io/en/stable/reference/requirements-file-format/"""
+"""Reads pip's requirements files: https://pip.pypa.io/en/stable/reference/requirements-file-format/"""
 
 from __future__ import annotations
 
@@ -71,7 +71,7 @@ class Line(NamedTuple):
 
 
 def logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    """Each line's number and text, without comments, and joined where it ends in a backslash."""
+    """Yield each line's number and text, with comments removed and continuation lines joined."""
     first, parts = 0, []
     for number, line in enumerate([*text.split("\n"), ""], start=1):
         line = _COMMENT.split(line, maxsplit=1)[0].rstrip()
@@ -126,19 +126,25 @@ def _option_name(word: str) -> str:
 
 
 def read_line(
-    text: str, origin: str, folders: Sequence[Path], reading: Collector, include: Include, *, constraint: bool
+    text: str,
+    origin: str,
+    folders: Sequence[Path],
+    collector: Collector,
+    include: Include,
+    *,
+    constraint: bool,
 ) -> None:
-    """`folders` are where relative paths may start; the file's own folder is among them."""
+    """Read one logical line. Relative paths may start at any of `folders`, which include the file's."""
     with located(origin), quoted_as_written(text):
-        line = split_line(reading.expand(text))
+        line = split_line(collector.expand(text))
         if line.requirement:
-            reading.add_text(line.requirement, origin, folders, constraint=constraint, hashes=line.hashes)
-        if line.hashes and not reading.restrictions.first_hash:
-            reading.restrictions |= Restrictions(first_hash=origin)
+            collector.add_text(line.requirement, origin, folders, constraint=constraint, hashes=line.hashes)
+        if line.hashes and not collector.restrictions.first_hash:
+            collector.restrictions |= Restrictions(first_hash=origin)
         for name, value in line.options:
             setting = f"`{name}` at {origin}"
             if name == "--editable":
-                reading.add_text(value, origin, folders, constraint=constraint, editable=True)
+                collector.add_text(value, origin, folders, constraint=constraint, editable=True)
             elif name in ("--requirement", "--constraint"):
                 include(value, constraint or name == "--constraint")
             elif name == "--hash" and not line.requirement:
@@ -150,40 +156,40 @@ def read_line(
                     f"gpuenv cannot pass `{name}` to a build, and would install another build without it",
                     hints=["remove it, or make the wheel with `pip wheel` and name that file instead"],
                 )
-            elif found := with_pip_option(reading.restrictions, name[2:], value or "true", setting):
-                reading.restrictions = found
-            elif name != "--hash" and not read_index_option(name, value, folders, reading):
-                reading.note("pip options that gpuenv does not apply", f"`{name} {value}".strip() + "`")
+            elif found := with_pip_option(collector.restrictions, name[2:], value or "true", setting):
+                collector.restrictions = found
+            elif name != "--hash" and not read_index_option(name, value, folders, collector):
+                collector.note("pip options that gpuenv does not apply", f"`{name} {value}".strip() + "`")
 
 
-def read_index_option(name: str, value: str, folders: Sequence[Path], reading: Collector) -> bool:
-    """False for an option that is not about where packages come from."""
+def read_index_option(name: str, value: str, folders: Sequence[Path], collector: Collector) -> bool:
+    """Apply an option that says where packages come from. Return False for any other option."""
     if name == "--pre":
-        reading.pre = True
+        collector.pre = True
     elif name == "--no-index":
-        reading.no_index = True
+        collector.no_index = True
     elif name == "--trusted-host":
-        reading.trusted_hosts.append(value)
+        collector.trusted_hosts.append(value)
     elif name not in ("--index-url", "--extra-index-url", "--find-links"):
         return False
-    elif not reading.keeps_index(value):
-        reading.torch_index_alone |= name == "--index-url"
+    elif not collector.accept_index(value):
+        collector.torch_index_alone |= name == "--index-url"
     elif name == "--find-links":
-        reading.find_links += _found_links(value, folders, reading)
+        collector.find_links += _found_links(value, folders, collector)
     elif name == "--extra-index-url":
-        reading.extra_index_urls.append(_index_url(value, folders))
+        collector.extra_index_urls.append(_index_url(value, folders))
     else:
-        reading.index_url = _index_url(value, folders)
+        collector.index_url = _index_url(value, folders)
     return True
 
 
-def send_to_index(
-    name: str, url: str, marker: str | None, folder: Path, reading: Collector, *, flat: bool = False
+def pin_to_index(
+    name: str, url: str, marker: str | None, folder: Path, collector: Collector, *, flat: bool = False
 ) -> None:
-    """Have a package come from this index alone, unless the index is for one GPU build."""
-    if reading.keeps_index(url):
+    """Pin a package to an index, unless the index serves one GPU build."""
+    if collector.accept_index(url):
         index = _index_url(url, [folder])
-        reading.package_indexes.append(
+        collector.package_indexes.append(
             PackageIndex(name, index if flat else project_page(index, name), marker)
         )
 
@@ -194,12 +200,12 @@ def _existing(value: str, folders: Sequence[Path]) -> Path | None:
     return next((Path(os.path.abspath(path)) for path in found), None)
 
 
-def _found_links(value: str, folders: Sequence[Path], reading: Collector) -> list[str]:
+def _found_links(value: str, folders: Sequence[Path], collector: Collector) -> list[str]:
     if is_url(value) and not value.startswith("file:"):
         return [as_url(value)]
     if path := _existing(value, folders):
         return [path.as_uri()]
-    reading.note("`--find-links` folders that do not exist here", value)
+    collector.note("`--find-links` folders that do not exist here", value)
     return []
 
 

@@ -55,10 +55,10 @@ def with_pip_option(found: Restrictions, key: str, value: str, setting: str) -> 
     if key in _PIP_FLAGS:
         changes = {_PIP_FLAGS[key]: setting if is_true(value) else None}
     elif key == "uploaded-prior-to":
-        changes = {"cutoffs": (Cutoff(ALL, _moment(value, setting, whole_day=False), setting),)}
+        changes = {"cutoffs": (Cutoff(ALL, _parse_time(value, setting, whole_day=False), setting),)}
     elif key in _PIP_OPPOSITES:
-        own, opposite = key.replace("-", "_"), _PIP_OPPOSITES[key].replace("-", "_")
-        names, others = dict(getattr(found, own)), dict(getattr(found, opposite))
+        field, opposite = key.replace("-", "_"), _PIP_OPPOSITES[key].replace("-", "_")
+        names, others = dict(getattr(found, field)), dict(getattr(found, opposite))
         for name in map(canonicalize_name, re.findall(r"[^\s,]+", value)):
             if name == ALL:
                 names, others = {ALL: setting}, {}
@@ -67,7 +67,7 @@ def with_pip_option(found: Restrictions, key: str, value: str, setting: str) -> 
             else:
                 names[name] = setting
                 others.pop(name, None)
-        changes = {own: names, opposite: others}
+        changes = {field: names, opposite: others}
     else:
         return None
     return replace(found, **changes)
@@ -94,8 +94,8 @@ def _from_files(kind: str, names: str, setting: str, settings: IndexSettings) ->
     for name in [names] if os.path.isfile(names) else names.split():
         masking.hide_setting(name)
         with located(setting):
-            reading = collect((), (), [name], settings=settings)
-        file = reading.restrictions | Restrictions(constraints=tuple(reading.constraints))
+            collector = collect((), (), [name], settings=settings)
+        file = collector.restrictions | Restrictions(constraints=tuple(collector.constraints))
         found |= file if kind == "constraint" else _from_requirements(kind, file.constraints, setting)
     return found
 
@@ -111,7 +111,7 @@ def _from_requirements(kind: str, reqs: tuple[InstallRequirement, ...], setting:
 
 
 def _from_uv(settings: IndexSettings) -> Restrictions:
-    """As in uv, lists add up, and any other value comes from the most important place that has one."""
+    """Return the restrictions in uv's settings. As in uv, lists add up; otherwise the first value wins."""
     found = Restrictions()
     settled: set[str] = set()
     for key in (*_UV_VARIABLES, *_UV_REQUIREMENTS):
@@ -158,7 +158,7 @@ def _edits(table: Mapping[str, Any], path: Path) -> Mapping[str, Sequence[str]]:
 
 
 def _users_requirements(
-    entries: Iterable[Any], ours: Sequence[str], path: Path
+    entries: Iterable[Any], added: Sequence[str], path: Path
 ) -> tuple[InstallRequirement, ...]:
     from gpuenv.model.requirements import parse_requirement
 
@@ -167,7 +167,7 @@ def _users_requirements(
     reqs = []
     for entry in entries:
         table = entry if isinstance(entry, dict) else {"requirement": entry}
-        if table["requirement"] not in ours:
+        if table["requirement"] not in added:
             req = parse_requirement(table["requirement"], origin=str(path), folders=[path.parent])
             reqs.append(req._replace(hashes=tuple(table.get("hashes", ()))))
     return tuple(reqs)
@@ -186,7 +186,9 @@ def _from_uv_setting(key: str, value: Any, setting: str) -> Restrictions:
 
     def cutoff(name: str, when: object) -> Cutoff:
         text = str(when).lower()
-        return Cutoff(name, None if text == "false" else _moment(str(when), setting, whole_day=True), setting)
+        return Cutoff(
+            name, None if text == "false" else _parse_time(str(when), setting, whole_day=True), setting
+        )
 
     if key in ("no-build", "no-build-package", "only-binary"):
         return Restrictions(only_binary=names())
@@ -218,7 +220,7 @@ def _from_uv_setting(key: str, value: Any, setting: str) -> Restrictions:
     return Restrictions()
 
 
-def _moment(text: str, setting: str, *, whole_day: bool) -> str:
+def _parse_time(text: str, setting: str, *, whole_day: bool) -> str:
     """Return a date, a time or an age as a time in UTC. uv counts a date's `whole_day`; pip does not."""
     text = text.strip()
     age = text.lower().removesuffix(" ago")

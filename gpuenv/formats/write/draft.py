@@ -1,4 +1,4 @@
-"""What every format's writer starts from: a plan without secrets, its indexes, and its header."""
+"""The input of every lock writer: a plan, its indexes and its header, with secrets removed."""
 
 from __future__ import annotations
 
@@ -69,7 +69,7 @@ class Draft(NamedTuple):
         ]
 
     def header(self, kind: str, start: Path) -> Header:
-        """`start` is the folder that the lock's local paths start at."""
+        """Return the lock's header, with local paths relative to `start`."""
         plan = self.plan
         has_paths = any(package.location and path_of(package.location) for package in plan.packages)
         return Header(
@@ -85,12 +85,16 @@ class Draft(NamedTuple):
         )
 
     def index_options(self) -> list[str]:
-        """The lines that let pip and uv find every pin without flags."""
+        """Return the option lines that let pip and uv find every pin without flags."""
         settings = self.client.settings
         named = index_options(settings) + [("--find-links", url) for url in self._hidden_pages()]
         if any(mask(url) != url for _, url in named):
-            left = self._secret_settings()
-            named = [(option, url) for option, url in named if not any(_repeats(url, own) for own in left)]
+            secret_urls = self._secret_settings()
+            named = [
+                (option, url)
+                for option, url in named
+                if not any(_repeats(url, configured) for configured in secret_urls)
+            ]
         hosts = {part for _, url in named for part in (urlsplit(redact(url)).netloc, urlsplit(url).hostname)}
         return [
             *(["--no-index"] if settings.index_url is None else []),
@@ -100,8 +104,8 @@ class Draft(NamedTuple):
 
     def _secret_settings(self) -> tuple[str, ...]:
         """Return the user's own indexes that hold a secret. A line for one would override that setting."""
-        own = load_index_settings()
-        urls = filter(None, (own.index_url, *own.extra_index_urls, *own.find_links))
+        configured = load_index_settings()
+        urls = filter(None, (configured.index_url, *configured.extra_index_urls, *configured.find_links))
         secret = tuple(url for url in urls if mask(url) != url)
         for url in secret:
             self.client.reporter.status(f"{mask(url)} holds a secret, so the lock leaves it to your settings")
@@ -115,7 +119,7 @@ class Draft(NamedTuple):
         return url if text.startswith("file:") else text
 
     def _hidden_pages(self) -> list[str]:
-        """uv stops at the first index that has a name. These pages show it the pins that lie further on."""
+        """Return the project pages that uv would miss, since it stops at the first index that has a name."""
         client, settings = self.client, self.client.settings
         if not settings.extra_index_urls:
             return []
@@ -137,7 +141,7 @@ class Draft(NamedTuple):
         return list(dict.fromkeys(filter(None, (future.result() for future in pending))))
 
     def build_advice(self, tool: str) -> list[str]:
-        """What somebody who installs with `tool` must still do."""
+        """Return the steps that remain after installing with `tool`, which skips the source builds."""
         packages = self.packages
         builds = [package for package in packages if package.source == "build"]
         if not builds:

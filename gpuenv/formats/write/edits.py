@@ -1,4 +1,4 @@
-"""Finding what a person wrote in a lock's file, and a new lock would not keep."""
+"""Finds the hand-written lines in a lock that locking again would drop."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from gpuenv.formats.tables import table_at, tables_at
 from gpuenv.model.variants import public_version
 
 # The lines that are part of the stored formats, and say nothing of their own about what is locked.
-_FRAMES = {
+_BOILERPLATE = {
     "header": r"#( Locked by gpuenv\.)?"
     r"|# (Install with `gpuenv|Create the environment with|Build with `docker|Add your own steps"
     r"|Run `uv sync`|From then on run `uv|No one stack runs|pip refuses this file|The wheels bring).*[.:]"
@@ -64,11 +64,11 @@ def _without_record(text: str) -> str:
 
 
 def _lines(text: str, kind: str | None) -> Iterator[_Line]:
-    """Yield each line but the frame of gpuenv's format `kind`, which is None for another's file."""
-    frames = [re.compile(_FRAMES[part]) for part in ("header", kind) if kind and part in _FRAMES]
+    """Yield each line except the boilerplate of format `kind`, which is None for another tool's file."""
+    patterns = [re.compile(_BOILERPLATE[part]) for part in ("header", kind) if kind and part in _BOILERPLATE]
     for whole in _HASHES.sub("\0", _without_record(text)).split("\n"):
         line = whole.replace("\0", "").rstrip()
-        if not line or _GIT_MARK.fullmatch(line) or any(frame.fullmatch(line) for frame in frames):
+        if not line or _GIT_MARK.fullmatch(line) or any(pattern.fullmatch(line) for pattern in patterns):
             continue
         if kind == "conda" and (entry := re.fullmatch(r' +- "(.*)"', line)):
             line = entry[1].replace('\\"', '"')
@@ -81,11 +81,11 @@ def _lines(text: str, kind: str | None) -> Iterator[_Line]:
 
 
 def contents_of(text: str, kind: str) -> list[str]:
-    """Return what a header records of a new lock, so that a line added later can be told from its own."""
+    """Return the keys of a new lock's lines. The header records them, to detect lines added later."""
     return sorted({line.key for line in _lines(text, kind)})
 
 
-def _by_hand(text: str, header: Header | None) -> list[_Line]:
+def _hand_written(text: str, header: Header | None) -> list[_Line]:
     lines = list(_lines(text, header.kind if header else None))
     if header is None:
         return lines
@@ -110,7 +110,7 @@ def _by_hand(text: str, header: Header | None) -> list[_Line]:
 
 def lost_lines(old: str, header: Header | None, new: str, kind: str) -> list[str]:
     """Return the lines of `old` that gpuenv did not write, and `new` does not have."""
-    kept = {line.strip() for line in new.split("\n")} | {line.text for line in _lines(new, kind)}
+    new_lines = {line.strip() for line in new.split("\n")} | {line.text for line in _lines(new, kind)}
     versions = {
         (name, form) for name, version in loose_pins(new) for form in (version, str(public_version(version)))
     }
@@ -118,22 +118,22 @@ def lost_lines(old: str, header: Header | None, new: str, kind: str) -> list[str
     def is_kept(line: _Line) -> bool:
         pin = _PIN.fullmatch(line.text)
         plain = pin and not (pin[2] or pin[5]) and (canonicalize_name(pin[1]), pin[3]) in versions
-        return bool(plain) or line.text in kept
+        return bool(plain) or line.text in new_lines
 
-    return [line.text for line in _by_hand(old, header) if not is_kept(line)]
+    return [line.text for line in _hand_written(old, header) if not is_kept(line)]
 
 
 def lost_from_project(old: str, header: Header | None, new: str) -> list[str]:
     """Return the comments and the user's own uv settings that an edit of a pyproject.toml would not keep."""
     comments = (comment.rstrip() for comment in _TOML_COMMENT.findall(_without_record(old)))
-    lost = [text for text in comments if text not in new and not re.fullmatch(_FRAMES["header"], text)]
+    lost = [text for text in comments if text not in new and not re.fullmatch(_BOILERPLATE["header"], text)]
     before, after = (table_at(parse_toml(text, "pyproject.toml"), "tool", "uv") for text in (old, new))
-    ours = header.edits if header else {}
+    edits = header.edits if header else {}
     for name, source in table_at(before, "sources").items():
-        if name not in ours.get("sources", ()) and table_at(after, "sources").get(name) != source:
+        if name not in edits.get("sources", ()) and table_at(after, "sources").get(name) != source:
             lost.append(f"the source of {name} in [tool.uv.sources]")
     for index in tables_at(before, "index"):
-        if index.get("name") in ours.get("index", ()):
+        if index.get("name") in edits.get("index", ()):
             added = index.keys() - {"name", "url", "explicit", "default", "format"}
             lost += [f"`{key}` of the index {index['name']}" for key in sorted(added)]
     return lost

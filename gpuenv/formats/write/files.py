@@ -1,4 +1,4 @@
-"""Where a lock goes: its format, the names of a split set, and writing them all or none."""
+"""Chooses a lock's format and file names, and writes the files without losing the user's text."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ _FORCE = "to overwrite it all the same, add `--force`"
 
 
 def choose_destination(path: Path | None, named: str | None) -> tuple[Path | None, str]:
-    """The file, or None for standard output, and the format."""
+    """Return the lock's path, or None for standard output, and its format."""
     path = None if str(path) == "-" else path
     if named is not None and named.lower() not in FORMATS:
         raise InputError(f"`{named}` is not a lock format", hints=[f"use {listing(FORMATS, 'or')}"])
@@ -56,7 +56,7 @@ def _format_of_name(name: str) -> str:
 
 
 def existing_text(path: Path | None) -> str:
-    """Return what is at `path` now."""
+    """Return the text of the file at `path`, or an empty string if there is none."""
     if path is not None and os.path.isdir(path):
         raise InputError(f"{path} is a folder", hints=["give `-o` the name of a file"])
     return read_to_edit(path) if path is not None and os.path.isfile(path) else ""
@@ -89,7 +89,7 @@ def require_nothing_lost(path: Path, old: str, new: str, kind: str) -> None:
 
 
 def read_to_edit(path: Path) -> str:
-    """Unlike `read_text`, this keeps no-break spaces and the like, since parts of it are written back."""
+    """Read a file that will be written back. Unlike `read_text`, keep no-break spaces and the like."""
     text = read_text(path)
     with contextlib.suppress(UnicodeDecodeError):
         if "\0" not in (exact := path.read_text("utf-8-sig")):
@@ -116,7 +116,7 @@ def recorded_header(path: Path | None) -> Header | None:
 
 
 def part_labels(plans: Sequence[Plan]) -> list[str]:
-    """Each plan's variant, numbered where two have the same."""
+    """Return a label for each plan: its variant, numbered where two have the same."""
     variants = [(plan.variant or "any").replace(".", "_") for plan in plans]
     return [
         f"{variant}-{variants[: place + 1].count(variant)}" if variants.count(variant) > 1 else variant
@@ -130,7 +130,7 @@ def part_path(path: Path, label: str) -> Path:
     return path.with_name(f"{path.stem}-{label}{path.suffix}")
 
 
-def is_own_lock(path: Path) -> bool:
+def is_gpuenv_lock(path: Path) -> bool:
     try:
         return recorded_header(path) is not None
     except InputError:

@@ -1,4 +1,4 @@
-"""A plan as a pylock.toml (PEP 751)."""
+"""Writes a plan as a pylock.toml (PEP 751)."""
 
 from __future__ import annotations
 
@@ -24,8 +24,8 @@ def pylock_text(draft: Draft) -> str:
         "Install with `gpuenv install -r FILE`, `uv pip install -r FILE` or a recent `pip install -r FILE`.",
         *draft.build_advice("Plain pip or uv"),
     ]
-    if loose := unhashable(draft.plan.packages):
-        advice.append(f"pip refuses this file, because {listing(p.name for p in loose)} cannot be hashed.")
+    if unhashed := unhashable(draft.plan.packages):
+        advice.append(f"pip refuses this file, because {listing(p.name for p in unhashed)} cannot be hashed.")
     top = {
         "lock-version": "1.0",
         "environments": sorted(map(platform_marker, target.platforms)),

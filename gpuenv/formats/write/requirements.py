@@ -1,4 +1,4 @@
-"""A plan as a requirements.txt, and as the environment.yml and the Dockerfile that wrap one."""
+"""Writes a plan as a requirements.txt, or as an environment.yml or a Dockerfile that wraps one."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from gpuenv.base.masking import VARIABLE
 from gpuenv.base.text import listing
 from gpuenv.base.urls import is_local, local_path
 from gpuenv.formats.header import header_lines
-from gpuenv.formats.pins import hashes_of, installable, pin_text, spellings, unhashable
+from gpuenv.formats.pins import hashes_of, installable, pin_text, unhashable, with_single_extras
 from gpuenv.formats.read.lockfile import DOCKER_HEREDOC
 from gpuenv.formats.write.draft import Draft
 from gpuenv.model.locations import is_project, path_of, portable_path
@@ -38,11 +38,11 @@ def _options(draft: Draft) -> list[str]:
 
 
 def _pip_advice(draft: Draft, tool: str) -> list[str]:
-    """Also warns about what plain pip does less well than gpuenv."""
+    """Return the header's advice on where plain pip falls short of gpuenv, and warn about it."""
     packages, notes = draft.plan.packages, []
-    if loose := unhashable(packages):
+    if unhashed := unhashable(packages):
         notes.append(
-            f"{listing(p.name for p in loose)} cannot be hashed, and pip refuses a partly hashed file, "
+            f"{listing(p.name for p in unhashed)} cannot be hashed, and pip refuses a partly hashed file, "
             "so the hashes are comments that only `gpuenv install` checks"
         )
     if needed := _left_out_but_needed(packages):
@@ -54,7 +54,7 @@ def _pip_advice(draft: Draft, tool: str) -> list[str]:
 
 def _entries(package: Package, start: Path, separator: str) -> list[str]:
     hashes = [f"--hash={value}" for value in hashes_of(package)]
-    return [separator.join([pin_text(spelling, start), *hashes]) for spelling in spellings(package)]
+    return [separator.join([pin_text(pin, start), *hashes]) for pin in with_single_extras(package)]
 
 
 def _body(draft: Draft, start: Path) -> list[str]:
@@ -142,7 +142,7 @@ def _check_dockerfile(draft: Draft) -> None:
 
 
 def dockerfile_ending(text: str) -> str:
-    """What follows the line that installs the lock. That part is the user's."""
+    """Return the user's part of a Dockerfile: what follows the line that installs the lock."""
     installed = re.search(rf"(?m)^{DOCKER_HEREDOC}\nRUN .*requirements\.txt(\n|\Z)", text)
     return text[installed.end() :] if installed else ""
 

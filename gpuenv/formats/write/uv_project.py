@@ -1,4 +1,4 @@
-"""A plan's GPU stack edited into a pyproject.toml, so that `uv lock` and `uv sync` choose the same builds."""
+"""Edits a plan's GPU stack into a pyproject.toml, so that `uv lock` and `uv sync` choose the same builds."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ def read_editable_project(path: Path) -> str:
 
 
 def uv_project_text(draft: Draft, original: str) -> str:
-    """`original` without gpuenv's earlier edits, and with this plan's."""
+    """Return `original` with gpuenv's earlier edits replaced by this plan's."""
     earlier = read_header(original, draft.path)
     before = without_header(original).rstrip("\n") + "\n"
     try:
@@ -73,7 +73,7 @@ def uv_project_text(draft: Draft, original: str) -> str:
     return "\n".join([(before if unchanged else after).rstrip("\n"), "", *header_lines(header, advice), ""])
 
 
-def _marked(text: str, marker: str | None) -> str:
+def _with_marker(text: str, marker: str | None) -> str:
     return f"{text}; {marker}" if marker else text
 
 
@@ -109,12 +109,12 @@ class _Editor:
             self.document["tool"]["uv"] = tomlkit.table()
         return self.document["tool"]["uv"]
 
-    def _holder(self, key: str) -> Any:
+    def _parent_table(self, key: str) -> Any:
         return self.document["project"] if key == "dependencies" else self._uv
 
     def undo(self, edits: Mapping[str, Sequence[str]]) -> None:
         for key, entries in edits.items():
-            present = self._holder(key).get(key, [])
+            present = self._parent_table(key).get(key, [])
             if key == "sources":
                 for name in set(entries).intersection(present):
                     del present[name]
@@ -123,15 +123,15 @@ class _Editor:
                 if (present[position].get("name") if key == "index" else present[position]) in entries:
                     del present[position]
 
-    def _append(self, key: str, entry: str, *, ours: bool = True) -> None:
-        holder = self._holder(key)
+    def _append(self, key: str, entry: str, *, record: bool = True) -> None:
+        holder = self._parent_table(key)
         if key not in holder:
             holder[key] = tomlkit.array().multiline(True)
         if entry not in holder[key]:
             if not holder[key]:
                 holder[key].multiline(True)
             holder[key].append(entry)
-            if ours:
+            if record:
                 self.edits[key].append(entry)
 
     def _declared(self) -> list[Requirement]:
@@ -158,28 +158,32 @@ class _Editor:
             for platform in sorted(target.platforms):
                 self._append("environments", f"{platform_marker(platform)} and {python}")
         stack = [p for p in installable(packages) if p.in_stack or p.name in _LIMITED_BY_TORCH]
-        left_out = self._left_out(packages, declared)
+        excluded = self._excluded_names(packages, declared)
         for package in stack:
             self._pin(package, declared)
         self._set_sources([package for package in stack if package.in_stack], declared)
-        for name in left_out:
+        for name in excluded:
             self._append("exclude-dependencies", name)
-        self._add_what_only_gpuenv_asks_for(packages, left_out)
+        self._add_direct_dependencies(packages, excluded)
         self._add_indexes(draft.client.settings)
 
     def _add_arguments(self, packages: Sequence[Package]) -> None:
-        """As `uv add` would: these are the user's from now on."""
+        """Add the requirements from the command line as `uv add` would. Locking again keeps them."""
         declared = self._declared_names()
         for req in self._draft.arguments:
-            held = (p for p in packages if req.location and p.location and p.location.url == req.location.url)
-            name = req.name or next((package.name for package in held), None)
+            matching = (
+                p for p in packages if req.location and p.location and p.location.url == req.location.url
+            )
+            name = req.name or next((package.name for package in matching), None)
             if name and name not in declared:
-                self._append("dependencies", _marked(str(req._replace(name=name)), req.marker), ours=False)
+                self._append(
+                    "dependencies", _with_marker(str(req._replace(name=name)), req.marker), record=False
+                )
                 if req.location:
                     self._source_table()[name] = _inline(self._direct_source(req.location))
 
-    def _left_out(self, packages: Sequence[Package], declared: Sequence[Requirement]) -> list[str]:
-        """Source builds, bundled packages, and names like spconv, which stands for spconv-cu126."""
+    def _excluded_names(self, packages: Sequence[Package], declared: Sequence[Requirement]) -> list[str]:
+        """Return the names that uv must skip: source builds, bundled packages, and aliases such as spconv."""
         companions, present = load_companions(), {package.name for package in packages}
         chosen = {package.companion for package in packages}
         renamed = (
@@ -192,7 +196,7 @@ class _Editor:
     def _pin(self, package: Package, declared: Sequence[Requirement]) -> None:
         if package.location and package.location.kind != "wheel":
             return
-        pin = _marked(f"{package.name}=={package.version}", package.marker)
+        pin = _with_marker(f"{package.name}=={package.version}", package.marker)
         target = self._draft.plan.target
         environments = [marker_environment(target.python, platform) for platform in target.platforms]
         clashes = [
@@ -202,7 +206,7 @@ class _Editor:
             and (not r.marker or any(map(r.marker.evaluate, environments)))
             and (
                 not r.specifier.contains(package.version, prereleases=True)
-                or (r.url and not self._is(r, package))
+                or (r.url and not self._has_same_url(r, package))
             )
         ]
         if clashes:
@@ -210,7 +214,7 @@ class _Editor:
         self._append("override-dependencies" if clashes else "constraint-dependencies", pin)
 
     @staticmethod
-    def _is(requirement: Requirement, package: Package) -> bool:
+    def _has_same_url(requirement: Requirement, package: Package) -> bool:
         return package.location is not None and str(requirement.url).startswith(package.location.url)
 
     def _source_table(self) -> Any:
@@ -223,15 +227,15 @@ class _Editor:
         for package in stack:
             by_name[package.name].append(package)
         for name, packages in by_name.items():
-            theirs = next(
+            existing = next(
                 (key for key in self._uv.get("sources", {}) if canonicalize_name(key) == name), None
             )
-            if theirs is not None:
-                if not self._overrules(packages[0], tables_at(self._uv["sources"], theirs)):
+            if existing is not None:
+                if not self._overrules(packages[0], tables_at(self._uv["sources"], existing)):
                     continue
                 self._warn(f"replaced the project's own source for {name} in [tool.uv.sources]")
-                del self._uv["sources"][theirs]
-            if any(r.name == name and r.url and self._is(r, packages[0]) for r in declared):
+                del self._uv["sources"][existing]
+            if any(r.name == name and r.url and self._has_same_url(r, packages[0]) for r in declared):
                 continue
             if sources := [
                 _inline({**self._source(p.location), "marker": p.marker}) for p in packages if p.location
@@ -246,7 +250,7 @@ class _Editor:
         return torch_url(url, settings) is not None or is_below(url, companion_roots(settings))
 
     def _overrules(self, package: Package, sources: Sequence[Mapping[str, Any]]) -> bool:
-        """Whether the plan takes a package from somewhere else than the project's own sources for it."""
+        """Return whether the plan takes a package from somewhere other than the project's sources for it."""
         urls = {index.get("name"): index.get("url", "") for index in tables_at(self._uv, "index")}
         named = (source.get("url") or urls.get(source.get("index"), "") for source in sources)
         is_routed = any(route.name == package.name for route in self._draft.client.settings.package_indexes)
@@ -270,7 +274,7 @@ class _Editor:
         return {**where, "subdirectory": location.subdirectory}
 
     def _index(self, name: str, url: str, **values: object) -> str:
-        """The name of the index with this URL, which is added if there is none."""
+        """Return the name of the index with this URL, adding the index if there is none."""
         if "index" not in self._uv:
             self._uv["index"] = tomlkit.aot()
         indexes = self._uv["index"]
@@ -286,15 +290,15 @@ class _Editor:
         self.edits["index"].append(name)
         return name
 
-    def _add_what_only_gpuenv_asks_for(self, packages: Sequence[Package], left_out: Sequence[str]) -> None:
-        """uv applies a source to direct dependencies alone, and cannot know what a left-out package needs."""
+    def _add_direct_dependencies(self, packages: Sequence[Package], excluded: Sequence[str]) -> None:
+        """Declare the packages that uv would miss, or that have a source, which needs a direct dependency."""
         companions = load_companions()
         declared = self._declared_names()
         undeclaring = {p.name for p in packages if (c := companions.find(p.name)) and c.also_requires}
         for package in installable(packages):
-            unseen = set(package.required_by) <= {*left_out, *undeclaring}
+            unseen = set(package.required_by) <= {*excluded, *undeclaring}
             if package.name not in declared and (unseen or package.name in self.edits.get("sources", ())):
-                self._append("dependencies", _marked(package.name, package.marker))
+                self._append("dependencies", _with_marker(package.name, package.marker))
 
     def _add_indexes(self, settings: IndexSettings) -> None:
         for index in self._uv.get("index", []):
@@ -313,8 +317,8 @@ class _Editor:
         general += [index.get("url", "") for index in self._uv.get("index", []) if not index.get("explicit")]
         for page in filter(self._is_for_one_build, general):
             self._warn(f"remove {page} from [tool.uv]: uv may take a build there that gpuenv did not choose")
-        own = load_index_settings()
-        known = {own.index_url, *own.extra_index_urls, *own.find_links}
+        configured = load_index_settings()
+        known = {configured.index_url, *configured.extra_index_urls, *configured.find_links}
         known |= {as_url(url, self._draft.folder) for url in general if url}
         roles: list[tuple[str | None, dict[str, object]]] = [(settings.index_url, {"default": True})]
         roles += [(url, {}) for url in settings.extra_index_urls]

@@ -40,8 +40,8 @@ class PipCandidate(NamedTuple):
 class PipView:
     """For a target on one platform."""
 
-    def __init__(self, reading: Collector, target: Target, client: IndexClient) -> None:
-        self._reading, self._platform, self._client = reading, target.platform, client
+    def __init__(self, collector: Collector, target: Target, client: IndexClient) -> None:
+        self._collector, self._platform, self._client = collector, target.platform, client
         self._catalog = Catalog(client, target.platform)
         self.python = TargetPython(target)
 
@@ -54,12 +54,14 @@ class PipView:
 
     def candidates(self, name: str, allowed: SpecifierSet, *, yanked: bool) -> list[Build]:
         """Return the wheels on the indexes that the file names, in pip's order: a local tag beats none."""
-        reading = self._reading
-        direct = torch_url(reading.build_urls.get(name, ""), reading.settings)
-        variants = {url.variant for url in ([direct] if direct else reading.torch_urls)}
-        if not variants and not reading.build_urls:  # a conda file, a pylock.toml or gpuenv's edits
-            variants = set(filter(None, [reading.preferred_variant or next(iter(reading.variants), None)]))
-        with_pypi = not direct and (not reading.torch_index_alone or bool(reading.extra_index_urls))
+        collector = self._collector
+        direct = torch_url(collector.build_urls.get(name, ""), collector.settings)
+        variants = {url.variant for url in ([direct] if direct else collector.torch_urls)}
+        if not variants and not collector.build_urls:  # a conda file, a pylock.toml or gpuenv's edits
+            variants = set(
+                filter(None, [collector.preferred_variant or next(iter(collector.variants), None)])
+            )
+        with_pypi = not direct and (not collector.torch_index_alone or bool(collector.extra_index_urls))
 
         def offered(build: Build) -> bool:
             if build.from_user_index:
@@ -67,7 +69,7 @@ class PipView:
             return bool(variants) and (not build.variant or not variants.isdisjoint({None, build.variant}))
 
         builds = [b for b in self.all_builds(name) if offered(b) and (yanked or not b.file.yanked)]
-        fitting = allowed.filter(builds, prereleases=reading.pre or None, key=lambda build: build.label)
+        fitting = allowed.filter(builds, prereleases=collector.pre or None, key=lambda build: build.label)
         return sorted(
             fitting, key=lambda build: (Version(build.label), not build.from_user_index), reverse=True
         )

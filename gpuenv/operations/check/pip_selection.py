@@ -39,19 +39,19 @@ class PipChoice:
     """The `packages` that pip takes for a target on one platform. Faults met on the way go to `result`."""
 
     def __init__(
-        self, reading: Collector, target: Target, client: IndexClient, result: CheckResult, *, strict: bool
+        self, collector: Collector, target: Target, client: IndexClient, result: CheckResult, *, strict: bool
     ) -> None:
-        self._reading, self._target, self._client = reading, target, client
-        self._view, self._companions = PipView(reading, target, client), load_companions()
+        self._collector, self._target, self._client = collector, target, client
+        self._view, self._companions = PipView(collector, target, client), load_companions()
         self._result, self._strict = result, strict
         self._unchecked: dict[str, list[str]] = defaultdict(list)
         self._requirements = self._by_name(
-            w for w in reading.requirements if w.name not in reading.kept_from_uv
+            w for w in collector.requirements if w.name not in collector.uv_excluded
         )
-        for name in reading.preferred.keys() - reading.kept_from_uv:  # gpuenv's pins in a pyproject.toml
+        for name in collector.preferred.keys() - collector.uv_excluded:  # gpuenv's pins in a pyproject.toml
             located = [req for req in self._requirements[name] if req.location]
-            self._requirements[name] = located or [InstallRequirement(name, f"=={reading.preferred[name]}")]
-        self._limits = self._by_name(reading.constraints)
+            self._requirements[name] = located or [InstallRequirement(name, f"=={collector.preferred[name]}")]
+        self._limits = self._by_name(collector.constraints)
         others = [name for name in sorted(self._requirements) if name != "torch"]
         lookups = {
             name: client.submit(self._view.release, name, self._specifier(name), self._extras(name))
@@ -62,7 +62,7 @@ class PipChoice:
         torch = self._torch()
         self.packages = list(filter(None, [torch, *(self._package(name, torch) for name in others)]))
         self._compare_pages(torch)
-        if not reading.from_conda:
+        if not collector.from_conda:
             self._add_those_with_issues(torch)
         for reason, names in (entry for entry in self._unchecked.items() if entry[1]):
             rest = [f"{len(names) - _MOST_NAMES_SHOWN} more"] if len(names) > _MOST_NAMES_SHOWN else []
@@ -96,8 +96,8 @@ class PipChoice:
         return max(pins, key=len, default=None)
 
     def _location(self, name: str) -> Location | None:
-        url = self._reading.build_urls.get(name)
-        if url and not torch_url(url, self._reading.settings):
+        url = self._collector.build_urls.get(name)
+        if url and not torch_url(url, self._collector.settings):
             return Location("wheel", url)
         return next((req.location for req in self._all(name) if req.location), None)
 
@@ -158,8 +158,10 @@ class PipChoice:
 
     def _has_no_other_home(self, release: PipCandidate) -> bool:
         """A name that the indexes lack may be private; conda and unread pages have files of their own."""
-        reading = self._reading
-        return release.listed and not (reading.from_conda or reading.torch_urls or reading.companion_pages)
+        collector = self._collector
+        return release.listed and not (
+            collector.from_conda or collector.torch_urls or collector.companion_pages
+        )
 
     def _add_those_with_issues(self, torch: Package | None) -> None:
         """Add the releases that pip would take of the unpinned packages that a known issue involves."""
@@ -199,12 +201,12 @@ class PipChoice:
                 self._result.fail("conflict", name, message, f"remove that pin, or {_LOCK_IT}")
 
     def _pinned(self, name: str, pin: str) -> Package | None:
-        reading = self._reading
+        collector = self._collector
         if builds := self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True):
             self._compare_runtime(builds[0])
             return self._of(builds[0])
         release, _, tag = pin.partition("+")
-        tag = tag or (reading.file_variant if reading.torch_index_alone else None) or ""
+        tag = tag or (collector.file_variant if collector.torch_index_alone else None) or ""
         existing = [
             build for build in self._view.all_builds(name) if build.version == public_version(release)
         ]
@@ -215,7 +217,7 @@ class PipChoice:
             )
             self._result.fail("no-wheel", name, message, _LOCK_IT)
             return None
-        if existing and tag and not reading.preferred:
+        if existing and tag and not collector.preferred:
             self._result.warn(
                 "needs-index", f"pip finds {name}=={pin} only if it is also given the index that has it"
             )
@@ -245,10 +247,12 @@ class PipChoice:
 
     def _index_file(self, name: str, pin: str | None) -> Location | None:
         """PyTorch's index has its own builds of xformers and the like, under PyPI's file names."""
-        companion, reading = self._companions.find(name), self._reading
+        companion, collector = self._companions.find(name), self._collector
         if not (pin and companion and companion.on_torch_index):
             return None
-        if self._client.settings.torch_index is None and (reading.torch_urls or name in reading.build_urls):
+        if self._client.settings.torch_index is None and (
+            collector.torch_urls or name in collector.build_urls
+        ):
             self._result.warn(
                 "not-checked", f"PyTorch's index may have its own build of {name}; PyPI's was checked"
             )
@@ -258,7 +262,7 @@ class PipChoice:
         return Location("wheel", builds[0].file.url, sha256=builds[0].file.sha256)
 
     def _compare_pages(self, torch: Package | None) -> None:
-        for page in self._reading.companion_pages:
+        for page in self._collector.companion_pages:
             ours, theirs = torch and Variant.in_label(torch.version), variant_in(page)
             if ours and theirs and theirs != ours:
                 self._result.warn(

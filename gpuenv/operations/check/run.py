@@ -40,16 +40,16 @@ def check(
         result = CheckResult(warnings=list(target.notes))
         _check_locks(path, locks, target, IndexClient(settings, reporter), result)
     else:
-        reading = collect((), [path], settings=settings)
-        if not reading.requirements:
+        collector = collect((), [path], settings=settings)
+        if not collector.requirements:
             raise InputError(
                 f"there are no requirements in {path}", hints=["check that this is the file you meant"]
             )
-        settings = reading.merged_settings()
-        reading.constraints += settings.restrictions.constraints
-        target = machines.target(reporter, reading.python)
+        settings = collector.merged_settings()
+        collector.constraints += settings.restrictions.constraints
+        target = machines.target(reporter, collector.python)
         result = CheckResult(warnings=list(target.notes))
-        _check_foreign(reading, target, IndexClient(settings, reporter), result, strict)
+        _check_foreign(collector, target, IndexClient(settings, reporter), result, strict)
     if not target.gpus and not result.gpus:
         result.warn(
             "no-gpu", "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
@@ -91,25 +91,25 @@ def _judge(
 
 
 def _check_foreign(
-    reading: Collector, target: Target, client: IndexClient, result: CheckResult, strict: bool
+    collector: Collector, target: Target, client: IndexClient, result: CheckResult, strict: bool
 ) -> None:
     from gpuenv.operations.check.pip_selection import PipChoice
 
-    client = _with_companion_pages(reading, client, result)
-    if reading.from_conda:
+    client = _with_companion_pages(collector, client, result)
+    if collector.from_conda:
         result.warn(
             "conda-packages", "conda's packages are judged by the wheels of the same version and CUDA"
         )
     for platform in target.platforms:
-        choice = PipChoice(reading, target.on(platform), client, result, strict=strict)
-        request = Request(tuple(reading.requirements), tuple(reading.constraints))
+        choice = PipChoice(collector, target.on(platform), client, result, strict=strict)
+        request = Request(tuple(collector.requirements), tuple(collector.constraints))
         _judge(choice.packages, target.on(platform), client, result, request)
 
 
-def _with_companion_pages(reading: Collector, client: IndexClient, result: CheckResult) -> IndexClient:
+def _with_companion_pages(collector: Collector, client: IndexClient, result: CheckResult) -> IndexClient:
     """pip takes companions' wheels from the pages in the file, so those are the wheels to judge."""
     settings, reached = client.settings, []
-    for page in dict.fromkeys(reading.companion_pages):
+    for page in dict.fromkeys(collector.companion_pages):
         if page.endswith(".whl"):
             continue
         try:

@@ -34,9 +34,9 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
-from gpuenv.operations.doctor.run import DoctorResult, Views
+from gpuenv.operations.doctor.run import DoctorResult, RepairCallbacks
 from gpuenv.operations.install.destination import Destination, narrow_target
-from gpuenv.operations.install.outcome import new_faults
+from gpuenv.operations.install.outcome import new_problems
 from gpuenv.operations.install.planning import plan_for
 from gpuenv.operations.options import DoctorOptions, SourceOptions
 from gpuenv.operations.repository import IndexRepository
@@ -47,7 +47,7 @@ _CHOICE_OF_TORCH = ("no-kernel", "driver-too-old", "cpu-build", "variant-mismatc
 
 @dataclass(frozen=True)
 class Repair:
-    """Decided, and not yet made."""
+    """A planned change to an environment."""
 
     plan: Plan
     changes: Changes
@@ -55,16 +55,16 @@ class Repair:
     remove: frozenset[str]
 
 
-def _held(inventory: Inventory, name: str) -> InstallRequirement:
+def _pin_installed(inventory: Inventory, name: str) -> InstallRequirement:
     return InstallRequirement(name, f"=={public_version(inventory.packages[name].version)}")
 
 
 def _requests(inventory: Inventory, findings: Sequence[Diagnostic], *, strict: bool) -> Iterator[Request]:
-    """From the least disturbing on: leave torch as it is, then let it move."""
-    limits = tuple(parse_requirement(f.remedy.requirement) for f in findings if f.remedy.requirement)
-    at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
-    if not at_fault:
-        yield Request(limits)
+    """Yield the requests to try, the least disruptive first: keep torch as it is, then let it change."""
+    constraints = tuple(parse_requirement(f.remedy.requirement) for f in findings if f.remedy.requirement)
+    broken = {finding.package for finding in findings if finding.remedy.moves_stack}
+    if not broken:
+        yield Request(constraints)
         return
     members = stack_members(inventory, findings)
 
@@ -80,20 +80,20 @@ def _requests(inventory: Inventory, findings: Sequence[Diagnostic], *, strict: b
     keeps_torch = not any(f.package == "torch" and f.code in _CHOICE_OF_TORCH for f in findings)
     if inventory.torch and keeps_torch:
         # What works beside this torch stays out of the request, so that nothing is rebuilt for no reason.
-        faulty = reqs([name for name in members if name in at_fault and name != "torch"])
+        broken_reqs = reqs([name for name in members if name in broken and name != "torch"])
         variant = None if inventory.vendor else inventory.variant
-        torch = InstallRequirement("torch") if inventory.vendor else _held(inventory, "torch")
-        yield Request((torch, *faulty, *limits), variant=variant, strict=strict)
+        torch = InstallRequirement("torch") if inventory.vendor else _pin_installed(inventory, "torch")
+        yield Request((torch, *broken_reqs, *constraints), variant=variant, strict=strict)
     if not inventory.vendor:
         # Left to choose, the resolver never takes a build for AMD's or Intel's GPUs.
-        is_other_make = inventory.torch_cuda is None and inventory.variant != "cpu"
+        is_other_vendor = inventory.torch_cuda is None and inventory.variant != "cpu"
         is_unsuited = any((f.package, f.code) == ("torch", "variant-mismatch") for f in findings)
-        variant = inventory.variant if is_other_make and not is_unsuited else None
-        yield Request((*reqs(members), *limits), variant=variant, strict=strict)
+        variant = inventory.variant if is_other_vendor and not is_unsuited else None
+        yield Request((*reqs(members), *constraints), variant=variant, strict=strict)
 
 
-def _unwanted(inventory: Inventory, findings: Sequence[Diagnostic]) -> frozenset[str]:
-    """The packages to remove, but for those that something else may need."""
+def _removable(inventory: Inventory, findings: Sequence[Diagnostic]) -> frozenset[str]:
+    """Return the packages to remove, except those that another package may need."""
     names = {name for finding in findings for name in finding.remedy.remove}
     users = [package for name, package in inventory.packages.items() if not is_gpu_runtime(name)]
     return frozenset(names.difference(*map(mentions, users)))
@@ -113,31 +113,33 @@ def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]
     return plan_for(request, target, env, resolve, upgrade=False, replace_vendor=False).to_install
 
 
-def _is_poor(package: Package) -> bool:
-    """Whether it loads only because it is hollow, like the xformers that has no kernels."""
+def _is_discouraged(package: Package) -> bool:
+    """Return whether the companion table advises against a release, such as an xformers without kernels."""
     companion, version = load_companions().find(package.name), public_version(package.version)
     return bool(companion and version and companion.rules(version).avoid)
 
 
-def _first_good(requests: Sequence[Request], report: Report, client: IndexClient, stale: set[str]) -> Plan:
-    poor: list[Plan] = []
+def _first_acceptable_plan(
+    requests: Sequence[Request], report: Report, client: IndexClient, stale: set[str]
+) -> Plan:
+    fallbacks: list[Plan] = []
     for request in requests:
         unwanted = tuple(
             InstallRequirement(p.name, f"!={p.version}")
-            for plan in poor
-            for p in filter(_is_poor, plan.packages)
+            for plan in fallbacks
+            for p in filter(_is_discouraged, plan.packages)
         )
         try:
             plan = _plan(replace(request, constraints=unwanted), report, client, stale)
         except NoSolutionError as error:
-            if request is requests[-1] and not poor:
+            if request is requests[-1] and not fallbacks:
                 raise
             client.reporter.detail(f"passed over a smaller change: {error.message}")
             continue
-        if not any(map(_is_poor, plan.packages)):
+        if not any(map(_is_discouraged, plan.packages)):
             return plan
-        poor.append(plan)
-    return poor[0]
+        fallbacks.append(plan)
+    return fallbacks[0]
 
 
 def _mendable(report: Report) -> list[Installed]:
@@ -147,7 +149,7 @@ def _mendable(report: Report) -> list[Installed]:
 
 
 def _plan_repair(report: Report, client: IndexClient) -> Repair | None:
-    """None where no problem is one that installing packages can solve."""
+    """Plan the smallest repair, or return None if installing packages solves none of the problems."""
     inventory = report.context.inventory
     findings = [
         finding
@@ -162,10 +164,10 @@ def _plan_repair(report: Report, client: IndexClient) -> Repair | None:
     if not findings:
         return None
     reinstall = frozenset(name for finding in findings for name in finding.remedy.reinstall)
-    remove = _unwanted(inventory, findings)
+    remove = _removable(inventory, findings)
     # Nothing says which release of an unknown package fits, so the newest is the one worth trying.
     stale = {name for name in reinstall if not is_catalogued(name) and not is_gpu_runtime(name)}
-    plan = _first_good(
+    plan = _first_acceptable_plan(
         list(_requests(inventory, findings, strict=report.context.strict)), report, client, stale
     )
     planned = {name_to_request(package.name) for package in plan.packages if package.in_stack}
@@ -176,11 +178,11 @@ def _plan_repair(report: Report, client: IndexClient) -> Repair | None:
 
 def fix(
     env: Environment,
-    look: Callable[[], Report],
+    diagnose: Callable[[], Report],
     source: SourceOptions,
     options: DoctorOptions,
     reporter: Reporter,
-    views: Views,
+    callbacks: RepairCallbacks,
 ) -> DoctorResult:
     """Find the smallest change, make it if the user agrees, and undo it if it brings a new problem."""
     yes = options.yes
@@ -188,7 +190,7 @@ def fix(
     if has_leftovers(env) and (yes or reporter.confirm(question)):
         recover(env, reporter)
     stamp = stamp_of(env)
-    report = look()
+    report = diagnose()
     if is_interrupted(env):
         return DoctorResult(report)
     if packages := _mendable(report):
@@ -196,7 +198,7 @@ def fix(
         if yes or reporter.confirm(question):
             with transaction(env, reporter, stamp):
                 mend(packages, reporter)
-            stamp, report = stamp_of(env), look()
+            stamp, report = stamp_of(env), diagnose()
         else:
             reporter.warn("nothing was mended; `--yes` mends without asking")
     if all(finding.remedy.mend for finding in report.problems):
@@ -205,24 +207,24 @@ def fix(
     try:
         repair = _plan_repair(report, client)
     except BaseException:
-        views.problems(report.problems)
+        callbacks.problems(report.problems)
         raise
     if repair is None or not repair.changes:
         reporter.warn("nothing was changed: installing packages here would not solve these problems")
         return DoctorResult(report)
     if yes or reporter.interactive:  # else nothing will change, and they are the result
-        views.problems(report.problems)
+        callbacks.problems(report.problems)
     for warning in (*repair.plan.warnings, *repair.changes.warnings):
         reporter.warn(warning.message)
-    views.changes(repair.changes)
+    callbacks.changes(repair.changes)
     if not (yes or reporter.confirm("Make this change?")):
         reporter.warn("nothing was changed; `--yes` makes the change without asking")
         return DoctorResult(report)
     undo = undo_commands(repair.changes, env, client.settings)
-    way_back = [Unwrapped(f"to undo: {line}") for line in undo]
+    undo_lines = [Unwrapped(f"to undo: {line}") for line in undo]
 
-    def show_way_back() -> None:  # ahead of the change, as a killed process cannot tell it afterwards
-        for line in way_back:
+    def show_undo() -> None:  # ahead of the change, as a killed process cannot tell it afterwards
+        for line in undo_lines:
             reporter.status(line)
 
     with installing(
@@ -231,12 +233,12 @@ def fix(
         client,
         reinstall=repair.reinstall,
         remove=repair.remove,
-        before_swap=show_way_back,
+        before_swap=show_undo,
         planned_for=stamp,
     ) as swap:
         reporter.status("Checking again")
-        before, report = report, look()
-        if not options.keep_failed and (new := new_faults(report.problems, before.problems)):
+        before, report = report, diagnose()
+        if not options.keep_failed and (new := new_problems(report.problems, before.problems)):
             swap.undo()
             warnings = [
                 *before.warnings,
@@ -253,7 +255,7 @@ def fix(
         warnings = [
             *report.warnings,
             Diagnostic.warning("problems-remain", "the change was made, and problems remain"),
-            *(Diagnostic.warning("undo", line) for line in way_back),
+            *(Diagnostic.warning("undo", line) for line in undo_lines),
         ]
         report = replace(report, warnings=warnings)
     return DoctorResult(report, swap.changes.to_json(), undo)

@@ -17,8 +17,8 @@ if TYPE_CHECKING:
     from gpuenv.environment.changes import Changes
 
 
-class Views(NamedTuple):
-    """How a repair shows the user what is wrong and what it would change, before it asks."""
+class RepairCallbacks(NamedTuple):
+    """Callbacks that show the problems and the planned changes before a repair asks for consent."""
 
     problems: Callable[[Sequence[Diagnostic]], None]
     changes: Callable[[Changes], None]
@@ -33,7 +33,11 @@ class DoctorResult(NamedTuple):
 
 
 def doctor(
-    target: TargetOptions, source: SourceOptions, options: DoctorOptions, reporter: Reporter, views: Views
+    target: TargetOptions,
+    source: SourceOptions,
+    options: DoctorOptions,
+    reporter: Reporter,
+    callbacks: RepairCallbacks,
 ) -> DoctorResult:
     """Examine the environment. With `options.fix`, also make the smallest change that repairs it."""
     env, known = find_environment(options.python), []
@@ -51,15 +55,15 @@ def doctor(
     if options.strict:
         words.append("--strict")
 
-    def look() -> Report:
+    def diagnose() -> Report:
         return examine(env, machines, strict=options.strict, run=options.run, known=known, options=words)
 
     if not options.fix:
-        return DoctorResult(look())
+        return DoctorResult(diagnose())
     from gpuenv.operations.doctor.repair import fix
 
     while True:
         try:
-            return fix(env, look, source, options, reporter, views)
+            return fix(env, diagnose, source, options, reporter, callbacks)
         except StalePlanError as error:
             reporter.status(f"Looking again, as {error.message}")

@@ -72,7 +72,7 @@ def with_python(
 
 
 def narrow_target(target: Target, destination: Destination) -> Target:
-    """The target's machines that can use an environment made here."""
+    """Limit the target to the machines that can use an environment made here."""
     platform = destination.env.platform if destination.env else this_platform()
     if platform is None or platform not in target.platforms:
         raise InputError(

@@ -48,8 +48,8 @@ class Outcome:
         }
 
 
-def new_faults(after: Iterable[Diagnostic], before: Iterable[Diagnostic]) -> list[Diagnostic]:
-    """Return the problems that a change brought about, and that taking it back would remove."""
+def new_problems(after: Iterable[Diagnostic], before: Iterable[Diagnostic]) -> list[Diagnostic]:
+    """Return the problems that a change caused, and that undoing it would remove."""
 
     def faults(problem: Diagnostic) -> set[object]:
         return {(problem.code, problem.package, gpu and gpu.capability) for gpu in problem.gpus or [None]}
@@ -58,7 +58,9 @@ def new_faults(after: Iterable[Diagnostic], before: Iterable[Diagnostic]) -> lis
     return [problem for problem in after if not problem.outside and not faults(problem) <= known]
 
 
-def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap | None = None) -> Outcome:
+def check_install(
+    outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap | None = None
+) -> Outcome:
     """Import the stack, launch kernels, and read the binaries. Undoes `swap` if it brought a new fault.
 
     A fault outside the plan is only a warning, unless it is new and the user did not agree to it.
@@ -88,7 +90,7 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap |
         swap.undo()
         with reporter.progress("Checking whether the old packages had the same problems"):
             to_run = stack if any(problem in from_run for problem in suspects) else []
-            new = new_faults(suspects, _problems_of(env, plan.target, to_run))
+            new = new_problems(suspects, _problems_of(env, plan.target, to_run))
         if not new:
             swap.redo()
     others = [p for p in found if p.package is not None and p.package not in planned and p not in new]
@@ -100,7 +102,7 @@ def checked(outcome: Outcome, env: Environment, reporter: Reporter, swap: Swap |
     problems = tuple(problem for problem in found if problem not in others)
     return replace(
         outcome,
-        plan=replace(plan, gpus=tuple(_corrected(verdict, problems) for verdict in plan.gpus)),
+        plan=replace(plan, gpus=tuple(_corrected_verdict(verdict, problems) for verdict in plan.gpus)),
         changes=Changes() if new else outcome.changes,
         verification=verification if stack else None,
         problems=problems,
@@ -118,8 +120,8 @@ def _problems_of(env: Environment, target: Target, to_run: Sequence[str]) -> lis
     return [*examine(env, target).problems, *ran]
 
 
-def _corrected(verdict: GpuVerdict, problems: Iterable[Diagnostic]) -> GpuVerdict:
-    """The plan's verdict covers only the packages that were read before the download."""
+def _corrected_verdict(verdict: GpuVerdict, problems: Iterable[Diagnostic]) -> GpuVerdict:
+    """Change a verdict to `no` if a problem rules out its GPU. The plan had not read every package."""
     fails = any(_rules_out(problem, verdict.gpu) for problem in problems)
     return verdict._replace(runs=Runs.NO) if fails else verdict
 

@@ -1,4 +1,4 @@
-"""Resolving a request for an environment that already holds packages."""
+"""Resolves a request for an environment that already holds packages."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ Resolve = Callable[[Request, Target], Plan]
 _CANNOT_RUN = ("no-kernel", "driver-too-old", "cpu-build")
 
 
-class Fitted(NamedTuple):
+class EnvironmentPlan(NamedTuple):
     plan: Plan
     left_alone: frozenset[str] = frozenset()
     """Its packages that stand for a vendor's, which no installer may touch."""
@@ -49,16 +49,20 @@ def plan_for(
     *,
     upgrade: bool,
     replace_vendor: bool,
-) -> Fitted:
+) -> EnvironmentPlan:
     installed = env.distributions()
-    request = _preferring(request, installed, upgrade=upgrade)
+    request = _prefer_installed(request, installed, upgrade=upgrade)
     torch = installed.get("torch")
     if torch and vendor_of(torch) and not replace_vendor:
-        return _around_vendor(request, target, env, installed, resolve)
-    plan = _sparing_others(request, target, env, resolve, upgrade=upgrade)
-    if torch and not plan.package("torch") and (caps := _caps_for(torch, plan, request, env, resolve)):
+        return _resolve_around_vendor(request, target, env, installed, resolve)
+    plan = _resolve_least_breaking(request, target, env, resolve, upgrade=upgrade)
+    if (
+        torch
+        and not plan.package("torch")
+        and (caps := _upper_bounds_for(torch, plan, request, env, resolve))
+    ):
         request = replace(request, constraints=(*request.constraints, *caps))
-        plan = _sparing_others(request, target, env, resolve, upgrade=upgrade)
+        plan = _resolve_least_breaking(request, target, env, resolve, upgrade=upgrade)
         notes = (
             Diagnostic.note("limit-kept", f"{cap} is kept to, for the sake of {cap.origin}") for cap in caps
         )
@@ -76,10 +80,10 @@ def plan_for(
     if torch and not plan.package("torch"):  # the resolver cannot know that torch is there already
         warnings = tuple(warning for warning in plan.warnings if warning.code != "no-torch")
         plan = replace(plan, warnings=warnings)
-    return Fitted(plan)
+    return EnvironmentPlan(plan)
 
 
-def _caps_for(
+def _upper_bounds_for(
     torch: Installed, plan: Plan, request: Request, env: Environment, resolve: Resolve
 ) -> list[InstallRequirement]:
     """Return limits on the new packages that would fail beside this torch, though they do not require it."""
@@ -88,8 +92,10 @@ def _caps_for(
     watched = [package for package in watched if package.name in arriving]
     if not watched:
         return []
-    held = InstallRequirement("torch", f"=={public_version(torch.version)}")
-    beside = replace(request, requirements=(*request.requirements, held), variant=torch.variant, relax=False)
+    pinned = InstallRequirement("torch", f"=={public_version(torch.version)}")
+    beside = replace(
+        request, requirements=(*request.requirements, pinned), variant=torch.variant, relax=False
+    )
     try:
         fitting = resolve(beside, plan.target)
     except (NoSolutionError, NetworkError):  # the check after the install finds what is wrong
@@ -102,15 +108,15 @@ def _caps_for(
 
 
 def _is_cpu_by_default(plan: Plan, request: Request, target: Target) -> bool:
-    """As in an image being built, or under a broken driver: the GPUs may only be out of sight."""
+    """Return whether the CPU build was chosen only because no GPU is visible, as in an image build."""
     reqs = (*request.requirements, *request.constraints)
     is_asked_for = request.variant or any(
-        "+cpu" in w.specifier or w.location for w in reqs if w.name in TORCH.members
+        "+cpu" in req.specifier or req.location for req in reqs if req.name in TORCH.members
     )
     return plan.variant == "cpu" and not is_asked_for and all(machine.local for machine in target.machines)
 
 
-def _preferring(request: Request, installed: Mapping[str, Installed], *, upgrade: bool) -> Request:
+def _prefer_installed(request: Request, installed: Mapping[str, Installed], *, upgrade: bool) -> Request:
     moving = {*TORCH.members, *(req.name for req in request.requirements)} if upgrade else set()
     versions = {name: old.version for name, old in installed.items() if name not in moving}
     variant = installed["torch"].variant if "torch" in versions else None
@@ -121,34 +127,36 @@ def _preferring(request: Request, installed: Mapping[str, Installed], *, upgrade
     )
 
 
-def _sparing_others(
+def _resolve_least_breaking(
     request: Request, target: Target, env: Environment, resolve: Resolve, *, upgrade: bool
 ) -> Plan:
-    """Break as little else as the request allows."""
+    """Resolve the request so that it breaks as few installed packages as possible."""
     plan = resolve(request, target)
     changes = find_changes(plan, env)
-    if not upgrade and (limits := _limits(changes, plan, env)):
+    if not upgrade and (limits := _violated_constraints(changes, plan, env)):
         with contextlib.suppress(NoSolutionError):
             limited = replace(request, constraints=(*request.constraints, *limits), relax=False)
-            gentler = resolve(limited, target)
-            if _worst(gentler) <= _worst(plan):
+            constrained = resolve(limited, target)
+            if _worst_severity(constrained) <= _worst_severity(plan):
                 notes = (
                     Diagnostic.note("limit-kept", f"{limit} is kept to, for the sake of {limit.origin}")
                     for limit in limits
                 )
-                plan, request = replace(gentler, notes=(*gentler.notes, *notes)), limited
+                plan, request = replace(constrained, notes=(*constrained.notes, *notes)), limited
                 changes = find_changes(plan, env)
     fixed = {package.name for package in plan.packages if package.requested} | {"torch"}
     additions = [Request((InstallRequirement(name),)) for name in _followers(changes, plan)]
-    if limits := tuple(limit for limit in _limits(changes, plan, env) if limit.name not in fixed):
+    if limits := tuple(
+        limit for limit in _violated_constraints(changes, plan, env) if limit.name not in fixed
+    ):
         additions.append(Request((), limits))
     # With the versions held, an addition can fit or fail, but cannot drag torch back.
-    held = [
+    pinned = [
         InstallRequirement(p.name, f"=={public_version(p.version)}")
         for p in plan.packages
-        if _is_held(p, fixed)
+        if _can_pin(p, fixed)
     ]
-    request = replace(request, constraints=(*request.constraints, *held), variant=plan.variant)
+    request = replace(request, constraints=(*request.constraints, *pinned), variant=plan.variant)
     for addition in additions:
         wider = replace(
             request,
@@ -160,12 +168,12 @@ def _sparing_others(
             for req in addition.requirements
         )
         with contextlib.suppress(NoSolutionError):
-            plan, request = _keeping_reasons(resolve(wider, target), plan, notes), wider
+            plan, request = _with_first_reasons(resolve(wider, target), plan, notes), wider
     return plan
 
 
-def _limits(changes: Changes, plan: Plan, env: Environment) -> tuple[InstallRequirement, ...]:
-    """The installed packages' requirements that the plan goes against. torch's family can follow instead."""
+def _violated_constraints(changes: Changes, plan: Plan, env: Environment) -> tuple[InstallRequirement, ...]:
+    """Return the installed packages' requirements that the plan violates, except torch's followers'."""
     return tuple(
         InstallRequirement(
             found.unmet.name, str(found.unmet.specifier), origin=f"the installed {found.package}"
@@ -180,33 +188,33 @@ def _followers(changes: Changes, plan: Plan) -> list[str]:
     return [old.name for old in left_out if changes.replaces_torch and old and not old.editable]
 
 
-def _worst(plan: Plan) -> int:
-    """A side library without code for a GPU is no reason to break a package."""
+def _worst_severity(plan: Plan) -> int:
+    """Return the severity of a plan's worst verdict. `partial` is not worth breaking a package to avoid."""
     return max(Runs.worst(verdict.runs for verdict in plan.gpus).severity, Runs.PARTIAL.severity)
 
 
-def _is_held(package: Package, fixed: set[str]) -> bool:
+def _can_pin(package: Package, fixed: set[str]) -> bool:
     from_index = package.in_stack or package.location is None
     return package.name in fixed and package.source == "wheel" and from_index and bool(package.version)
 
 
-def _keeping_reasons(better: Plan, first: Plan, notes: Iterable[Diagnostic]) -> Plan:
-    """The reasons of a second resolution would cite pins that the user never wrote."""
+def _with_first_reasons(better: Plan, first: Plan, notes: Iterable[Diagnostic]) -> Plan:
+    """Return `better` with the reasons of `first`, since its own cite pins that the user never wrote."""
     reasons = {package.name: package.reason for package in first.packages}
     packages = tuple(replace(p, reason=reasons.get(p.name, p.reason)) for p in better.packages)
     warnings = tuple(dict.fromkeys([*first.warnings, *better.warnings]))
     return replace(better, packages=packages, warnings=warnings, notes=(*first.notes, *notes))
 
 
-def _around_vendor(
+def _resolve_around_vendor(
     request: Request, target: Target, env: Environment, installed: Mapping[str, Installed], resolve: Resolve
-) -> Fitted:
+) -> EnvironmentPlan:
     """Resolve with PyTorch's build of the same release standing in, then put the vendor's packages back."""
     torch = installed["torch"]
     release = (version := public_version(torch.version)) and version.base_version
-    theirs = {name for name in TORCH.members if name in installed}
+    vendor_names = {name for name in TORCH.members if name in installed}
     for req in (*request.requirements, *request.constraints):
-        if req.name and req.name in theirs and not _satisfies(installed[req.name], req):
+        if req.name and req.name in vendor_names and not _satisfies(installed[req.name], req):
             raise vendor_refusal(
                 torch, f"{req} is not the installed {req.name} {installed[req.name].version}"
             )
@@ -215,11 +223,11 @@ def _around_vendor(
     request = replace(
         request,
         requirements=tuple(
-            InstallRequirement(w.name, marker=w.marker) if w.name in theirs else w
-            for w in request.requirements
+            InstallRequirement(req.name, marker=req.marker) if req.name in vendor_names else req
+            for req in request.requirements
         ),
         constraints=(
-            *(w for w in request.constraints if w.name not in theirs),
+            *(req for req in request.constraints if req.name not in vendor_names),
             InstallRequirement("torch", f"=={release}"),
         ),
         variant=None,
@@ -237,7 +245,7 @@ def _around_vendor(
                 torch, f"nothing fits torch {release}: {error.message}", *error.details
             ) from error
     if plan.package("torch") is None:
-        return Fitted(replace(plan, target=target))
+        return EnvironmentPlan(replace(plan, target=target))
     _require_running(torch, env, target)
     return _with_vendors_packages(plan, target, installed, request)
 
@@ -260,7 +268,7 @@ def _require_running(torch: Installed, env: Environment, target: Target) -> None
 
 def _with_vendors_packages(
     plan: Plan, target: Target, installed: Mapping[str, Installed], request: Request
-) -> Fitted:
+) -> EnvironmentPlan:
     torch, stand_in = installed["torch"], plan.package("torch")
     is_same_build = bool(stand_in) and plan.variant == torch.variant and "+" not in torch.version
     warnings = [
@@ -287,7 +295,7 @@ def _with_vendors_packages(
                 )
             )
         packages.append(package)
-    return Fitted(
+    return EnvironmentPlan(
         Plan(
             target,
             torch.variant,

@@ -31,7 +31,7 @@ def choose_python(
     requires_python: str | None,
     resolve: Callable[[Request, Target], object],
 ) -> tuple[BasePython, list[Diagnostic]]:
-    """One that gets the best stack; failing that, with a warning, one that gets any."""
+    """Return a Python that gets the best stack; failing that, one that gets any, with a warning."""
     allowed = SpecifierSet(requires_python or "")
     pinned = _pinned_wheels(request, client)
     usable = usable_pythons(request, target, IndexRepository(client))
@@ -39,7 +39,7 @@ def choose_python(
 
     def lacking(version: PythonVersion) -> list[str]:
         ranks = wheel_tag_ranks(version, target.platform, target.glibc)
-        return [name for name, wheels in pinned.items() if all(w.rank(ranks) is None for w in wheels)]
+        return [name for name, wheels in pinned.items() if all(req.rank(ranks) is None for req in wheels)]
 
     if base := pythons.first_available([version for version in best if not lacking(version)]):
         client.reporter.status(f"Chose Python {base.version}: the best stack has wheels for it")
@@ -58,7 +58,7 @@ def choose_python(
                 raise
             refusal = refusal or error
             continue
-        return base, _explained(base.version, best, lacking, client)
+        return base, _report_python(base.version, best, lacking, client)
     if refusal and not best:
         raise refusal
     raise InputError(
@@ -68,13 +68,13 @@ def choose_python(
     )
 
 
-def _explained(
+def _report_python(
     chosen: PythonVersion,
     best: list[PythonVersion],
     lacking: Callable[[PythonVersion], list[str]],
     client: IndexClient,
 ) -> list[Diagnostic]:
-    """Say which Python it is, and return the warnings about it."""
+    """Report the chosen Python, and return the warnings about it."""
     client.reporter.status(f"Chose Python {chosen}")
     warnings = []
     if best and chosen._replace(patch=None) not in best:
@@ -96,7 +96,7 @@ def _explained(
 
 
 def _pinned_wheels(request: Request, client: IndexClient) -> dict[str, list[DistFile]]:
-    """The wheels of each capped package. An old numpy has none for a new Python, and fails to compile."""
+    """Return the wheels of each requirement with an upper bound. Old releases lack them for new Pythons."""
     lookups = {
         req: client.submit(client.project, req.name)
         for req in request.requirements

@@ -1,4 +1,4 @@
-"""`gpuenv install`: from a request or a lock to a checked environment."""
+"""`gpuenv install`: install a request or a lock, and check the environment."""
 
 from __future__ import annotations
 
@@ -30,8 +30,8 @@ from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Request
 from gpuenv.model.target import PythonVersion, Target
 from gpuenv.operations.install.destination import Destination, find_destination, narrow_target, with_python
-from gpuenv.operations.install.outcome import Outcome, checked
-from gpuenv.operations.install.planning import Fitted, plan_for
+from gpuenv.operations.install.outcome import Outcome, check_install
+from gpuenv.operations.install.planning import EnvironmentPlan, plan_for
 from gpuenv.operations.options import InstallOptions, RequestOptions, SourceOptions, TargetOptions
 from gpuenv.operations.repository import IndexRepository
 from gpuenv.settings.model import IndexSettings
@@ -68,7 +68,7 @@ def install(
 
 
 def _lone_lock(request: RequestOptions) -> Path | None:
-    """Return the lock, if that is all that was asked for. With more, it is a request like any other."""
+    """Return the lock's path if the request is just one lock. With more, it is resolved as usual."""
     from gpuenv.formats.read.lockfile import read_locks
 
     words = [word for word in request.arguments() if word not in ("--pre", "--strict")]
@@ -80,9 +80,9 @@ def _lone_lock(request: RequestOptions) -> Path | None:
 
 @dataclass(frozen=True)
 class InstallJob:
-    """Everything is decided and nothing is changed yet."""
+    """A planned install that has not changed anything yet."""
 
-    fitted: Fitted
+    env_plan: EnvironmentPlan
     destination: Destination
     client: IndexClient
     options: InstallOptions
@@ -92,12 +92,12 @@ class InstallJob:
 
     @property
     def plan(self) -> Plan:
-        return self.fitted.plan
+        return self.env_plan.plan
 
     def run(self, agree: Callable[[str], bool] | None) -> Outcome:
         """Install and check. Raises `StalePlanError` if the environment has changed since the planning."""
         options, destination, reporter = self.options, self.destination, self.client.reporter
-        plan = self.fitted.to_install
+        plan = self.env_plan.to_install
         installer = choose_installer(options.installer, plan.target.python)
         outcome = Outcome(self.plan, destination, installer, Changes(), self.pip_command)
         if options.dry_run:
@@ -122,12 +122,12 @@ class InstallJob:
             packages = tuple(replace(p, version=versions.get(p.name, p.version)) for p in self.plan.packages)
             outcome = replace(outcome, plan=replace(self.plan, packages=packages), changes=changes)
             if changes and destination.env and not (options.no_verify or options.keep_failed):
-                return checked(outcome, env, reporter, swap)
+                return check_install(outcome, env, reporter, swap)
         # With nothing to go back to, other installs need not wait for the check.
-        return outcome if options.no_verify else checked(outcome, env, reporter)
+        return outcome if options.no_verify else check_install(outcome, env, reporter)
 
     def _preview(self) -> Changes:
-        plan, env = self.fitted.to_install, self.destination.env
+        plan, env = self.env_plan.to_install, self.destination.env
         if env is None:
             return Changes(install=tuple(package for package in plan.packages if package.source != "bundled"))
         reinstall = self._vendors_to_replace(env)
@@ -189,13 +189,13 @@ def _prepare_request(
         notes += why
     request = replace(request, notes=(*request.notes, *notes))
     if env := destination.env:
-        fitted = plan_for(
+        env_plan = plan_for(
             request, target, env, resolve, upgrade=options.upgrade, replace_vendor=options.replace_torch
         )
     else:
-        fitted = Fitted(resolve(request, target))
+        env_plan = EnvironmentPlan(resolve(request, target))
     return InstallJob(
-        fitted, destination, client, options, pip_command(fitted.to_install, client.settings), stamp
+        env_plan, destination, client, options, pip_command(env_plan.to_install, client.settings), stamp
     )
 
 
@@ -234,7 +234,7 @@ def _prepare_lock(
     packages = _from_folder(plan, options.wheelhouse) if options.wheelhouse else plan.packages
     packages = restricted(packages, plan.target, IndexRepository(client))
     plan = replace(_checked_lock(lock, plan, client, strict=strict), packages=packages)
-    return InstallJob(Fitted(plan), destination, client, options, command, planned_for=None)
+    return InstallJob(EnvironmentPlan(plan), destination, client, options, command, planned_for=None)
 
 
 def _from_folder(plan: Plan, wheelhouse: Path) -> tuple[Package, ...]:
@@ -252,8 +252,8 @@ def _checked_lock(lock: Lock, plan: Plan, client: IndexClient, *, strict: bool) 
     findings = check_packages(plan.packages, plan.target, IndexRepository(client), mends=True)
     faults = [problem.message for problem in findings.problems]
     if strict and not faults:
-        doubts = (verdict for verdict in findings.gpus if verdict.runs.is_refused(strict=True))
-        faults = [f"the verdict for {gpu} is `{runs}`, which `--strict` refuses" for gpu, runs in doubts]
+        refused = (verdict for verdict in findings.gpus if verdict.runs.is_refused(strict=True))
+        faults = [f"the verdict for {gpu} is `{runs}`, which `--strict` refuses" for gpu, runs in refused]
     if faults:
         hints = [
             f"add this machine to the target and lock again; the lock was made by: {lock.header.command}"

@@ -1,4 +1,4 @@
-"""Making locks: resolve, keep earlier pins, fill a wheelhouse, and write the files."""
+"""Makes locks: resolves, keeps earlier pins, fills a wheelhouse, and writes the files."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from gpuenv.formats.write.draft import Draft
 from gpuenv.formats.write.edits import contents_of
 from gpuenv.formats.write.files import (
     existing_text,
-    is_own_lock,
+    is_gpuenv_lock,
     part_labels,
     part_path,
     require_nothing_lost,
@@ -39,8 +39,8 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.tags import best_first
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
-from gpuenv.operations.lock.own_folders import without_own_folders
-from gpuenv.operations.lock.relock import PreviousLock, commit_records, earlier_pins, keeping
+from gpuenv.operations.lock.own_folders import without_configured_folders
+from gpuenv.operations.lock.relock import PreviousLock, commit_records, read_previous_pins, with_previous_pins
 from gpuenv.operations.options import LockOptions
 from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.core import Resolution
@@ -72,13 +72,13 @@ def make_locks(job: LockJob, target: Target, client: IndexClient) -> list[Locked
     existing = _check_job(job)
     require_gpu_choice(target, job.inputs.request.variant)
     _warn_about_python(job.inputs, target, client)
-    earlier, earlier_locks = PreviousLock(), list[Lock]()
+    previous, previous_locks = PreviousLock(), list[Lock]()
     if job.path and existing and not job.options.upgrade and job.kind != "uv":
-        earlier, earlier_locks = earlier_pins(job.path, client)
+        previous, previous_locks = read_previous_pins(job.path, client)
     request = job.inputs.request
     if job.options.upgrade:
         request = replace(request, preferred={}, preferred_variant=None)
-    plans = _resolve(job, request, earlier, earlier_locks, target, client)
+    plans = _resolve(job, request, previous, previous_locks, target, client)
     if unknown := {req.name for req in job.upgrades} - {p.name for plan in plans for p in plan.packages}:
         client.reporter.warn(f"`--upgrade-package` names what is not in the lock: {listing(unknown)}")
 
@@ -147,7 +147,7 @@ def _warn_about_python(inputs: Inputs, target: Target, client: IndexClient) -> N
 def _resolve(
     job: LockJob,
     request: Request,
-    earlier: PreviousLock,
+    previous: PreviousLock,
     locks: Sequence[Lock],
     target: Target,
     client: IndexClient,
@@ -160,13 +160,15 @@ def _resolve(
     }
 
     def resolution(pins: PreviousLock) -> Resolution:
-        return Resolution(IndexRepository(client), keeping(request, pins, job.upgrades), **settings)
+        return Resolution(
+            IndexRepository(client), with_previous_pins(request, pins, job.upgrades), **settings
+        )
 
     def resolve(machines: Target, pins: PreviousLock) -> Plan:
         return resolution(pins).plan(machines)
 
     def resolve_again(machines: Target, lock: Lock) -> Plan:
-        """A request prefers one version of a package, and a lock may have one for each platform."""
+        """Resolve with a lock's pins, one platform at a time if they differ by platform."""
         if not any(package.marker for package in lock.packages):
             return resolve(machines, PreviousLock.of(lock))
         parts = [resolve(part, PreviousLock.of(lock, part)) for part in map(machines.on, machines.platforms)]
@@ -176,19 +178,19 @@ def _resolve(
         return merged(parts) if len(parts) > 1 else parts[0]
 
     if not job.options.split:
-        return [resolve_again(target, locks[0]) if locks else resolve(target, earlier)]
+        return [resolve_again(target, locks[0]) if locks else resolve(target, previous)]
     # The groups are found afresh; each then keeps the pins of the lock that served its machines.
     plans = resolution(PreviousLock()).split(target)
-    for place, plan in enumerate(plans):
+    for position, plan in enumerate(plans):
         if lock := lock_for(locks, plan.target.machines[0]):
-            plans[place] = resolve_again(plan.target, lock)
-        elif earlier.packages and not locks:
-            plans[place] = resolve(plan.target, earlier)
+            plans[position] = resolve_again(plan.target, lock)
+        elif previous.packages and not locks:
+            plans[position] = resolve(plan.target, previous)
     return plans
 
 
 def _require_hashed_files(plan: Plan, request: Request, client: IndexClient) -> None:
-    """The hashes in an input go into the lock as they are, and may be those of another target's files."""
+    """Raise if an input's hashes, which go into the lock unchanged, match no file for the target."""
     origins = {req.name: req.origin for req in request.requirements if req.hashes}
     if not origins or client.settings.offline:  # uv's cache may hold pages that ours lacks
         return
@@ -213,7 +215,7 @@ def _draft(job: LockJob, plan: Plan, label: str, target: Target, client: IndexCl
         words += ["--python-version", str(target.python)]
     request = job.inputs.request
     if job.kind != "uv":  # that format names no index of the user's settings
-        plan, client = without_own_folders(plan, client)
+        plan, client = without_configured_folders(plan, client)
     return Draft(
         plan,
         client,
@@ -227,7 +229,7 @@ def _draft(job: LockJob, plan: Plan, label: str, target: Target, client: IndexCl
 
 
 def _portable_word(word: str) -> str:
-    """So that two checkouts of one project write the same lock."""
+    """Make an absolute path relative, so that two checkouts of one project write the same lock."""
     return portable_path(Path(word), Path.cwd()) if os.path.isabs(word) else word
 
 
@@ -255,7 +257,7 @@ def _stale_parts(path: Path, existing: str, written: Collection[Path]) -> list[P
     """Return the locks of an earlier `--split` that are no longer needed."""
     with contextlib.suppress(InputError):
         if header := read_header(existing, path):
-            return [part for part in part_paths(path, header) if part not in written and is_own_lock(part)]
+            return [part for part in part_paths(path, header) if part not in written and is_gpuenv_lock(part)]
     return []
 
 

@@ -15,26 +15,26 @@ from gpuenv.model.plan import Package, Plan
 from gpuenv.settings.indexes import load_index_settings
 
 
-def without_own_folders(plan: Plan, client: IndexClient) -> tuple[Plan, IndexClient]:
-    """The plan, and a client, without each such folder whose locked files are also somewhere else."""
+def without_configured_folders(plan: Plan, client: IndexClient) -> tuple[Plan, IndexClient]:
+    """Return the plan and a client without the configured wheel folders whose files are also elsewhere."""
     # Under `first-index`, a private project's name must not be sent to the indexes after its own.
     indexes = () if client.settings.first_index else client.settings.extra_index_urls
     folders = list(filter(is_local, (*indexes, *client.settings.find_links)))
     if not folders or client.settings.index_url is None:
         return plan, client
-    own = load_index_settings()
-    for folder in (url for url in folders if url in (*own.extra_index_urls, *own.find_links)):
+    configured = load_index_settings()
+    for folder in (url for url in folders if url in (*configured.extra_index_urls, *configured.find_links)):
         settings = replace(
             client.settings,
             extra_index_urls=tuple(url for url in client.settings.extra_index_urls if url != folder),
             find_links=tuple(url for url in client.settings.find_links if url != folder),
         )
         others = IndexClient(settings, client.reporter)
-        pending = {p: client.submit(_elsewhere, p, client, others) for p in installable(plan.packages)}
+        pending = {p: client.submit(_find_elsewhere, p, client, others) for p in installable(plan.packages)}
         moved = {package: future.result() for package, future in pending.items()}
-        if stuck := sorted({package.name for package, found in moved.items() if found is None}):
+        if local_only := sorted({package.name for package, found in moved.items() if found is None}):
             client.reporter.warn(
-                f"the lock takes {listing(stuck)} from {local_path(folder)}, which your settings name; "
+                f"the lock takes {listing(local_only)} from {local_path(folder)}, which your settings name; "
                 "for machines without that folder, add `--wheelhouse DIR`"
             )
         else:
@@ -42,8 +42,8 @@ def without_own_folders(plan: Plan, client: IndexClient) -> tuple[Plan, IndexCli
     return plan, client
 
 
-def _elsewhere(package: Package, client: IndexClient, others: IndexClient) -> Package | None:
-    """The package with its files as `others` finds them; None if one of them is lost."""
+def _find_elsewhere(package: Package, client: IndexClient, others: IndexClient) -> Package | None:
+    """Return the package with its files as `others` finds them, or None if one of them is missing there."""
     if package.location:
         return package
 

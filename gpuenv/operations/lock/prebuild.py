@@ -1,4 +1,4 @@
-"""Filling a wheelhouse, together with the wheels that have to be compiled for it."""
+"""Fills a wheelhouse, including the wheels that have to be compiled for it."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from gpuenv.model.plan import Plan
 
 
 def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
-    """Source builds are compiled in a throw-away venv that holds the locked torch."""
+    """Fill a wheelhouse, compiling source builds in a temporary venv that holds the locked torch."""
     here = _on_this_platform(plan)
     builds = [package for package in here.packages if package.source == "build"] if here else []
     if here is None or not builds:

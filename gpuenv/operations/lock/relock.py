@@ -1,4 +1,4 @@
-"""Keeping an earlier lock's versions when locking again."""
+"""Keeps an earlier lock's versions when locking again."""
 
 from __future__ import annotations
 
@@ -35,19 +35,19 @@ class PreviousLock(NamedTuple):
 
     @classmethod
     def of(cls, lock: Lock, target: Target | None = None) -> PreviousLock:
-        """With a target on one of the lock's platforms, only the pins that hold there."""
+        """Return a lock's pins; given a target on one of its platforms, only those that apply there."""
         if target is None or target.platform not in lock.platforms:
             return cls(lock.packages, lock.variant, lock.header.commits)
         plan = lock.plan(target)
         return cls(plan.packages, plan.variant, lock.header.commits)
 
 
-def earlier_pins(path: Path, client: IndexClient) -> tuple[PreviousLock, list[Lock]]:
+def read_previous_pins(path: Path, client: IndexClient) -> tuple[PreviousLock, list[Lock]]:
     """Return the pins at `path`, which may be another tool's, and gpuenv's locks there."""
     try:
         if locks := read_locks(path):
             return PreviousLock.of(locks[0]), locks
-        reading = collect((), [path], settings=client.settings)
+        collector = collect((), [path], settings=client.settings)
     except NewerLockError:
         raise
     except InputError as error:  # as after a git merge
@@ -56,9 +56,9 @@ def earlier_pins(path: Path, client: IndexClient) -> tuple[PreviousLock, list[Lo
         recorded = re.search(r'(?m)^# variant = "([\w.]+)"', text)
         pins = ((name, version) for name, version in loose_pins(text) if public_version(version))
         return PreviousLock(_packages(pins), Variant.named(recorded and recorded[1])), []
-    packages = _packages((req.name, exact_version(req)) for req in reading.requirements)
+    packages = _packages((req.name, exact_version(req)) for req in collector.requirements)
     tagged = (Variant.in_label(package.version) for package in packages if package.name == "torch")
-    return PreviousLock(packages, next(tagged, None) or reading.file_variant), []
+    return PreviousLock(packages, next(tagged, None) or collector.file_variant), []
 
 
 def _packages(pins: Iterable[tuple[str | None, str | None]]) -> list[Package]:
@@ -67,44 +67,48 @@ def _packages(pins: Iterable[tuple[str | None, str | None]]) -> list[Package]:
     ]
 
 
-def keeping(request: Request, earlier: PreviousLock, upgrades: Sequence[InstallRequirement]) -> Request:
-    """`request`, preferring what was pinned before, except for `upgrades`."""
+def with_previous_pins(
+    request: Request, previous: PreviousLock, upgrades: Sequence[InstallRequirement]
+) -> Request:
+    """Return `request` with a preference for the earlier pins, except for `upgrades`."""
     names = {req.name for req in upgrades}
     moves_torch = not names.isdisjoint(TORCH.members)
     if moves_torch:  # the rest of the stack is tied to torch, and would hold it where it is
         names |= {
             *TORCH.members,
             *request.preferred,
-            *(package.name for package in earlier.packages if package.in_stack),
+            *(package.name for package in previous.packages if package.in_stack),
         }
-    pins = {p.name: p.version for p in earlier.packages if p.version and p.source != "bundled"}
-    kept_commits = {p.location.ref for p in earlier.packages if p.location and p.name not in names}
+    pins = {p.name: p.version for p in previous.packages if p.version and p.source != "bundled"}
+    kept_commits = {p.location.ref for p in previous.packages if p.location and p.name not in names}
     commits = {
-        (mask(c["url"]), c.get("ref")): c["commit"] for c in earlier.commits if c["commit"] in kept_commits
+        (mask(c["url"]), c.get("ref")): c["commit"] for c in previous.commits if c["commit"] in kept_commits
     }
 
-    def at_earlier_commit(req: InstallRequirement) -> InstallRequirement:
+    def at_previous_commit(req: InstallRequirement) -> InstallRequirement:
         location = req.location
         commit = location and commits.get((redact_argument(mask(location.url)), location.ref))
         return req._replace(location=location._replace(ref=commit)) if location and commit else req
 
     return replace(
         request,
-        requirements=tuple(map(at_earlier_commit, request.requirements)),
+        requirements=tuple(map(at_previous_commit, request.requirements)),
         constraints=(*request.constraints, *(req for req in upgrades if req.specifier)),
         preferred={
             name: version for name, version in {**request.preferred, **pins}.items() if name not in names
         },
-        preferred_variant=None if moves_torch else earlier.variant or request.preferred_variant,
+        preferred_variant=None if moves_torch else previous.variant or request.preferred_variant,
     )
 
 
 def commit_records(request: Request, plan: Plan) -> list[dict[str, str]]:
-    """The commit that each requested branch or tag stands at, so that the next lock can stay there."""
+    """Return the commit that each requested branch or tag is at, so that the next lock can keep it."""
     pinned = {
         p.location.url: p.location.ref for p in plan.packages if p.location and p.location.kind == "git"
     }
-    asked = sorted({(w.location.url, w.location.ref or "") for w in request.requirements if w.location})
+    asked = sorted(
+        {(req.location.url, req.location.ref or "") for req in request.requirements if req.location}
+    )
     return [
         {"url": redact_argument(mask(url)), "ref": ref, "commit": commit}
         for url, ref in asked

@@ -81,19 +81,19 @@ def _target(
     if header is None or not header.machines:
         return options.target(reporter, python), options.arguments()
     python = options.requested_python() or python or header.python
-    earlier = _target_words(header.command)
-    if _names_machines(earlier) and given and not _names_machines(given):
+    previous = _target_words(header.command)
+    if _names_machines(previous) and given and not _names_machines(given):
         raise InputError(
             f"`{given[0]}` alone would put this machine in place of those that {path} records",
-            hints=[f"name the machines too; the lock was made with `{command_line(earlier)}`"],
+            hints=[f"name the machines too; the lock was made with `{command_line(previous)}`"],
         )
     # A lock that was made from the fleet in the settings follows that fleet.
-    if given or (options.described and not _names_machines(earlier)):
+    if given or (options.described and not _names_machines(previous)):
         return options.target(reporter, python), options.arguments()
     kinds = len(group_machines(header.machines))
     what = "machine" if kinds == 1 else f"{kinds} kinds of machine"
     reporter.status(f"keeping the {what} that {path} records; target options replace them")
-    return Target(header.machines, python), [*earlier, *options.arguments()]
+    return Target(header.machines, python), [*previous, *options.arguments()]
 
 
 def _names_machines(words: list[str]) -> bool:

@@ -8,7 +8,7 @@ import typer
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import command_line, printable
-from gpuenv.cli.flags import OutputFlags, SourceFlags, TargetFlags
+from gpuenv.cli.flags import OutputFlags, SourceFlags, TargetFlags, flag
 from gpuenv.cli.output import print_json
 
 
@@ -22,23 +22,19 @@ def command(
             metavar="[REQ|DIR|GIT-URL]", help="A requirement, a folder, an sdist or a repository."
         ),
     ] = None,
-    wheel_dir: Annotated[
-        Path, typer.Option("--output", "-o", metavar="DIR", help="The folder for the wheel.")
-    ] = Path("."),
+    wheel_dir: Annotated[Path, flag("--output -o DIR", "The folder for the wheel.")] = Path("."),
     python: Annotated[
-        str | None,
-        typer.Option("--python", metavar="PATH", help="The environment whose torch to compile against."),
+        str | None, flag("--python PATH", "The environment whose torch to compile against.")
     ] = None,
     print_env: Annotated[
-        bool, typer.Option("--print-env", help="Build nothing; print the settings for building by hand.")
+        bool, flag("--print-env", "Build nothing; print the settings for building by hand.")
     ] = False,
     shell: Annotated[
         str | None,
-        typer.Option(
-            "--shell",
-            metavar="NAME",
-            help="For --print-env: bash, csh, fish or powershell.",
-            autocompletion=lambda: ["bash", "csh", "fish", "powershell"],
+        flag(
+            "--shell NAME",
+            "For --print-env: bash, csh, fish or powershell.",
+            ["bash", "csh", "fish", "powershell"],
         ),
     ] = None,
 ) -> None:

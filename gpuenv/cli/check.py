@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from gpuenv.base.text import listing
-from gpuenv.cli.flags import OutputFlags, SourceFlags, TargetFlags
-from gpuenv.cli.problem_view import show_problems
+from gpuenv.cli.flags import OutputFlags, SourceFlags, TargetFlags, flag
+from gpuenv.cli.output import show_problems
 
 
 def command(
@@ -18,11 +18,11 @@ def command(
     source: SourceFlags,
     output: OutputFlags,
     strict: Annotated[
-        bool, typer.Option("--strict", help="Accept only native code, and only an exactly pinned torch.")
+        bool, flag("--strict", "Accept only native code, and only an exactly pinned torch.")
     ] = False,
 ) -> int:
     """Say whether a requirements or lock file runs on the target."""
-    from gpuenv.operations.check.run import check
+    from gpuenv.operations.check import check
 
     result = check(file, target, source, output.reporter, strict=strict)
     stack = listing(result.stack)

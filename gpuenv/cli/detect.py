@@ -5,9 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
-
-from gpuenv.cli.flags import OutputFlags, TargetFlags
+from gpuenv.cli.flags import OutputFlags, TargetFlags, flag
 from gpuenv.cli.output import print_json, print_table, say
 from gpuenv.model.diagnostics import messages
 
@@ -47,10 +45,7 @@ def command(
     target: TargetFlags,
     output: OutputFlags,
     output_file: Annotated[
-        Path | None,
-        typer.Option(
-            "--output", "-o", metavar="FILE", help="Add the machines to this TOML file, or update them."
-        ),
+        Path | None, flag("--output -o FILE", "Add the machines to this TOML file, or update them.")
     ] = None,
 ) -> None:
     """Describe this machine, or the machines that the options name."""

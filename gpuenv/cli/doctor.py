@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from gpuenv.base.errors import InputError
 from gpuenv.cli.flags import OutputFlags, SourceFlags, TargetFlags, flag
-from gpuenv.cli.output import say
+from gpuenv.cli.output import print_problems, say, show_problems
 from gpuenv.operations.options import DoctorOptions
 
 if TYPE_CHECKING:
@@ -26,8 +26,7 @@ def command(
     target: TargetFlags, source: SourceFlags, output: OutputFlags, options: Annotated[DoctorOptions, _FLAGS]
 ) -> int:
     """Find what is broken in an environment, from its files alone."""
-    from gpuenv.cli.problem_view import print_problems, show_problems
-    from gpuenv.operations.doctor.run import RepairCallbacks, doctor
+    from gpuenv.operations.doctor import RepairCallbacks, doctor
 
     for name, is_given in (("--yes", options.yes), ("--keep-failed", options.keep_failed)):
         if is_given and not options.fix:

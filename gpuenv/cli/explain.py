@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from gpuenv.cli.flags import OutputFlags, TargetFlags
+from gpuenv.cli.output import show_problems
 
 
 def command(
@@ -18,7 +19,6 @@ def command(
     output: OutputFlags,
 ) -> int:
     """Read an error log, and name the cause and the fix."""
-    from gpuenv.cli.problem_view import show_problems
     from gpuenv.operations.explain import explain
 
     problems, warnings, facts = explain(file, target, output.reporter)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from gpuenv.cli.flags import OutputFlags, TargetFlags
+from gpuenv.cli.flags import OutputFlags, TargetFlags, flag
 from gpuenv.cli.output import print_json, print_table, say
 from gpuenv.model.diagnostics import messages
 
@@ -23,10 +23,9 @@ def command(
     target: TargetFlags,
     output: OutputFlags,
     variant: Annotated[
-        str | None,
-        typer.Option(metavar="cuXXX", help="torch's build, for a wheel with one library for each CUDA."),
+        str | None, flag("--variant cuXXX", "torch's build, for a wheel with one library for each CUDA.")
     ] = None,
-    strict: Annotated[bool, typer.Option("--strict", help="Count partial, jit and unknown as no.")] = False,
+    strict: Annotated[bool, flag("--strict", "Count partial, jit and unknown as no.")] = False,
 ) -> int:
     """List the GPU code in a library or wheel, and say whether it runs on the target."""
     from gpuenv.compat import Runs

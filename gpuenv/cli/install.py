@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from gpuenv.base.text import quote_argument
 from gpuenv.cli.flags import OutputFlags, RequestFlags, SourceFlags, TargetFlags, flag
-from gpuenv.cli.output import print_json, say
+from gpuenv.cli.output import print_json, print_problems, say
 from gpuenv.operations.options import InstallOptions
 
 if TYPE_CHECKING:
@@ -62,8 +62,6 @@ def command(
 
 
 def _show(outcome: "Outcome", *, dry_run: bool) -> None:
-    from gpuenv.cli.problem_view import print_problems
-
     changes, prefix = outcome.changes, outcome.destination.prefix
     say()
     if outcome.rolled_back:

@@ -1,10 +1,10 @@
-"""Printing. Results go to standard output; progress, warnings and errors to standard error."""
+"""Prints results to standard output, and progress, warnings and errors to standard error."""
 
 import json
 import os
 import re
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import zip_longest
@@ -15,11 +15,13 @@ from gpuenv.base.masking import mask, mask_json
 from gpuenv.base.reporting import Reporter, Unwrapped
 from gpuenv.base.text import printable
 from gpuenv.cli.main import COMMANDS
+from gpuenv.model.diagnostics import Diagnostic, messages
 
 _STYLES = {"bold": "1", "dim": "2", "red": "1;31", "green": "32", "yellow": "1;33", "cyan": "1;36"}
 _NARROWEST = 40
 # Backticks hold a word together. A command without them runs to the end of the message.
 _WORD = rf"( *)((?:gpuenv (?:{'|'.join(COMMANDS)})|pip install|uv pip|export) .*|(?:`[^`]*`|[^ ])+)"
+_WIDEST = 110
 
 
 def styled(text: str, style: str, stream: TextIO) -> str:
@@ -169,3 +171,37 @@ class OutputOptions:
 
     def __post_init__(self) -> None:
         self.reporter = ConsoleReporter(quiet=self.quiet, verbose=self.verbose)
+
+
+def print_problems(problems: Sequence[Diagnostic], *, error: bool = False) -> None:
+    """Print each problem as a paragraph. The fix is never wrapped, so that it can be pasted."""
+    stream = sys.stderr if error else sys.stdout
+    width = min(width_of(stream), _WIDEST)
+    for problem in problems:
+        say(problem.package or "", label=problem.code, style="red", error=error)
+        message = printable(mask(problem.message))
+        for line in wrap(message, width - 2):
+            say(f"  {line}", error=error)
+        print(f"  {styled('fix:', 'cyan', stream)} {printable(mask(problem.fix))}\n", file=stream)
+
+
+def show_problems(
+    problems: Sequence[Diagnostic],
+    warnings: Sequence[Diagnostic],
+    output: OutputOptions,
+    *,
+    when_clean: str = "No problems found",
+    extra: Mapping[str, Any] | None = None,
+) -> int:
+    """Print the findings and return the exit code. `extra` adds keys to the JSON object."""
+    for warning in messages(warnings):
+        output.reporter.warn(warning)
+    if output.json:
+        found = [problem.to_json() for problem in problems]
+        print_json({"problems": found, "warnings": messages(warnings), **(extra or {})})
+    elif problems:
+        print_problems(problems)
+        say(f"{len(problems)} problem{'s' if len(problems) > 1 else ''} found")
+    else:
+        say(when_clean)
+    return 1 if problems else 0

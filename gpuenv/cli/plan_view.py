@@ -1,23 +1,24 @@
-"""Prints plans, and the problems that `doctor`, `explain` and `check` find."""
+"""Prints a plan."""
 
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 from gpuenv.base.reporting import Reporter
 from gpuenv.cli.output import print_table, say
-
-if TYPE_CHECKING:
-    from gpuenv.model.plan import Plan
+from gpuenv.compat import Runs
+from gpuenv.model.fleet import describe_group, group_machines
+from gpuenv.model.plan import Plan
+from gpuenv.model.tags import platform_marker
 
 _GROUPS_SHOWN = 40
 _PACKAGE_COLUMNS = 3  # more would not fit in 80 columns
 
 
-def show_warnings(plan: "Plan", reporter: Reporter) -> None:
+def show_warnings(plan: Plan, reporter: Reporter) -> None:
     for warning in plan.warnings:
         reporter.warn(warning.message)
 
 
-def show_plan(plan: "Plan", reporter: Reporter) -> None:
+def show_plan(plan: Plan, reporter: Reporter) -> None:
     target = plan.target
     show_warnings(plan, reporter)
     say(
@@ -48,9 +49,7 @@ def show_plan(plan: "Plan", reporter: Reporter) -> None:
         say(note.message, label="Note")
 
 
-def _platform(plan: "Plan", marker: str | None) -> str:
-    from gpuenv.model.tags import platform_marker
-
+def _platform(plan: Plan, marker: str | None) -> str:
     return next(
         (f"{platform}: " for platform in plan.target.platforms if platform_marker(platform) == marker), ""
     )
@@ -63,13 +62,7 @@ def _summary(names: list[str], runs: list[str]) -> str:
     return ", ".join(not_native) or ("native" if "native" in runs else "-")
 
 
-def _show_fleet(plan: "Plan") -> None:
-    from dataclasses import replace
-
-    from gpuenv.compat import Runs
-    from gpuenv.model.fleet import describe_group, group_machines
-    from gpuenv.model.tags import platform_marker
-
+def _show_fleet(plan: Plan) -> None:
     names = list(dict.fromkeys(package.name for package in plan.packages if package.runs))
     groups = group_machines(plan.target.machines)
     rows, per_package = [], len(names) <= _PACKAGE_COLUMNS

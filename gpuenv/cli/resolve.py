@@ -2,11 +2,8 @@
 
 from typing import Annotated
 
-import typer
-
-from gpuenv.cli.flags import OutputFlags, RequestFlags, SourceFlags, TargetFlags
+from gpuenv.cli.flags import OutputFlags, RequestFlags, SourceFlags, TargetFlags, flag
 from gpuenv.cli.output import print_json, say
-from gpuenv.cli.plan_view import show_plan, show_warnings
 
 
 def command(
@@ -15,11 +12,12 @@ def command(
     source: SourceFlags,
     output: OutputFlags,
     split: Annotated[
-        bool,
-        typer.Option("--split", help="Where no one stack runs on all machines, find the fewest that do."),
+        bool, flag("--split", "Where no one stack runs on all machines, find the fewest that do.")
     ] = False,
 ) -> None:
     """Choose the stack and show it with the reasons. Changes nothing."""
+    from gpuenv.cli.plan_view import show_plan, show_warnings
+    from gpuenv.model.fleet import describe_group
     from gpuenv.operations.resolve import resolve
 
     reporter = output.reporter
@@ -29,8 +27,6 @@ def command(
             show_warnings(plan, reporter)
             continue
         if len(plans) > 1:
-            from gpuenv.model.fleet import describe_group
-
             if number > 1:
                 say()
             say(f"{number} of {len(plans)}, {describe_group(plan.target.machines)}", label="Group")

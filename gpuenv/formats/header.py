@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from gpuenv.base.errors import InputError
-from gpuenv.base.files import parse_toml
+from gpuenv.base.files import parse_toml, read_text
 from gpuenv.compat import Capability, CudaVersion, DriverVersion, Gpu, Variant
 from gpuenv.data.tables import toolkits
 from gpuenv.model.target import Machine, Platform, PythonVersion
@@ -216,3 +218,8 @@ def _machine(table: Mapping[str, Any]) -> Machine:
     names = tuple(map(_text, table.get("names", ())))
     unnamed = (_UNNAMED,) * (min(table.get("count", 1), _MAX_COUNT) - len(names))
     return Machine(names + unnamed or (_UNNAMED,), platform, gpus, driver, glibc)
+
+
+def recorded_header(path: Path | None) -> Header | None:
+    """Return the header of the lock at `path`, if there is one."""
+    return read_header(read_text(path), path) if path and os.path.isfile(path) else None

@@ -35,19 +35,19 @@ def text_at(table: Mapping[str, Any], *keys: str) -> str | None:
 
 def texts_at(table: Mapping[str, Any], *keys: str) -> list[str]:
     """Return the list of strings at `keys`. One string counts as a list of one."""
-    value = table_at(table, *keys[:-1]).get(keys[-1], [])
-    values = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, str) for item in values):
-        raise _wrong_type(keys, "a list of strings")
-    return list(values)
+    return _list_at(table, keys, str, "a list of strings")
 
 
 def tables_at(table: Mapping[str, Any], *keys: str) -> list[Mapping[str, Any]]:
     """Return the list of tables at `keys`. One table counts as a list of one."""
+    return _list_at(table, keys, Mapping, "a table or a list of tables")
+
+
+def _list_at(table: Mapping[str, Any], keys: tuple[str, ...], kind: type, expected: str) -> list[Any]:
     value = table_at(table, *keys[:-1]).get(keys[-1], [])
     values = value if isinstance(value, list) else [value]
-    if not all(isinstance(item, Mapping) for item in values):
-        raise _wrong_type(keys, "a table or a list of tables")
+    if not all(isinstance(item, kind) for item in values):
+        raise _wrong_type(keys, expected)
     return list(values)
 
 

@@ -22,6 +22,7 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
 from gpuenv.operations.options import SourceOptions, TargetOptions
+from gpuenv.operations.repository import IndexRepository
 from gpuenv.sources.fetch import describe_source
 
 _PLAIN_REPOSITORY = re.compile(
@@ -86,14 +87,12 @@ def _build_into(
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
-    from gpuenv.operations.repository import IndexRepository
     from gpuenv.resolver.restrictions import restricted
 
     torch, constraints = find_torch(env), client.settings.restrictions.constraints
     if req.location:
         package = Package(_name_of(req, client) or "", "", "build", location=req.location, hashes=req.hashes)
     else:
-        from gpuenv.operations.repository import IndexRepository
         from gpuenv.resolver.sources import source_package
 
         limits = (limit.specifier for limit in constraints if limit.name == req.name and not limit.marker)

@@ -18,24 +18,14 @@ def detect(target: TargetOptions, reporter: Reporter, output_file: Path | None =
     target.requested_python()  # unused here, but a mistake in it is still reported
     fleet = replace(target, use_config=False).fleet(reporter)
     machines, notes = fleet.machines, fleet.notes
-    unsettled = dict.fromkeys(gpu for machine in machines for gpu in machine.cuda_gpus if not gpu.arch)
-    warnings = [
-        *notes,
-        *(
-            Diagnostic.warning(
-                "unknown-gpu", f"`{gpu.name}` does not say which GPU it is; name it with `--gpu`"
-            )
-            for gpu in unsettled
-        ),
-    ]
+    warnings = list(notes)
+    for gpu in dict.fromkeys(gpu for machine in machines for gpu in machine.cuda_gpus if not gpu.arch):
+        message = f"`{gpu.name}` does not say which GPU it is; name it with `--gpu`"
+        warnings.append(Diagnostic.warning("unknown-gpu", message))
     warnings += [note for note in other_vendor_notes(machines) if note not in notes]
     if machines[0].login_node:
-        warnings.append(
-            Diagnostic.warning(
-                "login-node",
-                "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes",
-            )
-        )
+        message = "this looks like a cluster's login node; `--slurm` or `--gpu` describes its GPU nodes"
+        warnings.append(Diagnostic.warning("login-node", message))
     if output_file:
         from gpuenv.base.locks import updating
         from gpuenv.hardware.parse.machine_file import write_machines

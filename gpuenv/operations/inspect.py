@@ -60,11 +60,8 @@ class Inspection:
                 continue
             verdict = self._without_kernels(name) or judge(Device(gpu, driver))
             if assumed and verdict.cause is Cause.DRIVER:
-                warnings.append(
-                    Diagnostic.warning(
-                        "assumed", f"{verdict.reason}; that driver was assumed, so give yours with `--driver`"
-                    )
-                )
+                message = f"{verdict.reason}; that driver was assumed, so give yours with `--driver`"
+                warnings.append(Diagnostic.warning("assumed", message))
                 verdict = judge(Device(gpu, None))
             verdicts[gpu] = worst([verdicts.get(gpu, verdict), verdict])
         return verdicts, list(dict.fromkeys(warnings))

@@ -295,7 +295,7 @@ def test_ctrl_c_in_the_last_check_puts_the_old_packages_back(site, gpuenv, monke
         return look(env, *arguments, **options)
 
     add_torch(site, "2.6.0+cpu", "cpu")
-    monkeypatch.setattr("gpuenv.operations.doctor.run.examine", interrupted_once_changed)
+    monkeypatch.setattr("gpuenv.operations.doctor.examine", interrupted_once_changed)
     result = gpuenv("doctor", "--fix", "--yes", "--python", site.env.prefix, "--gpu", "A100")
     assert (result.code, versions(site.env)) == (130, {"torch": "2.6.0+cpu"})
 

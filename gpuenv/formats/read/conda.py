@@ -223,7 +223,9 @@ def read_environment(
             if known.kind == "unlisted" and known.pypi in taken:
                 collector.note(message, known.pypi)
     for line, key, entry in entries:
-        for _, joined in logical_lines(entry) if key == "pip" else ():
+        if key != "pip":
+            continue
+        for _, joined in logical_lines(entry):
             read_line(joined, f"{path}:{line}", [path.parent], collector, include, constraint=constraint)
     # conda runs pip last, so a version that pip is told to install replaces conda's.
     later = {

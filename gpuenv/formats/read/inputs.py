@@ -116,7 +116,7 @@ def collect(
         reader.read(str(file), constraint=True)
     for req in collector.requirements:
         if req.location and req.location.kind == "directory":
-            from gpuenv.formats.read.uv_indexes import read_folder_sources
+            from gpuenv.formats.read.pyproject import read_folder_sources
 
             read_folder_sources(Path(req.location.url), req.extras, collector)
     if (extras or groups) and not reader.read_a_project:

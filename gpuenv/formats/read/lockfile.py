@@ -17,7 +17,7 @@ from gpuenv.base.files import read_text
 from gpuenv.base.text import listing
 from gpuenv.base.urls import file_name
 from gpuenv.compat import DriverVersion, Variant
-from gpuenv.formats.header import Header, read_header
+from gpuenv.formats.header import Header, read_header, recorded_header
 from gpuenv.formats.pins import on_platform, recorded_package
 from gpuenv.formats.read.collector import Collector, check_count, located
 from gpuenv.formats.read.requirements import Line, logical_lines, read_index_option, split_line
@@ -104,9 +104,10 @@ def read_lock(path: Path) -> Lock | None:
 
 def read_locks(path: Path) -> list[Lock]:
     """Read the lock at `path`, or each lock that it lists. A file that gpuenv did not write gives none."""
-    header = read_header(read_text(path), path) if os.path.isfile(path) else None
-    if header is None or not header.parts:
-        return list(filter(None, [read_lock(path)])) if header else []
+    if (header := recorded_header(path)) is None:
+        return []
+    if not header.parts:
+        return list(filter(None, [read_lock(path)]))
     locks = []
     for part in part_paths(path, header):
         if (lock := read_lock(part)) is None:

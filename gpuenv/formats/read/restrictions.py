@@ -15,7 +15,9 @@ from packaging.utils import canonicalize_name
 from gpuenv.base import masking
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import read_text
+from gpuenv.formats.read.collector import located
 from gpuenv.model.request import InstallRequirement
+from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.restrictions import ALL, Cutoff, Restrictions
 from gpuenv.settings.installers import is_true, pip_layers, uv_config_tables
 from gpuenv.settings.model import IndexSettings
@@ -87,7 +89,6 @@ def _from_pip(settings: IndexSettings) -> Restrictions:
 
 
 def _from_files(kind: str, names: str, setting: str, settings: IndexSettings) -> Restrictions:
-    from gpuenv.formats.read.collector import located
     from gpuenv.formats.read.inputs import collect  # which imports this module
 
     found = Restrictions()
@@ -160,8 +161,6 @@ def _edits(table: Mapping[str, Any], path: Path) -> Mapping[str, Sequence[str]]:
 def _users_requirements(
     entries: Iterable[Any], added: Sequence[str], path: Path
 ) -> tuple[InstallRequirement, ...]:
-    from gpuenv.model.requirements import parse_requirement
-
     if not isinstance(entries, list):
         raise TypeError(entries)
     reqs = []

@@ -68,6 +68,10 @@ class Draft(NamedTuple):
             for p in self.plan.packages
         ]
 
+    @property
+    def build_names(self) -> list[str]:
+        return sorted({package.name for package in self.plan.packages if package.source == "build"})
+
     def header(self, kind: str, start: Path) -> Header:
         """Return the lock's header, with local paths relative to `start`."""
         plan = self.plan
@@ -142,8 +146,7 @@ class Draft(NamedTuple):
 
     def build_advice(self, tool: str) -> list[str]:
         """Return the steps that remain after installing with `tool`, which skips the source builds."""
-        packages = self.packages
-        builds = [package for package in packages if package.source == "build"]
+        builds = [package for package in self.packages if package.source == "build"]
         if not builds:
             return []
         gpus = sorted({gpu.capability for gpu in self.plan.target.gpus if gpu.capability})
@@ -152,7 +155,7 @@ class Draft(NamedTuple):
             pin_text(replace(as_copy(p), extras=(), marker=None), Path.cwd()) for p in builds
         )
         return [
-            f"{tool} will not install {listing(sorted({p.name for p in builds}))}: that takes compiling "
+            f"{tool} will not install {listing(self.build_names)}: that takes compiling "
             "against this torch. Afterwards, run:",
             *(f"  {command_line(['gpuenv', 'build', source, *options])}" for source in sources),
             "  pip install --no-deps wheels/*.whl",

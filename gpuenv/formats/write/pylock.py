@@ -36,7 +36,9 @@ def pylock_text(draft: Draft) -> str:
     packages = installable(draft.packages)
     for package in packages:
         lines += ["", "[[packages]]", *toml_lines(_entry(package, draft))]
-    return "\n".join([*lines, *([] if packages else ["packages = []"]), ""])
+    if not packages:
+        lines.append("packages = []")
+    return "\n".join([*lines, ""])
 
 
 def _entry(package: Package, draft: Draft) -> dict[str, Any]:
@@ -81,11 +83,9 @@ def _entry(package: Package, draft: Draft) -> dict[str, Any]:
 
 
 def _address(url: str, draft: Draft) -> dict[str, str]:
-    return (
-        {"path": portable_path(local_path(url), draft.folder)}
-        if is_local(url)
-        else {"url": url_text(draft.public(url))}
-    )
+    if is_local(url):
+        return {"path": portable_path(local_path(url), draft.folder)}
+    return {"url": url_text(draft.public(url))}
 
 
 def _file(file: DistFile, draft: Draft) -> dict[str, Any]:

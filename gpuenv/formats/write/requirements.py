@@ -33,8 +33,7 @@ def _left_out_but_needed(packages: Sequence[Package]) -> list[Package]:
 
 def _options(draft: Draft) -> list[str]:
     # Should a dependency lead pip or uv to one of these, they must fail rather than compile it their way.
-    builds = sorted({package.name for package in draft.plan.packages if package.source == "build"})
-    return [*draft.index_options(), *(f"--only-binary {name}" for name in builds)]
+    return [*draft.index_options(), *(f"--only-binary {name}" for name in draft.build_names)]
 
 
 def _pip_advice(draft: Draft, tool: str) -> list[str]:
@@ -124,10 +123,10 @@ def _check_dockerfile(draft: Draft) -> None:
         raise InputError("a Dockerfile needs a Linux target", hints=["add `--platform linux-x86_64`"])
     if target.python.free_threaded:
         raise InputError("Docker's Python images are not free-threaded", hints=["choose another Python"])
-    builds = sorted({package.name for package in draft.plan.packages if package.source == "build"})
-    if builds and draft.wheelhouse is None:
+    if draft.build_names and draft.wheelhouse is None:
+        names = listing(draft.build_names)
         raise InputError(
-            f"{listing(builds)} must be compiled for your GPUs, and a Docker build does not see them",
+            f"{names} must be compiled for your GPUs, and a Docker build does not see them",
             hints=["add `--wheelhouse wheels`: gpuenv then compiles here, and the image installs the result"],
         )
     settings = draft.client.settings

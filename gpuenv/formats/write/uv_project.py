@@ -68,7 +68,7 @@ def uv_project_text(draft: Draft, original: str) -> str:
         "Run `uv sync`. Locking again replaces the entries that `edits` lists below.",
         *draft.build_advice("uv"),
     ]
-    if any(package.source == "build" for package in draft.plan.packages):
+    if draft.build_names:
         advice.append("From then on run `uv sync --inexact`, which leaves those in place.")
     return "\n".join([(before if unchanged else after).rstrip("\n"), "", *header_lines(header, advice), ""])
 

@@ -63,10 +63,7 @@ def plan_for(
     ):
         request = replace(request, constraints=(*request.constraints, *caps))
         plan = _resolve_least_breaking(request, target, env, resolve, upgrade=upgrade)
-        notes = (
-            Diagnostic.note("limit-kept", f"{cap} is kept to, for the sake of {cap.origin}") for cap in caps
-        )
-        plan = replace(plan, notes=(*plan.notes, *notes))
+        plan = _with_constraint_notes(plan, caps)
     if torch and torch.variant not in (None, "cpu") and _is_cpu_by_default(plan, request, target):
         raise InputError(
             f"no NVIDIA GPU was found here, so the installed {torch.variant} build of torch would be "
@@ -81,6 +78,11 @@ def plan_for(
         warnings = tuple(warning for warning in plan.warnings if warning.code != "no-torch")
         plan = replace(plan, warnings=warnings)
     return EnvironmentPlan(plan)
+
+
+def _with_constraint_notes(plan: Plan, constraints: Iterable[InstallRequirement]) -> Plan:
+    texts = (f"{req} is kept to, for the sake of {req.origin}" for req in constraints)
+    return replace(plan, notes=(*plan.notes, *(Diagnostic.note("limit-kept", text) for text in texts)))
 
 
 def _upper_bounds_for(
@@ -138,11 +140,7 @@ def _resolve_least_breaking(
             limited = replace(request, constraints=(*request.constraints, *limits), relax=False)
             constrained = resolve(limited, target)
             if _worst_severity(constrained) <= _worst_severity(plan):
-                notes = (
-                    Diagnostic.note("limit-kept", f"{limit} is kept to, for the sake of {limit.origin}")
-                    for limit in limits
-                )
-                plan, request = replace(constrained, notes=(*constrained.notes, *notes)), limited
+                plan, request = _with_constraint_notes(constrained, limits), limited
                 changes = find_changes(plan, env)
     fixed = {package.name for package in plan.packages if package.requested} | {"torch"}
     additions = [Request((InstallRequirement(name),)) for name in _followers(changes, plan)]
@@ -288,12 +286,8 @@ def _with_vendors_packages(
         elif package.source == "wheel" and not is_same_build and package.name in TORCH.members:
             raise vendor_refusal(torch, f"the wheels of {package.name} are built for PyTorch's own torch")
         elif package.source == "wheel" and not is_same_build and package.companion:
-            warnings.append(
-                Diagnostic.warning(
-                    "vendor-torch",
-                    f"{package.name} {package.version} was chosen for PyTorch's own build of torch",
-                )
-            )
+            message = f"{package.name} {package.version} was chosen for PyTorch's own build of torch"
+            warnings.append(Diagnostic.warning("vendor-torch", message))
         packages.append(package)
     return EnvironmentPlan(
         Plan(

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gpuenv.base.errors import InputError, NoSolutionError
 from gpuenv.base.reporting import Reporter
@@ -20,6 +19,7 @@ from gpuenv.environment.distributions import vendor_of
 from gpuenv.environment.transaction import StalePlanError, Stamp, is_interrupted, recover, stamp_of
 from gpuenv.environment.venvs import Pythons, new_venv, same_python
 from gpuenv.formats.read.inputs import Inputs
+from gpuenv.formats.read.lockfile import Lock, read_locks, select_lock
 from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import choose_installer
 from gpuenv.install.installer import installing, preview
@@ -29,15 +29,18 @@ from gpuenv.model.fleet import require_gpu_choice
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Request
 from gpuenv.model.target import PythonVersion, Target
-from gpuenv.operations.install.destination import Destination, find_destination, narrow_target, with_python
+from gpuenv.operations.install.destination import (
+    Destination,
+    choose_python,
+    find_destination,
+    narrow_target,
+    with_python,
+)
 from gpuenv.operations.install.outcome import Outcome, check_install
 from gpuenv.operations.install.planning import EnvironmentPlan, plan_for
 from gpuenv.operations.options import InstallOptions, RequestOptions, SourceOptions, TargetOptions
 from gpuenv.operations.repository import IndexRepository
 from gpuenv.settings.model import IndexSettings
-
-if TYPE_CHECKING:
-    from gpuenv.formats.read.lockfile import Lock
 
 
 def install(
@@ -69,8 +72,6 @@ def install(
 
 def _lone_lock(request: RequestOptions) -> Path | None:
     """Return the lock's path if the request is just one lock. With more, it is resolved as usual."""
-    from gpuenv.formats.read.lockfile import read_locks
-
     words = [word for word in request.arguments() if word not in ("--pre", "--strict")]
     if len(words) != 2 or not request.requirement_files:
         return None
@@ -166,12 +167,8 @@ def _prepare_request(
         if destination.python is None:
             destination = with_python(destination, inputs.python, "the requirements are for", pythons)
         elif not same_python(inputs.python, destination.python):
-            notes.append(
-                Diagnostic.warning(
-                    "python-version",
-                    f"the requirements are for Python {inputs.python}; Python {destination.python} is used",
-                )
-            )
+            message = f"the requirements are for Python {inputs.python}; Python {destination.python} is used"
+            notes.append(Diagnostic.warning("python-version", message))
     destination, target = _target(destination, machines, options, pythons, reporter)
     if not options.dry_run:
         require_gpu_choice(target, request.variant)
@@ -181,8 +178,6 @@ def _prepare_request(
         return Resolution(repository, request, for_download=for_download, options=hint_options).plan(target)
 
     if destination.venv and destination.base is None:
-        from gpuenv.operations.install.python_choice import choose_python
-
         trial = partial(resolve, for_download=False)
         base, why = choose_python(request, target, client, pythons, inputs.requires_python, trial)
         destination, target = replace(destination, base=base), replace(target, python=base.version)
@@ -208,7 +203,6 @@ def _prepare_lock(
     strict: bool,
 ) -> InstallJob:
     """Check that this machine can run the lock at `path`. Nothing is resolved."""
-    from gpuenv.formats.read.lockfile import select_lock
     from gpuenv.resolver.restrictions import restricted
 
     pythons = Pythons(settings)

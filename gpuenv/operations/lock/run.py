@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.text import command_line
-from gpuenv.formats.header import NewerLockError
-from gpuenv.formats.write.files import choose_destination, recorded_header
+from gpuenv.formats.header import NewerLockError, recorded_header
+from gpuenv.formats.write.files import choose_destination
 from gpuenv.index.client import IndexClient
 from gpuenv.model.fleet import group_machines
 from gpuenv.model.requirements import parse_requirement

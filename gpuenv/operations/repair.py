@@ -34,7 +34,7 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.target import Target
 from gpuenv.model.variants import public_version
-from gpuenv.operations.doctor.run import DoctorResult, RepairCallbacks
+from gpuenv.operations.doctor import DoctorResult, RepairCallbacks
 from gpuenv.operations.install.destination import Destination, narrow_target
 from gpuenv.operations.install.outcome import new_problems
 from gpuenv.operations.install.planning import plan_for
@@ -71,11 +71,7 @@ def _requests(inventory: Inventory, findings: Sequence[Diagnostic], *, strict: b
     def reqs(names: Sequence[str]) -> Iterator[InstallRequirement]:
         for name in names:
             source = inventory.packages[name].source if name in inventory.packages else None
-            yield (
-                InstallRequirement(name, location=source)
-                if source
-                else InstallRequirement(name_to_request(name))
-            )
+            yield InstallRequirement(name if source else name_to_request(name), location=source)
 
     keeps_torch = not any(f.package == "torch" and f.code in _CHOICE_OF_TORCH for f in findings)
     if inventory.torch and keeps_torch:
@@ -240,18 +236,14 @@ def fix(
         before, report = report, diagnose()
         if not options.keep_failed and (new := new_problems(report.problems, before.problems)):
             swap.undo()
-            warnings = [
-                *before.warnings,
-                *(
-                    Diagnostic.warning("new-problem", f"the change brought a new problem: {problem.message}")
-                    for problem in new
-                ),
-                Diagnostic.warning(
-                    "rolled-back", "the old packages were put back; `--keep-failed` keeps the new ones"
-                ),
-            ]
+            warnings = list(before.warnings)
+            for problem in new:
+                message = f"the change brought a new problem: {problem.message}"
+                warnings.append(Diagnostic.warning("new-problem", message))
+            message = "the old packages were put back; `--keep-failed` keeps the new ones"
+            warnings.append(Diagnostic.warning("rolled-back", message))
             return DoctorResult(replace(before, warnings=warnings), rolled_back=True)
-    if report.problems:  # the way back is repeated where `-q` cannot hide it
+    if report.problems:  # repeat the undo commands where `-q` cannot hide them
         warnings = [
             *report.warnings,
             Diagnostic.warning("problems-remain", "the change was made, and problems remain"),

@@ -60,7 +60,7 @@ def doctor(
 
     if not options.fix:
         return DoctorResult(diagnose())
-    from gpuenv.operations.doctor.repair import fix
+    from gpuenv.operations.repair import fix
 
     while True:
         try:

@@ -1,31 +1,40 @@
-"""What pip would really install from a file that gpuenv did not write."""
+"""Works out what pip would install from a file that gpuenv did not write."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from functools import reduce
+from typing import NamedTuple
 
 from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
+from packaging.version import Version
 
+from gpuenv.base.errors import NetworkError
 from gpuenv.base.text import listing
 from gpuenv.compat import Variant
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
-from gpuenv.data.known_issues import Effect, Setting, has_issues, judge
+from gpuenv.data.known_issues import Effect, Setting, has_issues, judge, limited_packages
+from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.formats.gpu_urls import torch_url, variant_in
 from gpuenv.formats.read.collector import Collector
+from gpuenv.index.builds import BuildLister
+from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import allows
+from gpuenv.model.links import Metadata
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.requirements import exact_version
 from gpuenv.model.target import Platform, Target
+from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
-from gpuenv.operations.check.pip_candidates import PipCandidate, PipView
 from gpuenv.resolver.check import CheckResult
+from gpuenv.resolver.context import split_local
+from gpuenv.settings.model import TORCH_INDEX
 
 _MOST_NAMES_SHOWN = 7
 _TODAY = (
@@ -35,26 +44,26 @@ _TODAY = (
 _LOCK_IT = "let gpuenv choose: gpuenv lock -r FILE -o requirements.lock"
 
 
-class PipChoice:
-    """The `packages` that pip takes for a target on one platform. Faults met on the way go to `result`."""
+class PipSelection:
+    """The `packages` that pip selects for a target on one platform. Problems are added to `result`."""
 
     def __init__(
         self, collector: Collector, target: Target, client: IndexClient, result: CheckResult, *, strict: bool
     ) -> None:
         self._collector, self._target, self._client = collector, target, client
-        self._view, self._companions = PipView(collector, target, client), load_companions()
+        self._finder, self._companions = PipFinder(collector, target, client), load_companions()
         self._result, self._strict = result, strict
         self._unchecked: dict[str, list[str]] = defaultdict(list)
         self._requirements = self._by_name(
-            w for w in collector.requirements if w.name not in collector.uv_excluded
+            req for req in collector.requirements if req.name not in collector.uv_excluded
         )
         for name in collector.preferred.keys() - collector.uv_excluded:  # gpuenv's pins in a pyproject.toml
             located = [req for req in self._requirements[name] if req.location]
             self._requirements[name] = located or [InstallRequirement(name, f"=={collector.preferred[name]}")]
-        self._limits = self._by_name(collector.constraints)
+        self._constraints = self._by_name(collector.constraints)
         others = [name for name in sorted(self._requirements) if name != "torch"]
         lookups = {
-            name: client.submit(self._view.release, name, self._specifier(name), self._extras(name))
+            name: client.submit(self._finder.release, name, self._specifier(name), self._extras(name))
             for name in others
             if not self._location(name)
         }
@@ -63,8 +72,10 @@ class PipChoice:
         self.packages = list(filter(None, [torch, *(self._package(name, torch) for name in others)]))
         self._compare_pages(torch)
         if not collector.from_conda:
-            self._add_those_with_issues(torch)
-        for reason, names in (entry for entry in self._unchecked.items() if entry[1]):
+            self._add_unpinned_with_issues(torch)
+        for reason, names in self._unchecked.items():
+            if not names:
+                continue
             rest = [f"{len(names) - _MOST_NAMES_SHOWN} more"] if len(names) > _MOST_NAMES_SHOWN else []
             self._result.warn(
                 "not-checked", f"{reason}, so not checked: {listing([*names[:_MOST_NAMES_SHOWN], *rest])}"
@@ -73,7 +84,7 @@ class PipChoice:
     def _by_name(self, reqs: Iterable[InstallRequirement]) -> dict[str, list[InstallRequirement]]:
         named: dict[str, list[InstallRequirement]] = defaultdict(list)
         for req in reqs:
-            if req.marker and not Marker(req.marker).evaluate({**self._view.python.markers, "extra": ""}):
+            if req.marker and not Marker(req.marker).evaluate({**self._finder.python.markers, "extra": ""}):
                 continue
             if req.name is None:
                 self._unchecked["built from source"].append(str(req))
@@ -82,7 +93,7 @@ class PipChoice:
         return named
 
     def _all(self, name: str) -> list[InstallRequirement]:
-        return [*self._requirements.get(name, ()), *self._limits.get(name, ())]
+        return [*self._requirements.get(name, ()), *self._constraints.get(name, ())]
 
     def _specifier(self, name: str) -> SpecifierSet:
         return SpecifierSet(",".join(req.specifier for req in self._all(name) if req.specifier))
@@ -91,7 +102,7 @@ class PipChoice:
         return [extra for req in self._requirements[name] for extra in req.extras]
 
     def _pin(self, name: str) -> str | None:
-        """Of `2.1.0` and `2.1.0+cu118`, the one with the tag."""
+        """Return a package's pinned version. Of `2.1.0` and `2.1.0+cu118`, the tagged one wins."""
         pins = (pin for pin in map(exact_version, self._all(name)) if pin and public_version(pin))
         return max(pins, key=len, default=None)
 
@@ -106,16 +117,16 @@ class PipChoice:
         if not wanted and "torch" not in self._requirements:
             return None
         # pip goes back to an older release of an unpinned package, so that one yields to any other limit.
-        firm = {name: limit for name, limit in wanted.items() if self._pin(name)}
+        from_pinned = {name: limit for name, limit in wanted.items() if self._pin(name)}
         if pin := self._pin("torch"):
-            for name, limit in firm.items():
+            for name, limit in from_pinned.items():
                 if name not in TORCH.members and not allows(limit, pin):
                     message = f"{name} {self._pin(name)} needs torch{limit}, and the file pins {pin}"
                     self._result.fail("torch-mismatch", name, message, f"{_LOCK_IT} --relax")
             return self._package("torch", None)
-        for limits in (wanted, firm):
+        for limits in (wanted, from_pinned):
             allowed = reduce(SpecifierSet.__and__, limits.values(), self._specifier("torch"))
-            if self._view.candidates("torch", allowed, yanked=False):
+            if self._finder.candidates("torch", allowed, yanked=False):
                 break
         return (
             self._package("torch", None) if self._location("torch") else self._newest("torch", allowed, None)
@@ -140,7 +151,7 @@ class PipChoice:
             return None
         if not companion and location and location.kind != "wheel":
             self._unchecked["built from source"].append(name)
-        elif not companion and release and not release.installable and self._has_no_other_home(release):
+        elif not companion and release and not release.installable and self._is_only_on_indexes(release):
             message = f"{name} {pin} has no file for Python {self._target.python} on {self._target.platform}"
             self._result.fail("no-wheel", name, message, "pin a version that has one, or add a marker")
         elif not companion and release and not release.installable:
@@ -156,14 +167,14 @@ class PipChoice:
             companion=companion.name if companion else None,
         )
 
-    def _has_no_other_home(self, release: PipCandidate) -> bool:
-        """A name that the indexes lack may be private; conda and unread pages have files of their own."""
+    def _is_only_on_indexes(self, release: PipCandidate) -> bool:
+        """Return whether the indexes are a package's only source: it is not private, conda's or a page's."""
         collector = self._collector
         return release.listed and not (
             collector.from_conda or collector.torch_urls or collector.companion_pages
         )
 
-    def _add_those_with_issues(self, torch: Package | None) -> None:
+    def _add_unpinned_with_issues(self, torch: Package | None) -> None:
         """Add the releases that pip would take of the unpinned packages that a known issue involves."""
         for name in list(self._unchecked["not pinned"]):
             if has_issues(name, self._releases[name].version or ""):
@@ -171,7 +182,9 @@ class PipChoice:
         limited = {"numpy"} if torch else set()
         for package in self.packages:
             version = public_version(package.version)
-            for issue in judge(package.name, version, Setting(self._target.platform)) if version else ():
+            if version is None:
+                continue
+            for issue in judge(package.name, version, Setting(self._target.platform)):
                 if (
                     issue.needs
                     and issue.effect is Effect.FAILS
@@ -186,29 +199,29 @@ class PipChoice:
         if self._pin(name) or self._location(name) or not (limits or self._requirements.get(name)):
             return
         allowed = reduce(SpecifierSet.__and__, limits, self._specifier(name))
-        if version := self._view.release(name, allowed).version:
+        if version := self._finder.release(name, allowed).version:
             self.packages.append(Package(name, version))
             self._unchecked["not pinned"] = [n for n in self._unchecked["not pinned"] if n != name]
             self._result.warn("unpinned", f"{name} is not pinned: checked {version}, {_TODAY}")
 
     def _compare_runtime(self, build: Build) -> None:
-        """pip refuses a file whose `nvidia-*` or triton pins were frozen beside another build of torch."""
+        """Report `nvidia-*` or triton pins that conflict with a build of torch, as pip would refuse them."""
         if not build.listed:  # its metadata may be another build's
             return
-        for name, limit in self._view.declared(build).items():
+        for name, limit in self._finder.declared(build).items():
             if is_gpu_runtime(name) and (pin := self._pin(name)) and not allows(limit, pin):
                 message = f"{build.name} {build.label} needs {name}{limit}, and the file pins {pin}"
                 self._result.fail("conflict", name, message, f"remove that pin, or {_LOCK_IT}")
 
     def _pinned(self, name: str, pin: str) -> Package | None:
         collector = self._collector
-        if builds := self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True):
+        if builds := self._finder.candidates(name, SpecifierSet(f"=={pin}"), yanked=True):
             self._compare_runtime(builds[0])
-            return self._of(builds[0])
+            return self._as_package(builds[0])
         release, _, tag = pin.partition("+")
         tag = tag or (collector.file_variant if collector.torch_index_alone else None) or ""
         existing = [
-            build for build in self._view.all_builds(name) if build.version == public_version(release)
+            build for build in self._finder.all_builds(name) if build.version == public_version(release)
         ]
         variants = sorted({build.variant for build in existing if build.variant})
         if variants and Variant.named(tag) and tag not in variants:
@@ -225,9 +238,9 @@ class PipChoice:
 
     def _newest(self, name: str, allowed: SpecifierSet, torch: Package | None) -> Package | None:
         """Return the wheel that pip takes. It goes by metadata, even where that allows too much."""
-        for build in self._view.candidates(name, allowed, yanked=False):
-            if not torch or allows(self._view.declared(build).get("torch", SpecifierSet()), torch.version):
-                package = self._of(build)
+        for build in self._finder.candidates(name, allowed, yanked=False):
+            if not torch or allows(self._finder.declared(build).get("torch", SpecifierSet()), torch.version):
+                package = self._as_package(build)
                 message = f"{name} is not pinned: checked {package.version}, {_TODAY}"
                 if self._strict:
                     self._result.fail("unpinned", name, message, f"pin it, or {_LOCK_IT}")
@@ -238,15 +251,15 @@ class PipChoice:
         self._result.fail("no-wheel", name, message, _LOCK_IT)
         return None
 
-    def _of(self, build: Build) -> Package:
-        """A few files on PyTorch's index lack the tag that tells them from PyPI's."""
+    def _as_package(self, build: Build) -> Package:
+        """Return a build as a package, adding the local tag that a few files on PyTorch's index lack."""
         lacks_tag = not build.from_user_index and build.variant and "+" not in build.label
         if lacks_tag and self._target.platform is not Platform.MACOS_ARM64:
             return Package(build.name, f"{build.label}+{build.variant}")
         return Package(build.name, build.label)
 
     def _index_file(self, name: str, pin: str | None) -> Location | None:
-        """PyTorch's index has its own builds of xformers and the like, under PyPI's file names."""
+        """Return a companion's wheel on PyTorch's index, which has its own builds under PyPI's file names."""
         companion, collector = self._companions.find(name), self._collector
         if not (pin and companion and companion.on_torch_index):
             return None
@@ -256,15 +269,103 @@ class PipChoice:
             self._result.warn(
                 "not-checked", f"PyTorch's index may have its own build of {name}; PyPI's was checked"
             )
-        builds = self._view.candidates(name, SpecifierSet(f"=={pin}"), yanked=True)
+        builds = self._finder.candidates(name, SpecifierSet(f"=={pin}"), yanked=True)
         if not builds or builds[0].from_user_index:
             return None
         return Location("wheel", builds[0].file.url, sha256=builds[0].file.sha256)
 
     def _compare_pages(self, torch: Package | None) -> None:
         for page in self._collector.companion_pages:
-            ours, theirs = torch and Variant.in_label(torch.version), variant_in(page)
-            if ours and theirs and theirs != ours:
+            torch_variant, page_variant = torch and Variant.in_label(torch.version), variant_in(page)
+            if torch_variant and page_variant and page_variant != torch_variant:
                 self._result.warn(
-                    "variant-mismatch", f"{page} is for {theirs}, and the file's torch is for {ours}"
+                    "variant-mismatch",
+                    f"{page} is for {page_variant}, and the file's torch is for {torch_variant}",
                 )
+
+
+class PipCandidate(NamedTuple):
+    """The newest release of a package that a file allows."""
+
+    installable: bool | None
+    """Whether it has a wheel for the target, or an sdist. None if the index could not be asked."""
+    requires: Mapping[str, SpecifierSet] = {}
+    compiled: bool = False
+    listed: bool = False
+    """Whether the indexes have any file of the package, of whatever version."""
+    version: str = ""
+
+
+class PipFinder:
+    """Lists the files that pip sees for a requirements file, for a target on one platform."""
+
+    def __init__(self, collector: Collector, target: Target, client: IndexClient) -> None:
+        self._collector, self._platform, self._client = collector, target.platform, client
+        self._catalog = Catalog(client, target.platform)
+        self.python = TargetPython(target)
+
+    def all_builds(self, name: str) -> list[Build]:
+        """Return the target's wheels on any index. Shipped data stands in for PyTorch's, if it is off."""
+        builds = list(self._catalog.builds(name))
+        if self._client.settings.torch_index is None and name in TORCH.members:
+            builds += BuildLister(name, self._platform, shipped_tables()).shipped_for_torch_index(TORCH_INDEX)
+        return [build for build in builds if self.python.rank(build.file) is not None]
+
+    def candidates(self, name: str, allowed: SpecifierSet, *, yanked: bool) -> list[Build]:
+        """Return the wheels on the indexes that the file names, in pip's order: a local tag beats none."""
+        collector = self._collector
+        direct = torch_url(collector.build_urls.get(name, ""), collector.settings)
+        variants = {url.variant for url in ([direct] if direct else collector.torch_urls)}
+        if not variants and not collector.build_urls:  # a conda file, a pylock.toml or gpuenv's edits
+            variants = set(
+                filter(None, [collector.preferred_variant or next(iter(collector.variants), None)])
+            )
+        with_pypi = not direct and (not collector.torch_index_alone or bool(collector.extra_index_urls))
+
+        def offered(build: Build) -> bool:
+            if build.from_user_index:
+                return with_pypi
+            return bool(variants) and (not build.variant or not variants.isdisjoint({None, build.variant}))
+
+        builds = [b for b in self.all_builds(name) if offered(b) and (yanked or not b.file.yanked)]
+        fitting = allowed.filter(builds, prereleases=collector.pre or None, key=lambda build: build.label)
+        return sorted(
+            fitting, key=lambda build: (Version(build.label), not build.from_user_index), reverse=True
+        )
+
+    def declared(self, build: Build) -> dict[str, SpecifierSet]:
+        return self._requires(build.name, self._catalog.metadata(build))
+
+    def release(self, name: str, allowed: SpecifierSet, extras: Iterable[str] = ()) -> PipCandidate:
+        public = split_local(allowed)[0]
+        if name in TORCH.members:
+            builds = list(public.filter(self.all_builds(name), key=lambda build: build.version))
+            newest = max(builds, key=lambda build: (build.version, build.from_user_index), default=None)
+            return PipCandidate(
+                newest is not None, {"torch": SpecifierSet(), **(self.declared(newest) if newest else {})}
+            )
+        try:
+            listed = self._client.project(name)
+            usable = (file for file in listed if self.python.has_python(file.requires_python))
+            files = list(public.filter(usable, key=lambda file: file.version))
+            wheels = [file for file in files if self.python.rank(file) is not None]
+            if not wheels:
+                return PipCandidate(any(not file.is_wheel for file in files), listed=bool(listed))
+            wheel = max(wheels, key=lambda file: Version(file.version))
+            requires = self._requires(name, self._client.metadata(wheel), extras)
+        except NetworkError:
+            if not self._client.settings.offline:
+                raise
+            return PipCandidate(None)
+        return PipCandidate(True, requires, not wheel.wheel_name.is_pure, True, wheel.version)
+
+    def _requires(
+        self, package: str, metadata: Metadata, extras: Iterable[str] = ()
+    ) -> dict[str, SpecifierSet]:
+        """Return the limits on the packages that decide whether torch works, without local tags."""
+        limits: dict[str, SpecifierSet] = {}
+        for requirement in self.python.applicable(package, metadata.requires_dist, extras):
+            name = requirement.name
+            if name.startswith("torch") or is_gpu_runtime(name) or name in limited_packages():
+                limits[name] = limits.get(name, SpecifierSet()) & split_local(requirement.specifier)[0]
+        return limits

@@ -1,4 +1,4 @@
-"""`gpuenv check`: whether a pinned file, ours or anyone's, runs on a target."""
+"""`gpuenv check`: say whether a lock or a pinned requirements file runs on a target."""
 
 from __future__ import annotations
 
@@ -61,11 +61,11 @@ def check(
             message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
             result.fail("no-kernel", None, message, "lock again with `--strict`")
     return CheckResult(
-        _once(result.problems), _once(result.warnings), _once(result.gpus), _once(result.stack)
+        _unique(result.problems), _unique(result.warnings), _unique(result.gpus), _unique(result.stack)
     )
 
 
-def _once(items: Iterable[T]) -> list[T]:
+def _unique(items: Iterable[T]) -> list[T]:
     return list(dict.fromkeys(items))
 
 
@@ -76,7 +76,7 @@ def _judge(
     result: CheckResult,
     request: Request | None = None,
 ) -> None:
-    """`request` is that of somebody else's file; without one, `packages` are a whole lock."""
+    """Add the findings on `packages` to `result`. Without a `request`, they are a complete lock."""
     findings = check_packages(packages, target, IndexRepository(client), whole=request is None)
     result.problems += findings.problems
     result.problems += forbidden(packages, target, IndexRepository(client), request)
@@ -93,7 +93,7 @@ def _judge(
 def _check_foreign(
     collector: Collector, target: Target, client: IndexClient, result: CheckResult, strict: bool
 ) -> None:
-    from gpuenv.operations.check.pip_selection import PipChoice
+    from gpuenv.operations.pip_selection import PipSelection
 
     client = _with_companion_pages(collector, client, result)
     if collector.from_conda:
@@ -101,13 +101,13 @@ def _check_foreign(
             "conda-packages", "conda's packages are judged by the wheels of the same version and CUDA"
         )
     for platform in target.platforms:
-        choice = PipChoice(collector, target.on(platform), client, result, strict=strict)
+        selection = PipSelection(collector, target.on(platform), client, result, strict=strict)
         request = Request(tuple(collector.requirements), tuple(collector.constraints))
-        _judge(choice.packages, target.on(platform), client, result, request)
+        _judge(selection.packages, target.on(platform), client, result, request)
 
 
 def _with_companion_pages(collector: Collector, client: IndexClient, result: CheckResult) -> IndexClient:
-    """pip takes companions' wheels from the pages in the file, so those are the wheels to judge."""
+    """Return a client that also reads the file's companion pages, since pip takes wheels from them."""
     settings, reached = client.settings, []
     for page in dict.fromkeys(collector.companion_pages):
         if page.endswith(".whl"):

@@ -76,9 +76,7 @@ class Elf:
         self.is_cubin = machine == _CUDA_MACHINE
         headers = unpack_all(_SEGMENT, content, segments, count, "program headers")
         self._segments = [(kind, *place) for kind, _, *place in headers]
-        self.executable_stack = any(
-            kind == _PT_GNU_STACK and flags & _EXECUTABLE for kind, flags, *_ in headers
-        )
+        self.executable_stack = executable_stack_flag(content) is not None
         if any(kind == _PT_LOAD and at + size > len(content) for kind, at, _, size in self._segments):
             raise FormatError("it ends before its last segment")
 

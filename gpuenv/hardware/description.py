@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from gpuenv.base.errors import InputError
@@ -198,6 +198,17 @@ def parse_platform(text: str) -> Platform:
             f"`{text}` is not a platform that gpuenv serves", hints=[f"use {listing(Platform, 'or')}"]
         )
     return platform
+
+
+def parse_fields(fields: Mapping[str, object]) -> Description:
+    """Parse `driver`, `cuda`, `platform` and `glibc`, as options and machine files give them."""
+    stated = {key: str(value) for key, value in fields.items() if value is not None}
+    return Description(
+        driver=parse_driver(stated["driver"]) if "driver" in stated else None,
+        cuda=parse_cuda(stated["cuda"]) if "cuda" in stated else None,
+        platform=parse_platform(stated["platform"]) if "platform" in stated else None,
+        glibc=parse_glibc(stated["glibc"]) if "glibc" in stated else None,
+    )
 
 
 def located(error: InputError, where: str) -> InputError:

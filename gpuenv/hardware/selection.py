@@ -8,7 +8,7 @@ from typing import NamedTuple
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.base.text import listing
-from gpuenv.hardware.description import Description, parse_cuda, parse_driver, parse_glibc, parse_platform
+from gpuenv.hardware.description import Description, parse_fields
 from gpuenv.hardware.local.machine import examine_local
 from gpuenv.hardware.names import unknown_gpu_error
 from gpuenv.hardware.query import MachineQuery
@@ -49,19 +49,6 @@ def parse_python(text: str) -> PythonVersion:
     return PythonVersion(3, int(match[1]), int(match[2]) if match[2] else None, bool(match[3]))
 
 
-def _stated(query: MachineQuery) -> Description:
-    """Parse `--driver`, `--cuda`, `--platform` and `--glibc`."""
-    if (query.partition or query.probe) and not query.slurm:
-        option = "--probe" if query.probe else "--partition"
-        raise InputError(f"`{option}` is only for Slurm", hints=["add `--slurm`"])
-    return Description(
-        driver=None if query.driver is None else parse_driver(query.driver),
-        cuda=None if query.cuda is None else parse_cuda(query.cuda),
-        platform=None if query.platform is None else parse_platform(query.platform),
-        glibc=None if query.glibc is None else parse_glibc(query.glibc),
-    )
-
-
 def _this_machine_changed(stated: Description, reporter: Reporter) -> Fleet:
     """Return this machine, with the options overriding what was detected."""
     from gpuenv.hardware.assumptions import complete, description_of
@@ -91,7 +78,10 @@ def _this_machine_changed(stated: Description, reporter: Reporter) -> Fleet:
 
 
 def find_machines(query: MachineQuery, reporter: Reporter = SILENT) -> Fleet:
-    stated = _stated(query)
+    if (query.partition or query.probe) and not query.slurm:
+        option = "--probe" if query.probe else "--partition"
+        raise InputError(f"`{option}` is only for Slurm", hints=["add `--slurm`"])
+    stated = parse_fields(vars(query))
     if query.names_machines:
         from gpuenv.hardware.gathering import gather
 

@@ -1,14 +1,15 @@
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from gpuenv.base.cache import cache_dir
 from gpuenv.base.errors import NetworkError
 from gpuenv.binaries.records import MeasuredWheels, Measurement
 from gpuenv.index.client import IndexClient
 from gpuenv.index.remote_wheels import WheelReader
 from gpuenv.model.binaries import DamagedFileError, Linkage
-from gpuenv.operations import cache
 from gpuenv.settings.model import IndexSettings
 from tests.support.elf import make_dll, make_fatbin, make_library
 from tests.support.servers import cut_after, sign_in_page
@@ -179,7 +180,7 @@ def test_a_shipped_measurement_costs_no_request(server, tmp_path):
     file = publish(server, {"a.so": make_library("7.0", needed=["libcudart.so.12"])})
     first, shipped = WheelReader(connect(server)), MeasuredWheels(tmp_path)
     shipped.save({file: Measurement(first.linkage(file), first.libraries("demo", file))})
-    cache.clear()
+    shutil.rmtree(cache_dir())
     server.requests.clear()
     reader = WheelReader(connect(server), shipped)
     assert (str(reader.libraries("demo", file)[0].code), reader.linkage(file).cuda_major) == ("7.0", 12)

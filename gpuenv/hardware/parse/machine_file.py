@@ -17,10 +17,7 @@ from gpuenv.hardware.description import (
     check_machine_count,
     expand_hosts,
     located,
-    parse_cuda,
-    parse_driver,
-    parse_glibc,
-    parse_platform,
+    parse_fields,
     with_gpus,
 )
 from gpuenv.hardware.names import lookup_gpu, other_family
@@ -84,14 +81,7 @@ def _describe(table: Mapping[str, Any]) -> Description:
     entries = table["gpus"] if isinstance(table["gpus"], list) else [table["gpus"]]
     if not isinstance(table.get("wsl", False), bool):
         raise InputError("`wsl` must be true or false", hints=["write it without quotes"])
-    stated = {key: str(value) for key, value in table.items() if value is not None}
-    found = Description(
-        driver=parse_driver(stated["driver"]) if "driver" in stated else None,
-        cuda=parse_cuda(stated["cuda"]) if "cuda" in stated else None,
-        platform=parse_platform(stated["platform"]) if "platform" in stated else None,
-        glibc=parse_glibc(stated["glibc"]) if "glibc" in stated else None,
-        wsl=table.get("wsl", False),
-    )
+    found = parse_fields(table)._replace(wsl=table.get("wsl", False))
     return with_gpus(found, map(_gpu_text, entries))
 
 

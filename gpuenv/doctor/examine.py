@@ -1,4 +1,4 @@
-"""Examines an environment from its files, and on request by running it."""
+"""Examining an environment from its files, and on request by running it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _CHECKS = (
     system.check_interrupted,
     gpu_code.check_variant,
-    gpu_code.check_other_makes,
+    gpu_code.check_other_vendors,
     gpu_code.check_torch_kernels,
     versions.check_overwritten,
     torch_libraries.check_torch_libraries,
@@ -62,29 +62,23 @@ def without_driver(env: Environment, error: BrokenDriverError) -> tuple[Target, 
     """Return this machine as if it had no GPU, and its broken driver as a problem."""
     from gpuenv.hardware.local.system import this_glibc
 
-    machine = Machine(
-        ("this machine",), env.platform or Platform.LINUX_X86_64, glibc=this_glibc(), local=True
-    )
+    platform = env.platform or Platform.LINUX_X86_64
+    machine = Machine(("this machine",), platform, glibc=this_glibc(), local=True)
     message = "; ".join([error.message, *error.details])
     remedy = Remedy(manual=next(iter(error.hints), "nvidia-smi"))
     problem = Diagnostic("driver-broken", None, message, remedy=remedy, outside=True)
     return Target((machine,), env.python), problem
 
 
-def _narrowed(env: Environment, target: Target) -> Target:
+def _narrow_target(env: Environment, target: Target) -> Target:
     """Return the target without the machines whose platform cannot use this environment."""
     if env.platform is None or target.platforms == [env.platform]:
         return target
     if env.platform in target.platforms:
-        note = Diagnostic.warning(
-            "left-out", f"the environment is for {env.platform}, so the target's other machines are left out"
-        )
-        return replace(target.on(env.platform), notes=(*target.notes, note))
-    note = Diagnostic.warning(
-        "other-platform",
-        f"the environment is for {env.platform} and cannot run on {listing(target.platforms)} at all",
-    )
-    return replace(target, notes=(*target.notes, note))
+        cause = f"the environment is for {env.platform}, so the target's other machines are left out"
+        return replace(target.on(env.platform), notes=(*target.notes, Diagnostic.warning("left-out", cause)))
+    cause = f"the environment is for {env.platform} and cannot run on {listing(target.platforms)} at all"
+    return replace(target, notes=(*target.notes, Diagnostic.warning("other-platform", cause)))
 
 
 def _run(context: CheckContext, known: Sequence[Diagnostic]) -> tuple[Verification, list[Diagnostic]]:
@@ -93,7 +87,7 @@ def _run(context: CheckContext, known: Sequence[Diagnostic]) -> tuple[Verificati
 
     inventory = context.inventory
     verification = verify(inventory.env, inventory.stack, gpus_here(context.target, inventory.variant))
-    explained = {finding.package for finding in known}
+    explained = {problem.package for problem in known}
     return verification, [p for p in verification.problems if not explained & {p.package, "torch"}]
 
 
@@ -108,22 +102,21 @@ def examine(
 ) -> Report:
     """Return the problems and warnings of an environment. Nothing in it is imported unless `run` is set.
 
-    `strict` makes problems of `partial`, `jit` and `unknown` verdicts. `known` are findings made elsewhere.
+    `strict` makes problems of `partial`, `jit` and `unknown` verdicts. `known` are problems found earlier.
     `options` go into the commands that fix things, so that those are for the same environment and target.
     """
-    context = CheckContext(Inventory(env), _narrowed(env, target), strict)
+    context = CheckContext(Inventory(env), _narrow_target(env, target), strict)
     results = list(dict.fromkeys([*known, *(result for check in _CHECKS for result in check(context))]))
-    findings = [result for result in results if result.severity == "problem"]
+    problems = [result for result in results if result.severity == "problem"]
     warnings = [*context.target.notes, *(result for result in results if result.severity != "problem")]
     verification = None
     if run:
-        verification, failures = _run(context, findings)
-        findings += failures
+        verification, failures = _run(context, problems)
+        problems += failures
         warnings += verification.warnings
-    if any(finding.remedy.other_python for finding in findings):
-        findings = [
-            f._replace(remedy=Remedy(other_python=True)) if f.remedy.moves_stack else f for f in findings
-        ]
+    if any(problem.remedy.other_python for problem in problems):
+        remedy = Remedy(other_python=True)
+        problems = [p._replace(remedy=remedy) if p.remedy.moves_stack else p for p in problems]
     words = ["--python", str(env.executable)] if options is None else list(options)
-    problems = [with_fix(finding, context.inventory, words) for finding in findings]
+    problems = [with_fix(problem, context.inventory, words) for problem in problems]
     return Report(problems, warnings, context, words, verification)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 
-from gpuenv.base.errors import InputError
 from gpuenv.base.text import command_line
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
@@ -16,30 +15,30 @@ from gpuenv.model.locations import location_text
 
 _NEW_VENV = ".venv-gpuenv"
 # `install` keeps what its name and version say is right, so these need `doctor --fix`.
-_ONLY_THE_FILES_SHOW = ("damaged-file", "interrupted-install")
+_FILE_LEVEL_CODES = ("damaged-file", "interrupted-install")
 _PROJECT_NAME = re.compile(r"[a-z0-9][a-z0-9-]*")
 
 
-def why_left_alone(finding: Diagnostic, inventory: Inventory) -> str | None:
+def why_left_alone(problem: Diagnostic, inventory: Inventory) -> str | None:
     """Return why the fix needs a new environment, or None if it can be made in place."""
-    if finding.remedy.manual:
+    if problem.remedy.manual:
         return None
-    if finding.remedy.other_python:
+    if problem.remedy.other_python:
         return f"No torch for Python {inventory.env.python} runs there"
     if inventory.env.externally_managed:
         return "This Python belongs to the system's package manager"
-    rebuilt = finding.package in inventory.packages and inventory.packages[finding.package or ""].source
-    if inventory.vendor and finding.remedy.moves_stack and (finding.package == "torch" or not rebuilt):
-        advice = (
-            "" if finding.package == "torch" else ", so take its companions from there too, or compile them"
-        )
-        return f"This torch comes from {inventory.vendor} and is left in place{advice}"
+    rebuilt = problem.package in inventory.packages and inventory.packages[problem.package or ""].source
+    if inventory.vendor and problem.remedy.moves_stack and (problem.package == "torch" or not rebuilt):
+        reason = f"This torch comes from {inventory.vendor} and is left in place"
+        if problem.package != "torch":
+            reason += ", so take its companions from there too, or compile them"
+        return reason
     return None
 
 
-def needs_its_source(finding: Diagnostic, inventory: Inventory) -> bool:
-    package = inventory.packages.get(finding.package or "")
-    return package is not None and finding.remedy.moves_stack and is_out_of_reach(package)
+def needs_its_source(problem: Diagnostic, inventory: Inventory) -> bool:
+    package = inventory.packages.get(problem.package or "")
+    return package is not None and problem.remedy.moves_stack and has_lost_source(package)
 
 
 def _requirement(name: str, inventory: Inventory) -> str:
@@ -47,36 +46,26 @@ def _requirement(name: str, inventory: Inventory) -> str:
     return f"{name} @ {location_text(source)}" if source else name_to_request(name)
 
 
-def _may_be_shared(inventory: Inventory) -> bool:
-    from gpuenv.environment.discovery import require_own_environment
-
-    try:
-        require_own_environment(inventory.env)
-    except InputError:
-        return True
-    return False
+def _needs_doctor(problem: Diagnostic) -> bool:
+    return problem.from_run or problem.code in _FILE_LEVEL_CODES
 
 
-def _is_beyond_install(finding: Diagnostic) -> bool:
-    return finding.from_run or finding.code in _ONLY_THE_FILES_SHOW
-
-
-def _is_unknown(finding: Diagnostic, inventory: Inventory) -> bool:
+def _is_unknown(problem: Diagnostic, inventory: Inventory) -> bool:
     """Return whether gpuenv has neither data on the builds of the package at fault nor its source."""
-    package = inventory.packages.get(finding.package or "")
-    if package is None or _is_beyond_install(finding) or package.name not in finding.remedy.reinstall:
+    package = inventory.packages.get(problem.package or "")
+    if package is None or _needs_doctor(problem) or package.name not in problem.remedy.reinstall:
         return False
     return not (is_catalogued(package.name) or is_gpu_runtime(package.name) or package.source)
 
 
-def _install_reaches(finding: Diagnostic, inventory: Inventory, members: Sequence[str]) -> bool:
+def _install_suffices(problem: Diagnostic, inventory: Inventory, members: Sequence[str]) -> bool:
     """Return whether a plain `gpuenv install` of the stack makes the change."""
     packages = [inventory.packages[name] for name in members if name in inventory.packages]
     return (
         all(is_catalogued(p.name) and name_to_request(p.name) == p.name and not p.source for p in packages)
-        and set(finding.remedy.reinstall) <= set(members)
-        and not _is_beyond_install(finding)
-        and not finding.remedy.remove
+        and set(problem.remedy.reinstall) <= set(members)
+        and not _needs_doctor(problem)
+        and not problem.remedy.remove
     )
 
 
@@ -86,43 +75,37 @@ def _without(options: Sequence[str], *flags: str) -> list[str]:
     return [word for before, word in pairs if word not in flags and before not in flags]
 
 
-def with_fix(finding: Diagnostic, inventory: Inventory, options: Sequence[str]) -> Diagnostic:
+def with_fix(problem: Diagnostic, inventory: Inventory, options: Sequence[str]) -> Diagnostic:
     """Return the problem with the command that carries out its remedy."""
-    package, message, remedy = finding.package, finding.message, finding.remedy
+    package, message, remedy = problem.package, problem.message, problem.remedy
     if remedy.manual:
-        return finding._replace(fix=remedy.manual)
+        return problem._replace(fix=remedy.manual)
     if remedy.mend:
-        return finding._replace(fix=command_line(["gpuenv", "doctor", "--fix", *options]))
-    members = stack_members(inventory, [finding])
-    where = [*options, "--system"] if _may_be_shared(inventory) else options
-    if needs_its_source(finding, inventory):
+        return problem._replace(fix=command_line(["gpuenv", "doctor", "--fix", *options]))
+    members = stack_members(inventory, [problem])
+    where = [*options, "--system"] if inventory.env.is_shared else options
+    if needs_its_source(problem, inventory):
         message += f". {package} came from a file or folder, not an index, so name its source to compile it"
         command = ["install", "ITS_FOLDER_OR_GIT_URL", *where]
-    elif reason := why_left_alone(finding, inventory):
+    elif reason := why_left_alone(problem, inventory):
         message += f". {reason}; the fix makes a new environment"
         if remedy.other_python:
             options = _without(options, "--python", "--python-version")
-        command = [
-            "install",
-            *(_requirement(name, inventory) for name in members),
-            "--venv",
-            _NEW_VENV,
-            *options,
-        ]
+        requirements = [_requirement(name, inventory) for name in members]
+        command = ["install", *requirements, "--venv", _NEW_VENV, *options]
     elif remedy.requirement:
         command = ["install", remedy.requirement, *where]
-    elif _install_reaches(finding, inventory, members):
+    elif _install_suffices(problem, inventory, members):
         command = ["install", *members, *where]
     else:
-        command = (
-            ["doctor", "--run", "--fix", *options] if finding.from_run else ["doctor", "--fix", *options]
-        )
-        if _is_unknown(finding, inventory):
+        run = ["--run"] if problem.from_run else []
+        command = ["doctor", *run, "--fix", *options]
+        if _is_unknown(problem, inventory):
             message += (
                 f". gpuenv knows no builds of {package}, so the fix can only try its newest release; "
                 "to compile it for this stack, give `gpuenv install` its folder or git URL"
             )
-    return finding._replace(message=message, fix=command_line(["gpuenv", *command]))
+    return problem._replace(message=message, fix=command_line(["gpuenv", *command]))
 
 
 def is_catalogued(name: str) -> bool:
@@ -136,7 +119,7 @@ def name_to_request(name: str) -> str:
     return companion.name if companion and companion.distributions else name
 
 
-def is_out_of_reach(package: Installed) -> bool:
+def has_lost_source(package: Installed) -> bool:
     """Return whether a package came from no index and its source is gone. PyPI's may be another project."""
     if is_catalogued(package.name) or is_gpu_runtime(package.name):
         return False
@@ -145,14 +128,14 @@ def is_out_of_reach(package: Installed) -> bool:
     return not package.source and (bool(package.direct_url) or package.info.suffix != ".dist-info")
 
 
-def stack_members(inventory: Inventory, findings: Iterable[Diagnostic]) -> list[str]:
+def stack_members(inventory: Inventory, problems: Iterable[Diagnostic]) -> list[str]:
     """Return the names of torch, the compiled packages around it, and the packages at fault."""
-    at_fault = {finding.package for finding in findings if finding.remedy.moves_stack}
+    at_fault = {problem.package for problem in problems if problem.remedy.moves_stack}
     tied = {*TORCH.members, *(package.name for package in inventory.extensions)}
     compiled = {name for name in inventory.packages if is_catalogued(name) and inventory.paths(name)}
     names = [name for name in inventory.packages if name != "torch" and name in tied | compiled | at_fault]
     with_torch = inventory.torch is not None or any(name in tied for name in names)
     others = [
-        name for name in names if not is_gpu_runtime(name) and not is_out_of_reach(inventory.packages[name])
+        name for name in names if not is_gpu_runtime(name) and not has_lost_source(inventory.packages[name])
     ]
     return ["torch", *others] if with_torch else others

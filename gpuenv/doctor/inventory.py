@@ -23,8 +23,8 @@ from gpuenv.binaries.reader import (
 from gpuenv.compat import CudaVersion, Variant
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.doctor.symbols import TORCH_LIBRARY, nvidia_library_of
-from gpuenv.environment.dependencies import closure, needs
-from gpuenv.environment.discovery import Environment, installed_variant
+from gpuenv.environment.dependencies import closure, requirements_of
+from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import Installed, vendor_of
 from gpuenv.model.binaries import Library
 from gpuenv.model.dependencies import parse_version
@@ -32,10 +32,10 @@ from gpuenv.model.dependencies import parse_version
 _PYTHON_TAG = re.compile(r"\.(?:cpython-|cp)3(\d+)[a-z]*-")
 
 
-def canonical(path: str) -> str:
+def canonical(path: str, realpath: Callable[[str], str] = os.path.realpath) -> str:
     """Resolve the links in a path's folder but not in its name, as the loader does for `$ORIGIN`."""
     folder, name = os.path.split(path)
-    return os.path.join(os.path.realpath(folder), name)
+    return os.path.join(realpath(folder), name)
 
 
 def alternatives(libraries: Iterable[Library]) -> list[list[Library]]:
@@ -62,12 +62,14 @@ def _symbols(read: Callable[[str], frozenset[str]], path: str) -> frozenset[str]
 
 
 class Inventory:
+    """An environment's packages and shared libraries. Every lookup is cached."""
+
     def __init__(self, env: Environment) -> None:
         self.env = env
         self.packages = env.distributions()
         self.torch = self.packages.get("torch")
         self.unreadable: dict[str, InputError] = {}
-        """Why, for each file that was asked for and is no sound library."""
+        """The error for each file that could not be read as a library."""
         self.paths = cache(self._paths)
         self.libraries = cache(self._libraries)
         self.read = cache(self._read)
@@ -78,7 +80,7 @@ class Inventory:
 
     @cached_property
     def variant(self) -> Variant | None:
-        return installed_variant(self.env) or (self.torch.variant if self.torch else None)
+        return self.torch.variant if self.torch else None
 
     @property
     def torch_cuda(self) -> CudaVersion | None:
@@ -111,14 +113,14 @@ class Inventory:
         return vendor_of(self.torch) if self.torch else None
 
     @cached_property
-    def torch_needs(self) -> set[str]:
+    def torch_dependencies(self) -> set[str]:
         return closure(self.torch, self.packages, self.env) if self.torch else set()
 
     def requirement(self, package: Installed, name: str) -> Requirement | None:
         """Return `package`'s requirement on `name`, if it has one."""
         if not any(line.lower().replace("_", "-").startswith(name) for line in package.requires):
             return None
-        return next((wanted for wanted in needs(package, self.env) if wanted.name == name), None)
+        return next((wanted for wanted in requirements_of(package, self.env) if wanted.name == name), None)
 
     def title(self, name: str) -> str:
         return self.torch_name if name == "torch" else f"{name} {self.packages[name].version}"
@@ -144,12 +146,8 @@ class Inventory:
             listed = [str(path) for path in package.files()]
         elif not listed or package.installer == "conda":  # a RECORD need not give sizes
             listed = package.recorded()
-        return [self._canonical(path) for path in listed if ".so" in path or path[-4:] in (".pyd", ".dll")
-                if is_library_name(path)]  # fmt: skip
-
-    def _canonical(self, path: str) -> str:
-        folder, name = os.path.split(path)
-        return os.path.join(self._real_folder(folder), name)
+        likely = (path for path in listed if ".so" in path or path.endswith((".pyd", ".dll")))
+        return [canonical(path, self._real_folder) for path in likely if is_library_name(path)]
 
     def is_for_this_python(self, path: str) -> bool:
         tag = _PYTHON_TAG.search(os.path.basename(path))
@@ -163,7 +161,7 @@ class Inventory:
     @cached_property
     def _owners(self) -> dict[str, str]:
         # Of two packages with one file, torch's own has the better claim.
-        names = sorted(self.packages, key=lambda name: name in self.torch_needs)
+        names = sorted(self.packages, key=lambda name: name in self.torch_dependencies)
         return {path: name for name in names for path in self.paths(name)}
 
     def owner(self, path: str) -> str | None:

@@ -27,7 +27,8 @@ from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.model.links import WheelName
 from gpuenv.model.target import Platform, PythonVersion
 
-Needs = Sequence[tuple[Capability | None, Driver | None]]
+Hardware = Sequence[tuple[Capability | None, Driver | None]]
+"""The GPUs and drivers that a build must run on; None for what is unknown."""
 
 
 class PublishedTorch(NamedTuple):
@@ -42,14 +43,9 @@ class PublishedTorch(NamedTuple):
 def _wheels(platform: Platform) -> set[tuple[str, Variant, str]]:
     """Return the version, variant and Python tag of each wheel."""
     tables = shipped_tables()
-    wheels = [
-        (w.label.partition("+")[0], w.variant, w.filename) for w in tables.index_wheels("torch", platform)
-    ]
-    wheels += [
-        (w.version, Variant(w.variant), w.filename)
-        for w in tables.pypi_wheels("torch", platform)
-        if not w.yanked
-    ]
+    on_index, on_pypi = tables.index_wheels("torch", platform), tables.pypi_wheels("torch", platform)
+    wheels = [(w.label.partition("+")[0], w.variant, w.filename) for w in on_index]
+    wheels += [(w.version, Variant(w.variant), w.filename) for w in on_pypi if not w.yanked]
     return {(version, variant, WheelName.parse(filename).python) for version, variant, filename in wheels}
 
 
@@ -79,40 +75,38 @@ def table_code(version: Version, cuda: CudaVersion, platform: Platform) -> GpuCo
     return row.code if row else None
 
 
-def suits(build: PublishedTorch, platform: Platform, needs: Needs) -> bool:
+def suits(build: PublishedTorch, platform: Platform, hardware: Hardware) -> bool:
     """Return whether a build runs natively on these GPUs and drivers, with no known issue."""
     code = table_code(build.version, build.cuda, platform)
-    setting = Setting(platform, build.cuda, tuple(gpu for gpu, _ in needs if gpu))
+    setting = Setting(platform, build.cuda, tuple(gpu for gpu, _ in hardware if gpu))
     issues = known_issues.judge("torch", build.version, setting, beside={})
     if any(issue.effect is not Effect.NOTE for issue in issues):
         return False
     return code is not None and all(
         (driver is None or runtime_support(driver, build.cuda) is not Support.NONE)
         and (gpu is None or judge(code, Device.of(gpu, driver)).runs is Runs.NATIVE)
-        for gpu, driver in needs
+        for gpu, driver in hardware
     )
 
 
 def nearest_build(
-    installed: Version | None, needs: Needs, platform: Platform, python: PythonVersion | None
+    installed: Version | None, hardware: Hardware, platform: Platform, python: PythonVersion | None
 ) -> PublishedTorch | None:
     """Return a build that runs: the same release, else the smallest upgrade, else the newest older one."""
     tag = python and f"cp{python.major}{python.minor}"
     releases = {(release, variant) for release, variant, each in _wheels(platform) if tag in (None, each)}
     published = [PublishedTorch(Version(r), cuda) for r, v in releases if (cuda := v.cuda)]
-    suitable = [build for build in published if suits(build, platform, needs)]
+    suitable = [build for build in published if suits(build, platform, hardware)]
     if not suitable:
         return None
     versions = {build.version for build in suitable}
     later = [version for version in versions if installed and version >= Version(installed.base_version)]
     chosen = min(later) if later else max(versions)
-    on_pypi = {
-        wheel.variant for wheel in shipped_tables().pypi_release("torch", str(chosen), platform).values()
-    }
+    on_pypi = {w.variant for w in shipped_tables().pypi_release("torch", str(chosen), platform).values()}
 
     def rank(build: PublishedTorch) -> tuple[int, ...]:
         variant = Variant.of_cuda(build.cuda)
-        return variant_rank(variant, (driver for _, driver in needs), is_default=variant in on_pypi)
+        return variant_rank(variant, (driver for _, driver in hardware), is_default=variant in on_pypi)
 
     return min((build for build in suitable if build.version == chosen), key=rank)
 

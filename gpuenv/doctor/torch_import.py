@@ -6,8 +6,10 @@ import glob
 import os
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import NamedTuple
 
+from gpuenv.base.files import read_if_possible
 from gpuenv.doctor.inventory import Inventory, canonical
 from gpuenv.doctor.loader import Loaded, Missing, Process
 from gpuenv.doctor.symbols import DRIVER_LIBRARY, TORCH_LIBRARY
@@ -29,9 +31,9 @@ class Unresolved(NamedTuple):
 
 class TorchImport(NamedTuple):
     process: Process
-    """As it is when the import returns."""
+    """The process when the import returns."""
     in_use: Process
-    """With what torch loads later, such as the parts of cuDNN."""
+    """The same, with what torch loads later, such as the parts of cuDNN."""
     missing: list[Missing]
     unresolved: list[Unresolved]
 
@@ -46,11 +48,7 @@ class _Preloads(NamedTuple):
 
 
 def _read_preloads(torch_folder: str) -> _Preloads:
-    try:
-        with open(os.path.join(torch_folder, "__init__.py"), encoding="utf-8", errors="replace") as file:
-            source = file.read()
-    except OSError:
-        return _Preloads([], [], "")
+    source = read_if_possible(Path(torch_folder, "__init__.py"))
     after = _AFTER_LOADING.search(source)
     every = _WHEEL_LIBRARY.findall(_AFTER_LOADING.sub("", source))
     if after is None:
@@ -68,13 +66,20 @@ def _wheel_library(inventory: Inventory, folder: str, pattern: str) -> str | Non
     return None
 
 
+def _try_open(inventory: Inventory, process: Process, path: str) -> bool:
+    """Load a library only if all that it needs is there, and return whether it was."""
+    trial = process.fork()
+    if trial.open(path) or any(_unresolved(inventory, trial, trial.tree(path))):
+        return False
+    process.by_name = trial.by_name
+    return True
+
+
 def _preload(inventory: Inventory, process: Process, libraries: list[tuple[str, str]]) -> None:
     for folder, pattern in libraries:
-        if path := _wheel_library(inventory, folder, pattern):
-            trial = process.fork()
-            if trial.open(path) or any(_unresolved(inventory, trial, trial.tree(path))):
-                return  # torch gives up on the rest at the first failure
-            process.by_name = trial.by_name
+        path = _wheel_library(inventory, folder, pattern)
+        if path and not _try_open(inventory, process, path):
+            return  # torch gives up on the rest at the first failure
 
 
 def _preload_rocm(inventory: Inventory, process: Process) -> None:
@@ -88,11 +93,10 @@ def _load_global_deps(inventory: Inventory, process: Process, torch_folder: str)
     path = os.path.join(torch_folder, "lib", "libtorch_global_deps.so")
     if not os.path.exists(path):
         return []
-    preloads, trial = _read_preloads(torch_folder), process.fork()
-    if trial.open(path) or any(_unresolved(inventory, trial, trial.tree(path))):
+    preloads = _read_preloads(torch_folder)
+    if not _try_open(inventory, process, path):
         _preload(inventory, process, preloads.on_failure)
         return process.open(path)
-    process.by_name = trial.by_name
     if any(preloads.condition in loaded.path for loaded in process.loaded):
         _preload(inventory, process, preloads.on_success)
     return []
@@ -105,7 +109,7 @@ def _unresolved(inventory: Inventory, process: Process, users: list[Loaded]) -> 
         scope = process.tree(user.path)[1:]
         for stem, symbols in inventory.nvidia_symbols(user.path).items():
             providers = [each for each in scope if each.library.filename.startswith(stem)]
-            # Where a library is missing altogether, that is the finding.
+            # Where a library is missing altogether, that is reported instead.
             whole = all(name in process.by_name for name in user.library.needed if name.startswith(stem))
             paths = (each.path for each in (*providers, *scope))
             if providers and whole and (lacking := inventory.lacking(symbols, paths)):
@@ -137,12 +141,12 @@ def import_torch(inventory: Inventory, variables: Mapping[str, str]) -> TorchImp
     if inventory.variant and inventory.variant.accelerator == "rocm":
         _preload_rocm(inventory, process)
     missing = _load_global_deps(inventory, process, folder)
-    own = [path for path in inventory.paths("torch") if inventory.is_for_this_python(path)]
-    module = [path for path in own if path.startswith(os.path.join(folder, "_C."))]
-    for path in module or [path for path in own if TORCH_LIBRARY.match(os.path.basename(path))]:
+    torch_paths = [path for path in inventory.paths("torch") if inventory.is_for_this_python(path)]
+    module = [path for path in torch_paths if path.startswith(os.path.join(folder, "_C."))]
+    for path in module or [path for path in torch_paths if TORCH_LIBRARY.match(os.path.basename(path))]:
         missing += process.open(path)
     in_use = process.fork()
-    for path in own:
+    for path in torch_paths:
         if os.path.basename(path) in _LOADED_ON_FIRST_USE:
             missing += in_use.open(path)
     missing += _load_cudnn_parts(in_use)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import re
+import signal
 import sys
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -21,6 +22,9 @@ from gpuenv.environment.discovery import Environment, script_results
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.diagnostics import Diagnostic, Remedy
 from gpuenv.model.target import Target
+
+Gpus = Collection[Gpu] | None
+"""The local GPUs that a stack was chosen for; None for whichever torch sees."""
 
 VERIFY_SECONDS = 600
 LAUNCH_SCRIPT = Path(__file__).with_name("scripts") / "launch.py"
@@ -73,14 +77,12 @@ class Verification:
             return f"Imported {listing(self.imported)}, and launched a kernel on {listing(gpus)}"
         return f"Imported {listing(self.imported)}; only the import was checked, as {self.why_no_launch}"
 
+    def warn(self, message: str, code: str = "not-checked") -> None:
+        self.warnings.append(Diagnostic.warning(code, message))
+
     def to_json(self) -> dict[str, Any]:
-        return {
-            "imported": self.imported,
-            "launched": [
-                {"name": gpu.name, "capability": gpu.capability and str(gpu.capability)}
-                for gpu in self.launched
-            ],
-        }
+        launched = [{"name": g.name, "capability": g.capability and str(g.capability)} for g in self.launched]
+        return {"imported": self.imported, "launched": launched}
 
 
 def gpus_here(target: Target, variant: Variant | None) -> list[Gpu] | None:
@@ -95,23 +97,20 @@ def gpus_here(target: Target, variant: Variant | None) -> list[Gpu] | None:
     if here is None and target.gpus:
         with contextlib.suppress(GpuenvError):
             here = detect_local()
-    meant = {gpu.capability for gpu in target.gpus}
-    return [gpu for gpu in here.cuda_gpus if gpu.capability in meant] if here else []
+    capabilities = {gpu.capability for gpu in target.gpus}
+    return [gpu for gpu in here.cuda_gpus if gpu.capability in capabilities] if here else []
 
 
-def verify(
-    env: Environment, package_names: Iterable[str], gpus: Collection[Gpu] | None = None
-) -> Verification:
+def verify(env: Environment, package_names: Iterable[str], gpus: Gpus = None) -> Verification:
     """Import the packages in `env`, and launch kernels on each GPU that torch sees.
 
-    `gpus` are the local GPUs that the stack was chosen for; by default, all. It is a problem if torch
-    sees none of them, and only a warning if a kernel fails on any other.
+    It is a problem if torch sees none of `gpus`, and only a warning if a kernel fails on any other.
     """
     installed = env.distributions()
     names = sorted(dict.fromkeys(package_names), key=lambda name: name != "torch")
     modules = {_module(name, installed.get(name)): name for name in names}
     result = Verification()
-    for step in _run(env, list(modules)) if modules else ():
+    for step in _run(env, list(modules)):
         if step["step"] == "import":
             name = modules[step["subject"]]
             _judge_import(result, step, name, installed.get(name), gpus)
@@ -123,9 +122,7 @@ def verify(
             _judge_launch(result, step, gpus)
     if gpus and "torch" in result.imported and not (result.launched or result.problems or result.warnings):
         result.why_no_launch = "this torch cannot launch kernels"
-        result.warnings.append(
-            Diagnostic.warning("not-checked", f"no kernel was launched on {listing(dict.fromkeys(gpus))}")
-        )
+        result.warn(f"no kernel was launched on {listing(dict.fromkeys(gpus))}")
     elif gpus and "torch" not in result.imported:
         result.why_no_launch = "torch was not imported"
     doctor = command_line(["gpuenv", "doctor", "--run", "--fix", "--python", env.executable])
@@ -144,10 +141,12 @@ def _module(name: str, installed: Installed | None) -> str:
 
 def _run(env: Environment, modules: list[str]) -> list[dict[str, Any]]:
     """Run the launch script and return its steps. A crash or a hang is the last step's error."""
+    if not modules:
+        return []
     try:
         finished = process.run([env.executable, LAUNCH_SCRIPT, *modules], timeout=VERIFY_SECONDS)
-        output, last_words = finished.stdout, finished.stderr.strip().splitlines()[-1:]
-        ending = ": ".join([f"Python {_how_it_ended(finished.returncode)}", *last_words])
+        output, last_line = finished.stdout, finished.stderr.strip().splitlines()[-1:]
+        ending = ": ".join([f"Python {_how_it_ended(finished.returncode)}", *last_line])
     except process.TimeLimitError as error:
         output, ending = error.stdout, f"it had not finished after {VERIFY_SECONDS} s"
     steps: list[dict[str, Any]] = []
@@ -160,8 +159,6 @@ def _run(env: Environment, modules: list[str]) -> list[dict[str, Any]]:
 
 
 def _how_it_ended(code: int) -> str:
-    import signal
-
     if code < 0 and sys.platform != "win32":
         return f"was killed ({signal.strsignal(-code)})"
     return f"exited with code {code}"
@@ -171,11 +168,11 @@ def _problem(package: str, doing: str, error: str, otherwise: str) -> Diagnostic
     """Return the problem of a step that failed. `otherwise` is the code of an error that is not known."""
     code = next((code for text, code in _CODES.items() if text in error), otherwise)
     message = f"{doing} failed: {' '.join(error.split())[:500]}"
-    outside = code in ("missing-library", otherwise) and _is_lack_of_the_system(error)
+    outside = code in ("missing-library", otherwise) and _is_system_fault(error)
     return Diagnostic(code, package, message, remedy=Remedy(reinstall=(package,)), outside=outside)
 
 
-def _is_lack_of_the_system(error: str) -> bool:
+def _is_system_fault(error: str) -> bool:
     """Return whether all that is missing is a GPU, its driver, or a library that torch does not bring."""
     if missing := re.findall(r"([^\s/:]+): cannot open shared object", error):
         return not any(is_cuda_library(name) or TORCH_LIBRARY.match(name) for name in missing)
@@ -183,19 +180,11 @@ def _is_lack_of_the_system(error: str) -> bool:
 
 
 def _judge_import(
-    result: Verification,
-    step: dict[str, Any],
-    name: str,
-    installed: Installed | None,
-    gpus: Collection[Gpu] | None,
+    result: Verification, step: dict[str, Any], name: str, installed: Installed | None, gpus: Gpus
 ) -> None:
     error, file = step["error"], step.get("file")
     if error and not gpus and any(text in error for text in _NEEDS_A_GPU):
-        result.warnings.append(
-            Diagnostic.warning(
-                "not-checked", f"{name} was not checked: it cannot be imported without an NVIDIA driver"
-            )
-        )
+        result.warn(f"{name} was not checked: it cannot be imported without an NVIDIA driver")
     elif error:
         result.problems.append(_problem(name, f"`import {step['subject']}`", error, "import-failed"))
     elif file and installed and not installed.editable and (folder := _shadowing_folder(file, installed)):
@@ -214,12 +203,7 @@ def _shadowing_folder(file: str, installed: Installed) -> str | None:
     return next((folder for folder in folders if path.is_relative_to(os.path.abspath(folder))), None)
 
 
-def _judge_driver(
-    result: Verification,
-    step: dict[str, Any],
-    torch: Installed | None,
-    gpus: Collection[Gpu] | None,
-) -> None:
+def _judge_driver(result: Verification, step: dict[str, Any], torch: Installed | None, gpus: Gpus) -> None:
     error = step["error"]
     if not error:
         return
@@ -227,9 +211,7 @@ def _judge_driver(
         result.why_no_launch = "this is a CPU build"
     elif any(text in error for text in _BUSY):
         result.why_no_launch = "CUDA did not start"
-        result.warnings.append(
-            Diagnostic.warning("not-checked", "no GPU was checked: they are busy, or their memory is full")
-        )
+        result.warn("no GPU was checked: they are busy, or their memory is full")
     elif gpus or (gpus is None and "too old" in error):
         result.why_no_launch = "CUDA did not start"
         result.problems.append(_start_problem(error)._replace(gpus=tuple(gpus or ())))
@@ -238,7 +220,7 @@ def _judge_driver(
 
 
 def _start_problem(error: str) -> Diagnostic:
-    """No kernel has run yet, so another torch helps only if this one is too new for the driver."""
+    """Return the problem for CUDA not starting. Another torch helps only if the driver is too old."""
     from gpuenv.doctor.logs.explain import explain
 
     problem = _problem("torch", "starting CUDA", error, "launch-failed")
@@ -253,7 +235,7 @@ def _start_problem(error: str) -> Diagnostic:
     return problem._replace(code=known.code, outside=True)
 
 
-def _judge_launch(result: Verification, step: dict[str, Any], gpus: Collection[Gpu] | None) -> None:
+def _judge_launch(result: Verification, step: dict[str, Any], gpus: Gpus) -> None:
     gpu = Gpu(step["subject"], "cuda", Capability(*step["capability"]) if step["capability"] else None)
     error = step["error"]
     if not error:
@@ -261,15 +243,9 @@ def _judge_launch(result: Verification, step: dict[str, Any], gpus: Collection[G
         return
     result.why_no_launch = "no kernel could be launched"
     if any(text in error for text in _BUSY):
-        result.warnings.append(
-            Diagnostic.warning("not-checked", f"{gpu} was not checked: it is busy, or its memory is full")
-        )
+        result.warn(f"{gpu} was not checked: it is busy, or its memory is full")
     elif gpus is None or gpu.capability is None or gpu.capability in {other.capability for other in gpus}:
         problem = _problem("torch", f"a kernel launch on {gpu}", error, "launch-failed")
         result.problems.append(problem._replace(gpus=(gpu,)))
     else:
-        result.warnings.append(
-            Diagnostic.warning(
-                "other-gpu", f"this machine's {gpu} is not part of the target, and the stack fails on it"
-            )
-        )
+        result.warn(f"this machine's {gpu} is not part of the target, and the stack fails on it", "other-gpu")

@@ -21,6 +21,8 @@ from gpuenv.model.variants import public_version
 
 @dataclass(frozen=True)
 class Changes:
+    """The packages to install, remove and keep. It is false if there is nothing to do."""
+
     install: tuple[Package, ...] = ()
     """New here, or in place of the version in `before`."""
     remove: tuple[str, ...] = ()
@@ -55,15 +57,9 @@ class Changes:
         return old.version if old else None
 
     def to_json(self) -> list[dict[str, Any]]:
-        after: dict[str, str | None] = {package.name: package.version for package in self.install}
-        return [
-            {
-                "name": name,
-                "before": old.version if (old := self.before.get(name)) else None,
-                "after": version,
-            }
-            for name, version in sorted((after | dict.fromkeys(self.remove)).items())
-        ]
+        before = {name: old.version for name, old in self.before.items()}
+        after = {package.name: package.version for package in self.install}
+        return [{"name": n, "before": before.get(n), "after": after.get(n)} for n in sorted(self.names)]
 
 
 def find_changes(
@@ -73,14 +69,14 @@ def find_changes(
     packages = [package for package in plan.packages if package.source != "bundled"]
     torch, old_torch = plan.package("torch"), before.get("torch")
     torch_stays = torch is None or (
-        old_torch is not None and "torch" not in reinstall and _is_right(torch, old_torch, plan, True)
+        old_torch is not None and "torch" not in reinstall and _is_satisfied(torch, old_torch, plan, True)
     )
     if torch and old_torch and torch_stays and old_torch.version != torch.version:
         packages = without_torchs_own(packages, closure(old_torch, before, env))
     install, keep = [], []
     for package in packages:
         old = before.get(package.name)
-        if old and package.name not in reinstall and _is_right(package, old, plan, torch_stays):
+        if old and package.name not in reinstall and _is_satisfied(package, old, plan, torch_stays):
             keep.append(replace(package, version=old.version))
         else:
             install.append(package)
@@ -88,7 +84,7 @@ def find_changes(
     # An old functorch has the same files as the torch that now includes it.
     leaving = {*remove, *(p.name for p in plan.packages if p.source == "bundled" and not torch_stays)}
     if old_torch and not torch_stays:
-        leaving |= _left_overs(old_torch, before, planned, env)
+        leaving |= _orphans(old_torch, before, planned, env)
     removed = sorted(name for name in leaving - planned if name in before and env.owns(before[name]))
     return Changes(tuple(install), tuple(removed), tuple(keep), before)
 
@@ -109,13 +105,11 @@ def without_torchs_own(packages: Iterable[Package], needed: Collection[str]) -> 
     return [package for package in packages if package.name not in dropped]
 
 
-def _left_overs(
+def _orphans(
     old_torch: Installed, before: Mapping[str, Installed], planned: Collection[str], env: Environment
 ) -> set[str]:
     """Return the GPU libraries that came with the old torch and that nothing else requires."""
-    unused = {
-        name for name in closure(old_torch, before, env) if is_gpu_runtime(name) and name not in planned
-    }
+    unused = set(filter(is_gpu_runtime, closure(old_torch, before, env))).difference(planned)
     users = [name for name in before if name not in planned and name not in unused]
     while users and unused:
         needed = mentions(before[users.pop()]) & unused
@@ -124,7 +118,7 @@ def _left_overs(
     return unused
 
 
-def _is_right(package: Package, old: Installed, plan: Plan, torch_stays: bool) -> bool:
+def _is_satisfied(package: Package, old: Installed, plan: Plan, torch_stays: bool) -> bool:
     """Return whether the installed `old` already is the planned `package`."""
     if vendor_of(old) and old.version == package.version and package.location is None:
         return old.variant == plan.variant if package.name == "torch" else torch_stays or not package.in_stack

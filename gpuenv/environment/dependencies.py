@@ -13,7 +13,9 @@ from gpuenv.model.tags import marker_environment
 from gpuenv.model.target import Platform
 
 
-def needs(installed: Installed, env: Environment, extras: Iterable[str] = ()) -> tuple[Requirement, ...]:
+def requirements_of(
+    installed: Installed, env: Environment, extras: Iterable[str] = ()
+) -> tuple[Requirement, ...]:
     """Return the requirements that apply in `env`, with normalized names."""
     markers = marker_environment(env.python, env.platform or Platform.LINUX_X86_64)
     return expand(installed.name, installed.requires, extras, markers)
@@ -28,6 +30,7 @@ def closure(root: Installed, installed: Mapping[str, Installed], env: Environmen
     """Return the names that `root` requires, directly or indirectly."""
     known = {**installed, root.name: root}
     found = reachable(
-        {root.name: ()}, lambda name, extras: needs(known[name], env, extras) if name in known else ()
+        {root.name: ()},
+        lambda name, extras: requirements_of(known[name], env, extras) if name in known else (),
     )
     return {requirement.name for _, requirement in found}

@@ -6,6 +6,7 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -54,6 +55,11 @@ class Environment:
         for installed in scan(self.site_dirs, self.prefix if self.kind == "conda" else None):
             found.setdefault(installed.name, installed)
         return found
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether it is a system Python, or conda's base environment."""
+        return self.kind == "system" or (self.kind == "conda" and (self.prefix / "condabin").is_dir())
 
     def owns(self, installed: Installed) -> bool:
         """Return whether it is installed here, not merely visible from here."""
@@ -186,27 +192,15 @@ def _pyenv_choice(executable: Path) -> list[str]:
         return []
     start = os.environ.get("PYENV_DIR")
     folders = [Path(start), *Path(start).parents] if start else folders_upwards()
-    files = [*(folder / ".python-version" for folder in folders), root / "version"]
-    chosen = [
-        f"{path} {path.stat().st_mtime_ns}" for path in filter(os.path.exists, [*files, root / "versions"])
-    ]
-    return [os.environ.get("PYENV_VERSION", ""), os.environ.get("PATH", ""), *chosen]
+    files = [*(folder / ".python-version" for folder in folders), root / "version", root / "versions"]
+    times = [f"{path} {path.stat().st_mtime_ns}" for path in files if os.path.exists(path)]
+    return [os.environ.get("PYENV_VERSION", ""), os.environ.get("PATH", ""), *times]
 
 
 def _fingerprint(executable: Path) -> str:
-    variables = [
-        os.environ.get(name) for name in ("HOME", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUSERBASE")
-    ]
-    script = (SCRIPTS / "describe.py").stat().st_size
-    parts = [
-        __version__,
-        script,
-        str(executable),
-        _identity(executable),
-        variables,
-        _pyenv_choice(executable),
-    ]
-    return json.dumps(parts)
+    variables = [os.getenv(name) for name in ("HOME", "PYTHONHOME", "PYTHONNOUSERSITE", "PYTHONUSERBASE")]
+    python = [str(executable), _identity(executable), variables, _pyenv_choice(executable)]
+    return json.dumps([__version__, (SCRIPTS / "describe.py").stat().st_size, *python])
 
 
 def script_results(output: str) -> list[dict[str, Any]]:
@@ -214,10 +208,8 @@ def script_results(output: str) -> list[dict[str, Any]]:
     results = []
     for line in output.splitlines():
         if line.startswith("gpuenv:{") and line.endswith("}"):
-            try:
+            with suppress(ValueError):
                 results.append(json.loads(line.removeprefix("gpuenv:")))
-            except ValueError:
-                continue
     return results
 
 
@@ -225,14 +217,12 @@ def _ask(executable: Path) -> dict[str, Any]:
     from gpuenv.base import process
 
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    command: list[str | Path] = [executable, "-B", SCRIPTS / "describe.py"]
     try:
-        finished = process.run(
-            [executable, "-B", SCRIPTS / "describe.py"], env=variables, timeout=DESCRIBE_SECONDS
-        )
+        finished = process.run(command, env=variables, timeout=DESCRIBE_SECONDS)
     except process.TimeLimitError as error:
-        raise InputError(
-            f"{executable} did not answer in {DESCRIBE_SECONDS} s", hints=[_CHOOSE_ANOTHER]
-        ) from error
+        message = f"{executable} did not answer in {DESCRIBE_SECONDS} s"
+        raise InputError(message, hints=[_CHOOSE_ANOTHER]) from error
     except process.StartError as error:
         is_dangling = isinstance(error.error, FileNotFoundError) and os.path.islink(executable)
         cause = "the Python that it links to is gone" if is_dangling else error.error.strerror
@@ -261,9 +251,9 @@ def installed_variant(env: Environment) -> Variant | None:
 
 
 def require_own_environment(env: Environment) -> None:
-    is_conda_base = env.kind == "conda" and (env.prefix / "condabin").is_dir()
-    if env.kind == "system" or is_conda_base:
-        what = "conda's base environment" if is_conda_base else "a system Python, not a virtual environment"
+    if env.is_shared:
+        is_conda = env.kind == "conda"
+        what = "conda's base environment" if is_conda else "a system Python, not a virtual environment"
         raise InputError(
             f"{env.executable} is {what}",
             details=["the system's package manager looks after it"] if env.externally_managed else [],

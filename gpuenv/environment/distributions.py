@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -147,11 +148,7 @@ class Installed:
 
     def library_sizes(self) -> dict[str, int]:
         """Return the size that each of its shared libraries had when it was installed."""
-        lines = [
-            line
-            for line in read_if_possible(self.info / "RECORD").splitlines()
-            if _MAY_BE_LIBRARY.search(line)
-        ]
+        lines = filter(_MAY_BE_LIBRARY.search, read_if_possible(self.info / "RECORD").splitlines())
         return {
             os.path.normpath(self.root / row[0]): int(row[2])
             for row in csv.reader(lines)
@@ -199,15 +196,12 @@ class Installed:
         # conda's name may differ from PyPI's (pytorch), but the version is in the record's file name.
         release = re.match(r"[\d.]*\d|", self.version)
         for name in _names(folder):
-            if (
-                release
-                and f"-{release[0]}" in name
-                and f"/{self.info.name}" in (text := read_if_possible(folder / name))
-            ):
-                try:
+            if not release or f"-{release[0]}" not in name:
+                continue
+            text = read_if_possible(folder / name)
+            if f"/{self.info.name}" in text:
+                with suppress(ValueError, TypeError):
                     return dict(json.loads(text))
-                except (ValueError, TypeError):
-                    continue
         return {}
 
 
@@ -220,10 +214,8 @@ def _load(info: Path, *, develop: bool, conda_prefix: Path | None) -> Installed 
     fields = parse_fields(read_if_possible(info / metadata if info.is_dir() else info))
     if not fields.get("name") or not fields.get("version"):
         return None
-    declared = tuple(fields.get("requires_dist", ()))
-    return Installed(
-        canonicalize_name(fields["name"]), fields["version"], info, declared, develop, conda_prefix
-    )
+    name, declared = canonicalize_name(fields["name"]), tuple(fields.get("requires_dist", ()))
+    return Installed(name, fields["version"], info, declared, develop, conda_prefix)
 
 
 def _added_folders(site: Path, names: Iterable[str]) -> Iterator[Path]:
@@ -252,9 +244,9 @@ def scan(site_dirs: Iterable[Path], conda_prefix: Path | None = None) -> Iterato
                 found += [(folder / name, is_tree and name.endswith(".egg-info")) for name in infos]
         for info, develop in found:
             # pip renames what it is about to remove to `~...`, and a killed pip leaves that behind.
-            if not info.name.startswith("~") and (
-                installed := _load(info, develop=develop, conda_prefix=conda_prefix)
-            ):
+            if info.name.startswith("~"):
+                continue
+            if installed := _load(info, develop=develop, conda_prefix=conda_prefix):
                 yield installed
 
 
@@ -282,22 +274,15 @@ def vendor_of(installed: Installed) -> str | None:
 
 
 def vendor_refusal(torch: Installed, message: str, *details: str) -> ProblemError:
+    reason = f"torch {torch.version} comes from {vendor_of(torch)}, so gpuenv leaves it in place"
     return ProblemError(
         message,
-        details=[
-            f"torch {torch.version} comes from {vendor_of(torch)}, so gpuenv leaves it in place",
-            *details,
-        ],
+        details=[reason, *details],
         hints=[
             "make a separate environment with `gpuenv install --venv DIR ...`",
             "to put one of PyTorch's own builds in its place, add `--replace-torch` to `gpuenv install`",
         ],
     )
-
-
-def refuse_to_replace(torch: Installed) -> None:
-    if vendor_of(torch):
-        raise vendor_refusal(torch, "this would replace the installed torch")
 
 
 def can_mend(package: Installed, library: str) -> bool:

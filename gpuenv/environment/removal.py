@@ -43,7 +43,9 @@ def bytecode_of(paths: Collection[str]) -> Iterator[str]:
     """Yield the files in `__pycache__` that were compiled from any of `paths`."""
     for folder in {os.path.dirname(path) for path in paths if path.endswith(".py")}:
         cache = os.path.join(folder, "__pycache__")
-        for name in os.listdir(cache) if os.path.isdir(cache) else ():
+        if not os.path.isdir(cache):
+            continue
+        for name in os.listdir(cache):
             if os.path.join(folder, f"{name.partition('.')[0]}.py") in paths:
                 yield os.path.join(cache, name)
 

@@ -69,41 +69,29 @@ def new_venv(
     with _making(folder, reporter):
         if _finished_venv(folder):  # by the process that we waited for
             raise StalePlanError(folder)
-        with _created(folder, base, settings, with_pip=with_pip) as env:
-            yield env
-
-
-@contextlib.contextmanager
-def _created(
-    folder: Path, base: BasePython, settings: IndexSettings, *, with_pip: bool
-) -> Iterator[Environment]:
-    was_there = folder.exists()
-    folder.mkdir(parents=True, exist_ok=True)
-    marker = folder / _UNFINISHED
-    try:
-        marker.touch()
-        _empty(folder)
-        if not (with_pip and base.executable and _run_venv_module(base.executable, folder)):
-            _run_uv_venv(base, folder, settings)
-        marker.unlink()
-        yield _described(folder)
-    except BaseException:
-        with contextlib.suppress(OSError):
+        was_there = folder.exists()
+        folder.mkdir(parents=True, exist_ok=True)
+        marker = folder / _UNFINISHED
+        try:
+            marker.touch()
             _empty(folder)
-            marker.unlink(missing_ok=True)
-            if not was_there:
-                folder.rmdir()
-        raise
+            if not (with_pip and base.executable and _run_venv_module(base.executable, folder)):
+                _run_uv_venv(base, folder, settings)
+            marker.unlink()
+            yield describe(python_in(folder) or folder)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                _empty(folder)
+                marker.unlink(missing_ok=True)
+                if not was_there:
+                    folder.rmdir()
+            raise
 
 
 def make_bare_venv(env: Environment, folder: Path) -> Environment:
     """Make an empty venv of the same Python."""
     if not _run_venv_module(env.executable, folder, "--without-pip"):
         _run_uv_venv(BasePython(env.python, env.executable), folder, None)
-    return _described(folder)
-
-
-def _described(folder: Path) -> Environment:
     return describe(python_in(folder) or folder)
 
 
@@ -167,7 +155,7 @@ class Pythons:
             return None
 
     def first_available(self, versions: Sequence[PythonVersion]) -> BasePython | None:
-        """Return the user's own Python if it will do, else the first here, else the first to be had."""
+        """Return the user's Python if it fits, else the first installed, else the first downloadable."""
         own = [version for version in versions if self.default and same_python(version, self.default.python)]
         found = (find(version) for find in (self.present, self.downloadable) for version in (*own, *versions))
         return next(filter(None, found), None)
@@ -187,7 +175,7 @@ class Pythons:
     def versions_present(self) -> list[PythonVersion]:
         """Return the installed versions, newest first."""
         versions = {version._replace(patch=None) for version, _ in [*self._pyenv, *self._known_to_uv]}
-        return sorted((version for version in versions if version >= (3, 6)), key=_number, reverse=True)
+        return sorted((v for v in versions if v >= (3, 6)), key=lambda v: (v.free_threaded, -v.minor))
 
     def _candidates(self, version: PythonVersion) -> Iterator[Path]:
         if self.default and same_python(self.default.python, version):
@@ -221,7 +209,3 @@ class Pythons:
     def _ask_uv(self, which: str) -> list[tuple[PythonVersion, Path | None]]:
         listed = run_uv(["python", "list", which, "--output-format", "json"], None)
         return read_pythons(listed.stdout) if listed.returncode == 0 else []
-
-
-def _number(version: PythonVersion) -> tuple[bool, int]:
-    return not version.free_threaded, version.minor

@@ -61,11 +61,7 @@ _ERRORS: dict[Fault, tuple[type[GpuenvError], str, str]] = {
         "a package is not available",
         "check the index; without a network, pass `--offline --wheelhouse DIR`",
     ),
-    Fault.NETWORK: (
-        NetworkError,
-        "a download failed",
-        f"check the network and the index, and {_AGAIN}",
-    ),
+    Fault.NETWORK: (NetworkError, "a download failed", f"check the network and the index, and {_AGAIN}"),
 }
 OLDEST_PYTHON_FOR_UV = (3, 8)
 PIP_FOR_PYTHON_36 = Package("pip", "21.3.1")
@@ -75,6 +71,8 @@ _OLDEST_PIP = SpecifierSet(">=21.3")  # it knows manylinux_2_X and editable whee
 
 
 class Backend(ABC):
+    """An installer that fills a staging folder."""
+
     name: str
     site: Path
     """Where packages land in the stage."""
@@ -87,9 +85,8 @@ class Backend(ABC):
     def stage(self, packages: Sequence[Package]) -> None:
         """Install into the stage. Packages without hashes go separately, so that the others' are checked."""
         for hashed in (True, False):
-            if group := [
-                replace(p, marker=None, extras=()) for p in packages if bool(hashes_of(p)) == hashed
-            ]:
+            group = [replace(p, marker=None, extras=()) for p in packages if bool(hashes_of(p)) == hashed]
+            if group:
                 self._stage_group(group, ["--require-hashes"] if hashed else [])
 
     @abstractmethod
@@ -111,7 +108,7 @@ def make_backend(name: str, env: Environment, client: IndexClient, stage: Path) 
     return _Uv(env, client, stage) if name == "uv" else _Pip(env, client, stage)
 
 
-def _sources_for(packages: Sequence[Package], settings: IndexSettings) -> IndexSettings:
+def _settings_for(packages: Sequence[Package], settings: IndexSettings) -> IndexSettings:
     """Return settings that allow wheels given by URL: they were judged before, or gpuenv built them."""
     wheels = (package.name for package in packages if package.location and package.location.kind == "wheel")
     return replace(settings, restrictions=settings.restrictions.with_formats(wheels=wheels))
@@ -119,13 +116,8 @@ def _sources_for(packages: Sequence[Package], settings: IndexSettings) -> IndexS
 
 def _has_only_folders(settings: IndexSettings) -> bool:
     """Return whether all sources are local folders, so that no network or index can be at fault."""
-    indexes = (
-        settings.index_url,
-        settings.torch_index,
-        settings.companion_indexes,
-        *settings.extra_index_urls,
-    )
-    return not any(indexes) and all(map(is_local, settings.find_links))
+    has_index = settings.index_url or settings.torch_index or settings.companion_indexes
+    return not (has_index or any(settings.extra_index_urls)) and all(map(is_local, settings.find_links))
 
 
 def _failure(tool: str, output: str, settings: IndexSettings) -> GpuenvError:
@@ -167,7 +159,7 @@ class _Uv(Backend):
         arguments = ["pip", "install", f"--python={self._env.executable}", f"--prefix={self._stage}"]
         pins = _write_pins(requirement_lines(packages), self._stage)
         arguments += ["--no-deps", f"--requirements={pins}", *hash_options]
-        settings = _sources_for(packages, self._client.settings)
+        settings = _settings_for(packages, self._client.settings)
         # A hash settles which file is meant, so what uv has cached needs no word from the index.
         if hash_options and not settings.offline and not any(self._stage.iterdir()):
             if run_uv(arguments, replace(settings, offline=True)).returncode == 0:
@@ -237,12 +229,12 @@ class _Pip(Backend):
         self._refuse_unlimited_builds(packages)
         command = [str(self._env.executable), *self._pip, "install", "--no-deps", *options]
         command += ["--ignore-installed", "--no-warn-script-location"]
-        lines = map(for_old_pip, requirement_lines(packages))
+        # The pip that comes with Python 3.6 reads a wheel's URL only without the name.
+        lines = (re.sub(r"^\S+ @ (?=\S+\.whl\b)", "", line) for line in requirement_lines(packages))
         command.append(f"--requirement={_write_pins(lines, self._stage)}")
         # Whether a system Python may be changed was settled before.
-        variables = pip_environment(_sources_for(packages, self._client.settings)) | {
-            "PIP_BREAK_SYSTEM_PACKAGES": "1"
-        }
+        variables = pip_environment(_settings_for(packages, self._client.settings))
+        variables["PIP_BREAK_SYSTEM_PACKAGES"] = "1"
         variables.pop("PYTHONPATH", None)
         output, reporter = [], self._client.reporter
 
@@ -261,21 +253,16 @@ class _Pip(Backend):
 
     @cached_property
     def _pip(self) -> list[str]:
-        return pip_arguments(self._env, self._client, self._stage.parent)
+        return _pip_arguments(self._env, self._client, self._stage.parent)
 
 
-def for_old_pip(requirement: str) -> str:
-    """Take the name off a wheel's URL, which the pip that comes with Python 3.6 reads only without it."""
-    return re.sub(r"^\S+ @ (?=\S+\.whl\b)", "", requirement)
-
-
-def pip_arguments(env: Environment, client: IndexClient, folder: Path) -> list[str]:
+def _pip_arguments(env: Environment, client: IndexClient, folder: Path) -> list[str]:
     """Return what makes `env`'s Python run a recent pip: its own, or a wheel downloaded to `folder`."""
-    own = env.distributions().get("pip")
-    if own is None or not allows(_OLDEST_PIP, own.version):
-        if wheel := _download_pip(env, client, folder) or (None if own else _bundled_pip(env)):
+    installed = env.distributions().get("pip")
+    if installed is None or not allows(_OLDEST_PIP, installed.version):
+        if wheel := _download_pip(env, client, folder) or (None if installed else _bundled_pip(env)):
             return [str(wheel / "pip")]
-        if own is None:
+        if installed is None:
             raise ToolError(
                 f"{env.executable} has no pip, and the index has none for it",
                 hints=["install pip there, or use `--installer uv`"],

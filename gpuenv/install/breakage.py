@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 
 from gpuenv.data.known_issues import Effect, Setting, judge
 from gpuenv.environment.changes import Changes
-from gpuenv.environment.dependencies import needs
+from gpuenv.environment.dependencies import requirements_of
 from gpuenv.environment.discovery import Environment
 from gpuenv.environment.distributions import LIBRARY, Installed, vendor_of
 from gpuenv.model.dependencies import allows
@@ -34,15 +34,16 @@ class Break(NamedTuple):
 
 
 def find_breakage(changes: Changes, plan: Plan, env: Environment) -> list[Break]:
-    breaks = [*_hand_made(changes), *unmet_requirements(changes, plan, env)]
-    told = {found.package for found in breaks if found.unmet and found.unmet.name == "torch"}
-    for other in _bystanders(changes, plan) if changes.replaces_torch else ():
-        if other.name not in told:
-            breaks += _compiled_for_old_torch(other, changes, plan)
+    breaks = [*_lost_source_installs(changes), *unmet_requirements(changes, plan, env)]
+    reported = {found.package for found in breaks if found.unmet and found.unmet.name == "torch"}
+    if changes.replaces_torch:
+        for other in _untouched(changes, plan):
+            if other.name not in reported:
+                breaks += _compiled_for_old_torch(other, changes, plan)
     return breaks
 
 
-def _bystanders(changes: Changes, plan: Plan) -> list[Installed]:
+def _untouched(changes: Changes, plan: Plan) -> list[Installed]:
     """Return the installed packages that the plan does not touch."""
     involved = {*changes.remove, *(package.name for package in plan.packages if package.source != "bundled")}
     return [other for name, other in changes.before.items() if changes and name not in involved]
@@ -50,8 +51,8 @@ def _bystanders(changes: Changes, plan: Plan) -> list[Installed]:
 
 def unmet_requirements(changes: Changes, plan: Plan, env: Environment) -> Iterator[Break]:
     new_versions = {package.name: package.version for package in changes.install}
-    for other in _bystanders(changes, plan):
-        for requirement in (*needs(other, env), *_undeclared(other, env)):
+    for other in _untouched(changes, plan):
+        for requirement in (*requirements_of(other, env), *_undeclared(other, env)):
             name, old = requirement.name, changes.before.get(requirement.name)
             if old and not allows(requirement.specifier, old.version):
                 continue
@@ -77,12 +78,8 @@ def _compiled_for_old_torch(other: Installed, changes: Changes, plan: Plan) -> I
 
     old, new = changes.before["torch"], plan.package("torch")
     same_variant = old.variant == plan.variant
-    if (
-        new
-        and same_variant
-        and public_version(new.version) == public_version(old.version)
-        and not vendor_of(old)
-    ):
+    same_release = new and public_version(new.version) == public_version(old.version)
+    if same_release and same_variant and not vendor_of(old):
         return
     files = other.recorded() if other.recorded() and not other.editable else map(str, other.files())
     for path in filter(LIBRARY.search, files):
@@ -99,7 +96,7 @@ def _compiled_for_old_torch(other: Installed, changes: Changes, plan: Plan) -> I
             return
 
 
-def _hand_made(changes: Changes) -> Iterator[Break]:
+def _lost_source_installs(changes: Changes) -> Iterator[Break]:
     """Yield the editable and git installs that would go, as no index can bring them back."""
     new = {package.name: package for package in changes.install}
     for old in changes.leaving:

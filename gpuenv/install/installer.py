@@ -14,7 +14,7 @@ from gpuenv.base.errors import ProblemError, ToolError
 from gpuenv.base.text import command_line, listing
 from gpuenv.environment.changes import Changes, find_changes
 from gpuenv.environment.discovery import Environment
-from gpuenv.environment.distributions import refuse_to_replace, scan
+from gpuenv.environment.distributions import scan, vendor_of, vendor_refusal
 from gpuenv.environment.removal import EASY_INSTALL, files_to_remove, stage_egg_list
 from gpuenv.environment.transaction import Stamp, Transaction, transaction
 from gpuenv.environment.venvs import make_bare_venv
@@ -46,9 +46,9 @@ def preview(
 ) -> Changes:
     """Return what `installing` would do, and what that would break."""
     changes = find_changes(plan, env, reinstall=reinstall, remove=remove)
-    if changes.replaces_torch and not replace_vendor:
-        refuse_to_replace(changes.before["torch"])
-    _require_unhidden(changes, env)
+    if changes.replaces_torch and not replace_vendor and vendor_of(changes.before["torch"]):
+        raise vendor_refusal(changes.before["torch"], "this would replace the installed torch")
+    _require_unshadowed(changes, env)
     return _with_breaks(changes, find_breakage(changes, plan, env))
 
 
@@ -56,7 +56,7 @@ def _with_breaks(changes: Changes, breaks: Sequence[Break]) -> Changes:
     return replace(changes, warnings=(*changes.warnings, *(found.warning for found in breaks)))
 
 
-def _require_unhidden(changes: Changes, env: Environment) -> None:
+def _require_unshadowed(changes: Changes, env: Environment) -> None:
     """Raise if a `pip install --user` copy would shadow a package that is to be installed."""
     earlier = env.site_dirs[: env.site_dirs.index(env.own_site_dirs[0])]
     copies = (changes.before.get(package.name) for package in changes.install)
@@ -124,9 +124,8 @@ def installing(
             before_swap()
         _swap_in(changes, env, backend, work)
         if backend.deferred:
-            changes = _with_versions(
-                changes, {name: new.version for name, new in env.distributions().items()}
-            )
+            versions = {name: new.version for name, new in env.distributions().items()}
+            changes = _with_versions(changes, versions)
         yield Swap(changes, work.undo, lambda: _swap_in(changes, env, backend, work))
 
 
@@ -160,9 +159,8 @@ def _stage(
             mend(scan(_staged_sites(env, backend)), client.reporter)
 
     if wheels:
-        client.reporter.status(
-            f"Fetching {len(wheels)} package{'s' if len(wheels) > 1 else ''} with {backend.name}"
-        )
+        noun = "packages" if len(wheels) > 1 else "package"
+        client.reporter.status(f"Fetching {len(wheels)} {noun} with {backend.name}")
         stage(wheels)
     if builds:
         stage(list(built_wheels(plan, changes, env, backend.site, work.folder / "venv", client)))
@@ -200,7 +198,7 @@ def built_wheels(
     from gpuenv.builder.core import build
 
     if staged_site.is_dir():
-        env = _preview(changes, env, staged_site, folder)
+        env = _preview_venv(changes, env, staged_site, folder)
     for package in changes.install:
         if package.source == "build":
             wheel = build(package, env, plan.target, client).wheel
@@ -208,7 +206,7 @@ def built_wheels(
             yield Package(package.name, WheelName.parse(wheel.name).version, location=location)
 
 
-def _preview(changes: Changes, env: Environment, staged_site: Path, folder: Path) -> Environment:
+def _preview_venv(changes: Changes, env: Environment, staged_site: Path, folder: Path) -> Environment:
     """Make a temporary venv that looks as `env` will after the swap."""
     preview = make_bare_venv(env, folder)
     site = preview.own_site_dirs[0]
@@ -218,7 +216,9 @@ def _preview(changes: Changes, env: Environment, staged_site: Path, folder: Path
         for kept in (changes.before[package.name] for package in changes.keep):
             inside = f"{kept.root}{os.sep}"
             paths = [path for path in kept.recorded() if path.startswith(inside) and os.path.isfile(path)]
-            for path in paths if any(path.startswith(f"{inside}nvidia{os.sep}") for path in paths) else ():
+            if not any(path.startswith(f"{inside}nvidia{os.sep}") for path in paths):
+                continue
+            for path in paths:
                 copy = site / path.removeprefix(inside)
                 if not copy.exists():
                     copy.parent.mkdir(parents=True, exist_ok=True)

@@ -46,12 +46,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("releases", nargs="*", type=_release, metavar="RELEASE", help="such as 'torch>=2.15'; default: all")
-    add(
-        "--index-url",
-        default=IndexSettings().index_url,
-        metavar="URL",
-        help="PyPI, or a faithful mirror of it",
-    )
+    pypi = IndexSettings().index_url
+    add("--index-url", default=pypi, metavar="URL", help="PyPI, or a faithful mirror of it")
     torch_index = os.environ.get("GPUENV_TORCH_INDEX") or TORCH_INDEX
     add("--torch-index", default=torch_index, metavar="URL|none", help="the root that holds cu126/ and so on")
     add("--folder", type=Path, default=DATA_DIR, metavar="DIR", help="the tables; default: gpuenv's own")

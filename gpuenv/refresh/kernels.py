@@ -53,9 +53,9 @@ def _cuda_build(label: str, variant: str | None, filename: str) -> CudaBuild | N
 
 
 def _known_builds(tables: Tables) -> set[CudaBuild]:
-    from_user_index = (_cuda_build(w.version, w.variant, w.filename) for w in tables.pypi_wheels("torch"))
+    on_pypi = (_cuda_build(w.version, w.variant, w.filename) for w in tables.pypi_wheels("torch"))
     on_index = (_cuda_build(w.label, w.variant, w.filename) for w in tables.index_wheels("torch"))
-    return set(filter(None, (*from_user_index, *on_index)))
+    return set(filter(None, (*on_pypi, *on_index)))
 
 
 def _reachable(
@@ -67,9 +67,7 @@ def _reachable(
     try:
         listed += [(file, variants.get(file.filename), "PyPI") for file in job.client.project("torch")]
         if index:
-            listed += [
-                (file, variant, "PyTorch's index") for file, variant in with_variants(index.files("torch"))
-            ]
+            listed += [(*entry, "PyTorch's index") for entry in with_variants(index.files("torch"))]
     except NetworkError as error:
         job.unchecked.append(f"torch's kernels: {error.message}")
     return {
@@ -79,7 +77,7 @@ def _reachable(
     }
 
 
-def _spelled(arches: Iterable[Arch]) -> str:
+def _arch_list(arches: Iterable[Arch]) -> str:
     return " ".join(map(str, sorted(arches)))
 
 
@@ -110,11 +108,11 @@ def _cells(libraries: list[Library]) -> dict[str, str] | None:
     sass = {arch for code in required for arch in code.sass if all(_serves(c, arch) for c in required)}
     ptx = frozenset.intersection(*(code.ptx for code in required))
     partial = (
-        f"{name}: {_spelled(code.sass)}" + f" ptx {_spelled(code.ptx)}" * bool(code.ptx)
+        f"{name}: {_arch_list(code.sass)}" + (f" ptx {_arch_list(code.ptx)}" if code.ptx else "")
         for name, code in sorted(side.items())
         if not all(_serves(code, arch) for arch in sass)
     )
-    return {"sass": _spelled(sass), "ptx": _spelled(ptx), "partial": "; ".join(partial)}
+    return {"sass": _arch_list(sass), "ptx": _arch_list(ptx), "partial": "; ".join(partial)}
 
 
 def refresh_kernels(job: RefreshJob, index: TorchIndex | None, *, everything: bool) -> None:
@@ -141,9 +139,8 @@ def refresh_kernels(job: RefreshJob, index: TorchIndex | None, *, everything: bo
             continue
         job.changes.append(f"{build} measured: {cells['sass']}{was}")
         names = dict(zip(("torch", "variant", "platform"), build.key, strict=True))
-        rows[build.key] = (
-            names | cells | {"confidence": "measured", "source": f"{place}: {file.filename}", "note": ""}
-        )
+        source = f"{place}: {file.filename}"
+        rows[build.key] = names | cells | {"confidence": "measured", "source": source, "note": ""}
         # A series' row goes once every release in it has its own.
         if all(other.key in rows for other in known if other.series_key == build.series_key):
             rows.pop(build.series_key, None)

@@ -49,24 +49,15 @@ def write_pypi(
     groups: dict[tuple[PypiWheel, str, str], dict[str, str]] = defaultdict(dict)
     for wheel in wheels:
         name = WheelName.parse(wheel.filename)
-        groups[wheel._replace(filename="", digest=""), name.build, name.platform][_python_of(name)] = (
-            wheel.digest
-        )
+        group = wheel._replace(filename="", digest=""), name.build, name.platform
+        groups[group][_python_of(name)] = wheel.digest
     rows = []
     for (wheel, build, platform_tag), digests in groups.items():
         pythons = sorted(digests, key=natural)
         release = wheel.project, wheel.version, wheel.released, wheel.variant
         facts = wheel.requires, "yes" if wheel.yanked else "no", wheel.confidence, "PyPI"
-        rows.append(
-            (
-                *release,
-                build,
-                platform_tag,
-                " ".join(pythons),
-                *facts,
-                " ".join(map(digests.__getitem__, pythons)),
-            )
-        )
+        hashes = " ".join(digests[python] for python in pythons)
+        rows.append((*release, build, platform_tag, " ".join(pythons), *facts, hashes))
     # Should the run die in between, no wheel may point at metadata that is missing.
     _write_requires(folder, requires)
     write_table(folder, torch_tables.PYPI_WHEELS, rows)
@@ -88,9 +79,8 @@ def write_index(folder: Path, wheels: Iterable[IndexWheel]) -> None:
         name = WheelName.parse(wheel.filename)
         version, _, local = wheel.label.partition("+")
         tags = "yes" if local else "no", name.build, name.platform
-        pythons[(wheel.folder, wheel.project, version, *tags, wheel.confidence, wheel.source)].add(
-            _python_of(name)
-        )
+        key = wheel.folder, wheel.project, version, *tags, wheel.confidence, wheel.source
+        pythons[key].add(_python_of(name))
     folders: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for (variant, *rest, confidence, source), names in pythons.items():
         folders[(*rest, " ".join(sorted(names, key=natural)), confidence, source)].append(variant)

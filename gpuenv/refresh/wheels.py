@@ -25,7 +25,7 @@ from gpuenv.settings.model import TORCH_INDEX
 READERS = 8
 
 
-class _Refresh:
+class _PypiRefresh:
     def __init__(self, job: RefreshJob) -> None:
         tables = job.tables()
         self.job = job
@@ -101,13 +101,13 @@ class _Refresh:
         if pair := self.pairs.get((name, file.version)):
             metadata = Metadata((f"torch{pair}",))
         accepted = torch_requirement(metadata)
-        torches = [
+        matching = [
             wheel
             for wheel in self.wheels.values()
             if wheel.project == "torch"
+            and wheel.version in accepted
             and platforms_of(WheelName.parse(wheel.filename).platform) == platforms
         ]
-        matching = [wheel for wheel in torches if wheel.version in accepted]
         if name != "torch" and matching:
             return min(matching, key=lambda wheel: Version(wheel.version)).variant
         if name != "torch" and Platform.LINUX_X86_64 not in platforms:
@@ -115,6 +115,7 @@ class _Refresh:
         raise NetworkError("it does not state its variant")
 
     def _key(self, name: str, version: str, metadata: Metadata) -> str:
+        """Return the number under which a release's metadata is stored, adding it if it is new."""
         number = 1
         while self.requires.setdefault((name, version, str(number)), metadata) != metadata:
             number += 1
@@ -122,7 +123,7 @@ class _Refresh:
 
 
 def refresh_pypi(job: RefreshJob) -> None:
-    refresh = _Refresh(job)
+    refresh = _PypiRefresh(job)
     for name in filter(job.covers, TORCH.members):
         job.client.reporter.status(f"Reading {name} on PyPI")
         try:
@@ -150,9 +151,7 @@ def _listed(job: RefreshJob, index: TorchIndex, name: str) -> dict[tuple[str, st
 
 def refresh_torch_index(job: RefreshJob, index: TorchIndex) -> None:
     tables = job.tables()
-    wheels = {
-        (wheel.folder, wheel.filename): wheel for name in TORCH.indexed for wheel in tables.index_wheels(name)
-    }
+    wheels = {(w.folder, w.filename): w for name in TORCH.indexed for w in tables.index_wheels(name)}
     for name in filter(job.covers, TORCH.indexed):
         job.client.reporter.status(f"Listing {name} on PyTorch's index")
         try:

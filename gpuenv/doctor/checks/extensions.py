@@ -43,25 +43,24 @@ def _may_be_preloaded(inventory: Inventory, package: Installed, library: Library
     return any(sibling.soname == name for sibling in inventory.libraries(package.name))
 
 
-def _missing_fault(inventory: Inventory, library: Library, missing: Missing) -> Diagnostic:
+def _missing_library_problem(inventory: Inventory, library: Library, missing: Missing) -> Diagnostic:
     name, needs = missing.name, f"{inventory.shown(library.path)} needs {missing.name}"
     if missing.unreadable:
         return Diagnostic("missing-library", None, f"{needs}, and {missing.unreadable} is damaged")
     if TORCH_LIBRARY.match(name):
         if inventory.torch is None:
             return Diagnostic("missing-library", None, f"{needs}, and torch is not installed")
-        if TORCH_CUDA_LIBRARY.match(name) or "hip" in name or "xpu" in name:
-            return Diagnostic(
-                "variant-mismatch", None, f"{needs}, which {inventory.torch_name} does not have"
-            )
-        return Diagnostic("torch-mismatch", None, f"{needs}, which {inventory.torch_name} does not have")
+        is_for_gpu = TORCH_CUDA_LIBRARY.match(name) or "hip" in name or "xpu" in name
+        code = "variant-mismatch" if is_for_gpu else "torch-mismatch"
+        return Diagnostic(code, None, f"{needs}, which {inventory.torch_name} does not have")
     major, torch_cuda = cuda_major_of(name), inventory.torch_cuda
     if major and torch_cuda and major != torch_cuda.major:
         brings = f"it was built for CUDA {major}, and {inventory.torch_name} brings CUDA {torch_cuda}"
         return Diagnostic("missing-library", None, f"{needs}, which cannot be found: {brings}")
     # Any other library is the system's to supply, and may belong to a plugin that nobody uses.
-    is_ours = _CORE_CUDA.match(name) or (is_cuda_library(name) and "cudnn" in name and links_torch(library))
-    return Diagnostic("missing-library", None, f"{needs}, which cannot be found", outside=not is_ours)
+    is_cudnn = is_cuda_library(name) and "cudnn" in name and links_torch(library)
+    outside = not (_CORE_CUDA.match(name) or is_cudnn)
+    return Diagnostic("missing-library", None, f"{needs}, which cannot be found", outside=outside)
 
 
 def _torch_providers(context: CheckContext) -> list[str]:
@@ -70,19 +69,16 @@ def _torch_providers(context: CheckContext) -> list[str]:
     if inventory.torch is None:
         return []
     loaded = [each.path for each in context.torch_import.process.loaded] if context.torch_import else []
-    paths = [
-        *(path for path in loaded if TORCH_LIBRARY.match(os.path.basename(path))),
-        *inventory.paths("torch"),
-    ]
+    paths = [path for path in loaded if TORCH_LIBRARY.match(os.path.basename(path))]
 
     def rank(path: str) -> int:
         name = os.path.basename(path).removeprefix("lib")
         return next((n for n, start in enumerate(_MAIN_TORCH_LIBRARIES) if name.startswith(start)), 99)
 
-    return sorted(dict.fromkeys(paths), key=rank)
+    return sorted(dict.fromkeys([*paths, *inventory.paths("torch")]), key=rank)
 
 
-def _symbol_fault(
+def _symbol_problem(
     context: CheckContext, package: Installed, library: Library, scope: Sequence[str]
 ) -> Diagnostic | None:
     """Return a problem if the library uses a symbol that torch's or NVIDIA's libraries do not define."""
@@ -94,41 +90,37 @@ def _symbol_fault(
         if lacking := inventory.lacking(filter(is_torch_symbol, undefined), providers):
             more = f" and {len(lacking) - 1} more symbols" if len(lacking) > 1 else ""
             cause = f"{shown} needs {readable(lacking[0])}{more}, which {inventory.torch_name} does not have"
-            return Diagnostic(
-                "undefined-symbol", None, f"{cause}: it was compiled {_against(inventory, library)}"
-            )
+            built_for = _compiled_against(inventory, library)
+            return Diagnostic("undefined-symbol", None, f"{cause}: it was compiled against {built_for}")
     for stem, wanted in inventory.nvidia_symbols(library.path).items():
         providers = [path for path in scope if os.path.basename(path).startswith(stem)]
         if providers and (lacking := inventory.lacking(wanted, [*providers, *scope])):
             cause = f"{shown} needs {lacking[0]}, which {inventory.shown(providers[0])} does not have"
-            return Diagnostic(
-                "undefined-symbol", None, f"{cause}: it was compiled with a newer CUDA than torch"
-            )
+            cause += ": it was compiled with a newer CUDA than torch"
+            return Diagnostic("undefined-symbol", None, cause)
     return None
 
 
-def _against(inventory: Inventory, library: Library) -> str:
+def _compiled_against(inventory: Inventory, library: Library) -> str:
     """Describe the torch that a library was compiled against, naming its C++ ABI if that differs."""
-    c10 = next(
-        (path for path in inventory.recorded_as("libc10.so") if inventory.owner(path) == "torch"), None
-    )
+    c10 = next((p for p in inventory.recorded_as("libc10.so") if inventory.owner(p) == "torch"), None)
     if c10 and library.cxx11_abi is not None:
         new_abi = any("cxx11" in symbol for symbol in inventory.exported(c10))
         if new_abi != library.cxx11_abi:
-            return f"against a torch with the {'new' if library.cxx11_abi else 'old'} C++ ABI"
-    return "against another torch"
+            return f"a torch with the {'new' if library.cxx11_abi else 'old'} C++ ABI"
+    return "another torch"
 
 
-def _fault(context: CheckContext, package: Installed, library: Library) -> Diagnostic | None:
+def _load_problem(context: CheckContext, package: Installed, library: Library) -> Diagnostic | None:
     """Return the main reason why a library would not load, or None if it would."""
     inventory = context.inventory
     scope: list[str] = []
-    faults: list[Diagnostic] = []
+    problems: list[Diagnostic] = []
     if context.torch_import:
         process = context.torch_import.process.fork()
         torch_lacks = {each.name for each in context.torch_import.missing}
-        faults = [
-            _missing_fault(inventory, library, each)
+        problems = [
+            _missing_library_problem(inventory, library, each)
             for each in process.open(library.path)
             if not DRIVER_LIBRARY.match(each.name)
             and each.name not in torch_lacks
@@ -140,63 +132,59 @@ def _fault(context: CheckContext, package: Installed, library: Library) -> Diagn
         return Diagnostic("variant-mismatch", None, f"{cause}, which {inventory.torch_name} does not have")
     else:
         scope = [path for name in library.needed for path in inventory.recorded_as(name)]
-    # A fault of the variant explains the missing CUDA libraries that come with it.
-    certain = sorted((f for f in faults if not f.outside), key=lambda f: f.code == "missing-library")
-    symbols = None if certain or not links_torch(library) else _symbol_fault(context, package, library, scope)
-    return next(filter(None, [*certain, symbols, *faults]), None)
+    # A wrong variant explains the missing CUDA libraries that come with it.
+    if certain := [problem for problem in problems if not problem.outside]:
+        return min(certain, key=lambda problem: problem.code == "missing-library")
+    if links_torch(library) and (problem := _symbol_problem(context, package, library, scope)):
+        return problem
+    return problems[0] if problems else None
 
 
-def _group_faults(
+def _group_problems(
     context: CheckContext, package: Installed, libraries: Sequence[Library]
 ) -> Iterator[Diagnostic | None]:
-    """Yield for each group of alternatives None if one of them loads, else the mildest fault."""
+    """Yield for each group of alternatives None if one of them loads, else the mildest problem."""
     for group in alternatives(libraries):
-        faults = [_fault(context, package, library) for library in group]
-        yield None if None in faults else min(filter(None, reversed(faults)), key=lambda f: not f.outside)
+        problems = [_load_problem(context, package, library) for library in group]
+        yield None if None in problems else min(filter(None, reversed(problems)), key=lambda f: not f.outside)
 
 
 def _uses_cuda(library: Library) -> bool:
     return any(map(_CORE_CUDA.match, library.needed)) and not is_cuda_library(library.filename)
 
 
-def _need_of(library: Library) -> Necessity:
+def _necessity(library: Library) -> Necessity:
     role = listed_role(library.path)
     return role.need if role else Necessity.REQUIRED
 
 
-def _depends_on(inventory: Inventory, package: Installed, tied: Sequence[Library]) -> bool:
+def _depends_on(inventory: Inventory, package: Installed, linked: Sequence[Library]) -> bool:
     """Return whether the package needs these libraries; Open3D's operators for torch are only a plugin."""
     libraries = inventory.libraries(package.name)
     helpers = {name for library in libraries for name in library.needed}
     return (
-        all(library in tied or library.filename in helpers for library in libraries)
-        or (any(map(links_torch, tied)) and inventory.requirement(package, "torch") is not None)
+        all(library in linked or library.filename in helpers for library in libraries)
+        or (any(map(links_torch, linked)) and inventory.requirement(package, "torch") is not None)
         or _NAMED_FOR_GPU.search(package.name) is not None
-        or (any(map(links_torch, tied)) and is_catalogued(package.name))
+        or (any(map(links_torch, linked)) and is_catalogued(package.name))
     )
 
 
 def _check_package(context: CheckContext, package: Installed) -> Results:
     inventory, title = context.inventory, context.inventory.title(package.name)
-    tied = [
-        library
-        for library in inventory.libraries(package.name)
-        if links_torch(library) or _uses_cuda(library)
-    ]
-    for need in (Necessity.REQUIRED, Necessity.SIDE):
-        faults = list(
-            _group_faults(context, package, [library for library in tied if _need_of(library) is need])
-        )
-        first_of_code = {f.code: f for f in reversed(faults) if f and not (f.outside and None in faults)}
-        for fault in first_of_code.values():
-            if need is Necessity.REQUIRED and _depends_on(inventory, package, tied):
-                remedy = _ADD_TO_LIBRARY_PATH if fault.outside else Remedy(reinstall=(package.name,))
-                cause = f"{title} cannot load: {fault.message}"
-                yield fault._replace(package=package.name, message=cause, remedy=remedy)
+    linked = [lib for lib in inventory.libraries(package.name) if links_torch(lib) or _uses_cuda(lib)]
+    for necessity in (Necessity.REQUIRED, Necessity.SIDE):
+        libraries = [library for library in linked if _necessity(library) is necessity]
+        problems = list(_group_problems(context, package, libraries))
+        first_of_code = {f.code: f for f in reversed(problems) if f and not (f.outside and None in problems)}
+        for problem in first_of_code.values():
+            if necessity is Necessity.REQUIRED and _depends_on(inventory, package, linked):
+                remedy = _ADD_TO_LIBRARY_PATH if problem.outside else Remedy(reinstall=(package.name,))
+                cause = f"{title} cannot load: {problem.message}"
+                yield problem._replace(package=package.name, message=cause, remedy=remedy)
             elif context.target.gpus:
-                yield Diagnostic.warning(
-                    "optional-part", f"{title} cannot load a part of its code: {fault.message}"
-                )
+                cause = f"{title} cannot load a part of its code: {problem.message}"
+                yield Diagnostic.warning("optional-part", cause)
 
 
 def _has_changed(package: Installed, path: str) -> bool:
@@ -213,7 +201,7 @@ def _check_files(inventory: Inventory, package: Installed) -> Results:
     if not inventory.libraries(package.name):
         foreign = (inventory.read(path) for path in paths if not inventory.is_for_this_python(path))
         library = next((each for each in foreign if each and links_torch(each)), None)
-        if library and _need_of(library) is Necessity.REQUIRED:
+        if library and _necessity(library) is Necessity.REQUIRED:
             cause = f"{title} was compiled for another Python than {inventory.env.python}: {library.filename}"
             yield Diagnostic("python-version", package.name, cause, remedy=remedy)
     for path in paths:

@@ -16,6 +16,12 @@ from gpuenv.model.binaries import Library
 from gpuenv.model.dependencies import allows
 from gpuenv.model.diagnostics import Diagnostic, Remedy
 
+_WORDING = {
+    Runs.NO: "cannot run on",
+    Runs.PARTIAL: "runs only in part on",
+    Runs.JIT: "runs only by compiling PTX at start-up on",
+    Runs.UNKNOWN: "could not be judged for",
+}
 _CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
 
@@ -30,9 +36,8 @@ def _cannot_run(context: CheckContext, code: str, name: str, cause: str) -> Diag
         last = newest_for(inventory.env.python, context.platform)
         later = nearest_build(version, needs, context.platform, None)
         if last and later and later.version > last:
-            return Diagnostic(
-                code, name, f"{cause}. {advice_on(later, version)}", remedy=Remedy(other_python=True)
-            )
+            cause += f". {advice_on(later, version)}"
+            return Diagnostic(code, name, cause, remedy=Remedy(other_python=True))
     return Diagnostic(code, name, f"{cause}. {advice_on(build, version)}")
 
 
@@ -42,17 +47,14 @@ def check_variant(context: CheckContext) -> Results:
     if inventory.torch is None:
         return
     if variant is None:
-        yield Diagnostic.warning(
-            "not-checked",
-            f"cannot tell which CUDA {inventory.torch_name} was built for: its version.py does not say",
-        )
+        cause = f"cannot tell which CUDA {inventory.torch_name} was built for: its version.py does not say"
+        yield Diagnostic.warning("not-checked", cause)
     elif context.target.gpus and inventory.torch_cuda is None:
-        code, kind = (
-            ("cpu-build", "the CPU build") if variant == "cpu" else ("variant-mismatch", "not a CUDA build")
-        )
+        code = "cpu-build" if variant == "cpu" else "variant-mismatch"
+        kind = "the CPU build" if variant == "cpu" else "not a CUDA build"
         cause = f"{inventory.torch_name} is {kind}, and cannot use {listing(context.target.gpus)}"
-        makes = ({gpu.accelerator for gpu in m.gpus} for m in context.target.machines if m.cuda_gpus)
-        if all(variant.accelerator in each for each in makes):
+        vendors = ({gpu.accelerator for gpu in m.gpus} for m in context.target.machines if m.cuda_gpus)
+        if all(variant.accelerator in each for each in vendors):
             yield Diagnostic.warning(code, cause, "torch")
         else:
             yield _cannot_run(context, code, "torch", cause)
@@ -62,22 +64,21 @@ def check_variant(context: CheckContext) -> Results:
                 cause = f"{inventory.torch_name} cannot use {gpu}; that takes a `{gpu.accelerator}` variant"
                 yield Diagnostic.warning("unused-gpu", cause)
         if inventory.torch_cuda and any(machine.local for machine in context.target.machines):
-            yield Diagnostic.warning(
-                "no-gpu", "no NVIDIA GPU was found here, so no kernels were judged; name one with `--gpu`"
-            )
+            cause = "no NVIDIA GPU was found here, so no kernels were judged; name one with `--gpu`"
+            yield Diagnostic.warning("no-gpu", cause)
 
 
-def check_other_makes(context: CheckContext) -> Results:
+def check_other_vendors(context: CheckContext) -> Results:
     inventory = context.inventory
-    make = inventory.variant and inventory.variant.accelerator
-    if gpus := listing(gpu for gpu in context.target.other_gpus if gpu.accelerator == make):
+    vendor = inventory.variant and inventory.variant.accelerator
+    if gpus := listing(gpu for gpu in context.target.other_gpus if gpu.accelerator == vendor):
         cause = f"{inventory.torch_name} {_WORDING[Runs.UNKNOWN]} {gpus}: gpuenv reads only NVIDIA's GPU code"
         launch = Remedy(manual=command_line(["gpuenv", "doctor", "--run", "--python", inventory.env.prefix]))
-        finding = Diagnostic("no-kernel", "torch", cause, remedy=launch)
-        yield finding if context.strict else finding.as_warning()
+        problem = Diagnostic("no-kernel", "torch", cause, remedy=launch)
+        yield problem if context.strict else problem.as_warning()
 
 
-def _too_old(
+def _driver_too_old(
     context: CheckContext, name: str, cuda: CudaVersion, *, whole_major: bool = False
 ) -> Diagnostic | None:
     """Return a problem if any of the target's drivers is too old for `cuda`."""
@@ -92,8 +93,7 @@ def _too_old(
     needed = oldest_driver(toolkits(), cuda, windows=driver.windows)
     cause = (
         f"{context.inventory.title(name)} is built for CUDA {cuda.major if whole_major else cuda}, "
-        "which needs "
-        f"driver {needed} or newer; the target has {context.describe(driver)}"
+        f"which needs driver {needed} or newer; the target has {context.describe(driver)}"
     )
     return _cannot_run(context, "driver-too-old", name, cause)._replace(gpus=tuple(gpu for gpu, _ in behind))
 
@@ -134,15 +134,7 @@ def _report(context: CheckContext, name: str, verdicts: Mapping[Device, Verdict]
             yield Diagnostic.warning("not-native", cause, name)
 
 
-_WORDING = {
-    Runs.NO: "cannot run on",
-    Runs.PARTIAL: "runs only in part on",
-    Runs.JIT: "runs only by compiling PTX at start-up on",
-    Runs.UNKNOWN: "could not be judged for",
-}
-
-
-def _own_kernels(libraries: Sequence[Library]) -> list[Library]:
+def _with_gpu_code(libraries: Sequence[Library]) -> list[Library]:
     """Return the libraries to judge, without bundled CUDA libraries, which choose kernels at run time."""
     if not any(library.kernels for library in libraries):
         return []
@@ -156,7 +148,7 @@ def _torch_libraries(context: CheckContext) -> list[Library]:
     if context.torch_import and not any(library.kernels for library in libraries):
         loaded = [each.path for each in context.torch_import.in_use.loaded]
         libraries = list(inventory.with_kernels(path for path in loaded if "libtorch_cuda" in path))
-    return _own_kernels(libraries)
+    return _with_gpu_code(libraries)
 
 
 def _judge_by_table(context: CheckContext, cuda: CudaVersion, *, driver_reported: bool) -> Results:
@@ -181,8 +173,9 @@ def check_torch_kernels(context: CheckContext) -> Results:
     cuda = context.inventory.torch_cuda
     if cuda is None or not context.target.devices:
         return
-    too_old = _too_old(context, "torch", cuda)
-    yield from filter(None, [too_old])
+    too_old = _driver_too_old(context, "torch", cuda)
+    if too_old:
+        yield too_old
     if libraries := _torch_libraries(context):
         yield from _judge(context, "torch", libraries, driver_reported=too_old is not None)
     else:
@@ -199,14 +192,17 @@ def _cuda_majors(libraries: Sequence[Library]) -> set[int]:
 
 def check_other_kernels(context: CheckContext) -> Results:
     inventory = context.inventory
-    for package in inventory.others() if context.target.devices else ():
+    if not context.target.devices:
+        return
+    for package in inventory.others():
         libraries = inventory.libraries(package.name)
         majors = _cuda_majors(libraries)
         too_old = None
         if len(majors) == 1:
-            too_old = _too_old(context, package.name, CudaVersion(majors.pop(), 0), whole_major=True)
-            yield from filter(None, [too_old])
-        if own := _own_kernels(libraries):
+            too_old = _driver_too_old(context, package.name, CudaVersion(majors.pop(), 0), whole_major=True)
+            if too_old:
+                yield too_old
+        if own := _with_gpu_code(libraries):
             yield from _judge(context, package.name, own, driver_reported=too_old is not None)
 
 
@@ -215,7 +211,7 @@ def check_cudnn_kernels(context: CheckContext) -> Results:
     inventory = context.inventory
     if inventory.torch is None or not context.target.devices:
         return
-    for name in sorted(inventory.torch_needs & inventory.packages.keys()):
+    for name in sorted(inventory.torch_dependencies & inventory.packages.keys()):
         pin = inventory.requirement(inventory.torch, name) if name.startswith("nvidia-cudnn") else None
         if pin and not allows(pin.specifier, inventory.packages[name].version):
             core = [lib.path for lib in inventory.libraries(name) if lib.filename.startswith(_CUDNN_CORE)]

@@ -31,10 +31,12 @@ def check_interrupted(context: CheckContext) -> Results:
 
 
 def _most_demanding(libraries: list[Library]) -> Library | None:
-    def need(library: Library) -> tuple[int, int]:
+    """Return the library that needs the newest glibc, counting only the oldest of each group."""
+
+    def glibc(library: Library) -> tuple[int, int]:
         return library.glibc or (0, 0)
 
-    return max((min(group, key=need) for group in alternatives(libraries)), key=need, default=None)
+    return max((min(group, key=glibc) for group in alternatives(libraries)), key=glibc, default=None)
 
 
 def check_glibc(context: CheckContext) -> Results:
@@ -78,14 +80,15 @@ def check_libstdcxx(context: CheckContext) -> Results:
         if lacking := inventory.lacking(versions, [loaded.path]):
             remedy = Remedy(reinstall=(package.name,))
             if loaded.entry is not None:
-                kept = [entry for entry in context.torch_import.process.library_path if entry != loaded.entry]
-                remedy = Remedy(manual=library_path_setting(kept))
+                remaining = [
+                    entry for entry in context.torch_import.process.library_path if entry != loaded.entry
+                ]
+                remedy = Remedy(manual=library_path_setting(remaining))
             elif inventory.env.kind == "conda":
                 update = ["conda", "install", "-p", inventory.env.prefix, "-c", "conda-forge", "libstdcxx-ng"]
                 remedy = Remedy(manual=command_line(update))
-            cause = (
-                f"{inventory.title(package.name)} needs {lacking[-1]}, and {loaded.path} is too old for that"
-            )
+            title = inventory.title(package.name)
+            cause = f"{title} needs {lacking[-1]}, and {loaded.path} is too old for that"
             yield Diagnostic("glibc", package.name, cause, remedy=remedy)
 
 
@@ -100,23 +103,21 @@ def check_executable_stack(context: CheckContext) -> Results:
     if allowed or any(library.executable_stack for library in at_start):
         return
     with_torch = [each.library for each in imported.process.loaded if inventory.torch]
-    asking = {inventory.owner(lib.path) or "torch": lib for lib in with_torch if lib.executable_stack}
+    offenders = {inventory.owner(lib.path) or "torch": lib for lib in with_torch if lib.executable_stack}
     for package in inventory.others():
         for library in _linked(inventory.libraries(package.name)):
             if library.executable_stack:
-                asking.setdefault(package.name, library)
-    for name, library in asking.items():
-        title = inventory.torch_name if name == "torch" else inventory.title(name)
+                offenders.setdefault(package.name, library)
+    for name, library in offenders.items():
         cause = (
-            f"{title} cannot load: {library.filename} asks for an executable stack, "
+            f"{inventory.title(name)} cannot load: {library.filename} asks for an executable stack, "
             "which glibc 2.41 and later refuse"
         )
         owner = inventory.packages[name]
-        is_ours = inventory.env.owns(owner) and not inventory.env.externally_managed
-        if is_ours and can_mend(owner, library.path):
-            yield Diagnostic("glibc", name, cause, remedy=Remedy(mend=True))
-        else:
-            yield Diagnostic("glibc", name, cause, remedy=Remedy(manual=ALLOW_EXECUTABLE_STACK))
+        is_writable = inventory.env.owns(owner) and not inventory.env.externally_managed
+        is_mendable = is_writable and can_mend(owner, library.path)
+        remedy = Remedy(mend=True) if is_mendable else Remedy(manual=ALLOW_EXECUTABLE_STACK)
+        yield Diagnostic("glibc", name, cause, remedy=remedy)
 
 
 def _linked(libraries: list[Library]) -> list[Library]:

@@ -28,15 +28,16 @@ class Shadow(NamedTuple):
     path: str
     entry: str | None
     """Of LD_LIBRARY_PATH; None where the file comes from LD_PRELOAD or the system."""
-    own: str
-    harm: str | None
-    """None where nothing shows that it fails."""
+    bundled: str
+    """The package's copy."""
+    failure: str | None
+    """Why it fails; None if nothing shows that it does."""
 
 
-def _own_copy(inventory: Inventory, name: str) -> str | None:
+def _bundled_copy(inventory: Inventory, name: str) -> str | None:
     if not (is_cuda_library(name) or TORCH_LIBRARY.match(name)):
         return None
-    owners = {"torch", *inventory.torch_needs}
+    owners = {"torch", *inventory.torch_dependencies}
     copies = (path for path in inventory.recorded_as(name) if inventory.owner(path) in owners)
     return next(filter(os.path.isfile, copies), None)
 
@@ -58,64 +59,69 @@ def _cudnn_version(path: str) -> tuple[int, ...]:
     return tuple(map(int, re.findall(r"#define CUDNN_(?:MAJOR|MINOR|PATCHLEVEL) +(\d+)", header)))
 
 
-def _cudnn_harm(inventory: Inventory, loaded: Loaded, own: str, imported: TorchImport) -> str | None:
+def _cudnn_failure(inventory: Inventory, loaded: Loaded, bundled: str, imported: TorchImport) -> str | None:
     """Return why a foreign cuDNN fails: it is older than torch's, or its parts are of different versions."""
     theirs = _cudnn_version(loaded.path)
-    owner = inventory.packages[inventory.owner(own) or "torch"]
+    owner = inventory.packages[inventory.owner(bundled) or "torch"]
     ours = _numbers(owner.version)[:3] if owner.name != "torch" else ()
     parts = [each.path for each in imported.in_use.loaded if each.library.filename.startswith("libcudnn_")]
     if len(theirs) > 1 and theirs[:3] == ours:
         return None
     if len(theirs) > 1 and theirs[:2] < ours[:2]:
-        return (
-            f"It is cuDNN {'.'.join(map(str, theirs))}, and torch refuses one older than {ours[0]}.{ours[1]}"
-        )
+        found = ".".join(map(str, theirs))
+        return f"It is cuDNN {found}, and torch refuses one older than {ours[0]}.{ours[1]}"
     if len({os.path.dirname(path) for path in parts}) > 1:
         return "That mixes the parts of two releases of cuDNN"
     return None
 
 
-def _harm(inventory: Inventory, loaded: Loaded, own: str, imported: TorchImport) -> str | None:
+def _failure(inventory: Inventory, loaded: Loaded, bundled: str, imported: TorchImport) -> str | None:
     for symbol, user, provider in imported.unresolved:
         if provider.path == loaded.path:
             return f"It lacks {symbol}, which {user.library.filename} needs"
-    if TORCH_LIBRARY.match(os.path.basename(own)):
+    if TORCH_LIBRARY.match(os.path.basename(bundled)):
         return "That mixes two builds of torch"
-    return _cudnn_harm(inventory, loaded, own, imported) if "libcudnn" in os.path.basename(own) else None
+    return (
+        _cudnn_failure(inventory, loaded, bundled, imported)
+        if "libcudnn" in os.path.basename(bundled)
+        else None
+    )
 
 
-def _is_same(path: str, own: str) -> bool:
-    return os.path.samefile(path, own) or (
-        os.path.getsize(path) == os.path.getsize(own)
-        and (os.path.getsize(own) > 2**24 or filecmp.cmp(path, own, shallow=False))
+def _is_same(path: str, bundled: str) -> bool:
+    return os.path.samefile(path, bundled) or (
+        os.path.getsize(path) == os.path.getsize(bundled)
+        and (os.path.getsize(bundled) > 2**24 or filecmp.cmp(path, bundled, shallow=False))
     )
 
 
 def _shadows(inventory: Inventory, imported: TorchImport) -> Iterator[Shadow]:
     for missing in imported.missing:
-        own = _own_copy(inventory, missing.name)
-        if own and missing.unreadable and inventory.owner(missing.unreadable) is None:
-            yield Shadow(missing.unreadable, missing.entry, own, "It is not a library that can be loaded")
+        bundled = _bundled_copy(inventory, missing.name)
+        if bundled and missing.unreadable and inventory.owner(missing.unreadable) is None:
+            yield Shadow(missing.unreadable, missing.entry, bundled, "It is not a library that can be loaded")
     for name, loaded in imported.in_use.by_name.items():
-        own = _own_copy(inventory, name)
-        if own and inventory.owner(loaded.path) is None and not _is_same(loaded.path, own):
-            yield Shadow(loaded.path, loaded.entry, own, _harm(inventory, loaded, own, imported))
+        bundled = _bundled_copy(inventory, name)
+        if bundled and inventory.owner(loaded.path) is None and not _is_same(loaded.path, bundled):
+            yield Shadow(loaded.path, loaded.entry, bundled, _failure(inventory, loaded, bundled, imported))
 
 
-def _corrected(inventory: Inventory, imported: TorchImport, shadows: Sequence[Shadow]) -> list[str]:
+def _corrected_library_path(
+    inventory: Inventory, imported: TorchImport, shadows: Sequence[Shadow]
+) -> list[str]:
     """Return LD_LIBRARY_PATH without the harmful entries, or with torch's folders first if they must stay."""
     entries = list(split_library_path(os.environ.get(LIBRARY_PATH, "")))
-    kept, harmful, trial = entries, list(shadows), imported
-    while (dropped := {shadow.entry for shadow in harmful}) & set(kept):
-        kept = [entry for entry in kept if entry and entry not in dropped]
-        trial = import_torch(inventory, {**os.environ, LIBRARY_PATH: ":".join(kept)})
-        harmful = [shadow for shadow in _shadows(inventory, trial) if shadow.harm]
-    holds_driver = any(os.path.exists(os.path.join(e, _DRIVER)) for e in entries if e not in kept)
+    remaining, harmful, trial = entries, list(shadows), imported
+    while (dropped := {shadow.entry for shadow in harmful}) & set(remaining):
+        remaining = [entry for entry in remaining if entry and entry not in dropped]
+        trial = import_torch(inventory, {**os.environ, LIBRARY_PATH: ":".join(remaining)})
+        harmful = [shadow for shadow in _shadows(inventory, trial) if shadow.failure]
+    holds_driver = any(os.path.exists(os.path.join(e, _DRIVER)) for e in entries if e not in remaining)
     newly_missing = {each.name for each in trial.missing} - {each.name for each in imported.missing}
     if harmful or holds_driver or newly_missing:
-        own = [os.path.dirname(shadow.own) for shadow in shadows]
-        return list(dict.fromkeys([*own, *filter(None, entries)]))
-    return kept
+        bundled = [os.path.dirname(shadow.bundled) for shadow in shadows]
+        return list(dict.fromkeys([*bundled, *filter(None, entries)]))
+    return remaining
 
 
 def _source(shadow: Shadow) -> str:
@@ -129,23 +135,21 @@ def _is_preloaded(shadow: Shadow) -> bool:
 
 
 def _report_shadows(inventory: Inventory, imported: TorchImport, shadows: Sequence[Shadow]) -> Results:
-    harmful = [shadow for shadow in shadows if shadow.harm]
-    by_owner = {inventory.owner(shadow.own) or "torch": shadow for shadow in reversed(harmful)}
-    setting = library_path_setting(_corrected(inventory, imported, harmful)) if harmful else ""
+    harmful = [shadow for shadow in shadows if shadow.failure]
+    by_owner = {inventory.owner(shadow.bundled) or "torch": shadow for shadow in reversed(harmful)}
+    setting = library_path_setting(_corrected_library_path(inventory, imported, harmful)) if harmful else ""
     for owner, shadow in by_owner.items():
-        name = os.path.basename(shadow.own)
-        cause = f"{name} is taken from {_source(shadow)}, not from {inventory.title(owner)}. {shadow.harm}"
+        name = os.path.basename(shadow.bundled)
+        cause = f"{name} is taken from {_source(shadow)}, not from {inventory.title(owner)}. {shadow.failure}"
         fix = f"unset {PRELOAD}" if _is_preloaded(shadow) else setting
         yield Diagnostic("shadowed-library", "torch", cause, remedy=Remedy(manual=fix), outside=True)
     harmless: dict[str, list[str]] = {}
     for shadow in shadows:
         if shadow.entry is not None and shadow.entry not in {each.entry for each in harmful}:
-            harmless.setdefault(_source(shadow), []).append(os.path.basename(shadow.own))
+            harmless.setdefault(_source(shadow), []).append(os.path.basename(shadow.bundled))
     for source, names in harmless.items():
-        yield Diagnostic.warning(
-            "shadowed-library",
-            f"torch takes {listing(names[:_SHOWN])} from {source}, in place of its own copies",
-        )
+        cause = f"torch takes {listing(names[:_SHOWN])} from {source}, in place of its own copies"
+        yield Diagnostic.warning("shadowed-library", cause)
 
 
 def _report_missing(inventory: Inventory, imported: TorchImport, explained: set[str]) -> Results:
@@ -163,10 +167,13 @@ def _report_missing(inventory: Inventory, imported: TorchImport, explained: set[
         reinstall.update(filter(None, [owner]))
     if not names:
         return
-    absent = sorted(name for name in inventory.torch_needs - inventory.packages.keys() if "nvidia" in name)
+    absent = sorted(
+        name for name in inventory.torch_dependencies - inventory.packages.keys() if "nvidia" in name
+    )
     cause = f"{inventory.torch_name} cannot load {listing(names)}"
     if absent:
-        cause += f"; it needs {listing(absent[:_SHOWN])}{' and more' * (len(absent) > _SHOWN)}, not installed"
+        more = " and more" if len(absent) > _SHOWN else ""
+        cause += f"; it needs {listing(absent[:_SHOWN])}{more}, not installed"
     yield Diagnostic("missing-library", "torch", cause, remedy=Remedy(reinstall=tuple(sorted(reinstall))))
 
 
@@ -183,9 +190,8 @@ def check_torch_libraries(context: CheckContext) -> Results:
             owner = inventory.owner(provider.path)
             origin = f"{provider.library.filename} of {inventory.title(owner)}" if owner else provider.path
             cause = f"{user.library.filename} needs {symbol}, and {origin} lacks it"
-            yield Diagnostic(
-                "undefined-symbol", "torch", cause, remedy=Remedy(reinstall=(owner,) if owner else ())
-            )
+            remedy = Remedy(reinstall=(owner,) if owner else ())
+            yield Diagnostic("undefined-symbol", "torch", cause, remedy=remedy)
 
 
 def check_driver_library(context: CheckContext) -> Results:
@@ -196,6 +202,6 @@ def check_driver_library(context: CheckContext) -> Results:
     found = process.find(_DRIVER, None)
     if isinstance(found, Loaded) and found.entry and "stubs" in os.path.realpath(found.path).split(os.sep):
         cause = f"{_DRIVER} is taken from the {LIBRARY_PATH} entry {found.entry}, and is the toolkit's stub"
-        kept = [entry for entry in process.library_path if entry and entry != found.entry]
-        remedy = Remedy(manual=library_path_setting(kept))
+        remaining = [entry for entry in process.library_path if entry and entry != found.entry]
+        remedy = Remedy(manual=library_path_setting(remaining))
         yield Diagnostic("shadowed-library", None, f"{cause}, not the driver", remedy=remedy, outside=True)

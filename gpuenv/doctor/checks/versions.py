@@ -18,7 +18,7 @@ from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge
 from gpuenv.doctor.checks import CheckContext, Results
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.environment.dependencies import needs
+from gpuenv.environment.dependencies import requirements_of
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.dependencies import allows, parse_version
 from gpuenv.model.diagnostics import Diagnostic, Remedy
@@ -62,8 +62,8 @@ def check_pairs(context: CheckContext) -> Results:
             continue
         name, cause = package.name, f"{rejection.reason}, and does not go with {torch.title}"
         if rejection.aspect == "torch" and facts.needs:
-            finding = Diagnostic("torch-mismatch", name, cause)
-            yield finding if _is_compiled(inventory, package) else finding.as_warning()
+            problem = Diagnostic("torch-mismatch", name, cause)
+            yield problem if _is_compiled(inventory, package) else problem.as_warning()
             continue
         code = "torch-mismatch" if rejection.aspect == "torch" else "variant-mismatch"
         if code == "variant-mismatch" and facts.built_for.accelerator == "cpu":
@@ -76,8 +76,10 @@ def check_pairs(context: CheckContext) -> Results:
 
 def check_runtime_pins(context: CheckContext) -> Results:
     inventory = context.inventory
+    if inventory.torch is None:
+        return
     changed = []
-    for pin in needs(inventory.torch, inventory.env) if inventory.torch else ():
+    for pin in requirements_of(inventory.torch, inventory.env):
         package = inventory.packages.get(pin.name)
         if package is None or not is_gpu_runtime(pin.name) or allows(pin.specifier, package.version):
             continue
@@ -108,8 +110,9 @@ def _overlaps(inventory: Inventory) -> dict[tuple[str, str], str]:
         if len(sizes) > 1 and os.path.isfile(path):
             on_disk = os.path.getsize(path)
             winner = next((name for name, size in sizes.items() if size == on_disk), None)
-            for loser in (name for name, size in sizes.items() if size != on_disk and winner):
-                found.setdefault((loser, winner or ""), os.path.basename(path))
+            for loser, size in sizes.items():
+                if winner and size != on_disk:
+                    found.setdefault((loser, winner), os.path.basename(path))
     return found
 
 
@@ -119,18 +122,16 @@ def check_overwritten(context: CheckContext) -> Results:
     overlaps = _overlaps(inventory)
     for (loser, winner), filename in overlaps.items():
         cause = f"{inventory.title(winner)} overwrote {filename} of {inventory.title(loser)}"
-        if loser in inventory.torch_needs:
+        if loser in inventory.torch_dependencies:
             remedy = Remedy(reinstall=(loser,), remove=(winner,))
-            yield Diagnostic(
-                "variant-mismatch", loser, f"{cause}, which {inventory.torch_name} needs", remedy=remedy
-            )
-        elif (winner, loser) not in overlaps or winner not in inventory.torch_needs:
-            yield Diagnostic.warning(
-                "overwritten", f"{cause}; uninstalling either one deletes the other's files too"
-            )
+            cause += f", which {inventory.torch_name} needs"
+            yield Diagnostic("variant-mismatch", loser, cause, remedy=remedy)
+        elif (winner, loser) not in overlaps or winner not in inventory.torch_dependencies:
+            cause += "; uninstalling either one deletes the other's files too"
+            yield Diagnostic.warning("overwritten", cause)
 
 
-def _holds(path: str, text: bytes) -> bool:
+def _file_contains(path: str, text: bytes) -> bool:
     try:
         with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             return content.find(text) >= 0
@@ -141,7 +142,7 @@ def _holds(path: str, text: bytes) -> bool:
 def _built_for_numpy_2(inventory: Inventory) -> bool:
     """Return whether torch's Python bindings were compiled against numpy 2, as a vendor's may be."""
     bindings = (path for path in inventory.paths("torch") if "torch_python" in os.path.basename(path))
-    return any(_holds(path, _NUMPY_2_MODULE) for path in bindings)
+    return any(_file_contains(path, _NUMPY_2_MODULE) for path in bindings)
 
 
 def check_known_issues(context: CheckContext) -> Results:
@@ -150,12 +151,13 @@ def check_known_issues(context: CheckContext) -> Results:
     setting = Setting.of(context.target)._replace(platform=context.platform, cuda=cuda)
     versions = {name: _release(package) for name, package in inventory.packages.items()}
     for name, package in inventory.packages.items():
-        if has_issues(name, versions[name]):
-            for issue in judge(
-                name, Version(versions[name]), setting, requires=package.requires, beside=versions
-            ):
-                if not _files_know_better(issue, inventory):
-                    yield _result(issue, context)
+        if not has_issues(name, versions[name]):
+            continue
+        for issue in judge(
+            name, Version(versions[name]), setting, requires=package.requires, beside=versions
+        ):
+            if not _is_settled_by_files(issue, inventory):
+                yield _issue_diagnostic(issue, context)
 
 
 def _release(package: Installed) -> str:
@@ -166,7 +168,7 @@ def _release(package: Installed) -> str:
     return version.base_version if package.name == "torch" else version.public
 
 
-def _files_know_better(issue: Issue, inventory: Inventory) -> bool:
+def _is_settled_by_files(issue: Issue, inventory: Inventory) -> bool:
     """Return whether reading the libraries settles a known issue, here or in another check."""
     other = issue.needs.name if issue.needs else ""
     if other == "numpy":
@@ -174,36 +176,25 @@ def _files_know_better(issue: Issue, inventory: Inventory) -> bool:
     return issue.effect is Effect.MENDABLE or is_gpu_runtime(other)
 
 
-def _result(issue: Issue, context: CheckContext) -> Diagnostic:
+def _issue_diagnostic(issue: Issue, context: CheckContext) -> Diagnostic:
     inventory = context.inventory
-    title = inventory.torch_name if issue.package == "torch" else inventory.title(issue.package)
+    title = inventory.title(issue.package)
     if issue.needs is None:
         gpus = listing(gpu for gpu in context.target.gpus if issue.strikes(gpu.capability))
         if issue.effect is Effect.NOTE:
             return Diagnostic.warning(issue.code, f"on {gpus}, {issue.problem}")
-        finding = Diagnostic(
-            issue.code, issue.package, f"{title} runs only in part on {gpus}: {issue.problem}"
-        )
+        cause = f"{title} runs only in part on {gpus}: {issue.problem}"
+        problem = Diagnostic(issue.code, issue.package, cause)
     else:
         cause = f"{title} needs {issue.needs}, not {issue.found}: {issue.problem}"
-        if issue.package == "torch":
-            finding = Diagnostic(
-                issue.code, issue.needs.name, cause, remedy=Remedy(requirement=str(issue.needs))
-            )
-        elif _is_edited(inventory.packages[issue.package]):
+        if issue.package != "torch" and _is_edited(inventory.packages[issue.package]):
             return Diagnostic.warning(issue.code, cause, issue.package)
-        else:
-            finding = Diagnostic(issue.code, issue.package, cause, remedy=_way_out(issue))
+        at_fault = issue.needs.name if issue.package == "torch" else issue.package
+        # Another torch means resolving the whole stack again.
+        remedy = Remedy() if issue.needs.name == "torch" else Remedy(requirement=str(issue.needs))
+        problem = Diagnostic(issue.code, at_fault, cause, remedy=remedy)
     is_problem = issue.effect is Effect.FAILS or (issue.effect is Effect.PARTIAL and context.strict)
-    return finding if is_problem else finding.as_warning()
-
-
-def _way_out(issue: Issue) -> Remedy:
-    """Return the remedy: install the required version, or resolve again if the limit is on torch."""
-    assert issue.needs
-    if issue.needs.name == "torch":
-        return Remedy()
-    return Remedy(requirement=str(issue.needs))
+    return problem if is_problem else problem.as_warning()
 
 
 def _is_edited(package: Installed) -> bool:

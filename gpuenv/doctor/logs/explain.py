@@ -12,7 +12,7 @@ from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Target
 
 MAX_PROBLEMS = 20
-DONT_KNOW = Diagnostic.warning(
+UNKNOWN_CAUSE = Diagnostic.warning(
     "unknown-cause",
     "gpuenv does not know the cause of this log's error, and it may have nothing to do with the GPU stack; "
     "`gpuenv doctor --run` examines the environment itself",
@@ -31,7 +31,7 @@ class Explanation(NamedTuple):
     facts: Facts
 
 
-def _completed(facts: Facts, target: Target) -> Facts:
+def _complete_facts(facts: Facts, target: Target) -> Facts:
     """Fill in what the log leaves out from the target that the user stated."""
     machine = target.machines[0]
     return replace(
@@ -47,17 +47,17 @@ def explain(text: str, target: Target | None = None) -> Explanation:
     log = clean_log(text)
     facts = read_facts(log)
     if target is not None:
-        facts = _completed(facts, target)
+        facts = _complete_facts(facts, target)
     found: dict[tuple[str, str | None], tuple[int, Diagnostic]] = {}
     warnings: list[Diagnostic] = []
     for rule in _RULES:
-        for seen in rule.sightings(log, facts):
-            result = rule.explain(seen)
+        for hit in rule.matches(log, facts):
+            result = rule.explain(hit)
             if result and result.severity == "problem":
-                found.setdefault((result.code, result.package), (seen.match.start(), result))
+                found.setdefault((result.code, result.package), (hit.match.start(), result))
             elif result and result not in warnings:
                 warnings.append(result)
     named = {code for code, package in found if package}
     ordered = sorted(found.values(), key=lambda item: item[0])
     problems = [problem for _, problem in ordered if problem.package or problem.code not in named]
-    return Explanation(problems[:MAX_PROBLEMS], warnings if problems else [*warnings, DONT_KNOW], facts)
+    return Explanation(problems[:MAX_PROBLEMS], warnings if problems else [*warnings, UNKNOWN_CAUSE], facts)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -21,7 +22,7 @@ T = TypeVar("T")
 _LABEL = r"\+(?:cpu|xpu|cu\d{2,3}|[a-z\d]{1,20}(?:\.[a-z\d]{1,20}){0,4})"
 VERSION = rf"\d\d?\.\d\d?(?:\.\d\d?)?(?:(?:a|b|rc|\.dev|\.post)\d{{1,8}})?(?:{_LABEL})?"
 CUDA = r"\d{1,2}\.\d"
-_MAKE = r"(?:NVIDIA|GeForce|Tesla|Quadro|TITAN)"
+_BRAND = r"(?:NVIDIA|GeForce|Tesla|Quadro|TITAN)"
 _SERIES = r"(?:(?:GeForce|Tesla|RTX|GTX|PRO|TITAN|AGX) ){0,4}"
 _MODEL = r"(?:[A-Z]{0,8}\d[\w-]{0,40}|Orin|Thor)(?: (?:Ti|SUPER|Ada|D)\b){0,3}"
 _CONSUMER = r"[RG]TX ?\d{3,4}(?: ?Ti| SUPER| Ada)?"
@@ -31,10 +32,10 @@ _CAPABILITY_WARNINGS = (
     pattern(r"with CUDA capability sm_(\d{2,3})"),
     pattern(r"which is of (?:cuda|compute) capability (?:\(CC\) )?(\d{1,2}\.\d)"),
 )
-_NAME_BEFORE_CAPABILITY = re.compile(rf"(?:Found GPU\d+ ?|(?={_MAKE}\b))([\w ()-]{{2,50}}?) ?$")
+_NAME_BEFORE_CAPABILITY = re.compile(rf"(?:Found GPU\d+ ?|(?={_BRAND}\b))([\w ()-]{{2,50}}?) ?$")
 _NAMES = (
     pattern(r"GPU \d: ([A-Z][\w\x20-]{2,45}?) (?:\(UUID|GPU \d|Nvidia driver|$)"),
-    re.compile(rf"(?:{_MAKE}|Jetson) ({_SERIES}{_MODEL})"),
+    re.compile(rf"(?:{_BRAND}|Jetson) ({_SERIES}{_MODEL})"),
     re.compile(rf"\b({_CONSUMER}|{_DATA_CENTRE})(?![\dA-Z_])"),
 )
 _ARCH_LISTS = (
@@ -42,20 +43,15 @@ _ARCH_LISTS = (
     pattern(r"\[((?:'(?:sm|compute)_\d{2,3}[af]?',? ){2,30})\]"),
 )
 _BUILT_FOR = pattern(r"- (\d{1,2}\.\d) which supports hardware CC")
-_TORCH = tuple(
-    map(
-        pattern,
-        (
-            rf"with CUDA (?:\d+|None) \(you have ({VERSION})",
-            rf"Your installed torch==({VERSION})",
-            rf"but you have torch ({VERSION})",
-            rf"[Pp]y[Tt]orch [Vv]ersion ?[:=] ({VERSION})",
-            rf"Name: torch Version: ({VERSION})",
-            rf"torch\.__version__\)? [:=]? '?({VERSION})",
-            rf"torch(?<![A-Za-z_-]torch)(?:==|-|:? |[\x20_]version:? )(?=[12]\.)({VERSION})",
-            rf"Py[Tt]orch(?<!for:\x20PyTorch):? (?=[12]\.)({VERSION})",
-        ),
-    )
+_TORCH = (
+    pattern(rf"with CUDA (?:\d+|None) \(you have ({VERSION})"),
+    pattern(rf"Your installed torch==({VERSION})"),
+    pattern(rf"but you have torch ({VERSION})"),
+    pattern(rf"[Pp]y[Tt]orch [Vv]ersion ?[:=] ({VERSION})"),
+    pattern(rf"Name: torch Version: ({VERSION})"),
+    pattern(rf"torch\.__version__\)? [:=]? '?({VERSION})"),
+    pattern(rf"torch(?<![A-Za-z_-]torch)(?:==|-|:? |[\x20_]version:? )(?=[12]\.)({VERSION})"),
+    pattern(rf"Py[Tt]orch(?<!for:\x20PyTorch):? (?=[12]\.)({VERSION})"),
 )
 _TORCH_CUDA = (
     pattern(rf"CUDA used to build PyTorch: ({CUDA})"),
@@ -118,10 +114,8 @@ def _first(log: str, parse: Callable[[str], T], *patterns: re.Pattern[str]) -> T
     """Return the parsed value of the first pattern that gives a valid one."""
     for each in patterns:
         if match := each.search(log):
-            try:
+            with suppress(ValueError):
                 return parse(match[1])
-            except ValueError:
-                continue
     return None
 
 
@@ -152,9 +146,7 @@ def _arch_list(text: str) -> GpuCode:
 
 
 def _torch_code(log: str) -> GpuCode | None:
-    listed = " ".join(
-        f"sm_{arch.replace('.', '')}" for arch in set(_BUILT_FOR.findall(log)) if arch[0] != "0"
-    )
+    listed = " ".join(f"sm_{cc.replace('.', '')}" for cc in _BUILT_FOR.findall(log) if cc[0] != "0")
     return _arch_list(listed) if listed else _first(log, _arch_list, *_ARCH_LISTS)
 
 

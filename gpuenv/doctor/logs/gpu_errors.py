@@ -36,17 +36,15 @@ def _torch_lacks_kernels(facts: Facts) -> Diagnostic:
     r"with CUDA capability sm_([1-9]\d{1,2}) is not compatible",
     r"which is of (?:cuda|compute) capability (?:\(CC\) )?([1-9]\d?\.\d)",
 )
-def capability_warning(seen: LogMatch) -> Diagnostic:
-    gpu = gpu_in_warning(seen.log, seen.match)
-    facts = replace(seen.facts, gpu=gpu)
+def capability_warning(hit: LogMatch) -> Diagnostic:
+    gpu = gpu_in_warning(hit.log, hit.match)
+    facts = replace(hit.facts, gpu=gpu)
     # torch compares with its newest architecture, though 12.0 code also runs on 12.1.
     newest = f"- ({gpu.capability and gpu.capability.major}.0)"
-    same_family = newest in seen.log[seen.match.end() : seen.match.end() + 200]
+    same_family = newest in hit.log[hit.match.end() : hit.match.end() + 200]
     if _torch_runs(facts) or same_family:
-        return Diagnostic.warning(
-            "harmless",
-            f"torch warns about {gpu}, but holds code that this GPU runs: that warning is not the cause",
-        )
+        cause = f"torch warns about {gpu}, but holds code that this GPU runs: that warning is not the cause"
+        return Diagnostic.warning("harmless", cause)
     return _torch_lacks_kernels(facts)
 
 
@@ -58,51 +56,49 @@ def capability_warning(seen: LogMatch) -> Diagnostic:
     r"named symbol not found",
     r"this function is for sm\d+(?:-sm\d+)?, but was built for",
 )
-def no_kernel(seen: LogMatch) -> Diagnostic | None:
-    facts = seen.facts
-    if "HIP error" in seen.before(20):
+def no_kernel(hit: LogMatch) -> Diagnostic | None:
+    facts = hit.facts
+    if "HIP error" in hit.before(20):
         return None
-    warning = next(capability_warning.sightings(seen.log, facts), None)
+    warning = next(capability_warning.matches(hit.log, facts), None)
     if warning and (found := capability_warning.explain(warning)) and found.severity == "problem":
-        return None  # that says more
+        return None  # `capability_warning` gives the better diagnosis
     torch_runs = _torch_runs(facts)
     if torch_runs is False:
         return _torch_lacks_kernels(facts)
     gpu = facts.gpu or "this GPU"
-    if extension := launching_extension(seen.log, seen.match.start()):
+    if extension := launching_extension(hit.log, hit.match.start()):
         cause = f"{extension} was compiled for other GPUs and has no kernels for {gpu}"
-        return Diagnostic(
-            "no-kernel", extension, f"{cause}; it must be replaced or rebuilt for it", DOCTOR_FIX
-        )
+        cause += "; it must be replaced or rebuilt for it"
+        return Diagnostic("no-kernel", extension, cause, DOCTOR_FIX)
     if torch_runs:
         cause = f"{facts.torch_name} has kernels for {gpu}, so a compiled extension lacks them"
         return Diagnostic("no-kernel", None, f"{cause}; the log does not show which", DOCTOR_FIX)
-    in_torch = importing_package(seen.log, seen.match.start()) == "torch"
+    in_torch = importing_package(hit.log, hit.match.start()) == "torch"
     cause = f"torch, or an extension that ran just before, has no kernels for {gpu}"
-    if not re.search("(?i)torch|CUDA_LAUNCH_BLOCKING|RuntimeError: ?CUDA", seen.log):
+    if not re.search("(?i)torch|CUDA_LAUNCH_BLOCKING|RuntimeError: ?CUDA", hit.log):
         cause = f"the program, or a library of it, has no kernels for {gpu}; the log does not show which"
     return Diagnostic("no-kernel", "torch" if in_torch else None, cause, DOCTOR_FIX)
 
 
 @rule(r"CUFFT_INTERNAL_ERROR")
-def old_cufft(seen: LogMatch) -> Diagnostic | None:
-    facts = seen.facts
+def old_cufft(hit: LogMatch) -> Diagnostic | None:
+    facts = hit.facts
     if facts.capability not in (None, _ADA) or facts.torch_cuda not in (None, _CUDA_WITHOUT_ADA_FFT):
         return None
     cause = "the cuFFT of CUDA 11.7 fails on Ada (8.9) GPUs, such as the RTX 40 series"
     if facts.capability is None or facts.torch_cuda is None:  # full memory gives the same error
-        return Diagnostic.warning(
-            "inconclusive", f"{cause}, but this log does not show both the GPU and torch's CUDA"
-        )
+        cause += ", but this log does not show both the GPU and torch's CUDA"
+        return Diagnostic.warning("inconclusive", cause)
     return replace_torch("no-kernel", cause, facts)
 
 
 @rule(r"Value 'sm_([1-9]\d{1,2})a?' is not defined for option 'gpu-name'")
-def old_ptxas(seen: LogMatch) -> Diagnostic:
-    capability = Capability.parse(seen.match[1])
+def old_ptxas(hit: LogMatch) -> Diagnostic:
+    capability = Capability.parse(hit.match[1])
     first = toolkits().first_for(capability)
     needed = f"; that takes CUDA {first.version} or newer" if first else ""
-    package = "triton" if "triton" in seen.log else None
+    package = "triton" if "triton" in hit.log else None
     cause = f"the ptxas that {package or 'the compiler'} runs cannot compile for a {capability} GPU{needed}"
     return Diagnostic("no-kernel", package, cause, "gpuenv install --upgrade torch")
 
@@ -113,11 +109,11 @@ def old_ptxas(seen: LogMatch) -> Diagnostic:
     r"cudaErrorInsufficientDriver",
     r"API call is not supported in the installed CUDA driver",
 )
-def old_driver(seen: LogMatch) -> Diagnostic:
-    facts = seen.facts
+def old_driver(hit: LogMatch) -> Diagnostic:
+    facts = hit.facts
     driver = f"the driver, which supports CUDA {facts.driver.cuda}," if facts.driver else "the driver"
-    package = importing_package(seen.log, seen.match.start())
-    if "your system" in seen.match[0] or package == "torch":
+    package = importing_package(hit.log, hit.match.start())
+    if "your system" in hit.match[0] or package == "torch":
         cuda = f"CUDA {facts.torch_cuda}" if facts.torch_cuda else "the CUDA"
         cause = f"{driver} is too old for {cuda} that {facts.torch_name} was built with"
         return replace_torch("driver-too-old", cause, facts)
@@ -131,12 +127,12 @@ def old_driver(seen: LogMatch) -> Diagnostic:
     r"CUDA_ERROR_UNSUPPORTED_PTX_VERSION",
     r"Triton Error \[CUDA\]: device kernel image is invalid",
 )
-def new_ptx(seen: LogMatch) -> Diagnostic:
-    start = seen.match.start()
-    package = "triton" if "Triton" in seen.match[0] else launching_extension(seen.log, start)
+def new_ptx(hit: LogMatch) -> Diagnostic:
+    start = hit.match.start()
+    package = "triton" if "Triton" in hit.match[0] else launching_extension(hit.log, start)
     cause = (
-        f"{package or 'a package'} has no native code for {seen.facts.gpu or 'this GPU'}, and the code that "
-        f"stands in for it is from a newer CUDA than {seen.facts.driver or 'the driver'} supports. "
+        f"{package or 'a package'} has no native code for {hit.facts.gpu or 'this GPU'}, and the code that "
+        f"stands in for it is from a newer CUDA than {hit.facts.driver or 'the driver'} supports. "
         "It takes a build for an older CUDA, or a newer driver"
     )
     return Diagnostic("driver-too-old", package, cause, DOCTOR_FIX)
@@ -149,20 +145,18 @@ def new_ptx(seen: LogMatch) -> Diagnostic:
     r"Cannot initialize CUDA without ATen_cuda library",
     r"with CUDA \d+ \(you have [\d.]{1,12}\+cpu",
 )
-def cpu_build(seen: LogMatch) -> Diagnostic:
-    torch = seen.facts.torch
-    if seen.facts.platform is Platform.MACOS_ARM64:
+def cpu_build(hit: LogMatch) -> Diagnostic:
+    torch = hit.facts.torch
+    if hit.facts.platform is Platform.MACOS_ARM64:
         cause = "the program asks for CUDA, and no build of torch for macOS has it"
-        return Diagnostic(
-            "cpu-build", "torch", cause, 'in the program, use the device "mps" or "cpu" for "cuda"'
-        )
+        fix = 'in the program, use the device "mps" or "cpu" for "cuda"'
+        return Diagnostic("cpu-build", "torch", cause, fix)
     if torch and torch.local == "xpu":
-        cause = f"the program asks for CUDA, and {seen.facts.torch_name} is built for Intel's GPUs"
-        return Diagnostic(
-            "variant-mismatch", "torch", cause, 'in the program, use the device "xpu" for "cuda"'
-        )
+        cause = f"the program asks for CUDA, and {hit.facts.torch_name} is built for Intel's GPUs"
+        fix = 'in the program, use the device "xpu" for "cuda"'
+        return Diagnostic("variant-mismatch", "torch", cause, fix)
     cause = (
-        f"{seen.facts.torch_name} is the CPU build, which is what PyPI has for Windows and, before 2.11, ARM"
+        f"{hit.facts.torch_name} is the CPU build, which is what PyPI has for Windows and, before 2.11, ARM"
     )
     advice = "pip counts it as `already satisfied`, so it must be replaced by name"
     pin = f"torch=={torch.public}" if torch else "torch"

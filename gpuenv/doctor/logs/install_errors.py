@@ -23,16 +23,16 @@ _LAST_FOR_ANY_PYTHON = {"torch": (0, 1, 2), "torchvision": (0, 2, 2)}
 
 
 @rule(r"Unsupported gpu architecture '(?:compute|sm)_([1-9]\d{1,2})[af]?'")
-def unknown_architecture(seen: LogMatch) -> Diagnostic:
-    capability = Capability.parse(seen.match[1])
+def unknown_architecture(hit: LogMatch) -> Diagnostic:
+    capability = Capability.parse(hit.match[1])
     able = [toolkit.version for toolkit in toolkits() if capability in toolkit.capabilities]
-    nvcc = f"nvcc {seen.facts.nvcc}" if seen.facts.nvcc else "this nvcc"
+    nvcc = f"nvcc {hit.facts.nvcc}" if hit.facts.nvcc else "this nvcc"
     cause = f"{nvcc} cannot compile for {capability}"
     if able and able[-1] < max(toolkit.version for toolkit in toolkits()):
         cause += f": CUDA {able[-1]} is the last that can"
     elif able:
         cause += f": that takes CUDA {able[0]} or newer"
-    return compile_again("nvcc-mismatch", cause, seen.log)
+    return compile_again("nvcc-mismatch", cause, hit.log)
 
 
 @rule(
@@ -41,40 +41,40 @@ def unknown_architecture(seen: LogMatch) -> Diagnostic:
     r"No such file or directory: '[^']{0,300}nvcc'",
     r"nvcc: (?:command )?not found",
 )
-def no_nvcc(seen: LogMatch) -> Diagnostic | None:
-    if re.search(r"nvcc ?(?:--version|-V) ?\W?\w{0,3}sh: ?$", seen.before(30)):  # typed, to show the system
+def no_nvcc(hit: LogMatch) -> Diagnostic | None:
+    if re.search(r"nvcc ?(?:--version|-V) ?\W?\w{0,3}sh: ?$", hit.before(30)):  # typed, to show the system
         return None
     cause = "the build needs nvcc, which torch's wheels do not hold, and found none"
-    return compile_again("nvcc-mismatch", cause, seen.log)
+    return compile_again("nvcc-mismatch", cause, hit.log)
 
 
 @rule(r"arch_list\[-1\] \+= '\+PTX' [~^\x20]{0,60}IndexError")
-def no_gpu_to_build_for(seen: LogMatch) -> Diagnostic:
+def no_gpu_to_build_for(hit: LogMatch) -> Diagnostic:
     cause = "the build saw no GPU, so torch did not know which architectures to compile for"
-    package = package_being_built(seen.log)
-    fix = command_line(["gpuenv", "install", package or ".", "--gpu", seen.facts.capability or "YOUR_GPU"])
+    package = package_being_built(hit.log)
+    fix = command_line(["gpuenv", "install", package or ".", "--gpu", hit.facts.capability or "YOUR_GPU"])
     return Diagnostic("no-kernel", package, cause, fix)
 
 
 @rule(r"cannot import name 'packaging' from 'pkg_resources'", r"No module named 'pkg_resources'")
-def new_setuptools(seen: LogMatch) -> Diagnostic | None:
-    if "packaging" not in seen.match[0] and "torch" not in seen.log:
+def new_setuptools(hit: LogMatch) -> Diagnostic | None:
+    if "packaging" not in hit.match[0] and "torch" not in hit.log:
         return None
-    package = "torch" if "cpp_extension" in seen.log else package_being_built(seen.log)
+    package = "torch" if "cpp_extension" in hit.log else package_being_built(hit.log)
     cause = f"{package or 'a package'} uses a part of pkg_resources that newer setuptools no longer have"
     return Diagnostic("setuptools", package, cause, 'gpuenv install "setuptools==69.5.1"')
 
 
-def _wrong_python(name: str, version: Version | None, seen: LogMatch) -> Diagnostic:
-    pythons = pythons_of(version, seen.facts.platform) if version and name == "torch" else []
+def _wrong_python(name: str, version: Version | None, hit: LogMatch) -> Diagnostic:
+    pythons = pythons_of(version, hit.facts.platform) if version and name == "torch" else []
     pin = f"{name}=={version.public}" if version else name
-    cause = f"{pin} has no wheel for {f'Python {seen.facts.python}' if seen.facts.python else 'this Python'}"
+    python = f"Python {hit.facts.python}" if hit.facts.python else "this Python"
+    cause = f"{pin} has no wheel for {python}"
     if not pythons:
         return Diagnostic("python-version", name, cause, command_line(["gpuenv", "resolve", pin]))
     fix = ["gpuenv", "install", pin, "--venv", ".venv-torch", "--python-version", pythons[-1]]
-    return Diagnostic(
-        "python-version", name, f"{cause}: it has wheels for {listing(pythons)}", command_line(fix)
-    )
+    cause += f": it has wheels for {listing(pythons)}"
+    return Diagnostic("python-version", name, cause, command_line(fix))
 
 
 def _wrong_glibc(name: str, version: Version | None) -> Diagnostic:
@@ -110,36 +110,34 @@ def _was_skipped(version: Version) -> bool:
     rf"Could not find a version that satisfies the requirement {_PIN}[^(]{{0,80}}"
     r"(?:\(from(?! versions)[^)]{0,80}\) )?(?:\(from versions: ([^)]{0,20000})\))?"
 )
-def pip_found_nothing(seen: LogMatch) -> Diagnostic | None:
-    if re.search("NewConnectionError|ProxyError|SSLError|ConnectTimeout", seen.log):
+def pip_found_nothing(hit: LogMatch) -> Diagnostic | None:
+    if re.search("NewConnectionError|ProxyError|SSLError|ConnectTimeout", hit.log):
         return None
-    name, facts = seen.match[1], seen.facts
-    version = Version(seen.match[2]) if seen.match[2] else None
-    listed = map(Version, re.findall(VERSION, seen.match[3] or ""))
+    name, facts = hit.match[1], hit.facts
+    version = Version(hit.match[2]) if hit.match[2] else None
+    pin = f"{name}=={version.public}" if version else name
+    listed = map(Version, re.findall(VERSION, hit.match[3] or ""))
     offered = [each for each in listed if each.release > _LAST_FOR_ANY_PYTHON.get(name, ())]
-    known = version is not None and name == "torch"
-    pythons = pythons_of(version, facts.platform) if version and known else []
-    if version and known and _was_skipped(version):
-        cause = f"there is no torch {version.public}: no such release was published"
+    torch = version if name == "torch" else None
+    pythons = pythons_of(torch, facts.platform) if torch else []
+    if torch and _was_skipped(torch):
+        cause = f"there is no torch {torch.public}: no such release was published"
         return Diagnostic("no-such-build", name, cause, command_line(["gpuenv", "resolve", name]))
     if facts.python and pythons and facts.python not in pythons:
-        return _wrong_python(name, version, seen)
+        return _wrong_python(name, version, hit)
     if version and (elsewhere := _wrong_index(name, version, offered, facts.platform)):
-        fix = command_line(["gpuenv", "install", f"{name}=={version.public}"])
-        return Diagnostic("no-such-build", name, elsewhere, fix)
+        return Diagnostic("no-such-build", name, elsewhere, command_line(["gpuenv", "install", pin]))
     if version and offered and Version(version.public) < min(offered):
-        return _wrong_python(name, version, seen)
+        return _wrong_python(name, version, hit)
     if version and offered and version > max(offered):
-        python = facts.python
-        if python and known and (newest_for(python, facts.platform) or version) > max(offered):
+        if facts.python and torch and (newest_for(facts.python, facts.platform) or version) > max(offered):
             return _wrong_glibc(name, version)
         cause = (
             f"pip sees {name} only up to {max(offered)}: later wheels need a newer Python or a newer glibc"
         )
-        code = (
-            "glibc" if re.search(r"CentOS ?7|glibc ?2\.17|manylinux_2_17|el7", seen.log) else "python-version"
-        )
-        return Diagnostic(code, name, cause, command_line(["gpuenv", "resolve", f"{name}=={version.public}"]))
+        has_old_glibc = re.search(r"CentOS ?7|glibc ?2\.17|manylinux_2_17|el7", hit.log)
+        code = "glibc" if has_old_glibc else "python-version"
+        return Diagnostic(code, name, cause, command_line(["gpuenv", "resolve", pin]))
     if offered:
         return None
     cause = (
@@ -147,38 +145,37 @@ def pip_found_nothing(seen: LogMatch) -> Diagnostic | None:
     )
     if pythons:
         cause += f". This release has wheels for Python {listing(pythons)}"
-    pin = f"{name}=={version.public}" if version else name
     return Diagnostic("python-version", name, cause, command_line(["gpuenv", "resolve", pin]))
 
 
 @rule(
     rf"{_PIN}[^\x20]{{0,40}} ha(?:s|ve) no wheels with a matching Python (?:ABI|implementation|version) tag"
 )
-def uv_found_no_python(seen: LogMatch) -> Diagnostic:
-    if tag := re.match(r" ?\(e\.g\., ?`cp3(\d+)", seen.log[seen.match.end() :][:30]):
-        seen = seen._replace(facts=replace(seen.facts, python=PythonVersion(3, int(tag[1]))))
-    return _wrong_python(seen.match[1], Version(seen.match[2]) if seen.match[2] else None, seen)
+def uv_found_no_python(hit: LogMatch) -> Diagnostic:
+    if tag := re.match(r" ?\(e\.g\., ?`cp3(\d+)", hit.log[hit.match.end() :][:30]):
+        hit = hit._replace(facts=replace(hit.facts, python=PythonVersion(3, int(tag[1]))))
+    return _wrong_python(hit.match[1], Version(hit.match[2]) if hit.match[2] else None, hit)
 
 
 @rule(
     rf"{_PIN}[^\x20]{{0,40}} ha(?:s|ve) no wheels with a matching platform tag \(e\.g\., `manylinux_2_(\d+)",
     rf"You're on Linux \(`manylinux_2_\w{{1,20}}`\), but `({_STACK})` \(v({VERSION})\) only has wheels for()",
 )
-def uv_found_no_platform(seen: LogMatch) -> Diagnostic | None:
-    ours = re.search(r"manylinux_2_(\d+)_(x86_64|aarch64)", seen.log[seen.match.start() :][:400])
+def uv_found_no_platform(hit: LogMatch) -> Diagnostic | None:
+    ours = re.search(r"manylinux_2_(\d+)_(x86_64|aarch64)", hit.log[hit.match.start() :][:400])
     if ours is None:
         return None
-    theirs = re.findall(rf"manylinux_2_(\d+)_{ours[2]}", seen.log[seen.match.end() :][:2000])
+    theirs = re.findall(rf"manylinux_2_(\d+)_{ours[2]}", hit.log[hit.match.end() :][:2000])
     if not any(int(minor) > int(ours[1]) for minor in theirs):
         return None
-    return _wrong_glibc(seen.match[1], Version(seen.match[2]) if seen.match[2] else None)
+    return _wrong_glibc(hit.match[1], Version(hit.match[2]) if hit.match[2] else None)
 
 
 @rule(rf"requires torch(==[\d.]{{1,12}})[^,]{{0,80}}, but you have torch ({VERSION}) which is incompatible")
-def pip_conflict(seen: LogMatch) -> Diagnostic | None:
-    before = re.search(r"([\w-]+) [\w.+]+ ?$", seen.before(90))
+def pip_conflict(hit: LogMatch) -> Diagnostic | None:
+    before = re.search(r"([\w-]+) [\w.+]+ ?$", hit.before(90))
     if before is None:
         return None
     package = canonicalize_name(before[1])
-    cause = f"{package} was made for torch{seen.match[1]}, and an install replaced that with {seen.match[2]}"
+    cause = f"{package} was made for torch{hit.match[1]}, and an install replaced that with {hit.match[2]}"
     return Diagnostic("torch-mismatch", package, cause, DOCTOR_FIX)

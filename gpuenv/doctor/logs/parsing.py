@@ -87,7 +87,7 @@ def _from_notebook(text: str) -> str:
         return text
 
 
-def _unwrapped(lines: list[str]) -> str:
+def _unwrap(lines: list[str]) -> str:
     """Join the lines, with no space where a terminal wrapped one at its edge."""
     lengths = [len(line) for line in lines]
     width = max(lengths)
@@ -106,7 +106,7 @@ def clean_log(text: str) -> str:
     if not text.isascii():
         text = text.translate(_TYPOGRAPHY)
     lines = _LINE_PREFIX.sub("", text).split("\n")
-    return _MORE_THAN_A_SPACE.sub(" ", _unwrapped(lines).replace("\\\\", "/").replace("\\", "/")).strip()
+    return _MORE_THAN_A_SPACE.sub(" ", _unwrap(lines).replace("\\\\", "/").replace("\\", "/")).strip()
 
 
 def distribution_of(module: str) -> str:

@@ -18,15 +18,15 @@ from gpuenv.doctor.logs.parsing import package_being_built, pattern
 from gpuenv.doctor.torch_builds import PublishedTorch, advice_on, nearest_build, suits
 from gpuenv.model.diagnostics import Diagnostic, Remedy
 
-MAX_SIGHTINGS = 30
-"""For each message, not counting repeats: every process of a distributed job prints the same error."""
+MAX_MATCHES = 30
+"""For each pattern. Repeats do not count: every process of a distributed job prints the same error."""
 DOCTOR_FIX = "gpuenv doctor --fix"
 
 _CONTEXT = 300
 # Notebooks and rich show the code around each frame, with the text of errors that were never raised.
 _QUOTED_IN_SOURCE = re.compile(r"""(?:raise \w+|warn)\( ?(?:\d+ )?f?["'][^"']{0,80}$""")
 _NOT_FROM_AN_INDEX = re.compile(r"Processing ?(?:[./]|\w:/)|file://|git\+\w+://")
-_OWN_COMPILER = "gpuenv builds it with a compiler that fits, which needs no root"
+_COMPILER_ADVICE = "gpuenv builds it with a compiler that fits, which needs no root"
 _PLACEHOLDER = re.compile(r"\{(\w+)\|?([^}]*)\}")
 
 
@@ -48,14 +48,15 @@ class LogMatch(NamedTuple):
 
 
 Explainer = Callable[[LogMatch], Diagnostic | None]
-"""Gives the problem, a warning where the log does not settle it, or None for a false lead."""
+"""Returns a problem, a warning if the log is inconclusive, or None if the match is a false positive."""
 
 
 class Rule(NamedTuple):
     messages: tuple[str, ...]
     explain: Explainer
 
-    def sightings(self, log: str, facts: Facts) -> Iterator[LogMatch]:
+    def matches(self, log: str, facts: Facts) -> Iterator[LogMatch]:
+        """Yield each distinct match, except in source code that the log quotes."""
         for message in self.messages:
             contexts: set[str] = set()
             for match in pattern(message).finditer(log):
@@ -63,7 +64,7 @@ class Rule(NamedTuple):
                 if context not in contexts and not _QUOTED_IN_SOURCE.search(context.removesuffix(match[0])):
                     yield LogMatch(log, match, facts)
                 contexts.add(context)
-                if len(contexts) == MAX_SIGHTINGS:
+                if len(contexts) == MAX_MATCHES:
                     break
 
 
@@ -81,15 +82,15 @@ def from_data(entry: LogRule) -> Rule:
     """Return the rule for an entry of `log_rules.toml`."""
 
     @rule(*entry.patterns)
-    def explain(seen: LogMatch) -> Diagnostic | None:
-        if entry.not_after and entry.not_after in seen.before(len(entry.not_after) + 5):
+    def explain(hit: LogMatch) -> Diagnostic | None:
+        if entry.not_after and entry.not_after in hit.before(len(entry.not_after) + 5):
             return None
-        cause = seen.fill(entry.cause)
+        cause = hit.fill(entry.cause)
         if entry.advice == "torch":
-            return replace_torch(entry.code, cause, seen.facts)
+            return replace_torch(entry.code, cause, hit.facts)
         if entry.advice == "compile":
-            return compile_again(entry.code, cause, seen.log)
-        fix = seen.fill(entry.fix)
+            return compile_again(entry.code, cause, hit.log)
+        fix = hit.fill(entry.fix)
         return Diagnostic(entry.code, entry.package, cause, fix, Remedy(manual=fix if entry.manual else None))
 
     return explain
@@ -99,13 +100,14 @@ def compile_again(code: str, cause: str, log: str) -> Diagnostic:
     """Return a problem that gpuenv solves by compiling the package whose build failed."""
     package = package_being_built(log)
     if package is None:
-        return Diagnostic(
-            code, None, f"{cause}. Run in the package's folder, {_OWN_COMPILER}", "gpuenv install ."
-        )
+        cause += f". Run in the package's folder, {_COMPILER_ADVICE}"
+        return Diagnostic(code, None, cause, "gpuenv install .")
     if _NOT_FROM_AN_INDEX.search(log) and not is_catalogued(package):
         # On PyPI the name may be somebody else's.
-        return Diagnostic(code, package, f"{cause}. {_OWN_COMPILER}", "gpuenv install ITS_FOLDER_OR_GIT_URL")
-    advice = f"{_OWN_COMPILER}; name its folder or git URL if it is not on PyPI"
+        return Diagnostic(
+            code, package, f"{cause}. {_COMPILER_ADVICE}", "gpuenv install ITS_FOLDER_OR_GIT_URL"
+        )
+    advice = f"{_COMPILER_ADVICE}; name its folder or git URL if it is not on PyPI"
     return Diagnostic(code, package, f"{cause}. {advice}", command_line(["gpuenv", "install", package]))
 
 
@@ -113,12 +115,12 @@ def replace_torch(code: str, cause: str, facts: Facts) -> Diagnostic:
     """Return a problem that another build of torch solves, naming that build where the log shows enough."""
     if facts.driver is None and (facts.capability is None or code == "driver-too-old"):
         return Diagnostic(code, "torch", cause, DOCTOR_FIX)
-    needs = [(facts.capability, facts.driver)]
+    hardware = [(facts.capability, facts.driver)]
     if facts.torch and facts.torch_cuda:
         failed = PublishedTorch(Version(facts.torch.base_version), facts.torch_cuda)
-        if suits(failed, facts.platform, needs):  # so the fault is in what is installed around it
+        if suits(failed, facts.platform, hardware):  # so the fault is in what is installed around it
             return Diagnostic(code, "torch", cause, DOCTOR_FIX)
-    build = nearest_build(facts.torch, needs, facts.platform, facts.python)
+    build = nearest_build(facts.torch, hardware, facts.platform, facts.python)
     message = f"{cause}. {advice_on(build, facts.torch)}"
     if build is None:
         return Diagnostic(code, "torch", message, "gpuenv resolve torch")

@@ -32,11 +32,10 @@ def from_wheelhouse(plan: Plan, folder: Path) -> Plan:
     if not folder.is_dir():
         raise InputError(f"there is no wheelhouse at {folder}", hints=["check the path"])
     finders = [_Finder(path, plan) for path in _folders(folder)]
-    attempts = [[finder.take(package) for package in plan.packages] for finder in finders]
+    attempts = [[finder.find(package) for package in plan.packages] for finder in finders]
     best = min(attempts, key=lambda taken: (taken.count(None), sum(p.source == "build" for p in taken if p)))
-    if missing := [
-        f"{p.name} {p.version}" for p, taken in zip(plan.packages, best, strict=True) if not taken
-    ]:
+    missing = [f"{p.name} {p.version}" for p, taken in zip(plan.packages, best, strict=True) if not taken]
+    if missing:
         raise NetworkError(
             f"the wheelhouse {folder} has no file of {listing(missing)} that suits the lock and this machine",
             hints=["run the lock's command again with `--wheelhouse`, and copy the whole folder"],
@@ -76,7 +75,7 @@ class _Finder:
         requirements = folder / REQUIREMENTS_NAME
         self._pinned = read_text(requirements) if os.path.isfile(requirements) else ""
 
-    def take(self, package: Package) -> Package | None:
+    def find(self, package: Package) -> Package | None:
         location = package.location
         if package.source == "bundled" or (location and location.editable and os.path.isdir(location.url)):
             return package
@@ -88,29 +87,23 @@ class _Finder:
         if location:
             files = [file for file in files if file.filename == file_name(location.url)]
         hashes = hashes_of(package)
-        fitting = [
-            f for f in best_first(files, package.version, self._plan.target) if f.filename not in self._record
-        ]
+        files = best_first(files, package.version, self._plan.target)
+        fitting = [file for file in files if file.filename not in self._record]
         known = [value for value in hashes if value in self._pinned]
         for file in fitting:
             # uv wants every hash on a URL pin to match. Reading gigabytes to find the one is the last resort.
-            own = known if len(known) == len(fitting) == 1 or not hashes else [_hash_of(file)]
-            if set(own) <= set(hashes):
+            matching = known if len(known) == len(fitting) == 1 or not hashes else [_hash_of(file)]
+            if set(matching) <= set(hashes):
                 here = Location("wheel" if file.is_wheel else "sdist", file.url)
-                return replace(package, location=here, hashes=tuple(own), files=())
+                return replace(package, location=here, hashes=tuple(matching), files=())
         return None
 
     def _built(self, package: Package, files: list[DistFile]) -> Package | None:
-        wanted = source_names(package), torch_of(self._plan, package)
+        sources, torch = source_names(package), torch_of(self._plan, package)
         for file in files:
             entry = self._record.get(file.filename)
             same_release = package.version.partition("+")[0] in ("", file.version.partition("+")[0])
-            if (
-                entry
-                and entry.source in wanted[0]
-                and entry.torch == wanted[1]
-                and (entry.source or same_release)
-            ):
+            if entry and entry.source in sources and entry.torch == torch and (entry.source or same_release):
                 location = Location("wheel", file.url, sha256=entry.sha256)
                 return replace(
                     package, version=file.version, source="wheel", location=location, hashes=location.hashes
@@ -154,12 +147,12 @@ def read_record(folder: Path) -> dict[str, BuiltWheel]:
 
 def write_record(folder: Path, built: Mapping[str, BuiltWheel]) -> None:
     wheels = {name: built[name]._asdict() for name in sorted(built)}
-    write_atomic(
-        folder / RECORD_NAME, json.dumps({"version": RECORD_VERSION, "built": wheels}, indent=2) + "\n"
-    )
+    text = json.dumps({"version": RECORD_VERSION, "built": wheels}, indent=2)
+    write_atomic(folder / RECORD_NAME, f"{text}\n")
 
 
 def torch_of(plan: Plan, package: Package) -> str | None:
+    """Return the torch that a package is compiled against, as the record spells it."""
     versions = sorted({p.version.partition("+")[0] for p in plan.packages if p.name == "torch"})
     return f"{' '.join(versions)}+{plan.variant}" if package.source == "build" else None
 

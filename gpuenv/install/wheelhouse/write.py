@@ -1,4 +1,4 @@
-"""Puts a plan's files in a folder, with a requirements.txt that pins them."""
+"""Filling a wheelhouse: a plan's files, wheels built from its sources, and a requirements.txt."""
 
 from __future__ import annotations
 
@@ -71,9 +71,8 @@ def fill_wheelhouse(plan: Plan, folder: Path, client: IndexClient, built: Sequen
     """Download the plan's files, add the wheels in `built`, and write a requirements.txt that pins them."""
     check_wheelhouse(folder)
     writer = _Writer(plan, folder.absolute(), client, built)
-    pins = [
-        (download, writer.installable(download)) for download in writer.fetch(_packages_by_platform(plan))
-    ]
+    downloads = writer.fetch(_packages_by_platform(plan))
+    pins = [(download, writer.installable(download)) for download in downloads]
     if plan.target.python[:2] == (3, 6):
         writer.fetch([(PIP_FOR_PYTHON_36, plan.target.on(plan.target.platform))])
     write_record(folder, writer.record)
@@ -97,10 +96,7 @@ class _Writer:
 
     def fetch(self, wanted: Iterable[tuple[Package, Target]]) -> list[_Download]:
         """Choose and download a file for each package that has one."""
-        lookups = [
-            (package, target, self._client.submit(self._choose, package, target))
-            for package, target in wanted
-        ]
+        lookups = [(*pair, self._client.submit(self._choose, *pair)) for pair in wanted]
         downloads = [_Download(package, target, lookup.result()) for package, target, lookup in lookups]
         files: dict[str, DistFile] = {}
         for file in filter(None, (download.file for download in downloads)):
@@ -111,10 +107,8 @@ class _Writer:
                 )
         hashes = self._download(sorted(files.values(), key=lambda file: -(file.size or 2**40)))
         return [
-            download._replace(file=download.file._replace(sha256=hashes[download.file.filename]))
-            if download.file
-            else download
-            for download in downloads
+            _Download(package, target, file and file._replace(sha256=hashes[file.filename]))
+            for package, target, file in downloads
         ]
 
     def _choose(self, package: Package, target: Target) -> DistFile | None:
@@ -210,9 +204,8 @@ class _Writer:
         return None
 
     def _add_build_tools(self, package: Package, location: Location, target: Target) -> None:
-        self.fetch(
-            (tool, target) for tool in build_requirements(package.name, location, target, self._client)
-        )
+        tools = build_requirements(package.name, location, target, self._client)
+        self.fetch((tool, target) for tool in tools)
 
     def _add_compiled(self, package: Package, target: Target) -> DistFile | None:
         wheels = [
@@ -281,10 +274,8 @@ def build_plain_wheel(name: str, location: Location, target: Target, client: Ind
             hints=["install what its build needs, then run the same command again"],
         )
     ranks = wheel_tag_ranks(target.python, target.platform, target.glibc)
-    needs_newer_glibc = "-linux_" in wheel.name and (this_glibc() or (99, 0)) > (
-        target.glibc or DEFAULT_GLIBC
-    )
-    if DistFile(wheel.name, "", "").rank(ranks) is None or needs_newer_glibc:
+    has_newer_glibc = (this_glibc() or (99, 0)) > (target.glibc or DEFAULT_GLIBC)
+    if DistFile(wheel.name, "", "").rank(ranks) is None or ("-linux_" in wheel.name and has_newer_glibc):
         raise UnfitBuildError(
             f"{name} has compiled code, and a wheel built here would not suit the target",
             hints=[f"fill the wheelhouse on a machine with the target's system and Python {target.python}"],
@@ -300,11 +291,8 @@ def build_requirements(name: str, location: Location, target: Target, client: In
         wanted += _DEFAULT_BUILD_REQUIRES
     command = ["pip", "compile", "-", "--no-header", "--no-annotate", "--only-binary", ":all:"]
     command += ["--python", sys.executable, "--python-version", target.python.full]
-    done = run_uv(
-        [*command, "--python-platform", uv_platform(target.platform, target.glibc)],
-        client.settings,
-        stdin="\n".join(wanted),
-    )
+    command += ["--python-platform", uv_platform(target.platform, target.glibc)]
+    done = run_uv(command, client.settings, stdin="\n".join(wanted))
     if done.returncode:
         raise ToolError(
             f"cannot find wheels for what {name} needs to be built",

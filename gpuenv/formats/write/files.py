@@ -25,7 +25,7 @@ FORMATS = ("requirements", "pylock", "uv", "conda", "dockerfile")
 _LINES_SHOWN = 20
 _FORCE = "to overwrite it all the same, add `--force`"
 
-_PYLOCK_NAME = re.compile(r"pylock(\.[^.]+)?\.toml")
+_PYLOCK_FILENAME = re.compile(r"pylock(\.[^.]+)?\.toml")
 # The lines that are part of the stored formats, and say nothing of their own about what is locked.
 _BOILERPLATE = {
     "header": r"#( Locked by gpuenv\.)?"
@@ -64,7 +64,7 @@ def choose_destination(path: Path | None, named: str | None) -> tuple[Path | Non
     if named is not None and named.lower() not in FORMATS:
         raise InputError(f"`{named}` is not a lock format", hints=[f"use {listing(FORMATS, 'or')}"])
     kind = named.lower() if named else _format_of_name(path.name.lower()) if path else "requirements"
-    if kind == "pylock" and path and path.suffix == ".toml" and not _PYLOCK_NAME.fullmatch(path.name):
+    if kind == "pylock" and path and path.suffix == ".toml" and not _PYLOCK_FILENAME.fullmatch(path.name):
         raise InputError(
             f"pip and uv do not recognise {path.name} as a lock",
             hints=["name it pylock.toml or pylock.NAME.toml; to edit a project's file, use `--format uv`"],

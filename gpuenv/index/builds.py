@@ -1,4 +1,4 @@
-"""Turning the links on a page, or the shipped rows that stand in for it, into builds."""
+"""Turns the links on a page, or the shipped rows that replace an unreachable page, into builds."""
 
 from __future__ import annotations
 
@@ -33,20 +33,20 @@ def _describe(name: str, label: str, variant: Variant | None, macos: bool) -> tu
 
 
 class BuildLister:
-    """One project on one platform."""
+    """Lists the builds of one project for one platform."""
 
     def __init__(self, name: str, platform: Platform, tables: Tables) -> None:
         self._name, self._platform, self._tables = name, platform, tables
 
-    def namesake(self, file: DistFile) -> PypiWheel | None:
-        """The row of PyPI's own file of that name."""
+    def row_by_name(self, file: DistFile) -> PypiWheel | None:
+        """Return the shipped row of PyPI's file with the same name."""
         if self._name not in TORCH.members:
             return None
         return self._tables.pypi_release(self._name, file.version, self._platform).get(file.filename)
 
-    def proven(self, file: DistFile) -> PypiWheel | None:
-        """The row that is about these very bytes."""
-        wheel = self.namesake(file)
+    def row_by_hash(self, file: DistFile) -> PypiWheel | None:
+        """Return the shipped row of PyPI's file with the same name and hash."""
+        wheel = self.row_by_name(file)
         return wheel if wheel and file.sha256 and file.sha256.startswith(wheel.digest) else None
 
     def from_user_sources(self, files: list[DistFile]) -> list[Build]:
@@ -59,7 +59,7 @@ class BuildLister:
         return self._builds(entries, from_user_index=False, listed=True)
 
     def shipped_for_pypi(self, index_url: str) -> list[Build]:
-        """A file's real address is only on the page that was not reached, so each gets that page's."""
+        """Return PyPI's builds from the shipped rows. The rows have no URLs, so each gets the page's."""
         page = project_page(index_url, self._name)
         entries = []
         for wheel in self._tables.pypi_wheels(self._name, self._platform):
@@ -75,7 +75,7 @@ class BuildLister:
         return self._builds(entries, from_user_index=True, listed=False)
 
     def shipped_for_torch_index(self, root: str) -> list[Build]:
-        """Leaves out a torch that nobody has seen. A follower is built for each torch that does exist."""
+        """Return the builds on PyTorch's index from the shipped rows, without inferred ones of torch."""
         entries = []
         for wheel in self._tables.index_wheels(self._name, self._platform):
             if wheel.confidence != "inferred" or self._name != "torch":
@@ -87,12 +87,12 @@ class BuildLister:
     def _for_platform(self, files: list[DistFile]) -> list[DistFile]:
         """Return the platform's wheels. Only one name is parsed of the thousands that end alike."""
         samples = {file.filename[file.filename.rfind("-") :]: file for file in files}
-        suited = tuple(
+        endings = tuple(
             ending
             for ending, file in samples.items()
             if file.is_wheel and self._platform in platforms_of(file.wheel_name.platform)
         )
-        return [file for file in files if file.filename.endswith(suited)]
+        return [file for file in files if file.filename.endswith(endings)]
 
     def _builds(self, entries: Iterable[Listed], *, from_user_index: bool, listed: bool) -> list[Build]:
         name, macos = self._name, self._platform is Platform.MACOS_ARM64
@@ -104,16 +104,17 @@ class BuildLister:
         return _without_superseded(builds)
 
     def _variant_by_name(self, file: DistFile) -> Variant | None:
-        """The user's own sources may hold anybody's build, under any name."""
+        """Return the variant that a file's name implies; None if it could be a custom build."""
         if "+" in file.version:
             return Variant.in_label(file.version)
-        namesake = self.namesake(file)
-        if namesake is None:
+        row = self.row_by_name(file)
+        if row is None:
             return None
-        if not self.proven(file) and (file.url.startswith("file:") or Variant.named(folder_of(file.url))):
+        is_proven = self.row_by_hash(file) is not None
+        if not is_proven and (file.url.startswith("file:") or Variant.named(folder_of(file.url))):
             return None
         # A whole mirror without hashes is too much to read now; `variant_of` checks the file that is chosen.
-        return Variant.named(namesake.variant)
+        return Variant.named(row.variant)
 
     @cached_property
     def _root_files(self) -> set[str]:
@@ -121,13 +122,13 @@ class BuildLister:
         return {wheel.filename for wheel in wheels if wheel.folder == ROOT}
 
     def _variant_in_root(self, file: DistFile) -> Variant | None:
-        """The root's own aarch64 builds are for the CPU. Any other file without a variant has to be read."""
-        known = self._platform is Platform.LINUX_AARCH64 and file.filename in self._root_files
-        return CPU if known else None
+        """Return CPU for a known aarch64 build in the index's root folder, else None."""
+        is_known = self._platform is Platform.LINUX_AARCH64 and file.filename in self._root_files
+        return CPU if is_known else None
 
 
 def in_batches(files: Iterable[DistFile], make: Callable[[list[DistFile]], list[Build]]) -> list[Batch]:
-    """Puts off `make` for each version's files."""
+    """Group files by version, deferring `make` until a version's builds are needed."""
     by_release: dict[str, list[DistFile]] = defaultdict(list)
     for file in files:
         by_release[file.version.partition("+")[0]].append(file)
@@ -148,7 +149,7 @@ def _build_tag(build: Build) -> tuple[tuple[str | None, ...], int]:
 
 
 def _without_superseded(builds: list[Build]) -> list[Build]:
-    """As with pip, `torch-2.10.0-2-...` replaces the same wheel with a lower build tag, or none."""
+    """Drop each wheel that has a rebuild with a higher build tag, as pip does."""
     rebuilt = (build for build in builds if build.file.wheel_name.build and not build.file.yanked)
     newest = dict(sorted(map(_build_tag, rebuilt), key=lambda tag: tag[1]))
     labels = {wheel[0] for wheel in newest}

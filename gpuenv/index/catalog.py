@@ -1,12 +1,12 @@
-"""Which builds of torch and its family exist for a platform, and what is known about each."""
+"""Finds the builds of torch and its followers for a platform, and what is known about each."""
 
 from __future__ import annotations
 
 import re
 import threading
 from collections.abc import Iterable
+from concurrent.futures import Future
 from datetime import date
-from typing import TYPE_CHECKING
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
@@ -27,26 +27,23 @@ from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.target import Platform
 from gpuenv.model.variants import folder_of, public_version, variant_in_requirements, variant_in_version_file
 
-if TYPE_CHECKING:
-    from concurrent.futures import Future
-
 _MAX_VERSION_FILE_BYTES = 64 * 2**10
 
 
 class Catalog:
-    """The live indexes decide which files exist; the shipped data describes them, and stands in for them."""
+    """The builds on the live indexes, described by the shipped data, which also replaces a failed index."""
 
     def __init__(self, client: IndexClient, platform: Platform) -> None:
         self.client = client
         self.platform = platform
         self.torch_index_error: NetworkError | None = None
-        """Set once a page of PyTorch's index could not be had."""
+        """Set once a page of PyTorch's index could not be fetched."""
         self.pypi_error: NetworkError | None = None
-        """Set once a page of the user's indexes could not be had, and shipped rows may stand in."""
+        """Set once a page of the user's indexes could not be fetched, and shipped rows may replace it."""
         self._index = torch_index_of(client)
         self._tables = shipped_tables()
         self._lock = threading.Lock()
-        self._projects: dict[str, BuildLister] = {}
+        self._listers: dict[str, BuildLister] = {}
         self._user_pages: dict[str, Future[list[DistFile]]] = {}
         self._index_pages: dict[str, Future[list[DistFile]]] = {}
         self._releases: dict[str, Releases] = {}
@@ -62,28 +59,27 @@ class Catalog:
                     self._user_pages[name] = self.client.submit(self.client.project, name)
 
     def releases(self, name: str) -> Releases:
-        """Every wheel for this platform, for any Python and glibc; yanked and pre-release ones too."""
+        """Return every wheel for this platform, for any Python and glibc, even yanked or pre-release."""
         if name not in self._releases:
             self.prefetch([name])
             self._releases[name] = Releases(self._user_batches(name) + self._index_batches(name))
         return self._releases[name]
 
     def builds(self, name: str) -> list[Build]:
-        """All of `releases`."""
         return [build for builds in self.releases(name).values() for build in builds]
 
     def describes(self, build: Build) -> bool:
-        """Whether a file is named like PyTorch's own build of a release that the data knows."""
+        """Return whether a file is named like PyTorch's build of a release in the shipped data."""
         if (build.name, str(build.version)) not in self._tables.release_dates:
             return False
         if "+" in build.label:
             return Variant.named(build.label.partition("+")[2]) is not None
-        return not build.from_user_index or self._project(build.name).namesake(build.file) is not None
+        return not build.from_user_index or self._lister(build.name).row_by_name(build.file) is not None
 
     def variant_of(self, build: Build) -> Variant:
-        """The variant for certain: a file that may not be the one that the data describes is read.
+        """Return a build's variant, reading the wheel if its name is no proof.
 
-        `ANY` for a follower that does not say.
+        Returns `ANY` for a follower that states none.
         """
         by_name_alone = (
             build.variant and build.from_user_index and "+" not in build.label and not self._row(build)
@@ -95,14 +91,14 @@ class Catalog:
         return self._read_variants[build.file.url]
 
     def code(self, build: Build) -> TableCode | None:
-        """The GPU code in one of PyTorch's own builds of torch; None for any other build, or a newer one."""
+        """Return the GPU code in an official build of torch; None if the shipped data does not cover it."""
         if build.name != "torch":
             return None
         variant = self._read_variants.get(build.file.url) or build.variant or self.variant_of(build)
-        namesake = self._project("torch").namesake(build.file) if build.from_user_index else None
+        row = self._lister("torch").row_by_name(build.file) if build.from_user_index else None
         if variant == "cpu":
             return TableCode(GpuCode(), "read", {})
-        if not variant or (namesake and namesake.variant != variant) or not self.describes(build):
+        if not variant or (row and row.variant != variant) or not self.describes(build):
             return None
         found = self._tables.code(str(build.version), variant, self.platform)
         if found and found.confidence == "measured" and not self._row(build):
@@ -110,7 +106,7 @@ class Catalog:
         return found
 
     def metadata(self, build: Build) -> Metadata:
-        """Exact, unless the file cannot be asked: then it follows PyPI's build of the same release."""
+        """Return a build's metadata; if it cannot be fetched, derive it from the release on PyPI."""
         if wheel := self._row(build):
             return self._tables.metadata(wheel)
         if build.listed:
@@ -125,7 +121,7 @@ class Catalog:
         return for_variant(self._tables.metadata(nearest), nearest.variant, build.variant)
 
     def released(self, name: str, version: Version) -> date | None:
-        """By PyPI's dates: PyTorch's index shows when a file was last touched, often years later."""
+        """Return a release's date on PyPI. PyTorch's index shows only when a file was last modified."""
         if known := self._tables.release_dates.get((name, str(version))):
             return known
         files = (build.file for build in self.releases(name).get(version, ()) if build.from_user_index)
@@ -152,7 +148,7 @@ class Catalog:
         return restrictions.against_upload(name, file.url, uploaded)
 
     def torch_specifier(self, build: Build) -> SpecifierSet:
-        """The public versions of torch that a follower works with, whatever its metadata says."""
+        """Return the versions of torch that a follower works with, which its metadata may overstate."""
         version = str(build.version)
         if pair := self._tables.pairs.get((build.name, version)):
             return SpecifierSet(pair)
@@ -160,54 +156,54 @@ class Catalog:
         reference = self._tables.reference_wheel(build.name, version) if self.describes(build) else None
         return torch_requirement(self._tables.metadata(reference) if reference else self.metadata(build))
 
-    def _project(self, name: str) -> BuildLister:
-        if name not in self._projects:
-            self._projects[name] = BuildLister(name, self.platform, self._tables)
-        return self._projects[name]
+    def _lister(self, name: str) -> BuildLister:
+        if name not in self._listers:
+            self._listers[name] = BuildLister(name, self.platform, self._tables)
+        return self._listers[name]
 
     def _user_batches(self, name: str) -> list[Batch]:
-        project, settings = self._project(name), self.client.settings
+        lister, settings = self._lister(name), self.client.settings
         try:
-            return in_batches(self._user_pages[name].result(), project.from_user_sources)
+            return in_batches(self._user_pages[name].result(), lister.from_user_sources)
         except IncompleteListingError as error:
             if name not in TORCH.members or settings.index_url is None:
                 raise
             self.pypi_error = self.pypi_error or error
-            reached = project.from_user_sources(error.files)
-        if any(self._row(build) and not build.file.url.startswith("file:") for build in reached):
-            return as_batches(reached)  # PyPI itself answered, and another of the user's indexes did not
-        names = {build.file.filename for build in reached}
-        shipped = project.shipped_for_pypi(redact(settings.index_url))
-        return as_batches(reached + [build for build in shipped if build.file.filename not in names])
+            builds = lister.from_user_sources(error.files)
+        if any(self._row(build) and not build.file.url.startswith("file:") for build in builds):
+            return as_batches(builds)  # PyPI itself answered, and another of the user's indexes did not
+        names = {build.file.filename for build in builds}
+        shipped = lister.shipped_for_pypi(redact(settings.index_url))
+        return as_batches(builds + [build for build in shipped if build.file.filename not in names])
 
     def _index_batches(self, name: str) -> list[Batch]:
         if self._index is None:
             return []
-        project, root = self._project(name), redact(self._index.root)
+        lister, root = self._lister(name), redact(self._index.root)
         try:
             files = self._index_pages[name].result()
         except NetworkError as error:
             self.torch_index_error = self.torch_index_error or error
             is_stable = self.client.settings.channel == "stable"
-            return as_batches(project.shipped_for_torch_index(root)) if is_stable else []
+            return as_batches(lister.shipped_for_torch_index(root)) if is_stable else []
         if not files and name != "torch" and name in TORCH.indexed:
             self.client.reporter.warn(
                 f"{root} lists torch but no {name}, so only PyPI's builds of it are seen"
             )
-        return in_batches(files, project.from_torch_index)
+        return in_batches(files, lister.from_torch_index)
 
     def _row(self, build: Build) -> PypiWheel | None:
-        """The shipped row of a file that is provably PyPI's."""
-        project = self._project(build.name)
+        """Return the shipped row of a file that is provably PyPI's."""
+        lister = self._lister(build.name)
         if build.from_user_index and not build.listed:
-            return project.namesake(build.file)
-        return project.proven(build.file)
+            return lister.row_by_name(build.file)
+        return lister.row_by_hash(build.file)
 
     def _nearest_row(self, build: Build) -> PypiWheel | None:
-        version, own = str(build.version), build.file.wheel_name
-        same = list(self._tables.pypi_release(build.name, version, self.platform).values())
-        alike = (wheel for wheel in same if f"-{own.python}-{own.abi}-" in wheel.filename)
-        return next(alike, same[-1] if same else self._tables.reference_wheel(build.name, version))
+        version, wheel_name = str(build.version), build.file.wheel_name
+        rows = list(self._tables.pypi_release(build.name, version, self.platform).values())
+        same_python = (wheel for wheel in rows if f"-{wheel_name.python}-{wheel_name.abi}-" in wheel.filename)
+        return next(same_python, rows[-1] if rows else self._tables.reference_wheel(build.name, version))
 
     def _read_variant(self, build: Build) -> Variant:
         file = build.file
@@ -217,8 +213,8 @@ class Catalog:
             if file.sha256:
                 cache.store("variants", file.sha256, stated)
         variant = Variant.named(stated[0]) or variant_in_requirements(self.metadata(build).requires_dist)
-        if variant is None and (namesake := self._project(build.name).namesake(file)):
-            return Variant(namesake.variant)
+        if variant is None and (row := self._lister(build.name).row_by_name(file)):
+            return Variant(row.variant)
         return variant or (CPU if build.name == "torch" else ANY)
 
 

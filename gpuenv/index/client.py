@@ -1,4 +1,4 @@
-"""The one way in to indexes and the files on them. Any number of threads may share a client."""
+"""The client for indexes and the files on them. Any number of threads may share one."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from packaging.utils import canonicalize_name
 
@@ -26,15 +26,10 @@ from gpuenv.net.ranges import HttpFile, LocalFile, RemoteFile, remote_size
 from gpuenv.net.transport import Transport
 from gpuenv.settings.model import IndexSettings, PackageIndex
 
-if TYPE_CHECKING:
-    from gpuenv.net.downloads import Advance
-
-__all__ = ["IncompleteListingError", "IndexClient", "RemoteFile"]
-
 T = TypeVar("T")
 METADATA, HASHES, SIZES = "metadata", "hashes", "sizes"
 UNCHECKED_METADATA = "unchecked-metadata"
-"""From metadata files without a listed hash; `cache refresh` forgets it."""
+"""The cache of metadata files without a listed hash; `cache refresh` clears it."""
 _LOCAL_REQUIREMENT = r"(?i)[^@;]*@(?!\s*(?:(?:git\+)?https?|git\+ssh)://)"
 
 
@@ -48,17 +43,17 @@ class IncompleteListingError(NetworkError):
 
 class IndexClient:
     def __init__(self, settings: IndexSettings, reporter: Reporter = SILENT, *, fresh: bool = False) -> None:
-        """With `fresh`, no page is taken from the cache without asking its server."""
+        """Create a client. With `fresh`, every cached page is revalidated."""
         self.settings = settings
         self.reporter = reporter
         self._transport = Transport(settings, reporter)
         self.traffic = self._transport.traffic
         self.report_degraded = self._transport.report_degraded
         self.degraded_fetches = self._transport.degraded_fetches
-        """The faults that were worked around. An answer found despite one must say so, and is not kept."""
+        """The faults that were worked around. An answer found despite one must say so, and is not cached."""
         self._fresh = fresh
         self.once = tasks.Once()
-        """For all that is worked out once in a run."""
+        """Memoizes work for the length of a run, across threads."""
         for note in filter(None, (*settings.notes, cache.cache_warning())):
             reporter.warn(note)
 
@@ -67,17 +62,17 @@ class IndexClient:
         return tasks.submit(function, *arguments)
 
     def let_start(self, pending: Iterable[Future[Any]]) -> None:
-        """Wait until tasks are done or can send requests; work beside them would only delay that."""
+        """Wait until the tasks are done or can send requests, since other work would delay their imports."""
         for task in pending:
             wait([task, self._transport.is_ready], return_when=FIRST_COMPLETED)
 
     def project(self, name: str) -> list[DistFile]:
-        """A project's files on the user's find-links and indexes, yanked ones too, each file name once."""
+        """Return a project's files on the user's indexes and find-links, one per name, with yanked ones."""
         name = canonicalize_name(name)
         return list(self.once(("project", name), self._project, name))
 
     def routed_files(self, route: PackageIndex) -> list[DistFile]:
-        """A package's files on the index that it is sent to. Without any, no other index may step in."""
+        """Return a package's files on the index that it is pinned to, or raise if there are none."""
         page = self._page(route.page)
         if page.status == 403:
             raise faults.status_error(page.url, page.status)
@@ -90,56 +85,52 @@ class IndexClient:
         return files
 
     def page(self, url: str, project: str | None = None, *, quick: bool = False) -> list[DistFile] | None:
-        """The files on a page or in a folder; None if there is no such page. `quick` gives up in seconds."""
+        """Return the files on a page or in a folder; None if it is missing. `quick` gives up in seconds."""
         page = self._page(url, quick)
         return page.files(project and canonicalize_name(project)) if page.status == 200 else None
 
     def refresh(self, url: str) -> Page:
-        """Ask the server about a page now, whatever the age of the cached copy."""
+        """Revalidate a page now, whatever the age of the cached copy."""
         url = self._address(url)
         if is_local(url):
             return self._page(url)
         return self.once(("refresh", url), lambda: load_page(self._transport, url, refresh=True))
 
     def has_whole_page(self, url: str) -> bool:
-        """Whether a page exists; a cut one is an error. Only one without a marked end is read."""
+        """Return whether a page exists, and raise if it is truncated."""
         if is_local(url):
             return self._page(url).status == 200
-        with self._transport.request(
-            self._address(url), {"Accept": ACCEPT, "Accept-Encoding": "gzip"}
-        ) as response:
+        headers = {"Accept": ACCEPT, "Accept-Encoding": "gzip"}
+        with self._transport.request(self._address(url), headers) as response:
             if response.has_known_end or response.status != 200:
                 return response.status == 200
         return self.refresh(url).status == 200
 
     def metadata(self, file: DistFile) -> Metadata:
-        """Without the requirements by which a remote file would have a local one read, or built."""
+        """Return a file's metadata. A remote file's requirements on local paths are dropped, for safety."""
         metadata = self.once(("metadata", file.url), self._metadata, file)
-        local = [
-            line for line in metadata.requires_dist if "@" in line and re.match(_LOCAL_REQUIREMENT, line)
-        ]
+        requires = metadata.requires_dist
+        local = [line for line in requires if "@" in line and re.match(_LOCAL_REQUIREMENT, line)]
         if not local or is_local(file.url):
             return metadata
         self.reporter.warn(f"{file.filename} requires a file on this machine, which is ignored: {local[0]}")
         ignored = set(local)
-        return metadata._replace(
-            requires_dist=tuple(line for line in metadata.requires_dist if line not in ignored)
-        )
+        return metadata._replace(requires_dist=tuple(line for line in requires if line not in ignored))
 
     def open(self, url: str, size: int | None = None) -> RemoteFile:
-        """A seekable file. Knowing its size can save a request."""
+        """Open a URL as a seekable file. Passing its size can save a request."""
         url = self._address(url)
         return LocalFile(url) if is_local(url) else HttpFile(self._transport, url, size)
 
     def size_of(self, url: str) -> int | None:
-        """None if there is no such file, and 0 if the server hides its size. Gives up in seconds."""
+        """Return a file's size: None if it is missing, 0 if the server hides it. Gives up in seconds."""
         url = self._address(url)
         if is_local(url):
             return os.path.getsize(local_path(url)) if os.path.isfile(local_path(url)) else None
         return self.once(("size", url), self._size, url)
 
     def get(self, url: str, *, limit: int = MAX_PAGE_BYTES) -> bytes:
-        """A small file, not cached."""
+        """Fetch a small file, bypassing the cache."""
         url = self._address(url)
         if is_local(url):
             with LocalFile(url) as file:
@@ -150,7 +141,11 @@ class IndexClient:
         return reply.body
 
     def download(
-        self, url: str, destination: Path, sha256: str | None = None, advance: Advance | None = None
+        self,
+        url: str,
+        destination: Path,
+        sha256: str | None = None,
+        advance: Callable[[int], None] | None = None,
     ) -> str:
         """Fetch a file unless `destination` has that hash already, and return its sha256."""
         from gpuenv.net.downloads import download
@@ -158,7 +153,7 @@ class IndexClient:
         return download(self._transport, self._address(url), destination, sha256, advance)
 
     def sha256(self, file: DistFile) -> str:
-        """The listed hash; without one, the file is read once and its hash remembered."""
+        """Return a file's listed hash; without one, download the file once and cache its hash."""
         return file.sha256 or self.once(("sha256", file.url), self._sha256, file)
 
     def _address(self, url: str) -> str:
@@ -174,16 +169,14 @@ class IndexClient:
 
     def _project(self, name: str) -> list[DistFile]:
         routes = [route for route in self.settings.package_indexes if route.name == name]
-        if everywhere := [route for route in routes if not route.marker]:
-            return self.routed_files(everywhere[-1])
-        # Which marker holds is for the resolver to say.
-        return [
-            *(file for route in routes for file in self._index_files(route.page, name)),
-            *self.search(name),
-        ]
+        if unconditional := [route for route in routes if not route.marker]:
+            return self.routed_files(unconditional[-1])
+        # The resolver evaluates the markers.
+        routed = [file for route in routes for file in self._index_files(route.page, name)]
+        return routed + self.search(name)
 
     def search(self, name: str) -> list[DistFile]:
-        """A project's files on the general indexes and find-links, wherever the project itself is sent."""
+        """Return a project's files on the general indexes and find-links, ignoring any index pin."""
         settings = self.settings
         indexes = [*settings.extra_index_urls, settings.index_url] if settings.index_url else []
         pages = list(dict.fromkeys(project_page(index, name) for index in indexes))
@@ -217,10 +210,10 @@ class IndexClient:
         return self._page(url).files(name)
 
     def _first_index_files(self, urls: list[str], name: str) -> list[DistFile]:
-        """One index after the other, so that a private project's name is never sent to a public index."""
+        """Return the files of the first index with the project, so a private name reaches no later one."""
         for url in urls[:-1]:
             page = self._page(url)
-            if page.status == 403:  # a rejected password must not let a public namesake in
+            if page.status == 403:  # a rejected password must not let in a public package of the same name
                 raise faults.status_error(url, page.status)
             if page.status == 200:
                 return page.files(name)
@@ -230,8 +223,8 @@ class IndexClient:
         url = self._address(file.url)
         key = f"{url.partition('?')[0] if file.sha256 else url} {file.sha256}"
         kind = UNCHECKED_METADATA if file.has_metadata and not file.metadata_sha256 else METADATA
-        if not is_local(url) and (kept := cache.load(METADATA, key) or cache.load(UNCHECKED_METADATA, key)):
-            return Metadata(tuple(kept[0]), kept[1])
+        if not is_local(url) and (cached := cache.load(METADATA, key) or cache.load(UNCHECKED_METADATA, key)):
+            return Metadata(tuple(cached[0]), cached[1])
         from gpuenv.index.metadata import MAX_METADATA_BYTES, parse_metadata, wheel_metadata
 
         metadata = None
@@ -253,12 +246,12 @@ class IndexClient:
 
     def _size(self, url: str) -> int | None:
         offline = self.settings.offline
-        kept = cache.load(SIZES, url, None if offline else FRESH_SECONDS)
-        if kept is None:
-            kept = [remote_size(self._transport, url)]
-            if kept[0] is not None or not self._transport.credentials.login(url):
-                cache.store(SIZES, url, kept)
-        return None if kept[0] is None else int(kept[0])
+        cached = cache.load(SIZES, url, None if offline else FRESH_SECONDS)
+        if cached is None:
+            cached = [remote_size(self._transport, url)]
+            if cached[0] is not None or not self._transport.credentials.login(url):
+                cache.store(SIZES, url, cached)
+        return None if cached[0] is None else int(cached[0])
 
     def _sha256(self, file: DistFile) -> str:
         from gpuenv.net.downloads import hash_url
@@ -266,20 +259,19 @@ class IndexClient:
         url = self._address(file.url)
         if is_local(url):
             try:
-                found = os.stat(local_path(url))
+                stat = os.stat(local_path(url))
             except OSError as error:
                 raise faults.unreadable_error(url, error) from error
-            key = f"{url} {found.st_size} {found.st_mtime_ns} {found.st_ctime_ns}"
+            key = f"{url} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
         else:
             key = f"{url} {file.size} {file.upload_time}"
-        if kept := cache.load(HASHES, key):
-            return str(kept)
+        if cached := cache.load(HASHES, key):
+            return str(cached)
         if is_local(url) or self.settings.offline:
             digest = hash_url(self._transport, url)
         else:
-            self.reporter.warn(
-                f"the index gives no hash for {file.filename}, so it is downloaded once to get one"
-            )
+            warning = f"the index gives no hash for {file.filename}, so it is downloaded once to get one"
+            self.reporter.warn(warning)
             with self.reporter.progress(f"Hashing {file.filename}", file.size) as advance:
                 digest = hash_url(self._transport, url, advance)
         cache.store(HASHES, key, digest)

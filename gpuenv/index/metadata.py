@@ -1,4 +1,4 @@
-"""What a wheel declares, read from as little of it as possible."""
+"""Reads a wheel's METADATA, fetching as little of the wheel as possible."""
 
 import re
 import struct

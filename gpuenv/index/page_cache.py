@@ -1,4 +1,4 @@
-"""Index pages, kept parsed and asked for again only when they are stale."""
+"""Fetches index pages, and caches them parsed until they are stale."""
 
 import os
 import re
@@ -47,7 +47,7 @@ class Page(NamedTuple):
 
 
 def read_local_page(url: str) -> Page:
-    """A folder's files with those that its index.html links to, or one HTML or JSON file."""
+    """Read an HTML or JSON file, or list a folder along with the links in its index.html."""
     path = local_path(url)
     try:
         listing: Listing = {}
@@ -79,36 +79,32 @@ def cached_page(entry: Any) -> Page | None:
 
 
 def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: bool = False) -> Page:
-    """With `refresh`, the server is asked whatever the age of our copy, and a fault is an error."""
+    """Return a page from the cache or the server. `refresh` revalidates, and never falls back on a copy."""
     login = transport.credentials.login(url)
     key = f"{url} {login.user if login else ''}"
-    kept = cached_page(cache.load(PAGES, key))
-    if (
-        kept
-        and not refresh
-        and (transport.settings.offline or 0 <= time.time() - kept.checked < kept.lifetime)
-    ):
-        return kept
+    cached = cached_page(cache.load(PAGES, key))
+    is_fresh = cached and (transport.settings.offline or 0 <= time.time() - cached.checked < cached.lifetime)
+    if cached and is_fresh and not refresh:
+        return cached
     try:
-        headers = {"Accept": ACCEPT, **(kept.validators if kept else {})}
+        headers = {"Accept": ACCEPT, **(cached.validators if cached else {})}
         reply = transport.fetch(url, headers, limit=MAX_PAGE_BYTES, quick=quick, is_whole=shows_its_end)
         blocked = reply.status == 403 and (login is not None or not faults.means_missing(reply.body))
-        # A rejected password must not let a public namesake in.
+        # A rejected password must not let in a public package of the same name.
         is_rejected = blocked and login is not None and not faults.means_missing(reply.body)
-        if is_rejected or (blocked and kept and kept.status == 200):
+        if is_rejected or (blocked and cached and cached.status == 200):
             raise faults.status_error(url, reply.status)
-        page = _page(url, reply, kept)
+        page = _page_from_reply(url, reply, cached)
     except FetchError as error:
-        if not kept or kept.status != 200 or refresh or error.status == 401:
+        if not cached or cached.status != 200 or refresh or error.status == 401:
             raise
-        day = time.strftime("%Y-%m-%d %H:%M", time.localtime(kept.checked))
+        day = time.strftime("%Y-%m-%d %H:%M", time.localtime(cached.checked))
         transport.report_degraded(f"{error.message}; using the copy from {day}, which may be out of date")
-        return kept
+        return cached
     if blocked:
         host = urlsplit(url).netloc
-        transport.report_degraded(
-            f"{host} answered 403 Forbidden; the pages it refused are taken to be missing"
-        )
+        warning = f"{host} answered 403 Forbidden; the pages it refused are taken to be missing"
+        transport.report_degraded(warning)
         return page
     if not _holds_secrets(page):
         cache.store(PAGES, key, page)
@@ -118,11 +114,11 @@ def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: b
     return page._replace(projects=projects)
 
 
-def _page(url: str, reply: Reply, kept: Page | None) -> Page:
+def _page_from_reply(url: str, reply: Reply, cached: Page | None) -> Page:
     now = time.time()
-    if reply.status == 304 and kept:
-        unchanged = kept.lifetime if "Cache-Control" not in reply.headers else _lifetime(url, reply)
-        return kept._replace(checked=now, lifetime=unchanged)
+    if reply.status == 304 and cached:
+        lifetime = cached.lifetime if "Cache-Control" not in reply.headers else _lifetime(url, reply)
+        return cached._replace(checked=now, lifetime=lifetime)
     if reply.status in (403, 404, 410):
         return Page(url, reply.status, {}, now, min(_lifetime(url, reply), MISSING_FRESH_SECONDS))
     if reply.status != 200:
@@ -133,8 +129,10 @@ def _page(url: str, reply: Reply, kept: Page | None) -> Page:
         listing = parse_page(reply.body, reply.url)
     except NotAnIndexError as error:
         raise faults.InterceptedError(url, "a list of packages") from error
-    asked = {"ETag": "If-None-Match"} if "ETag" in reply.headers else {"Last-Modified": "If-Modified-Since"}
-    validators = {question: reply.headers[name] for name, question in asked.items() if name in reply.headers}
+    conditions = (
+        {"ETag": "If-None-Match"} if "ETag" in reply.headers else {"Last-Modified": "If-Modified-Since"}
+    )
+    validators = {header: reply.headers[name] for name, header in conditions.items() if name in reply.headers}
     return Page(url, 200, listing, now, _lifetime(url, reply), validators)
 
 
@@ -142,8 +140,8 @@ def _lifetime(url: str, reply: Reply) -> float:
     control = reply.headers.get("Cache-Control", "").lower()
     if re.search(r"/(nightly|test)/.", url) or "no-cache" in control or "no-store" in control:
         return 0
-    stated = re.search(r"(?<![\w-])max-age=\"?(\d{1,9})", control)
-    return int(stated[1]) if stated else FRESH_SECONDS
+    max_age = re.search(r"(?<![\w-])max-age=\"?(\d{1,9})", control)
+    return int(max_age[1]) if max_age else FRESH_SECONDS
 
 
 def _holds_secrets(page: Page) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin, urlsplit
 
 from packaging.utils import canonicalize_name
+from packaging.version import InvalidVersion, Version
 
 from gpuenv.base.urls import escaped, is_local
 from gpuenv.model.links import DistFile, WheelName
@@ -32,7 +33,7 @@ _USUAL_ATTRIBUTES = (
 )
 _COMMENT = r"(?s)<!--.*?(?:-->|\Z)"
 _EMPTY_INDEX = r"(?i)links for |index of |directory listing|simple index|pypi:repository-version"
-_SENDS_ELSEWHERE = r"(?i)<(?:script|i?frame|form)\b|http-equiv=[\"']?refresh"
+_REDIRECT_OR_FORM = r"(?i)<(?:script|i?frame|form)\b|http-equiv=[\"']?refresh"
 _FILENAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9._+!-]*)\.(whl|tar\.gz|tgz|tar\.bz2|tar\.xz|zip)")
 _PLAIN_FOLDERS = re.compile(r"(https://[a-z0-9.-]+/|/|(?:\.\./)+)((?:\w+/)+)")
 
@@ -55,8 +56,6 @@ class _Link(NamedTuple):
 
 @lru_cache(maxsize=4096)
 def _is_version(text: str) -> bool:
-    from packaging.version import InvalidVersion, Version
-
     try:
         Version(text)
     except InvalidVersion:
@@ -65,7 +64,7 @@ def _is_version(text: str) -> bool:
 
 
 def name_and_version(filename: str) -> tuple[str, str] | None:
-    """The project and version of a wheel or sdist; None for any other name, and so for any path."""
+    """Return the project and version in a wheel's or sdist's name; None for a path or any other name."""
     match = _FILENAME.fullmatch(filename) if len(filename) <= MAX_FILENAME else None
     if not match:
         return None
@@ -80,7 +79,7 @@ def name_and_version(filename: str) -> tuple[str, str] | None:
 
 
 def parse_page(body: bytes, url: str) -> Listing:
-    """The files on the page at `url`. Only a local page may link to local files."""
+    """Return the files on the page at `url`. Only a local page may link to local files."""
     text = body.decode("utf-8-sig", errors="replace")
     if text.lstrip().startswith("{"):
         return _listing(_json_links(text), url, is_local(url))
@@ -92,7 +91,7 @@ def parse_page(body: bytes, url: str) -> Listing:
 
 
 def shows_its_end(body: bytes) -> bool:
-    """Whether the text alone proves that a page is whole. Any first part of a list of links looks whole."""
+    """Return whether the text proves a page complete. A truncated list of links is still valid HTML."""
     if not body.lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
         return re.search(rb"(?i)</(?:body|html)\s*>", body) is not None
     try:
@@ -110,30 +109,30 @@ def list_folder(folder: Path) -> Listing:
 
 
 def _is_empty_index(text: str, url: str) -> bool:
-    """Whether a page without files still looks like an index: nothing but links and a usual heading."""
+    """Return whether a page without files looks like an index: only links and a usual heading."""
     if re.search(_EMPTY_INDEX, text):
         return True
     prose = re.sub(r"<[^<>]*>", " ", re.sub(r"(?i)<a\s[^<>]*>[^<]*", "", re.sub(_COMMENT, "", text)))
-    return not re.search(_SENDS_ELSEWHERE, text) and all(word in url for word in prose.split(None, 20)[:20])
+    return not re.search(_REDIRECT_OR_FORM, text) and all(word in url for word in prose.split(None, 20)[:20])
 
 
 def _html_links(text: str, url: str) -> tuple[str, list[_Link]]:
     from html import unescape
 
     links, base = [], None
-    as_usual = re.compile(_USUAL_ATTRIBUTES).fullmatch
+    match_usual = re.compile(_USUAL_ATTRIBUTES).fullmatch
     for tag, inside in re.findall(_TAG, re.sub(_COMMENT, "", text)):
         if len(tag) > 1:
             href = unescape(_attributes(inside).get("href", "")).strip()
             if len(href) > MAX_BASE:
                 raise NotAnIndexError
-            base = base or (href and _joined(url, href))  # as in a browser, only the first counts
-        elif usual := as_usual(inside):
+            base = base or (href and _join_url(url, href))  # as in a browser, only the first counts
+        elif usual := match_usual(inside):
             href, uploaded, python, core, dist_info = usual.groups()
             href, python = unescape(href).strip(), python and unescape(python)
             links.append(_Link(href, None, None, None, uploaded, python, False, core or dist_info))
         else:
-            links.append(_anchor(_attributes(inside)))
+            links.append(_link_from_attributes(_attributes(inside)))
     return base or url, links
 
 
@@ -142,7 +141,7 @@ def _attributes(inside: str) -> dict[str, str]:
     return {name.lower(): double or single or bare for name, double, single, bare in found}
 
 
-def _anchor(found: dict[str, str]) -> _Link:
+def _link_from_attributes(found: dict[str, str]) -> _Link:
     from html import unescape
 
     size = found.get("data-size", "")
@@ -186,7 +185,7 @@ def _typed(value: Any, kind: type) -> Any:
     return value if type(value) is kind else None
 
 
-def _joined(base: str, reference: str) -> str | None:
+def _join_url(base: str, reference: str) -> str | None:
     try:
         url = urljoin(base, reference)
         parts = urlsplit(url)
@@ -197,7 +196,7 @@ def _joined(base: str, reference: str) -> str | None:
 
 def _listing(links: Iterable[_Link], base: str, local: bool) -> Listing:
     schemes = ("https://", "http://", "file:") if local else ("https://", "http://")
-    hash_in = re.compile(r"(?:^|&)sha256=([0-9a-fA-F]{64})(?:&|$)").search
+    find_hash = re.compile(r"(?:^|&)sha256=([0-9a-fA-F]{64})(?:&|$)").search
     folders: dict[str, str | None] = {}
     listing: Listing = {}
     for link in links:
@@ -211,8 +210,8 @@ def _listing(links: Iterable[_Link], base: str, local: bool) -> Listing:
             folders[key] = _folder_url(base, key)
         if not (root := folders[key]) or not root.startswith(schemes):
             continue
-        digest = hash_in(f"sha256={link.sha256}" if link.sha256 else fragment)
-        metadata_digest = hash_in(link.metadata or "")
+        digest = find_hash(f"sha256={link.sha256}" if link.sha256 else fragment)
+        metadata_digest = find_hash(link.metadata or "")
         listing.setdefault(identity[0], []).append(
             DistFile(
                 filename,
@@ -231,11 +230,11 @@ def _listing(links: Iterable[_Link], base: str, local: bool) -> Listing:
 
 
 def _folder_url(base: str, reference: str) -> str | None:
-    """Joining is slow, and on PyPI each file has a folder, so only the start that they share is joined."""
+    """Resolve a folder against `base`. urljoin is slow, so PyPI's folders share one call for their prefix."""
     if plain := _PLAIN_FOLDERS.fullmatch(reference):
-        start = _joined_start(base, plain[1])
+        start = _join_url_cached(base, plain[1])
         return start and start + plain[2]
-    return _joined(base, reference or ".")
+    return _join_url(base, reference or ".")
 
 
-_joined_start = lru_cache(maxsize=64)(_joined)
+_join_url_cached = lru_cache(maxsize=64)(_join_url)

@@ -1,4 +1,4 @@
-"""Reads wheels on an index by range requests, fetching as little as each question needs."""
+"""Reads the libraries in wheels on an index, fetching as little as possible by range requests."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _LIBRARY_FOR_ONE_TORCH = re.compile(r"torch[-_]?([12]\.?\d+)[^/]*\.(?:so|dll|pyd
 
 @contextmanager
 def open_wheel(client: IndexClient, url: str, name: str, size: int | None = None) -> Iterator[Wheel]:
-    """Damage that a bad transfer can have done is a `NetworkError`; any other stays a `DamagedFileError`."""
+    """Open a wheel by URL. Damage that the transfer may have caused is raised as a `NetworkError`."""
     from gpuenv.binaries.wheel import Wheel
 
     try:
@@ -42,61 +42,61 @@ def open_wheel(client: IndexClient, url: str, name: str, size: int | None = None
 
 
 class WheelReader:
-    """Answers from the shipped measurements, else the cache, else the wheel. Threads may share it."""
+    """Looks a wheel up in the shipped measurements, then the cache, and else reads it. Thread-safe."""
 
     def __init__(self, client: IndexClient, shipped: records.MeasuredWheels | None = None) -> None:
         self._client = client
         self.shipped = shipped or records.MeasuredWheels()
         self._once = Once()
-        self._answers: dict[tuple[str, str], Any] = {}
+        self._results: dict[tuple[str, str], Any] = {}
 
     def linkage(self, file: DistFile) -> Linkage:
         if measured := self.shipped.find(file):
             return measured.linkage
-        return records.decode_linkage(self._answer(_LINKAGE, file, lambda: self._read_linkage(file)))
+        return records.decode_linkage(self._result(_LINKAGE, file, lambda: self._read_linkage(file)))
 
     def libraries(self, name: str, file: DistFile) -> list[Library]:
-        """The libraries with kernels, as far as `judge_package` needs them."""
+        """Return the libraries with kernels, as far as `judge_package` needs them."""
         if measured := self.shipped.find(file):
             return measured.libraries
-        return records.decode_libraries(self._answer(_LIBRARIES, file, lambda: self._read_code(name, file)))
+        return records.decode_libraries(self._result(_LIBRARIES, file, lambda: self._read_code(name, file)))
 
     def has_library_per_torch(self, file: DistFile) -> bool:
         """Return whether a wheel carries a library for each of several torch releases."""
-        known = cache.load("per-torch-libraries", file.sha256) if file.sha256 else None
-        if known is None:
+        is_multiple = cache.load("per-torch-libraries", file.sha256) if file.sha256 else None
+        if is_multiple is None:
             import zipfile
 
             with self._client.open(file.url, file.size) as remote, zipfile.ZipFile(remote) as wheel:
                 found = filter(None, map(_LIBRARY_FOR_ONE_TORCH.search, wheel.namelist()))
-                known = len({match[1] for match in found}) > 1
+                is_multiple = len({match[1] for match in found}) > 1
             if file.sha256:
-                cache.store("per-torch-libraries", file.sha256, known)
-        return bool(known)
+                cache.store("per-torch-libraries", file.sha256, is_multiple)
+        return bool(is_multiple)
 
     def known(self, file: DistFile) -> bool:
-        """Whether both questions can be answered without the network."""
+        """Return whether a wheel's linkage and libraries are available without the network."""
         if is_local(file.url) or self.shipped.find(file):
             return True
-        return all(self._recall(question, file) is not None for question in (_LINKAGE, _LIBRARIES))
+        return all(self._cached(kind, file) is not None for kind in (_LINKAGE, _LIBRARIES))
 
-    def _answer(self, question: str, file: DistFile, read: Callable[[], None]) -> Any:
-        if self._recall(question, file) is None:
-            self._once((question, file.url), read)
-        return self._answers[question, file.url]
+    def _result(self, kind: str, file: DistFile, read: Callable[[], None]) -> Any:
+        if self._cached(kind, file) is None:
+            self._once((kind, file.url), read)
+        return self._results[kind, file.url]
 
-    def _recall(self, question: str, file: DistFile) -> Any:
-        if (question, file.url) not in self._answers:
-            key = _cache_key(question, file)
-            if key is None or (answer := cache.load(CACHE_KIND, key)) is None:
+    def _cached(self, kind: str, file: DistFile) -> Any:
+        if (kind, file.url) not in self._results:
+            key = _cache_key(kind, file)
+            if key is None or (result := cache.load(CACHE_KIND, key)) is None:
                 return None
-            self._answers[question, file.url] = answer
-        return self._answers[question, file.url]
+            self._results[kind, file.url] = result
+        return self._results[kind, file.url]
 
-    def _keep(self, question: str, file: DistFile, answer: Any) -> None:
-        self._answers[question, file.url] = answer
-        if key := _cache_key(question, file):
-            cache.store(CACHE_KIND, key, answer)
+    def _store(self, kind: str, file: DistFile, result: Any) -> None:
+        self._results[kind, file.url] = result
+        if key := _cache_key(kind, file):
+            cache.store(CACHE_KIND, key, result)
 
     def _read_linkage(self, file: DistFile) -> None:
         from gpuenv.binaries import members
@@ -105,14 +105,14 @@ class WheelReader:
             if members.is_small(wheel):
                 self._read_both(wheel, file)
             else:
-                self._keep(_LINKAGE, file, members.read_linkage(wheel))
+                self._store(_LINKAGE, file, members.read_linkage(wheel))
 
     def _read_code(self, name: str, file: DistFile) -> None:
         from gpuenv.binaries import members
 
         with open_wheel(self._client, file.url, file.filename, file.size) as wheel:
             if name == "torch":
-                self._keep(_LIBRARIES, file, records.encode_libraries(members.read_torch_kernels(wheel)))
+                self._store(_LIBRARIES, file, records.encode_libraries(members.read_torch_kernels(wheel)))
             else:
                 self._read_both(wheel, file)
 
@@ -120,12 +120,12 @@ class WheelReader:
         from gpuenv.binaries import members
 
         linkage, libraries = members.measure(wheel, self._client.reporter)
-        self._keep(_LINKAGE, file, linkage)
-        self._keep(_LIBRARIES, file, records.encode_libraries(libraries))
+        self._store(_LINKAGE, file, linkage)
+        self._store(_LIBRARIES, file, records.encode_libraries(libraries))
 
 
-def _cache_key(question: str, file: DistFile) -> str | None:
-    """With gpuenv's version, because its data decides what is read. A local file can change at any time."""
+def _cache_key(kind: str, file: DistFile) -> str | None:
+    """Return the cache key. It includes gpuenv's version, whose data decides what is read."""
     if is_local(file.url):
-        return None
-    return f"{__version__} {question} {file.sha256 or (file.url, file.size, file.upload_time)}"
+        return None  # it can change at any time
+    return f"{__version__} {kind} {file.sha256 or (file.url, file.size, file.upload_time)}"

@@ -1,11 +1,10 @@
-"""Listing a project on PyTorch's index, or on a mirror that lays it out differently."""
+"""Lists a project on PyTorch's index, or on a mirror with another layout."""
 
 from __future__ import annotations
 
 import re
 import threading
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError
@@ -14,12 +13,10 @@ from gpuenv.base.urls import as_url, is_local, local_path
 from gpuenv.compat import Variant
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.torch_tables import INDEX_WHEELS, shipped_tables
+from gpuenv.index.client import IndexClient
 from gpuenv.model.links import DistFile
 from gpuenv.model.variants import folder_of, is_special_folder
 from gpuenv.net.faults import FetchError, TransientError
-
-if TYPE_CHECKING:
-    from gpuenv.index.client import IndexClient
 
 Listed = tuple[DistFile, Variant | None]
 """A file and its variant; None where neither its folder nor its name tells."""
@@ -37,7 +34,7 @@ def channel_root(torch_index: str, channel: str) -> str:
 
 
 def with_variants(files: Iterable[DistFile]) -> list[Listed]:
-    """Every variant's page also lists the root's files, so a file's own address decides, never the page."""
+    """Pair each file with its variant. The URL decides: a variant's page also lists the root's files."""
     listed: list[Listed] = []
     prefix, special, variant = "?", False, None
     for file in files:
@@ -56,7 +53,7 @@ def _has_variants(files: list[DistFile]) -> bool:
 
 
 class TorchIndex:
-    """Thread-safe. The layout is worked out once, from where torch itself is listed."""
+    """PyTorch's index or a mirror, whose layout is detected once from torch's pages. Thread-safe."""
 
     def __init__(self, client: IndexClient, root: str, *, quick: bool = True) -> None:
         self._client, self._quick = client, quick
@@ -65,7 +62,7 @@ class TorchIndex:
         self._layout: list[str] | NetworkError | None = None
 
     def files(self, project: str) -> list[DistFile]:
-        """Empty where the index lacks the project; `NetworkError` where it cannot tell."""
+        """Return a project's files, which are none if the index lacks it, or raise `NetworkError`."""
         return self._client.once((self, project), self._files, project)
 
     def _files(self, project: str) -> list[DistFile]:
@@ -123,7 +120,7 @@ class TorchIndex:
         )
 
     def _variants(self) -> list[str]:
-        """The folders that the root links to; where it has no listing, those that the data knows."""
+        """Return the variant folders that the root links to, or else those in the shipped data."""
         if is_local(url := as_url(self.root)):
             return sorted(folder.name for folder in local_path(url).glob("*/") if Variant.named(folder.name))
         key = redact(self.root)
@@ -134,9 +131,8 @@ class TorchIndex:
                 variants = self._linked_variants()
                 cache.store("variant-folders", key, variants)
             except TransientError as error:
-                self._client.report_degraded(
-                    f"{error.message}; only the variants in gpuenv's data are looked for"
-                )
+                warning = f"{error.message}; only the variants in gpuenv's data are looked for"
+                self._client.report_degraded(warning)
         known = (name for row in shipped_tables().rows(INDEX_WHEELS) for name in row["folders"].split())
         return variants or sorted(set(filter(Variant.named, known)))
 
@@ -151,7 +147,7 @@ class TorchIndex:
 
 
 def torch_index_of(client: IndexClient) -> TorchIndex | None:
-    """The one that the client's sources name, shared so that it is listed once."""
+    """Return the client's shared `TorchIndex`; None if the settings name none."""
     if not (root := client.settings.torch_index):
         return None
     return client.once(TorchIndex, TorchIndex, client, channel_root(root, client.settings.channel))

@@ -1,4 +1,4 @@
-"""Whole files: resumed after a break, checked against their hash, and never seen half-written."""
+"""Downloads whole files: resumable, checked against their hash, and moved into place atomically."""
 
 import contextlib
 import hashlib
@@ -21,10 +21,10 @@ Advance = Callable[[int], None]
 
 
 class HashMismatchError(NetworkError):
-    def __init__(self, url: str, expected: str, found: str) -> None:
+    def __init__(self, url: str, expected: str, actual: str) -> None:
         super().__init__(
             f"{redact(url)} does not have the expected hash",
-            details=[f"expected sha256:{expected}", f"received sha256:{found}"],
+            details=[f"expected sha256:{expected}", f"received sha256:{actual}"],
             hints=[
                 "try again; if the file was replaced on the server, run `gpuenv cache refresh` and lock again"
             ],
@@ -32,7 +32,7 @@ class HashMismatchError(NetworkError):
 
 
 class _Transfer:
-    """Feeds a file's bytes to a hash and to an open file, if any, that may hold the start already."""
+    """Streams a URL into a hash and, optionally, into an open file that may already hold its start."""
 
     def __init__(
         self, transport: Transport, url: str, file: BinaryIO | None, advance: Advance | None
@@ -118,27 +118,27 @@ class _Transfer:
 
 
 def hash_url(transport: Transport, url: str, advance: Advance | None = None) -> str:
-    """The sha256 of a file, which is not kept."""
+    """Return the sha256 of a file without saving it."""
     return _Transfer(transport, url, None, advance).run()
 
 
 def download(
     transport: Transport, url: str, destination: Path, sha256: str | None, advance: Advance | None
 ) -> str:
-    wanted = sha256.removeprefix("sha256:").lower() if sha256 else None
+    expected = sha256.removeprefix("sha256:").lower() if sha256 else None
     try:
         destination.parent.mkdir(parents=True, exist_ok=True)
-        with _partial_file(destination, resumable=wanted is not None) as partial:
-            if wanted and destination.is_file() and sha256_of(destination) == wanted:
+        with _partial_file(destination, resumable=expected is not None) as partial:
+            if expected and destination.is_file() and sha256_of(destination) == expected:
                 if advance:
                     advance(destination.stat().st_size)
-                return wanted
-            found = _complete(transport, url, partial, wanted, advance)
-            if wanted and found != wanted:
+                return expected
+            actual = _finish_download(transport, url, partial, expected, advance)
+            if expected and actual != expected:
                 partial.unlink()
-                raise HashMismatchError(url, wanted, found)
+                raise HashMismatchError(url, expected, actual)
             partial.replace(destination)
-            return found
+            return actual
     except OSError as error:
         raise ToolError(
             f"cannot write {destination}: {error.strerror}",
@@ -148,11 +148,11 @@ def download(
 
 @contextlib.contextmanager
 def _partial_file(destination: Path, *, resumable: bool) -> Iterator[Path]:
-    """Where to collect the bytes. Only a hash can show that an earlier run's part is of the same file."""
+    """Yield the path to download into. Resuming needs a hash, to prove that an old part is of this file."""
     stem = f".{destination.name[:200]}"
     lock_path = destination.with_name(f"{stem}.lock")
-    with contextlib.ExitStack() as held:
-        resumable = resumable and held.enter_context(locked_if_possible(lock_path))
+    with contextlib.ExitStack() as stack:
+        resumable = resumable and stack.enter_context(locked_if_possible(lock_path))
         partial = destination.with_name(f"{stem}.part" if resumable else f"{stem}.{os.urandom(6).hex()}.part")
         try:
             yield partial
@@ -165,7 +165,7 @@ def _partial_file(destination: Path, *, resumable: bool) -> Iterator[Path]:
                     lock_path.unlink()  # while it is held: afterwards it may be the next process's
 
 
-def _complete(
+def _finish_download(
     transport: Transport, url: str, partial: Path, sha256: str | None, advance: Advance | None
 ) -> str:
     flags = os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0)

@@ -1,4 +1,4 @@
-"""The ways in which a request fails, each with its message and its next step."""
+"""The errors of HTTP requests, each with its message and hint."""
 
 from collections.abc import Iterable
 
@@ -37,14 +37,14 @@ class InterceptedError(FetchError):
 
 
 class TransientError(FetchError):
-    """Another try may succeed."""
+    """A failure that a retry may get past."""
 
     retry_after = ""
     """The server's `Retry-After` header."""
 
 
 class TimedOutError(TransientError):
-    pass
+    """The server was too slow."""
 
 
 class CutShortError(TransientError):
@@ -87,7 +87,7 @@ def too_large_error(url: str, limit: int) -> FetchError:
 
 
 def means_missing(forbidden_body: bytes) -> bool:
-    """S3, which serves PyTorch's index, answers 403 for what it lacks. Any other 403 may be a block."""
+    """Return whether a 403 is S3's answer for a missing file, as on PyTorch's index, rather than a block."""
     return b"AccessDenied" in forbidden_body
 
 

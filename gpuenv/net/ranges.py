@@ -1,4 +1,4 @@
-"""A file on a server, read like a local one through HTTP range requests."""
+"""Reads a file on a server like a local one, through HTTP range requests."""
 
 from __future__ import annotations
 
@@ -41,7 +41,7 @@ class RemoteFile(io.RawIOBase):
     _position = 0
 
     def stream(self, start: int, end: int) -> Iterator[bytes]:
-        """The bytes from `start` up to, but not including, `end`. Stopping early stops the transfer."""
+        """Yield the bytes from `start` up to, but not including, `end`. Stopping early ends the transfer."""
         raise NotImplementedError
 
     def read_at(self, start: int, count: int) -> bytes:
@@ -96,7 +96,7 @@ class LocalFile(RemoteFile):
 
 
 def content_range(response: Response) -> tuple[int, int]:
-    """Where a partial answer starts, and the size of the whole file."""
+    """Return the offset of a partial response and the size of the whole file."""
     match = re.fullmatch(
         r"bytes (\d{1,19})-\d+/(\d{1,19})", response.headers.get("Content-Range", "").strip()
     )
@@ -106,7 +106,7 @@ def content_range(response: Response) -> tuple[int, int]:
 
 
 def remote_size(transport: Transport, url: str) -> int | None:
-    """A file's size, from a request for its first byte; None where the server says there is no such file."""
+    """Return a file's size by requesting its first byte; None if the file is missing."""
 
     def attempt() -> int | None:
         with transport.request(url, {"Range": "bytes=0-0"}, quick=True) as response:
@@ -124,7 +124,7 @@ def remote_size(transport: Transport, url: str) -> int | None:
 
 
 class HttpFile(RemoteFile):
-    """Opening fetches the end of the file, where a zip's directory is, and learns the size from that."""
+    """A file on a server. Opening it fetches its tail, which gives its size and a zip's directory."""
 
     def __init__(self, transport: Transport, url: str, size: int | None = None) -> None:
         self.url = self._address = url
@@ -150,11 +150,11 @@ class HttpFile(RemoteFile):
                 start, self.size = content_range(response)
                 data = response.read(MAX_WHOLE_FILE_BYTES)
             elif response.status == 200:
-                offered = "bytes" in response.headers.get("Accept-Ranges", "")
-                large = (response.length or 0) > (TAIL_BYTES if offered else MAX_WHOLE_FILE_BYTES)
+                accepts_ranges = "bytes" in response.headers.get("Accept-Ranges", "")
+                large = (response.length or 0) > (TAIL_BYTES if accepts_ranges else MAX_WHOLE_FILE_BYTES)
                 if large and not last:
                     return False  # it may only be this form of range that the server ignores
-                start, data = 0, self._whole(response)
+                start, data = 0, self._read_whole(response)
                 self.size = len(data)
             elif response.status in (400, 405, 416, 501) and not last:
                 return False
@@ -168,7 +168,7 @@ class HttpFile(RemoteFile):
             self._block = start, data
         return True
 
-    def _whole(self, response: Response) -> bytes:
+    def _read_whole(self, response: Response) -> bytes:
         if (response.length or 0) > MAX_WHOLE_FILE_BYTES:
             raise NoRangesError(self.url)
         body = bytearray()
@@ -184,10 +184,10 @@ class HttpFile(RemoteFile):
         if start >= min(end, self.size - len(self._tail)):
             return super().read_at(start, count)
         if not block_start <= start <= end <= block_start + len(block):
-            follows = block_start <= start <= block_start + len(block)
-            self._read_ahead = min(2 * self._read_ahead, _MAX_READ_AHEAD) if follows else _READ_AHEAD
-            known = block[start - block_start :] if follows else b""
-            block = known + b"".join(self.stream(start + len(known), max(end, start + self._read_ahead)))
+            is_sequential = block_start <= start <= block_start + len(block)
+            self._read_ahead = min(2 * self._read_ahead, _MAX_READ_AHEAD) if is_sequential else _READ_AHEAD
+            cached = block[start - block_start :] if is_sequential else b""
+            block = cached + b"".join(self.stream(start + len(cached), max(end, start + self._read_ahead)))
             block_start = start
             self._block = block_start, block
         return block[start - block_start : end - block_start]
@@ -197,7 +197,7 @@ class HttpFile(RemoteFile):
         retry = None
         while start < min(end, tail_start):
             try:
-                for chunk in self._part(start, min(end, tail_start)):
+                for chunk in self._stream_range(start, min(end, tail_start)):
                     start += len(chunk)
                     retry = None
                     yield chunk
@@ -206,7 +206,7 @@ class HttpFile(RemoteFile):
         if start < min(end, self.size):
             yield self._tail[start - tail_start : end - tail_start]
 
-    def _part(self, start: int, end: int) -> Iterator[bytes]:
+    def _stream_range(self, start: int, end: int) -> Iterator[bytes]:
         address = self._address
         with self._transport.request(address, {"Range": f"bytes={start}-{end - 1}"}) as response:
             if response.status != 206:

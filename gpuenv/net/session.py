@@ -1,4 +1,4 @@
-"""gpuenv's `requests.Session`. Importing this is slow, so it waits for the first real request."""
+"""gpuenv's `requests.Session`. It is slow to import, so that waits for the first request."""
 
 import ssl
 import threading
@@ -45,13 +45,13 @@ class Session(requests.Session):
         self.adapters = dict.fromkeys(("https://", "http://"), _Adapter(contexts))
 
     def open(
-        self, url: str, headers: Mapping[str, str], deadline: Deadline, on_answer: Callable[..., None]
+        self, url: str, headers: Mapping[str, str], deadline: Deadline, on_response: Callable[..., None]
     ) -> requests.Response:
-        """Send a GET and follow its redirects. `on_answer` sees each answer before its body is read."""
+        """Send a GET and follow its redirects. `on_response` sees each response before its body is read."""
         sent = {"User-Agent": f"gpuenv/{__version__}", "Accept": "*/*", "Accept-Encoding": "identity"}
         try:
             request = requests.Request(
-                "GET", url, sent | dict(headers), hooks={"response": on_answer}
+                "GET", url, sent | dict(headers), hooks={"response": on_response}
             ).prepare()
             self.rebuild_auth(request, None)
             options: dict[str, Any] = {"timeout": deadline, "proxies": self.rebuild_proxies(request, None)}
@@ -88,10 +88,10 @@ class Session(requests.Session):
 
     def rebuild_proxies(self, prepared_request: Any, proxies: Any) -> Any:
         """Choose the proxy anew for each host. NO_PROXY also applies to a proxy from the settings."""
-        named = {}
+        configured = {}
         if (proxy := self._settings.proxy) and not should_bypass_proxies(prepared_request.url, None):
-            named = {"http": proxy, "https": proxy}
-        return super().rebuild_proxies(prepared_request, named)  # type: ignore[no-untyped-call]
+            configured = {"http": proxy, "https": proxy}
+        return super().rebuild_proxies(prepared_request, configured)  # type: ignore[no-untyped-call]
 
 
 def next_retry(
@@ -119,18 +119,21 @@ def next_retry(
 
 
 class _WatchedTimeout(urllib3.Timeout):
-    """urllib3 has no hook between sending and waiting, but that is when it asks for the read time-out."""
+    """A timeout that sets an event once the request is sent.
 
-    def __init__(self, seconds: float, asked: threading.Event) -> None:
+    urllib3 has no hook between sending and waiting, but that is when it reads `read_timeout`.
+    """
+
+    def __init__(self, seconds: float, request_sent: threading.Event) -> None:
         super().__init__(connect=seconds, read=seconds)
-        self._seconds, self._asked = seconds, asked
+        self._seconds, self._request_sent = seconds, request_sent
 
     def clone(self) -> urllib3.Timeout:
-        return _WatchedTimeout(self._seconds, self._asked)
+        return _WatchedTimeout(self._seconds, self._request_sent)
 
     @property
     def read_timeout(self) -> float:
-        self._asked.set()
+        self._request_sent.set()
         return self._seconds
 
 
@@ -147,11 +150,11 @@ class _Adapter(HTTPAdapter):
         if url.startswith("https:") and not self._contexts.for_url(url).check_hostname:
             urllib3.disable_warnings(urllib3.exceptions.InsecureRequestWarning)
         # A name lookup, a host with many addresses or dripping headers can outlast any socket's time-out.
-        asked = threading.Event()
-        options["timeout"] = _WatchedTimeout(answer, asked)
+        request_sent = threading.Event()
+        options["timeout"] = _WatchedTimeout(answer, request_sent)
         pending = submit(partial(super().send, request, **options))
-        pending.add_done_callback(lambda _: asked.set())
-        if not asked.wait(connection):
+        pending.add_done_callback(lambda _: request_sent.set())
+        if not request_sent.wait(connection):
             raise TimedOutError(url, f"no connection within {connection:g} s")
         if not wait([pending], answer + 1).done:
             raise TimedOutError(url, f"no answer within {answer:g} s")
@@ -169,11 +172,11 @@ class _Adapter(HTTPAdapter):
         return address, {"ssl_context": context, "cert_reqs": context.verify_mode}
 
     def cert_verify(self, conn: Any, url: Any, verify: Any, cert: Any) -> None:
-        """The shared context has the certificates; requests would parse them again for each connection."""
+        """Do nothing: the shared context has the certificates, which requests would parse per connection."""
 
 
 def _causes(error: BaseException) -> list[BaseException]:
-    """`error` and everything wrapped in it, the innermost last."""
+    """Return `error` and every exception wrapped in it, the innermost last."""
     found = [error]
     for outer in found:
         inner = (*outer.args, getattr(outer, "reason", None), outer.__cause__)
@@ -182,6 +185,7 @@ def _causes(error: BaseException) -> list[BaseException]:
 
 
 def translate(url: str, error: BaseException, timeout: float) -> FetchError:
+    """Convert an exception from requests, urllib3 or ssl into a `FetchError`."""
     causes = _causes(error)
 
     def has(*kinds: type) -> bool:

@@ -1,4 +1,4 @@
-"""Which servers are trusted, and the TLS settings that all connections share."""
+"""Creates the TLS contexts that all connections share."""
 
 import atexit
 import os
@@ -26,12 +26,12 @@ class TlsContexts:
         self._once = Once()
 
     def for_url(self, url: str) -> ssl.SSLContext:
-        checked = not is_trusted(url, self._settings)
-        return self._once(checked, self._load, checked)
+        verify = not is_trusted(url, self._settings)
+        return self._once(verify, self._load, verify)
 
-    def _load(self, checked: bool) -> ssl.SSLContext:
+    def _load(self, verify: bool) -> ssl.SSLContext:
         with _LOADING:
-            return _tls_context(self._settings, checked)
+            return _tls_context(self._settings, verify)
 
 
 def is_trusted(url: str, settings: IndexSettings) -> bool:
@@ -40,11 +40,11 @@ def is_trusted(url: str, settings: IndexSettings) -> bool:
     return bool(names & {"*", host, f"{host}:{port}", f"[{host}]", f"[{host}]:{port}"})
 
 
-def _tls_context(settings: IndexSettings, checked: bool) -> ssl.SSLContext:
+def _tls_context(settings: IndexSettings, verify: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    loading = settings.cert
+    certificate = settings.cert
     try:
-        if not checked:
+        if not verify:
             context.check_hostname = False
             context.verify_mode = ssl.CERT_NONE
         elif settings.cert and os.path.isdir(settings.cert):
@@ -57,18 +57,18 @@ def _tls_context(settings: IndexSettings, checked: bool) -> ssl.SSLContext:
             context.load_verify_locations(certifi.where())
             for folder in filter(os.path.isdir, os.environ.get("SSL_CERT_DIR", "").split(os.pathsep)):
                 _load_folder(context, folder)
-        if loading := settings.client_cert:
-            context.load_cert_chain(loading, password="")
+        if certificate := settings.client_cert:
+            context.load_cert_chain(certificate, password="")
     except OSError as error:
         raise InputError(
-            f"cannot load the certificate {loading}: {error.strerror}",
+            f"cannot load the certificate {certificate}: {error.strerror}",
             hints=["name a PEM file in `cert` or `client-cert`, PIP_CERT or SSL_CERT_FILE"],
         ) from error
     return context
 
 
 def _load_folder(context: ssl.SSLContext, folder: str) -> None:
-    """OpenSSL finds only the files that are named by their hash, where uv reads any."""
+    """Load a folder's certificates. OpenSSL finds only files named by their hash, but uv reads any."""
     context.load_verify_locations(capath=folder)
     with suppress(OSError):
         names = os.listdir(folder)

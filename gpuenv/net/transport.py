@@ -1,4 +1,4 @@
-"""HTTP as gpuenv needs it: limits on size and time, retries, and a count of the traffic."""
+"""Sends HTTP requests with limits on size and time, retries them, and counts the traffic."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, nullcontext, suppress
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpuenv.base.errors import InputError
@@ -41,14 +40,13 @@ _CHUNK = 2**16
 _SKIPPED_BYTES = 4096
 
 
-@dataclass
 class Traffic:
-    requests: int = 0
-    bytes: int = 0
+    requests = 0
+    bytes = 0
 
 
 class Reply(NamedTuple):
-    """A whole answer."""
+    """A response with its whole body."""
 
     url: str
     status: int
@@ -58,7 +56,7 @@ class Reply(NamedTuple):
 
 
 class Response:
-    """An answer whose body is still to come. `url` is where the redirects ended."""
+    """A response whose body has not been read. `url` is the address after redirects."""
 
     def __init__(self, url: str, raw: BaseHTTPResponse, timeout: float) -> None:
         self.url = url
@@ -84,7 +82,7 @@ class Response:
             raise translate(self.url, error, self._timeout) from error
 
     def read(self, limit: int) -> bytes:
-        """The body, decompressed, unless it passes `limit` or merely trickles in."""
+        """Return the decompressed body, or raise if it exceeds `limit` or arrives too slowly."""
         started = time.monotonic()
         self._reading = pending = submit(self._read, limit)
         # A single read can last for ever, on a server that drips bytes which decode to nothing.
@@ -109,7 +107,7 @@ class Response:
         return bytes(body)
 
     def close(self) -> None:
-        """Give the connection back; one whose body was left half-read, or is long, is dropped instead."""
+        """Return the connection to the pool, or drop it if its body is long or half-read."""
         if self._reading and not self._reading.done():
             with suppress(OSError, RuntimeError, ValueError):
                 self.raw.shutdown()  # closing would wait for the thread that reads
@@ -132,9 +130,9 @@ class Transport:
         """Done once the HTTP library is loaded."""
         self._quick_seconds = _quick_seconds()
         self._once = Once()
-        self._counting = threading.Lock()
+        self._traffic_lock = threading.Lock()
         self._slots = threading.Semaphore(MAX_PARALLEL_REQUESTS)
-        self._given_up: dict[tuple[str, str, int], FetchError] = {}
+        self._unreachable: dict[tuple[str, str, int], FetchError] = {}
 
     def report_degraded(self, message: str) -> None:
         """Warn of a fault that was worked around, and may have changed the answer."""
@@ -151,9 +149,9 @@ class Transport:
         quick: bool = False,
         is_whole: Callable[[bytes], bool] | None = None,
     ) -> Reply:
-        """The whole answer, whatever its status, after trying again where that may help.
+        """Return the whole response, whatever its status, retrying transient failures.
 
-        `is_whole` judges a body whose end the server does not mark.
+        `is_whole` checks a body whose end the server does not mark.
         """
 
         def attempt() -> Reply:
@@ -170,7 +168,7 @@ class Transport:
 
         A host that a quick request could not reach is not waited for by the next.
         """
-        if quick and (earlier := self._given_up.get(origin(url))):
+        if quick and (earlier := self._unreachable.get(origin(url))):
             raise FetchError(url, earlier.cause, hints=earlier.hints)
         retry = None
         while True:
@@ -183,16 +181,16 @@ class Transport:
         """Wait before the next try and return the tries left, or raise `error`. None starts a new count."""
         from gpuenv.net.session import next_retry
 
-        following = next_retry(retry, error, self.settings.retries, quick=quick)
-        if following is None or following[1] > (self._quick_seconds * 2 / 3 if quick else MAX_RETRY_AFTER):
+        next_try = next_retry(retry, error, self.settings.retries, quick=quick)
+        if next_try is None or next_try[1] > (self._quick_seconds * 2 / 3 if quick else MAX_RETRY_AFTER):
             if quick and isinstance(error, TimedOutError):
                 error.hints.append(f"on a slow link, allow more seconds with {_QUICK_VARIABLE}=30")
             if quick and isinstance(error, TimedOutError | UnreachableError):
-                self._given_up[origin(url)] = error
+                self._unreachable[origin(url)] = error
             raise error
-        retry, delay = following
-        tell = self.reporter.status if delay > 2 else self.reporter.detail
-        tell(f"{error.message}; trying again in {delay:.1f} s")
+        retry, delay = next_try
+        report = self.reporter.status if delay > 2 else self.reporter.detail
+        report(f"{error.message}; trying again in {delay:.1f} s")
         time.sleep(delay)
         return retry
 
@@ -245,12 +243,12 @@ class Transport:
 
     def _record(self, response: Response, span: str | None, seconds: float) -> None:
         address = " ".join(filter(None, (redact(response.url.partition("?")[0]), span)))
-        with self._counting:  # this also keeps the threads' lines apart
+        with self._traffic_lock:  # this also keeps the threads' lines apart
             self.traffic.requests += 1
             self.traffic.bytes += response.raw.tell()
-            this = f"{response.status}, {size_text(response.raw.tell())} in {seconds * 1000:.0f} ms"
+            summary = f"{response.status}, {size_text(response.raw.tell())} in {seconds * 1000:.0f} ms"
             total = f"requests so far: {self.traffic.requests}, {size_text(self.traffic.bytes)}"
-            self.reporter.detail(f"GET {address}: {this} ({total})")
+            self.reporter.detail(f"GET {address}: {summary} ({total})")
 
 
 def _quick_seconds() -> float:

@@ -12,7 +12,7 @@ from gpuenv.hardware.names import host_kind
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
 from gpuenv.index.torch_index import torch_index_of
-from gpuenv.index.uv.compile import Uv
+from gpuenv.index.uv import Uv
 from gpuenv.model.binaries import Linkage
 from gpuenv.model.links import DistFile, SourceInfo
 from gpuenv.model.request import Location

@@ -7,7 +7,7 @@ import pytest
 from gpuenv.base import cache, store
 from gpuenv.base.folders import cache_home
 from gpuenv.base.reporting import SILENT
-from gpuenv.index.uv.stubs import stub_wheel
+from gpuenv.index.uv import stub_wheel
 from tests.support.servers import status
 from tests.support.wheels import make_wheel, write_wheel
 

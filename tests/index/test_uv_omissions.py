@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.index.uv.recheck import recheck_missing
+from gpuenv.index.uv import recheck_missing
 from gpuenv.settings.tools import run_uv
 from gpuenv.settings.uv_output import UV_LOG
 from tests.support.servers import serve, sign_in_page, status, without_length

@@ -1,0 +1,338 @@
+"""Resolves the ordinary packages with `uv pip compile`, and checks that no network fault misled it."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import json
+import sys
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import asdict, replace
+from functools import lru_cache
+from pathlib import Path
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from gpuenv.base import cache
+from gpuenv.base.errors import GpuenvError, NetworkError, ToolError
+from gpuenv.base.files import write_atomic
+from gpuenv.base.text import redact
+from gpuenv.base.urls import is_local, project_page
+from gpuenv.index.client import IndexClient
+from gpuenv.model.links import DistFile
+from gpuenv.model.restrictions import ALL, Restrictions, constraint_lines
+from gpuenv.model.tags import macos_version
+from gpuenv.model.target_python import TargetPython
+from gpuenv.model.tree import Compiled, CompileInput
+from gpuenv.net.faults import (
+    TRUST_AUTHORITY,
+    CutShortError,
+    InterceptedError,
+    TimedOutError,
+    TransientError,
+    status_error,
+)
+from gpuenv.settings.model import IndexSettings, PackageIndex, routes_for
+from gpuenv.settings.tools import run_uv, uv_platform
+from gpuenv.settings.uv_output import (
+    UV_LOG,
+    Fault,
+    UvFailure,
+    missing_extras,
+    read_log,
+    read_tree,
+    read_warnings,
+)
+
+RESULT_MAX_AGE_SECONDS = 600
+_WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+
+
+class Uv:
+    """Runs `uv pip compile`, and caches its output."""
+
+    def __init__(self, client: IndexClient) -> None:
+        self.client = client
+        self._outputs: dict[str, list[str]] = {}
+
+    def compile(self, job: CompileInput, target_python: TargetPython) -> Compiled:
+        """Return the tree that uv chooses, and its warnings."""
+        settings = self.client.settings
+        platform = uv_platform(target_python.platform, target_python.glibc)
+        options = ["--python-version", target_python.version.full, "--python-platform", platform]
+        if job.hashes:
+            options.append("--generate-hashes")
+        job = replace(job, options=(*options, *job.options))
+        routes = routes_for(settings, target_python)
+        fields = {**vars(job), "binding": sorted(job.binding)}
+        key = json.dumps([fields, asdict(settings)], sort_keys=True)
+        # What is on this disk, or behind a git branch, can change at any moment.
+        urls = [*settings.find_links, *settings.extra_index_urls, settings.index_url or ""]
+        urls += [route.page for route in routes.values()]
+        is_cacheable = not any(map(is_local, urls)) and not any("://" in line for line in job.requirements)
+        if key not in self._outputs:
+            cached = cache.load("resolutions", redact(key), RESULT_MAX_AGE_SECONDS) if is_cacheable else None
+            self._outputs[key] = cached if cached and isinstance(cached, list) else self._run(job, routes)
+            if is_cacheable and self._outputs[key] is not cached and not self.client.degraded_fetches:
+                cache.store("resolutions", redact(key), self._outputs[key])
+        output, *warnings = self._outputs[key]
+        return Compiled(read_tree(output, job.stubs), tuple(warnings), missing_extras(warnings))
+
+    def _restrictions(self, job: CompileInput) -> Restrictions:
+        """Return the restrictions for one job. uv checks no hash before it runs a source for its metadata."""
+        restrictions = self.client.settings.restrictions
+        if setting := restrictions.hashes_required_by:
+            no_binary = {name: by for name, by in restrictions.no_binary.items() if name in job.buildable}
+            restrictions = replace(restrictions, only_binary={ALL: setting}, no_binary=no_binary)
+        return restrictions.with_formats(wheels=job.stubs, settings=job.buildable)
+
+    def _run(
+        self, job: CompileInput, routes: Mapping[str, PackageIndex], *, cached_stubs: bool = True
+    ) -> list[str]:
+        import tempfile
+
+        with tempfile.TemporaryDirectory(prefix="gpuenv-") as folder:
+            wheels = {
+                name: stub_wheel(name, *stub, Path(folder), cached=cached_stubs)
+                for name, stub in job.stubs.items()
+            }
+            stubs = {name: f"{name} @ {wheel.as_uri()}" for name, wheel in wheels.items()}
+            routed = [route for name, route in routes.items() if name not in stubs]
+            settings, exclusions = _with_routes(self.client, routed, Path(folder, "index"))
+            settings = replace(settings, restrictions=self._restrictions(job))
+            inputs = {
+                "--overrides": [line for name, line in stubs.items() if name not in job.binding],
+                "--constraints": [*job.constraints, *exclusions, *(stubs[name] for name in job.binding)],
+                # An isolated build would download the newest torch; failing at once shows who needs it.
+                "--build-constraints": [
+                    "torch<0",
+                    *constraint_lines(settings.restrictions.build_constraints),
+                ],
+                "--output-file": [f"{name}=={version}" for name, version in job.preferred.items()],
+            }
+            arguments = ["pip", "compile", "-", "--python", sys.executable, *job.options]
+            arguments += ["--no-header", "--no-strip-extras", "--no-sources", "--no-progress"]
+            for option, lines in inputs.items():
+                # Relative names, since uv splits these options' values at spaces.
+                Path(folder, f"{option[2:]}.txt").write_text("\n".join([*lines, ""]), encoding="utf-8")
+                arguments += [option, f"{option[2:]}.txt"]
+            self.client.reporter.detail(f"uv resolves {', '.join(job.requirements)}")
+            environment = {"MACOSX_DEPLOYMENT_TARGET": ".".join(map(str, macos_version())), "UV_NO_WRAP": "1"}
+            done = run_uv(
+                arguments,
+                settings,
+                stdin="\n".join(job.requirements),
+                cwd=folder,
+                environment=environment | UV_LOG,
+                watch=lambda log: _raise_on_slow_pages(self.client, log),
+            )
+            if done.returncode and cached_stubs and not all(map(Path.exists, wheels.values())):
+                return self._run(job, routes, cached_stubs=False)  # the cache was cleared meanwhile
+        chosen = [name for name, node in read_tree(done.stdout, job.stubs).items() if node.version]
+        recheck_missing(self.client, done.stderr, chosen, routes)
+        if done.returncode:
+            indexes = _index_urls(settings)
+            raise _error(
+                UvFailure(done.stderr), cache_only=settings.offline and not all(map(is_local, indexes))
+            )
+        return [done.stdout, *read_warnings(done.stderr)]
+
+
+def _index_urls(settings: IndexSettings) -> list[str]:
+    return [url for url in (*settings.extra_index_urls, settings.index_url) if url]
+
+
+def _error(failure: UvFailure, *, cache_only: bool) -> GpuenvError:
+    """Return the failure itself if other releases may help, else the error to stop with.
+
+    `cache_only`: uv saw only its cache, so what it calls missing may well exist.
+    """
+    first, faults = failure.message, failure.faults
+    if failure.unbuildable:
+        return failure
+    if Fault.DISK_FULL in faults:
+        hint = "free some space there: `uv cache clean` empties uv's cache, and UV_CACHE_DIR moves it"
+        return ToolError("uv ran out of disk space", details=[first, *failure.details], hints=[hint])
+    if Fault.NETWORK in faults or (cache_only and Fault.NOT_FOUND in faults):
+        hint = "check the network and the index settings; with `--offline`, only the cache is used"
+        return NetworkError(
+            "uv could not reach what the other packages need",
+            details=[first, *failure.details],
+            hints=[TRUST_AUTHORITY if Fault.CERTIFICATE in faults else hint],
+        )
+    if faults & {Fault.NO_SOLUTION, Fault.BUILD_FORBIDDEN}:
+        return failure
+    if Fault.DAMAGED_CACHE in faults:
+        return ToolError("uv's cache is damaged", details=[first], hints=["run `uv cache clean`"])
+    if Fault.BUILD_FAILED in faults:
+        hints = ["a source package failed to build: pin a release that has a wheel for this Python"]
+    else:
+        hints = ["run again with `-v` to see what uv was asked"]
+    return ToolError(
+        f"uv could not resolve the other packages: {first}", details=failure.details, hints=hints
+    )
+
+
+def stub_wheel(
+    name: str, version: str, requires: Iterable[str], fallback: Path, *, cached: bool = True
+) -> Path:
+    """Write a metadata-only wheel that replaces a GPU package while uv resolves, and return its path.
+
+    uv then never reads PyTorch's index, downloads a large wheel, or runs a companion's setup.py.
+    The wheel goes in the cache, where uv recognises it from run to run, or else in `fallback`.
+    """
+    requires_dist = "".join(f"Requires-Dist: {line}\n" for line in requires)
+    metadata = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{requires_dist}"
+    stem = f"{name.replace('-', '_')}-{version}"
+    digest = hashlib.sha256(requires_dist.encode()).hexdigest()[:16]
+    folder = cache.cache_dir() / "stubs" / digest if cached else fallback
+    path = folder / f"{stem}-py3-none-any.whl"
+    content = _archive(f"{stem}.dist-info", metadata)
+    try:
+        intact = path.read_bytes() == content
+    except OSError:
+        intact = False
+    try:
+        if not intact:
+            write_atomic(path, content)
+    except ToolError:
+        path = fallback / path.name
+        write_atomic(path, content)
+    return path
+
+
+@lru_cache(maxsize=256)
+def _archive(info: str, metadata: str) -> bytes:
+    import zipfile
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, text in {"METADATA": metadata, "WHEEL": _WHEEL, "RECORD": ""}.items():
+            archive.writestr(zipfile.ZipInfo(f"{info}/{name}"), text)
+    return buffer.getvalue()
+
+
+def _with_routes(
+    client: IndexClient, routes: Sequence[PackageIndex], folder: Path
+) -> tuple[IndexSettings, list[str]]:
+    """List the packages pinned to an index in a local index in `folder`, which uv asks first.
+
+    uv reads `[tool.uv.sources]` only for a project's direct dependencies, and we give it plain requirements.
+    Returns uv's settings, and constraints that exclude the releases which only other sources have.
+    """
+    settings = client.settings
+    if not routes:
+        return settings, []
+    is_merged = bool(settings.extra_index_urls) and not settings.first_index
+    listings = [client.submit(client.routed_files, route) for route in routes]
+    constraints = []
+    for route, listing in zip(routes, listings, strict=True):
+        files = listing.result()
+        (folder / route.name).mkdir(parents=True)
+        (folder / route.name / "index.html").write_text("\n".join(map(_anchor, files)), encoding="utf-8")
+        # uv adds what find-links have to any index's files, and under pip's rule what other indexes have.
+        others = [file for url in settings.find_links for file in client.page(url, route.name) or []]
+        if is_merged:
+            others += client.search(route.name)
+        versions = {Version(file.version) for file in files}
+        versions |= {Version(version.public) for version in versions}
+        excluded = {Version(file.version) for file in others} - versions
+        constraints += [f"{route.name}!={version}" for version in sorted(excluded)]
+    if settings.index_url is None:
+        return replace(settings, index_url=folder.as_uri()), constraints
+    extras = (folder.as_uri(), *settings.extra_index_urls)
+    return replace(settings, extra_index_urls=extras, first_index=not is_merged), constraints
+
+
+def _anchor(file: DistFile) -> str:
+    from html import escape
+
+    metadata = f"sha256={file.metadata_sha256}" if file.metadata_sha256 else "true"
+    attributes = {
+        "href": f"{file.url}#sha256={file.sha256}" if file.sha256 else file.url,
+        "data-requires-python": file.requires_python,
+        "data-upload-time": file.upload_time,
+        "data-core-metadata": metadata if file.has_metadata else None,
+        "data-yanked": "yanked" if file.yanked else None,
+    }
+    inside = " ".join(f'{name}="{escape(value)}"' for name, value in attributes.items() if value)
+    return f"<a {inside}>{file.filename}</a>"
+
+
+def recheck_missing(
+    client: IndexClient, log: str, chosen: Collection[str] = (), routed: Collection[str] = ()
+) -> None:
+    """Raise, or report a degraded fetch, where uv took a network fault for a missing package.
+
+    `log` is its standard error under `UV_LOG`, and `chosen` the packages that it took from an index.
+    The `routed` ones were listed for uv by our own client, and their names must not go to other indexes.
+    """
+    settings = client.settings
+    if settings.offline:
+        return
+    chosen = [name for name in chosen if name not in routed]
+    logged = read_log(log)
+    missing = sorted(logged.without_releases.difference(routed))
+    pending = [client.submit(_refresh_pages, client, name) for name in missing]
+    pending += [client.submit(_recheck_release, client, *releases) for releases in logged.unreadable.items()]
+    if settings.find_links or (settings.extra_index_urls and not settings.first_index):
+        pending += [client.submit(_refresh_if_on_extra_source, client, name) for name in chosen]
+    # uv takes the first part of a page for all of it. Under TLS, a connection that breaks is an error to it.
+    if any(url.startswith("http:") for url in _index_urls(settings)):
+        for name in chosen:
+            pending.append(client.submit(client.once, ("whole", name), _check_pages_complete, client, name))
+    for future in pending:
+        try:
+            future.result()
+        except CutShortError:
+            raise
+        except TransientError:  # uv stops at the others itself, so it did not meet them
+            continue
+
+
+def _raise_on_slow_pages(client: IndexClient, log: str) -> None:
+    """Raise if a page that uv still waits for times out. uv itself waits as long as bytes trickle in."""
+    for future in [client.submit(client.refresh, url) for url in read_log(log).awaited_pages]:
+        if isinstance(error := future.exception(), TimedOutError):
+            raise error
+
+
+def _check_pages_complete(client: IndexClient, name: str) -> None:
+    settings = client.settings
+    for index in _index_urls(settings):
+        if client.has_whole_page(project_page(index, canonicalize_name(name))) and settings.first_index:
+            break
+
+
+def _refresh_pages(client: IndexClient, name: str) -> None:
+    """Fetch a project's pages again, since uv takes a 401, a 403 or a sign-in page for no releases."""
+    settings = client.settings
+    for index in _index_urls(settings):
+        page = client.refresh(project_page(index, canonicalize_name(name)))
+        if settings.first_index and page.status == 200:
+            break
+        if settings.first_index and page.status == 403 and index != settings.index_url:
+            raise status_error(page.url, page.status)
+
+
+def _refresh_if_on_extra_source(client: IndexClient, name: str) -> None:
+    """Recheck a project that an extra source has, since uv falls back on it when another fails."""
+    settings = client.settings
+    name = canonicalize_name(name)
+    pages = [project_page(index, name) for index in settings.extra_index_urls]
+    if any(client.refresh(page).files(name) for page in (*pages, *settings.find_links)):
+        _refresh_pages(client, name)
+
+
+def _recheck_release(client: IndexClient, name: str, versions: list[str]) -> None:
+    """Report the releases whose metadata uv could not read, and raise if a proxy was the cause."""
+    try:
+        for wheel in [f for f in client.project(name) if f.is_wheel and f.version == versions[0]][:1]:
+            client.metadata(wheel)
+    except InterceptedError:
+        raise
+    except NetworkError as error:
+        client.reporter.detail(error.message)
+    others = f" and {len(versions) - 1} more of its releases" if len(versions) > 1 else ""
+    client.report_degraded(f"uv passed over {name} {versions[0]}{others}, whose metadata it could not read")

@@ -1,1 +1,0 @@
-"""Resolves ordinary packages with `uv pip compile`, and reads what uv prints."""

@@ -1,4 +1,4 @@
-"""Unpacking archives from elsewhere, without letting them write outside their folder."""
+"""Unpacks untrusted archives, without letting them write outside their folder."""
 
 import lzma
 import os
@@ -14,6 +14,7 @@ from gpuenv.base.errors import InputError
 
 MAX_FILES = 200_000
 MAX_UNPACKED_BYTES = 16 * 2**30
+_READ_ERRORS = (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError, RuntimeError)
 
 
 class _Member(NamedTuple):
@@ -84,14 +85,7 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
                     path.chmod(0o755)
             else:
                 path.mkdir(exist_ok=True)
-    except (
-        tarfile.TarError,
-        zipfile.BadZipFile,
-        EOFError,
-        zlib.error,
-        lzma.LZMAError,
-        RuntimeError,
-    ) as error:
+    except _READ_ERRORS as error:
         raise refuse(f"it is damaged, or is no tar or zip file ({error})") from error
     _make_links(links, root)
 
@@ -101,7 +95,7 @@ def is_inside(path: Path, root: Path) -> bool:
 
 
 def _make_links(links: list[tuple[Path, str]], root: Path) -> None:
-    """They come last, so that nothing is written through one. One that leaves the folder is dropped."""
+    """Create the links, last so that nothing is written through one. Drop any that leaves `root`."""
     for path, destination in links:
         if is_inside(path.parent, root) and not os.path.lexists(path):
             try:
@@ -116,6 +110,6 @@ def _make_links(links: list[tuple[Path, str]], root: Path) -> None:
 
 
 def project_root(folder: Path) -> Path:
-    """The one folder that an archive was wrapped in, else the folder itself."""
+    """Return the single top-level folder of an unpacked archive, else `folder` itself."""
     inside = [path for path in folder.iterdir() if not path.name.startswith(".")]
     return inside[0] if len(inside) == 1 and inside[0].is_dir() else folder

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuenv.base.errors import ToolError
-from gpuenv.base.files import write_atomic
-from gpuenv.base.folders import cache_home, is_writable
+from gpuenv.base.files import cache_home, is_writable, write_atomic
 from gpuenv.base.masking import seal, unseal
 
 ENTRY_SUFFIX = ".entry"
@@ -40,7 +39,7 @@ def _temporary_dir() -> Path:
 
 @cache
 def _locate(wanted: Path) -> tuple[Path, Path]:
-    """The folder to write in, and the one that was wanted."""
+    """Return the folder to write in, and the configured one."""
     with contextlib.suppress(OSError):
         if is_writable(wanted):
             wanted.mkdir(parents=True, exist_ok=True)
@@ -51,7 +50,7 @@ def _locate(wanted: Path) -> tuple[Path, Path]:
 
 
 def cache_dir() -> Path:
-    """`GPUENV_CACHE_DIR`, else the user's cache folder; a temporary one where that cannot be written."""
+    """Return `GPUENV_CACHE_DIR` or the user's cache folder; a temporary one if that is not writable."""
     return _locate(_wanted_dir())[0]
 
 
@@ -83,7 +82,7 @@ def read_entry(path: Path, max_age: float | None = None) -> Any | None:
 
 
 def load(kind: str, key: str, max_age: float | None = None) -> Any | None:
-    """What was stored, unless it is damaged or older than `max_age` seconds."""
+    """Return a stored value, or None if it is missing, damaged or older than `max_age` seconds."""
     for folder in dict.fromkeys(_locate(_wanted_dir())):  # a read-only cache is still worth reading
         if (value := read_entry(folder / _entry_name(kind, key), max_age)) is not None:
             return value
@@ -91,7 +90,7 @@ def load(kind: str, key: str, max_age: float | None = None) -> Any | None:
 
 
 def store(kind: str, key: str, value: Any) -> None:
-    """Keep a JSON value if the disk allows."""
+    """Store a JSON value, ignoring a failure to write."""
     body = seal(json.dumps(value, separators=(",", ":")).encode())
     with contextlib.suppress(ToolError):
         write_atomic(cache_dir() / _entry_name(kind, key), _header(body) + b"\n" + body)

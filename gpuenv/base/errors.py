@@ -54,7 +54,7 @@ class ToolError(GpuenvError):
 
 
 def from_os_error(error: OSError) -> ToolError:
-    """For a failure that no code nearer to it has explained."""
+    """Convert an otherwise unhandled `OSError` into a `ToolError` with a hint."""
     hint = {
         errno.ENOSPC: "free some space there, or choose another folder",
         errno.EDQUOT: "free some of your quota there, or choose another folder",

@@ -1,4 +1,4 @@
-"""Reading the files that people save, and writing ours without ever leaving half of one."""
+"""Finds the user's folders, reads the files that people save, and writes ours atomically."""
 
 import contextlib
 import math
@@ -13,6 +13,59 @@ MAX_INPUT_BYTES = 64 * 2**20
 
 # In order of preference: the library's own ranking takes a short UTF-8 file with an emoji for Windows-1252.
 _ENCODINGS = ["ascii", "utf_8", "utf_32", "utf_16", "cp1252", "utf_16_le"]
+
+
+def home() -> Path:
+    return Path(os.path.expanduser("~"))
+
+
+def _folder(variable: str, default: Path) -> Path:
+    value = os.environ.get(variable, "")
+    return Path(value) if os.path.isabs(value) else default
+
+
+def config_home(platform: str = sys.platform) -> Path:
+    if platform == "win32":
+        return _folder("APPDATA", home() / "AppData" / "Roaming")
+    return _folder("XDG_CONFIG_HOME", home() / ".config")
+
+
+def cache_home(platform: str = sys.platform) -> Path:
+    if platform == "win32":
+        return _folder("LOCALAPPDATA", home() / "AppData" / "Local")
+    return _folder("XDG_CACHE_HOME", home() / ".cache")
+
+
+def system_config_folders(platform: str = sys.platform) -> list[Path]:
+    """Return the folders of system-wide settings, highest priority first."""
+    if platform == "win32":
+        return [Path(os.environ.get("PROGRAMDATA") or r"C:\ProgramData")]
+    listed = os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg"
+    return [Path(folder) for folder in listed.split(os.pathsep) if folder]
+
+
+def folders_upwards() -> list[Path]:
+    """Return the working folder and its parents; none if it has been deleted."""
+    try:
+        here = Path.cwd()
+    except OSError:
+        return []
+    return [here, *here.parents]
+
+
+def is_trusted_file(path: Path) -> bool:
+    """Return whether `path` is a file, other than another user's in a world-writable folder."""
+    if not os.path.isfile(path):
+        return False
+    if sys.platform == "win32":
+        return True
+    return path.lstat().st_uid in (0, os.getuid()) or not path.parent.stat().st_mode & 0o002
+
+
+def is_writable(folder: Path) -> bool:
+    """Return whether files can be created in `folder`, which need not exist yet."""
+    existing = next((path for path in (folder, *folder.parents) if os.path.lexists(path)), folder)
+    return os.path.isdir(existing) and os.access(existing, os.W_OK | os.X_OK)
 
 
 def decode_text(data: bytes, origin: object = "the file") -> str:
@@ -34,7 +87,7 @@ def clean_text(text: str) -> str:
 
 
 def read_past(file: BinaryIO, limit: int) -> bytes:
-    """To the end, or a little past `limit`. One large `read` would reserve all that memory at once."""
+    """Read to the end, or a little past `limit`. One large `read` would reserve all that memory."""
     data = bytearray()
     while len(data) <= limit and (chunk := file.read(2**20)):
         data += chunk

@@ -1,4 +1,4 @@
-"""Keeping the secrets in URLs out of everything that is shown or stored.
+"""Keeps the secrets in URLs out of everything that is shown or stored.
 
 `text.redact` knows a password by its place in a URL. A token in a path has no such place, so this module
 remembers which parts of URLs came from a variable or a setting, and writes them as `${VARIABLE}`.
@@ -42,7 +42,7 @@ _tokens: dict[str, _Token] = {}
 
 
 def forget() -> None:
-    """Start afresh, for the next command in this process."""
+    """Forget every secret, for the next command in this process."""
     _starts.clear()
     _tokens.clear()
 

@@ -1,4 +1,4 @@
-"""Running other programs. Their output is read as UTF-8, and none outlives the call that started it."""
+"""Runs other programs. Their output is read as UTF-8, and none outlives the call that started it."""
 
 import os
 import signal

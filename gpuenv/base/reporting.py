@@ -15,13 +15,13 @@ class Reporter:
     """Whether a child process may draw its own progress on standard error."""
 
     def status(self, message: str) -> None:
-        """A step that the user should see."""
+        """Report a step that the user should see."""
 
     def detail(self, message: str) -> None:
-        """A step shown only with `-v`."""
+        """Report a step that is shown only with `-v`."""
 
     def warn(self, message: str) -> None:
-        """Something that the user may have to act on."""
+        """Report something that the user may have to act on."""
 
     def confirm(self, question: str) -> bool:
         """Ask before an action; the answer is no where nobody can be asked."""
@@ -29,7 +29,7 @@ class Reporter:
 
     @contextmanager
     def progress(self, label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
-        """A long step. Call the yielded function with each amount done, from any thread."""
+        """Report a long step. Call the yielded function with each amount done, from any thread."""
         yield lambda amount: None
 
 

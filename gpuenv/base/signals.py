@@ -1,4 +1,4 @@
-"""Keeping Ctrl-C, SIGTERM and SIGHUP from cutting a rollback short."""
+"""Keeps Ctrl-C, SIGTERM and SIGHUP from cutting a rollback short."""
 
 from __future__ import annotations
 

@@ -34,12 +34,9 @@ def digest(value: object) -> str:
 
 
 def entry_path(kind: str, label: str, key: object) -> Path:
-    """Where the entry for `key` is, or will be. The label is only for people."""
-    return (
-        cache.cache_dir()
-        / kind
-        / f"{re.sub(r'[^A-Za-z0-9.]+', '-', label).strip('.-')[:60]}-{digest(key)[:20]}"
-    )
+    """Return the path of the entry for `key`. The label only makes it readable."""
+    name = re.sub(r"[^A-Za-z0-9.]+", "-", label).strip(".-")[:60]
+    return cache.cache_dir() / kind / f"{name}-{digest(key)[:20]}"
 
 
 def is_complete(entry: Path) -> bool:
@@ -64,7 +61,7 @@ def ensure(
     reporter: Reporter,
     is_sound: Callable[[Path], bool] = lambda entry: True,
 ) -> Path:
-    """`entry`, after `fill` has made its contents in an empty folder if it was missing or unsound."""
+    """Return `entry`. If it is missing or unsound, `fill` first makes its contents in an empty folder."""
     if is_complete(entry) and is_sound(entry):
         return entry
     entry.parent.mkdir(parents=True, exist_ok=True)
@@ -103,7 +100,7 @@ def _is_abandoned(path: Path) -> bool:
 
 
 def _scratch_root() -> Path:
-    """The temporary folder, which is usually a local disk, unless compilers cannot work there."""
+    """Return the temporary folder, which is usually a local disk, or another if compilers fail there."""
     usual = Path(tempfile.gettempdir())
     if os.name == "nt":
         return usual
@@ -116,7 +113,7 @@ def _scratch_root() -> Path:
 
 @contextlib.contextmanager
 def work_folder(inside: Path | None = None) -> Iterator[Path]:
-    """A fresh folder for one build, hidden if `inside` a user's. Those of killed builds are removed."""
+    """Yield a fresh folder, hidden if `inside` another, and remove those left by killed builds."""
     root, kind = (inside, f".{_WORK_PREFIX}") if inside else (_scratch_root(), _WORK_PREFIX)
     prefix = f"{kind}{digest(socket.gethostname())[:6]}-"
     for left in root.glob(f"{kind}*"):
@@ -135,7 +132,7 @@ def work_folder(inside: Path | None = None) -> Iterator[Path]:
 
 
 def _remove_work(folder: Path) -> None:
-    """The lock goes last, so that the next build knows what a kill has left."""
+    """Delete a work folder. Its lock goes last, so that the next build can finish after a kill."""
     try:
         with contextlib.suppress(OSError):
             for inner in folder.iterdir():
@@ -150,7 +147,7 @@ def _remove_work(folder: Path) -> None:
 
 
 def _is_orphan(folder: Path, suffix: str) -> bool:
-    """Whether the process on this machine that made this work folder is gone."""
+    """Return whether the process on this machine that made this work folder is gone."""
     try:
         if os.name == "nt" or set(os.listdir(folder)) - {"starting"}:
             return is_unlocked(folder / "lock")

@@ -1,4 +1,4 @@
-"""Work in the background that never holds up the end of the program."""
+"""Background work on daemon threads, which never delay the program's exit."""
 
 import threading
 from collections import deque
@@ -19,7 +19,7 @@ def _settle(future: Future[T], function: Callable[..., T], *arguments: Any) -> N
 
 
 def submit(function: Callable[..., T], *arguments: Any) -> Future[T]:
-    """Each task has a thread of its own, so tasks may wait for tasks; the transport limits the requests."""
+    """Run a function on a thread of its own, so that tasks may wait for other tasks."""
     future: Future[T] = Future()
     try:
         threading.Thread(target=_settle, args=(future, function, *arguments), daemon=True).start()

@@ -1,4 +1,4 @@
-"""Showing other people's text safely."""
+"""Formats text for display: escaping, redacting, quoting and listing."""
 
 import os
 import re
@@ -18,24 +18,24 @@ _URL_SECRET_PARAMETER = re.compile(
 
 
 def printable(text: str) -> str:
-    """`text` on one line, with control characters and terminal escapes spelled out."""
+    """Return `text` on one line, with control characters and terminal escapes spelled out."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def redact(text: str) -> str:
-    """`text` without the user name, password or token of any URL in it. A `${VARIABLE}` stays."""
+    """Return `text` without the user name, password or token of any URL in it. A `${VARIABLE}` stays."""
     return _URL_SECRET_PARAMETER.sub(r"\1***", _URL_CREDENTIALS.sub("", text))
 
 
 def redact_argument(argument: str) -> str:
-    """Like `redact`, for one word of a command line, where a space does not end a URL."""
+    """Redact one word of a command line, where a space does not end a URL."""
     return redact(re.sub(r"(?<=://)(?!git@)[^/]*@", "", argument))
 
 
 def quote_argument(argument: str) -> str:
-    """One word of a command that people will paste into a shell."""
+    """Quote one word of a command that people will paste into a shell."""
     if re.fullmatch(r"[\w@%+:,./-]+", argument, re.ASCII):
         return argument
     # Double quotes mean the same in sh, csh, fish, cmd and PowerShell as long as none of these is inside.
@@ -49,6 +49,6 @@ def command_line(arguments: Iterable[object]) -> str:
 
 
 def listing(items: Iterable[object], conjunction: str = "and") -> str:
-    """`a`, `a and b`, or `a, b and c`."""
+    """Join items as `a`, `a and b`, or `a, b and c`."""
     words = [str(item) for item in items]
     return "".join(words) if len(words) < 2 else f"{', '.join(words[:-1])} {conjunction} {words[-1]}"

@@ -25,7 +25,7 @@ def absolute_path(text: str, folder: Path | None = None) -> str:
 
 
 def as_url(text: str, folder: Path | None = None) -> str:
-    """The URL for what a user wrote: a URL, or a path from `folder` (by default the working folder)."""
+    """Convert a URL, or a path from `folder` (by default the working folder), to a normalized URL."""
     text = text.strip()
     if not _SCHEME.match(text):
         return Path(absolute_path(text, folder)).as_uri()
@@ -52,7 +52,7 @@ def as_url(text: str, folder: Path | None = None) -> str:
 
 
 def escaped(url: str) -> str:
-    """`url` with spaces, quotes and control characters percent-encoded, so that it is one word anywhere."""
+    """Percent-encode spaces, quotes and control characters, so that `url` is one word anywhere."""
     return _UNSAFE.sub(lambda match: quote(match[0], safe="", errors="replace"), url)
 
 
@@ -69,7 +69,7 @@ def local_path(url: str) -> Path:
 
 
 def project_page(index: str, name: str) -> str:
-    """`name` is normalized."""
+    """Return the URL of a project's page on an index, given its normalized name."""
     return f"{index.rstrip('/')}/{name}/"
 
 
@@ -78,7 +78,7 @@ def file_name(url: str) -> str:
 
 
 def split_login(url: str) -> tuple[str, Login | None]:
-    """`url` without its user name and password, and those."""
+    """Split `url` into the bare URL and its login."""
     match = _LOGIN.match(url)
     if not match:
         return url, None
@@ -92,6 +92,6 @@ def with_login(url: str, login: Login) -> str:
 
 
 def origin(url: str) -> tuple[str, str, int]:
-    """Scheme, host and port."""
+    """Return a URL's scheme, host and port."""
     parts = urlsplit(url)
     return parts.scheme, parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)

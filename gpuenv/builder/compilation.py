@@ -1,4 +1,4 @@
-"""One build, from a pristine source tree to a proven wheel."""
+"""Runs one build, from a clean source tree to a verified wheel."""
 
 import json
 import os
@@ -10,16 +10,13 @@ from packaging.utils import canonicalize_name
 
 from gpuenv.base import archives, cache, store
 from gpuenv.base.errors import ProblemError, ToolError
-from gpuenv.builder.diagnosis import first_error, likely_cause
-from gpuenv.builder.jobs import job_count
-from gpuenv.builder.relocation import RESERVED_RUN_PATH, relocate
-from gpuenv.builder.repack import pack
-from gpuenv.builder.runner import run_logged
+from gpuenv.builder.relocation import RESERVED_RUN_PATH, pack, relocate
+from gpuenv.builder.runner import first_error, likely_cause, run_logged
 from gpuenv.builder.sandbox import Sandbox, build_requirements
-from gpuenv.builder.spec import BuildSpec
+from gpuenv.builder.spec import BuildSpec, job_count
 from gpuenv.builder.toolchain.cuda_home import Toolchain, write_stand_in
 from gpuenv.builder.toolchain.providers import SCRIPTS
-from gpuenv.builder.verify import prove
+from gpuenv.builder.verify import verify_wheel
 from gpuenv.index.client import IndexClient
 from gpuenv.model.links import WheelName
 from gpuenv.sources import folders
@@ -29,14 +26,14 @@ from gpuenv.sources.project import Project
 class Source(NamedTuple):
     tree: Path
     subdirectory: Path
-    is_users: bool
+    is_local: bool
     editable: bool
 
 
 def _copy(source: Source, work: Path, name: str) -> Project:
     # Short, because object files repeat the whole path, and Windows allows 260 characters.
-    copy = work / "src" / (store.UNSAFE_IN_PATHS.sub("_", source.tree.name) if source.is_users else "")
-    if source.is_users:
+    copy = work / "src" / (store.UNSAFE_IN_PATHS.sub("_", source.tree.name) if source.is_local else "")
+    if source.is_local:
         folders.copy_tree(source.tree, copy)
     else:
         shutil.copytree(source.tree, copy, symlinks=True)
@@ -63,31 +60,33 @@ def _project_of(wheel: Path) -> str:
 
 
 def _make_wheels(
-    spec: BuildSpec, tools: Toolchain, project: Project, work: Path, log: Path, client: IndexClient
+    spec: BuildSpec, toolchain: Toolchain, project: Project, work: Path, log: Path, client: IndexClient
 ) -> list[Path]:
-    """The package's own comes first."""
+    """Run the build backend and return the wheels that it made, the requested package's first."""
     sandbox = Sandbox(work / "venv", spec.env, client)
     sandbox.require([*build_requirements(project, spec.torch, spec.env), *spec.recipe.requires])
     home, output = work / "cuda", work / "dist"
-    if tools.gcc:
-        write_stand_in(home, tools, spec.corrections([RESERVED_RUN_PATH]), spec.env.executable)
+    if toolchain.gcc:
+        write_stand_in(home, toolchain, spec.corrections([RESERVED_RUN_PATH]), spec.env.executable)
     for folder in (output, work / "tmp"):
         folder.mkdir()
-    ours = spec.variables(tools, home)
-    variables = sandbox.variables() | ours | {"TMPDIR": str(work / "tmp")}
+    build_variables = spec.variables(toolchain, home)
+    variables = sandbox.variables() | build_variables | {"TMPDIR": str(work / "tmp")}
     variables["PATH"] = os.pathsep.join([str(home / "bin"), variables["PATH"]])
     with log.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        print(f"{spec.name}, against torch {spec.torch.version}, with {tools}", file=file)
+        print(f"{spec.name}, against torch {spec.torch.version}, with {toolchain}", file=file)
         file.writelines(
-            f"{name}={value}\n" for name, value in ours.items() if name not in spec.recipe.variables
+            f"{name}={value}\n"
+            for name, value in build_variables.items()
+            if name not in spec.recipe.variables
         )
-    asks_torch = tools.architectures and not spec.recipe.first_use and "torch" in project.build_scripts
+    asks_torch = not spec.recipe.first_use and "torch" in project.build_scripts
     at_once = job_count(spec.recipe.memory_per_job) if spec.recipe.independent_extensions else 1
     request = {
         "backend": project.backend,
         "backend_path": project.backend_path,
-        "arguments": spec.arguments(tools),
-        "gpus": tools.architectures.capabilities if tools.architectures and asks_torch else [],
+        "arguments": spec.arguments(toolchain),
+        "gpus": toolchain.capabilities if asks_torch else (),
         "extensions_at_once": at_once,
         "left_out": project.other_packages(spec.name),
         "output": str(output),
@@ -105,39 +104,36 @@ def _make_wheels(
 
 
 def compile_wheel(
-    spec: BuildSpec, tools: Toolchain, source: Source, destination: Path, log: Path, client: IndexClient
+    spec: BuildSpec, toolchain: Toolchain, source: Source, destination: Path, log: Path, client: IndexClient
 ) -> tuple[Path, list[str]]:
-    """The wheel, written into the folder `destination`, and what the user must be told about it."""
+    """Build a wheel into the folder `destination`, and return it with any warnings."""
     with store.work_folder() as work:
         project = _copy(source, work, spec.name)
-        spec.add_libraries(tools, project, client)
-        gpus = f" for {tools.architectures}" if tools.architectures else ""
+        spec.add_libraries(toolchain, project, client)
+        gpus = f" for {toolchain.architectures}" if toolchain.architectures else ""
         client.reporter.status(f"Compiling {spec.name}{gpus} against torch {spec.torch.version}")
-        client.reporter.status(f"  with {tools}")
+        client.reporter.status(f"  with {toolchain}")
         client.reporter.detail(f"the log is {log}")
-        made, *others = _make_wheels(spec, tools, project, work, log, client)
+        made, *others = _make_wheels(spec, toolchain, project, work, log, client)
         warnings = [
             f"the source of {spec.name} also builds {name}, which is left out: install that by itself"
             for name in (*project.other_packages(spec.name), *map(_project_of, others))
         ]
         wheel = destination / made.name
-        if tools.gcc is None:
+        if toolchain.gcc is None:
             shutil.copyfile(made, wheel)
-            return wheel, [
-                *warnings,
-                f"{spec.name} was compiled, but gpuenv checks what it builds only on Linux",
-            ]
+            warnings.append(f"{spec.name} was compiled, but gpuenv checks what it builds only on Linux")
+            return wheel, warnings
         unpacked = work / "wheel"
         archives.unpack(made, unpacked, made.name)
         # The environment may itself be a preview of the one that the wheel will be installed in.
         temporary = [work, cache.cache_dir() / "toolchains", spec.torch.folder.parent]
         bundle = relocate(
-            unpacked, tools, spec.torch, temporary, spec.lasting_site_dirs if source.editable else ()
+            unpacked, toolchain, spec.torch, temporary, spec.lasting_site_dirs if source.editable else ()
         )
+        jit_only = toolchain.architectures.jit_only if toolchain.architectures else ()
         try:
-            warnings += prove(
-                spec, unpacked, bundle, tools.architectures.jit_only if tools.architectures else ()
-            )
+            warnings += verify_wheel(spec, unpacked, bundle, jit_only)
         except ProblemError as error:
             error.hints.append(f"the whole log is in {log}")
             raise

@@ -1,4 +1,4 @@
-"""Building each wheel once: the entry points, and the cache of finished builds."""
+"""The builder's entry points, and the cache of finished builds."""
 
 import json
 import os
@@ -14,10 +14,9 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.files import sha256_of
 from gpuenv.builder.compilation import Source, compile_wheel
 from gpuenv.builder.editable import make_editable
-from gpuenv.builder.jobs import job_count
 from gpuenv.builder.sandbox import Sandbox, build_requirements
-from gpuenv.builder.spec import BuildSpec, compiler_prefixes, cuda_to_use, target_here
-from gpuenv.builder.toolchain import libraries, planning
+from gpuenv.builder.spec import BuildSpec, compiler_prefixes, cuda_to_use, job_count, target_here
+from gpuenv.builder.toolchain import planning, providers
 from gpuenv.builder.toolchain.compilers import this_platform
 from gpuenv.data.recipes import load_recipe
 from gpuenv.environment.discovery import Environment
@@ -50,7 +49,7 @@ class Built(NamedTuple):
 
 
 def _location(package: Package, client: IndexClient) -> Location:
-    """Pinned. A package without a location is the sdist on the user's index."""
+    """Return the package's pinned location: by default, its sdist on the user's index."""
     location = package.location
     if location is None:
         files = package.files or client.project(package.name)
@@ -72,8 +71,8 @@ def _location(package: Package, client: IndexClient) -> Location:
     return location
 
 
-def _users_settings(project: Project, spec: BuildSpec) -> dict[str, str]:
-    """The variables that the compilers or the build scripts read."""
+def _build_variables(project: Project, spec: BuildSpec) -> dict[str, str]:
+    """Return the environment variables that the compilers or the build scripts read."""
     quoted = set(re.findall(r"""["']([A-Z][A-Z0-9_]+)["']""", project.build_scripts))
     # Some names are put together from a prefix, such as DS_BUILD_<OP>.
     prefixes = tuple(name.rpartition("_")[0] + "_" for name in quoted if name.count("_") > 1)
@@ -86,7 +85,7 @@ def _users_settings(project: Project, spec: BuildSpec) -> dict[str, str]:
 
 
 def _record(entry: Path) -> dict[str, Any] | None:
-    """None unless the entry is whole."""
+    """Return a cache entry's build record, or None if the entry is damaged."""
     try:
         record: dict[str, Any] = json.loads((entry / "build.json").read_text(encoding="utf-8"))
         complete = {"torch", "architectures", "warnings"} <= record.keys()
@@ -100,32 +99,15 @@ def _entries(spec: BuildSpec, identity: object, choices: list[planning.Choice]) 
     del recipe["independent_extensions"]  # like those two, it leaves the wheel as it is
     if spec.recipe.raise_nvcc_standard:  # wheels cached without this key stay valid
         del recipe["raise_nvcc_standard"]
-    common = [
-        RECORD_VERSION,
-        identity,
-        recipe,
-        spec.torch.identity,
-        [
-            str(spec.env.python),
-            this_platform(),
-            planning.local_glibc(),
-            planning.stated_glibc(spec.target),
-        ],
-    ]
+    host = [str(spec.env.python), this_platform(), planning.local_glibc(), planning.stated_glibc(spec.target)]
+    common = [RECORD_VERSION, identity, recipe, spec.torch.identity, host]
     drivers = sorted(str(device.driver) for device in spec.target.devices)
-    return [
-        store.entry_path(
-            "builds",
-            f"{spec.name}-torch-{spec.torch.version}",
-            # Only PTX depends on the driver.
-            [
-                common,
-                choice.identity,
-                drivers if choice.architectures and choice.architectures.jit_only else None,
-            ],
-        )
-        for choice in choices
-    ]
+    entries = []
+    for choice in choices:
+        needs_jit = choice.architectures and choice.architectures.jit_only  # only PTX depends on the driver
+        key = [common, choice.identity, drivers if needs_jit else None]
+        entries.append(store.entry_path("builds", f"{spec.name}-torch-{spec.torch.version}", key))
+    return entries
 
 
 def build(package: Package, env: Environment, target: Target, client: IndexClient) -> Built:
@@ -134,43 +116,41 @@ def build(package: Package, env: Environment, target: Target, client: IndexClien
     tree = fetch.source_tree(location, client)
     project = fetch.project_in(tree, location)
     name = package.name or project.describe().name or fetch.label_of(location)
-    spec = BuildSpec.place(name, package.companion, project, env, target)
+    spec = BuildSpec.create(name, package.companion, project, env, target)
     choices = spec.choices(client)
-    is_users = location.kind == "directory"
-    editable = is_users and location.editable
-    if is_users:
+    is_local = location.kind == "directory"
+    editable = is_local and location.editable
+    if is_local:
         tree = tree if location.subdirectory else folders.tree_of(project)
     subdirectory = project.folder.relative_to(tree)
-    content = folders.fingerprint(tree) if is_users else location.sha256 or location.ref
+    content = folders.fingerprint(tree) if is_local else location.sha256 or location.ref
     sites = spec.lasting_site_dirs if editable else None
-    entries = _entries(spec, [content, subdirectory, sites, _users_settings(project, spec)], choices)
+    entries = _entries(spec, [content, subdirectory, sites, _build_variables(project, spec)], choices)
 
     compiled = False
     found = ((entry, _record(entry)) for entry in entries if store.is_complete(entry))
     entry, record = next(((entry, record) for entry, record in found if record), (entries[0], None))
     if record is None:
         job_count(spec.recipe.memory_per_job)
-        choice, tools = planning.prepare(choices, client)
+        choice, toolchain = planning.prepare(choices, client)
         entry = entries[choices.index(choice)]
 
         def fill(folder: Path) -> None:
             nonlocal compiled
-            complete = tree if is_users else fetch.complete_tree(location, client, spec.recipe.libraries)
+            complete = tree if is_local else fetch.complete_tree(location, client, spec.recipe.libraries)
             # Where the file system cannot lock, another job may be writing a log of the same build.
             log = cache.cache_dir() / "builds" / "logs" / f"{entry.name}-{os.urandom(2).hex()}.log"
             log.parent.mkdir(exist_ok=True)
             started = time.monotonic()
-            source = Source(complete, subdirectory, is_users, editable)
-            wheel, warnings = compile_wheel(spec, tools, source, folder, log, client)
+            source = Source(complete, subdirectory, is_local, editable)
+            wheel, warnings = compile_wheel(spec, toolchain, source, folder, log, client)
             facts = {
                 "version": RECORD_VERSION,
                 "wheel": wheel.name,
                 "sha256": sha256_of(wheel),
                 "torch": spec.torch.version,
-                "toolchain": str(tools),
-                "architectures": list(
-                    map(str, tools.architectures.capabilities if tools.architectures else ())
-                ),
+                "toolchain": str(toolchain),
+                "architectures": list(map(str, toolchain.capabilities)),
                 "warnings": warnings,
                 "seconds": round(time.monotonic() - started),
             }
@@ -203,10 +183,10 @@ def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = N
         project = fetch.project_in(fetch.complete_tree(location, client, recipe.libraries), location)
         cuda = cuda_to_use(package.name, recipe, project, torch_cuda, target)
         choices = planning.choose(package.name, cuda, version, target, recipe, client.settings, prefixes)
-        _, tools = planning.prepare(choices, client)
-        libraries.add_others(tools, recipe.libraries, project, client)
+        _, toolchain = planning.prepare(choices, client)
+        providers.add_recipe_libraries(toolchain, recipe.libraries, project, client)
         if env:
-            libraries.add_python_headers(tools, env, client)
+            providers.add_python_headers(toolchain, env, client)
             with store.work_folder() as work:
                 # The installer may add a numpy that the plan does not list, and the build then takes that.
                 sandbox = Sandbox(work / "venv", env, client, [Package("numpy", ""), *plan.packages])

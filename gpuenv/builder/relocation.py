@@ -1,19 +1,22 @@
-"""Making a wheel independent of the toolchain that built it.
+"""Repairs a built wheel, so that it does not depend on the toolchain that built it.
 
 Each library is linked with a long dummy search path, which is overwritten here with the real one. Libraries
 that came with the toolchain, and that torch does not bring, are copied into the wheel.
 """
 
+import csv
+import io
 import mmap
 import os
 import re
 import shutil
+import zipfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from gpuenv.base.files import record_hash
 from gpuenv.binaries.abi import is_cuda_library
-from gpuenv.binaries.reader import read_library
-from gpuenv.builder.repack import libraries_in
+from gpuenv.binaries.reader import is_library_name, read_library
 from gpuenv.builder.toolchain.cuda_home import Toolchain
 from gpuenv.builder.torch_build import TorchBuild
 from gpuenv.model.binaries import Library
@@ -24,6 +27,37 @@ FROM_THE_SYSTEM = re.compile(
     r"(ld-linux.*|lib(c|m|dl|rt|pthread|util|mvec|gcc_s|stdc\+\+|python[\d.a-z]*|cuda|nvidia-ml))\.so[.\d]*"
 )
 """What every Linux machine with a GPU has."""
+
+
+def files_in(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def libraries_in(folder: Path) -> list[Path]:
+    """Return the shared libraries in a folder, skipping linker scripts that are named like them."""
+    return [path for path in files_in(folder) if is_library_name(path.name) and not _is_text(path)]
+
+
+def _is_text(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"\0" not in file.read(64)
+
+
+def pack(folder: Path, wheel: Path) -> None:
+    """Zip `folder` with a fresh RECORD."""
+    info = next(folder.glob("*.dist-info"))
+    record = io.StringIO()
+    rows = csv.writer(record, lineterminator="\n")
+    with zipfile.ZipFile(
+        wheel, "w", zipfile.ZIP_DEFLATED, compresslevel=1, strict_timestamps=False
+    ) as archive:
+        for path in sorted(files_in(folder), key=lambda path: path.is_relative_to(info)):
+            if path != info / "RECORD":
+                name = path.relative_to(folder).as_posix()
+                archive.write(path, name)
+                rows.writerow([name, record_hash(path), path.stat().st_size])
+        rows.writerow([f"{info.name}/RECORD", "", ""])
+        archive.writestr(f"{info.name}/RECORD", record.getvalue())
 
 
 def first_with(folders: Sequence[Path], name: str) -> Path | None:
@@ -52,13 +86,16 @@ def relocate(
     temporary: Sequence[Path],
     sites: Sequence[Path] = (),
 ) -> Path:
-    """Returns the folder for copied libraries. `sites` are for a wheel that will not lie beside torch."""
+    """Rewrite the run paths in an unpacked wheel, and return the folder of its bundled libraries.
+
+    `sites` are the site-packages to find torch in, for a wheel whose libraries will not lie beside it.
+    """
     bundle = folder / f"{next(folder.glob('*.dist-info')).name.partition('-')[0]}.libs"
     queue = libraries_in(folder)
-    own = {path.name: path.parent for path in queue}
+    in_wheel = {path.name: path.parent for path in queue}
     for path in queue:
         library = read_library(path)
-        kept = [
+        existing = [
             entry
             for entry in library.runpath or library.rpath
             if entry != RESERVED_RUN_PATH
@@ -70,8 +107,8 @@ def relocate(
             toolkit = toolchain.cuda_library_dirs if is_cuda_library(name) else []
             if FROM_THE_SYSTEM.fullmatch(name):
                 continue
-            if name in own:
-                places.append(own[name])
+            if name in in_wheel:
+                places.append(in_wheel[name])
             elif home := first_with(torch_library_dirs(torch), name):
                 beside_torch.append(home.relative_to(torch.folder.parent))
             elif home := first_with([*toolchain.runtime_dirs, *toolkit], name):
@@ -80,7 +117,7 @@ def relocate(
                     continue
                 bundle.mkdir(exist_ok=True)
                 shutil.copyfile(home / name, bundle / name)
-                own[name] = bundle
+                in_wheel[name] = bundle
                 places.append(bundle)
                 queue.append(bundle / name)
         if path.parent != bundle:
@@ -89,11 +126,11 @@ def relocate(
                 f"$ORIGIN/{os.path.relpath(place, _installed_parent(path, folder))}" for place in places
             ]
             absolute = [str(site / place) for place in beside_torch for site in sites]
-            _set_run_path(path, library, [*kept, *relative, *absolute] or ["$ORIGIN"])
+            _set_run_path(path, library, [*existing, *relative, *absolute] or ["$ORIGIN"])
     return bundle
 
 
 def _installed_parent(path: Path, folder: Path) -> Path:
-    """Installers move `NAME.data/platlib/` to the top."""
+    """Return a file's folder once it is installed: `NAME.data/platlib/` moves to the top."""
     parts = path.parent.relative_to(folder).parts
     return folder.joinpath(*parts[2:]) if parts and parts[0].endswith(".data") else path.parent

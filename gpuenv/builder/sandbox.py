@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 from gpuenv.base import process
 from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.text import listing
-from gpuenv.builder.toolchain.compilers import ask
+from gpuenv.builder.toolchain.compilers import output_of
 from gpuenv.builder.toolchain.cuda_home import write_launcher
 from gpuenv.builder.torch_build import TorchBuild
 from gpuenv.data.frameworks import TORCH
@@ -30,8 +30,8 @@ from gpuenv.model.target import Platform
 from gpuenv.settings.tools import pip_environment, run_uv
 from gpuenv.sources.project import Project
 
-_ALWAYS_THE_USERS = (*TORCH.indexed, "triton")
-_THE_USERS_IF_PRESENT = {"numpy": "numpy", "oldest-supported-numpy": "numpy"}
+_NEVER_INSTALLED = (*TORCH.indexed, "triton")
+_SATISFIED_BY = {"numpy": "numpy", "oldest-supported-numpy": "numpy"}
 _UNDECLARED_IMPORTS = {
     "Cython": "cython",
     "numpy": "numpy",
@@ -48,7 +48,7 @@ _LEADS_OUTSIDE = re.compile(
 
 
 def build_requirements(project: Project, torch: TorchBuild | None, env: Environment) -> list[str]:
-    """What the project declares, and what it takes for granted. `torch` is None until it is installed."""
+    """Return the declared and implied build requirements. `torch` is None until it is installed."""
     wanted = list(project.build_requires)
     wanted += [name for module, name in _UNDECLARED_IMPORTS.items() if module in project.imports]
     if project.backend is None or project.backend.startswith("setuptools"):
@@ -70,18 +70,18 @@ def build_requirements(project: Project, torch: TorchBuild | None, env: Environm
         wanted.append("pip")
     ninja = shutil.which("ninja", path=os.pathsep.join([*os.get_exec_path(), str(env.scripts_dir)]))
     uses_ninja = re.search("(?i)cpp_extension|cmake", project.build_scripts)
-    if uses_ninja and not (ninja and re.match(r"\d+\.\d+", ask(ninja, "--version"))):
+    if uses_ninja and not (ninja and re.match(r"\d+\.\d+", output_of(ninja, "--version"))):
         wanted.append("ninja")
     return wanted
 
 
 class Sandbox:
     def __init__(
-        self, folder: Path, env: Environment, client: IndexClient, arriving: Iterable[Package] = ()
+        self, folder: Path, env: Environment, client: IndexClient, planned: Iterable[Package] = ()
     ) -> None:
-        """`arriving` are the packages that the environment will have by the time of the build."""
+        """`planned` are the packages that the environment will have by the time of the build."""
         self._folder, self._env, self._client = folder, env, client
-        self._arriving = {package.name: package.version for package in arriving}
+        self._planned = {package.name: package.version for package in planned}
         self._wanted: list[str] = []
         made = process.run([env.executable, "-IB", "-m", "venv", "--without-pip", folder])
         python = python_in(folder)
@@ -101,10 +101,8 @@ class Sandbox:
                 write_launcher(python.with_name(name), [python, "-m", "pip"])
 
     def _missing(self, lines: Iterable[str]) -> list[Requirement]:
-        """Every requirement on each project of which the user's environment has no fitting release."""
-        installed = {
-            name: found.version for name, found in self._env.distributions().items()
-        } | self._arriving
+        """Return all requirements on each project that the user's environment does not satisfy."""
+        installed = {name: found.version for name, found in self._env.distributions().items()} | self._planned
         markers = marker_environment(self._env.python, self._env.platform or Platform.LINUX_X86_64)
         wanted, unmet = [], set()
         for line in lines:
@@ -115,7 +113,7 @@ class Sandbox:
                     f"`{line}` is not a build requirement", hints=["correct `requires` in the recipe"]
                 ) from error
             name = canonicalize_name(requirement.name)
-            if name in _ALWAYS_THE_USERS or _THE_USERS_IF_PRESENT.get(name) in installed:
+            if name in _NEVER_INSTALLED or _SATISFIED_BY.get(name) in installed:
                 continue
             if requirement.marker is None or requirement.marker.evaluate(markers):
                 for limit in self._client.settings.restrictions.build_constraints:
@@ -128,7 +126,7 @@ class Sandbox:
         return [requirement for requirement in wanted if canonicalize_name(requirement.name) in unmet]
 
     def require(self, requirements: Iterable[str]) -> None:
-        """Install those that the user's environment lacks; never another torch."""
+        """Install the requirements that the user's environment lacks, but never another torch."""
         before = self._missing(self._wanted)
         self._wanted += requirements
         missing = self._missing(self._wanted)
@@ -136,7 +134,7 @@ class Sandbox:
             return
         self._client.reporter.detail(f"installing {listing(missing)} for the build")
         (self._folder / "wanted.txt").write_text("\n".join(map(str, missing)), encoding="utf-8")
-        never = "".join(f"{name}; sys_platform == 'never'\n" for name in _ALWAYS_THE_USERS)
+        never = "".join(f"{name}; sys_platform == 'never'\n" for name in _NEVER_INSTALLED)
         (self._folder / "never.txt").write_text(never, encoding="utf-8")
         restrictions = self._client.settings.restrictions
         limits = "\n".join(constraint_lines(restrictions.build_constraints))
@@ -154,7 +152,7 @@ class Sandbox:
             )
 
     def variables(self) -> dict[str, str]:
-        """The user's, less those that would lead a build back to the user's environment."""
+        """Return the build's variables, without those that lead back to the user's environment."""
         variables = pip_environment(self._client.settings)
         variables = {name: value for name, value in variables.items() if not _LEADS_OUTSIDE.fullmatch(name)}
         path = [str(self.python.parent), *os.get_exec_path(), str(self._env.scripts_dir)]

@@ -1,14 +1,18 @@
-"""What is to be compiled, against which torch and for which machines; and the settings that follow."""
+"""Describes a build (package, torch and GPUs), and derives its variables and number of jobs."""
 
+import contextlib
+import math
 import os
+import re
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from gpuenv.base.errors import InputError, NoSolutionError
+from gpuenv.base.files import read_if_possible
 from gpuenv.base.text import listing
-from gpuenv.builder.jobs import job_count
-from gpuenv.builder.toolchain import libraries, planning
+from gpuenv.builder.toolchain import planning, providers
 from gpuenv.builder.toolchain.compilers import this_platform
 from gpuenv.builder.toolchain.cuda_home import Corrections, Toolchain
 from gpuenv.builder.torch_build import TorchBuild, find_torch, nvidia_folders
@@ -19,9 +23,55 @@ from gpuenv.index.client import IndexClient
 from gpuenv.model.target import Target
 from gpuenv.sources.project import Project
 
+_GIB = 2**30
+
+
+def _cgroups(root: Path, controller: str) -> Iterator[Path]:
+    """Yield this process's control group and its ancestors, in the v1 or v2 layout."""
+    for line in read_if_possible(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            top = root / "sys/fs/cgroup" / controllers
+            parts = Path(path).parts[1:]
+            yield from (top.joinpath(*parts[:depth]) for depth in range(len(parts) + 1))
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for group in _cgroups(root, "cpu"):
+        limit = read_if_possible(group / "cpu.max") or " ".join(
+            read_if_possible(group / f"cpu.cfs_{n}_us") for n in ("quota", "period")
+        )
+        if match := re.fullmatch(r"(\d+) ([1-9]\d*)", limit):
+            cores = min(cores, math.ceil(int(match[1]) / int(match[2])))
+    return cores
+
+
+def free_memory(root: Path = Path("/")) -> float:
+    """Return the available memory in bytes; infinite if the system does not say."""
+    available = re.search(r"MemAvailable:\s*(\d+)", read_if_possible(root / "proc/meminfo"))
+    free = int(available[1]) * 1024 if available else math.inf
+    for group in _cgroups(root, "memory"):
+        limit = read_if_possible(group / "memory.max") or read_if_possible(group / "memory.limit_in_bytes")
+        # Cached files count as used, but give way.
+        used = re.findall(r"^(?:anon|total_rss) (\d+)", read_if_possible(group / "memory.stat"), re.MULTILINE)
+        if limit.isdigit():
+            free = min(free, int(limit) - sum(map(int, used)))
+    return free
+
+
+def job_count(gib_per_job: float, root: Path = Path("/")) -> int:
+    """Return MAX_JOBS, else the number of compilers that there are cores and memory for."""
+    if chosen := os.environ.get("MAX_JOBS"):
+        with contextlib.suppress(ValueError):
+            if int(chosen) > 0:
+                return int(chosen)
+        raise InputError(f"MAX_JOBS is `{chosen}`, not a positive number", hints=["correct it, or unset it"])
+    return max(1, int(min(usable_cores(root), free_memory(root) / (gib_per_job * _GIB))))
+
 
 def target_here(name: str, target: Target) -> Target:
-    """The machines that a wheel compiled on this one can serve."""
+    """Return the target's machines that a wheel compiled on this platform can serve."""
     platform = this_platform()
     if platform not in target.platforms or platform is None:
         raise InputError(
@@ -32,7 +82,7 @@ def target_here(name: str, target: Target) -> Target:
 
 
 def compiler_prefixes(env: Environment) -> list[Path]:
-    """Where the environment may have compilers of its own, from conda or from NVIDIA's wheels."""
+    """Return the folders in which an environment may have compilers from conda or NVIDIA's wheels."""
     above_sites = (site.parents[2] for site in env.site_dirs if len(site.parents) > 2)
     wheels = (folder for site in env.site_dirs for folder in nvidia_folders(site))
     return list(dict.fromkeys([env.prefix, *above_sites, *wheels]))
@@ -41,7 +91,7 @@ def compiler_prefixes(env: Environment) -> list[Path]:
 def cuda_to_use(
     name: str, recipe: Recipe, project: Project | None, torch_cuda: CudaVersion | None, target: Target
 ) -> CudaVersion | None:
-    """torch's CUDA if the package compiles against CUDA, else None. Raises where it cannot be built."""
+    """Return torch's CUDA version, or None for a CPU build. Raise if the package cannot be built."""
     if recipe.refuse:
         raise NoSolutionError(
             f"gpuenv cannot compile {name}: {recipe.refuse}",
@@ -83,7 +133,7 @@ class BuildSpec:
     expects_gpu_code: bool
 
     @classmethod
-    def place(
+    def create(
         cls, name: str, companion: str | None, project: Project | None, env: Environment, target: Target
     ) -> "BuildSpec":
         torch, target = find_torch(env), target_here(name, target)
@@ -94,7 +144,7 @@ class BuildSpec:
 
     @property
     def lasting_site_dirs(self) -> list[Path]:
-        """During an install the first may be a preview, which is deleted afterwards."""
+        """The site-packages folders, except the temporary preview that an install makes."""
         return [site for site in self.env.site_dirs if not (site / "gpuenv-preview.pth").exists()]
 
     def choices(self, client: IndexClient) -> list[planning.Choice]:
@@ -103,10 +153,10 @@ class BuildSpec:
             self.name, self.cuda, self.torch.version, self.target, self.recipe, client.settings, prefixes
         )
 
-    def add_libraries(self, tools: Toolchain, project: Project | None, client: IndexClient) -> None:
-        libraries.add_cuda_libraries(tools, self.torch, client)
-        libraries.add_python_headers(tools, self.env, client)
-        libraries.add_others(tools, self.recipe.libraries, project, client)
+    def add_libraries(self, toolchain: Toolchain, project: Project | None, client: IndexClient) -> None:
+        providers.add_cuda_libraries(toolchain, self.torch, client)
+        providers.add_python_headers(toolchain, self.env, client)
+        providers.add_recipe_libraries(toolchain, self.recipe.libraries, project, client)
 
     def corrections(self, run_path: list[str]) -> Corrections:
         return Corrections(
@@ -118,11 +168,11 @@ class BuildSpec:
             run_path=run_path,
         )
 
-    def _placeholders(self, tools: Toolchain) -> dict[str, str]:
+    def _placeholders(self, toolchain: Toolchain) -> dict[str, str]:
         values = {"jobs": str(job_count(self.recipe.memory_per_job))}
-        if tools.cuda and (architectures := tools.architectures):
+        if toolchain.cuda and (architectures := toolchain.architectures):
             values |= {
-                "cuda": str(tools.cuda.version),
+                "cuda": str(toolchain.cuda.version),
                 "torch_list": architectures.torch_list(self.torch.accepted_architectures),
                 "capabilities": ";".join(map(str, architectures.capabilities)),
                 "numbers": ";".join(architectures.numbers),
@@ -130,14 +180,14 @@ class BuildSpec:
             }
         return values
 
-    def arguments(self, tools: Toolchain) -> list[str]:
-        return [fill_in(argument, self._placeholders(tools)) for argument in self.recipe.arguments]
+    def arguments(self, toolchain: Toolchain) -> list[str]:
+        return [fill_in(argument, self._placeholders(toolchain)) for argument in self.recipe.arguments]
 
-    def variables(self, tools: Toolchain, home: Path) -> dict[str, str]:
-        """What a build must have set, given the stand-in at `home`. Its `bin` must also lead PATH."""
-        values = self._placeholders(tools)
+    def variables(self, toolchain: Toolchain, home: Path) -> dict[str, str]:
+        """Return the build's variables, given the stand-in CUDA_HOME. Its `bin` must also lead PATH."""
+        values = self._placeholders(toolchain)
         variables = {"MAX_JOBS": values["jobs"], "CMAKE_BUILD_PARALLEL_LEVEL": values["jobs"]}
-        if tools.gcc:
+        if toolchain.gcc:
             variables |= {
                 "CC": str(home / "bin" / "gcc"),
                 "CXX": str(home / "bin" / "g++"),
@@ -147,13 +197,13 @@ class BuildSpec:
             }
         elif sys.platform == "win32" and "VSCMD_ARG_TGT_ARCH" in os.environ:
             variables["DISTUTILS_USE_SDK"] = "1"
-        if tools.cuda:
-            cuda_home = home if tools.gcc else tools.cuda.tools_dir.parent
+        if toolchain.cuda:
+            cuda_home = home if toolchain.gcc else toolchain.cuda.tools_dir.parent
             values["cuda_home"] = str(cuda_home)
             variables |= {
                 "CUDA_HOME": str(cuda_home),
                 "CUDA_PATH": str(cuda_home),
-                "CUDACXX": str(cuda_home / "bin" / tools.cuda.nvcc.name),
+                "CUDACXX": str(cuda_home / "bin" / toolchain.cuda.nvcc.name),
                 "CUDAARCHS": values["numbers"],
                 "TORCH_CUDA_ARCH_LIST": values["torch_list"],
                 "FORCE_CUDA": "1",

@@ -1,4 +1,4 @@
-"""What the installed torch asks of a compiler, read from its files."""
+"""Reads from the installed torch's files what it requires of a compiler."""
 
 import re
 from pathlib import Path
@@ -28,9 +28,9 @@ class TorchBuild(NamedTuple):
     def nvidia_folders(self) -> list[Path]:
         """Where the `nvidia-*` wheels beside it keep their `include` and `lib`."""
         # From CUDA 13 on they share one folder for each major version; another package may bring another.
-        own = f"cu{self.cuda and self.cuda.major}"
+        shared = f"cu{self.cuda and self.cuda.major}"
         folders = nvidia_folders(self.folder.parent)
-        return [path for path in folders if path.name == own or not re.fullmatch(r"cu\d+", path.name)]
+        return [path for path in folders if path.name == shared or not re.fullmatch(r"cu\d+", path.name)]
 
 
 def nvidia_folders(site: Path) -> list[Path]:

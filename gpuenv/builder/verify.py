@@ -1,4 +1,4 @@
-"""Reading a finished wheel: it must hold code for every GPU, and need no symbol that nothing supplies."""
+"""Checks that a built wheel has code for every GPU, and no symbol that nothing defines."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,8 +9,7 @@ from gpuenv.base.text import listing
 from gpuenv.binaries.abi import is_cuda_library, is_torch_cxx_symbol
 from gpuenv.binaries.reader import exported_among, read_library, undefined_symbols
 from gpuenv.binaries.verdict import judge_package
-from gpuenv.builder.relocation import FROM_THE_SYSTEM, first_with, torch_library_dirs
-from gpuenv.builder.repack import libraries_in
+from gpuenv.builder.relocation import FROM_THE_SYSTEM, first_with, libraries_in, torch_library_dirs
 from gpuenv.builder.spec import BuildSpec, compiler_prefixes
 from gpuenv.builder.toolchain.planning import stated_glibc
 from gpuenv.compat import Capability, Runs
@@ -21,7 +20,7 @@ MAX_SYMBOLS_SHOWN = 3
 _CUDA_RUNTIME_SYMBOL = re.compile(r"_*cuda[A-Z]")
 _TORCH_LIBRARY = re.compile(r"lib(torch|c10)\w*\.so")
 # Mangled names outside libstdc++'s: `std::` and its abbreviations, GNU's namespaces, `new` and `delete`.
-_OWN_CXX_SYMBOL = re.compile(
+_NON_STD_SYMBOL = re.compile(
     r"_Z(?!(?:T[A-Z]|T[hv][n\d_]+|GV|GTt)?P?K?Z?N?[rVK]*[RO]?(?:S[tabsiod]|\d+__(?:gnu|cxx))|n[wa]|d[la]|T[IS])"
     r"(?!GV[a-z][MN])"  # glibc's vector maths
 )
@@ -68,7 +67,7 @@ def _check_gpu_code(
 
 
 def _unsupplied(users: Mapping[str, str], suppliers: Sequence[Path]) -> list[str]:
-    """The first few symbols that no supplier exports, each with the library that uses it."""
+    """Return the first few symbols that no supplier exports, each with the library that uses it."""
     missing = set(users)
     # The small ones first: often the largest need not be read.
     for supplier in sorted(suppliers, key=lambda path: path.stat().st_size):
@@ -104,16 +103,12 @@ def _check_symbols(
             "and that it supports this torch",
         )
     if absent := [name for name in names if is_cuda_library(name) and not first_with(folders, name)]:
-        raise _failure(
-            spec,
-            f"it needs {listing(absent)}, which neither it nor torch carries",
-            [],
-            "check that it does not link against another CUDA toolkit than CUDA_HOME's",
-        )
+        hint = "check that it does not link against another CUDA toolkit than CUDA_HOME's"
+        raise _failure(spec, f"it needs {listing(absent)}, which neither it nor torch carries", [], hint)
 
 
-def _check_own_symbols(spec: BuildSpec, folder: Path, libraries: Mapping[Path, Library]) -> list[str]:
-    """The linker lets a shared library call a function that no source file defines; `import` does not."""
+def _check_cxx_symbols(spec: BuildSpec, folder: Path, libraries: Mapping[Path, Library]) -> list[str]:
+    """Check for C++ functions that nothing defines, which the linker allows and `import` does not."""
     in_torch = [path for path in spec.torch.folder.glob("lib/*.so*") if path.is_file()]
     suppliers = [*libraries_in(folder), *in_torch]
     known = {path.name for path in suppliers}
@@ -128,7 +123,7 @@ def _check_own_symbols(spec: BuildSpec, folder: Path, libraries: Mapping[Path, L
     missing = {
         symbol: path.name
         for path in libraries
-        for symbol in filter(_OWN_CXX_SYMBOL.match, undefined_symbols(path))
+        for symbol in filter(_NON_STD_SYMBOL.match, undefined_symbols(path))
         if not is_torch_cxx_symbol(symbol)
     }
     details = _unsupplied(missing, suppliers)
@@ -149,23 +144,18 @@ def _check_own_symbols(spec: BuildSpec, folder: Path, libraries: Mapping[Path, L
     )
 
 
-def prove(spec: BuildSpec, folder: Path, bundle: Path, jit_only: Sequence[Capability]) -> list[str]:
-    """Raises `ProblemError` unless the unpacked wheel in `folder` is good; returns warnings."""
+def verify_wheel(spec: BuildSpec, folder: Path, bundle: Path, jit_only: Sequence[Capability]) -> list[str]:
+    """Check the unpacked wheel in `folder`, and return warnings. Raise `ProblemError` if it is broken."""
     carried = libraries_in(folder)
     paths = [path for path in carried if path.parent != bundle]
     libraries = [read_library(path) for path in paths]
     warnings = list(_check_gpu_code(spec, folder, libraries, jit_only)) if spec.expects_gpu_code else []
     _check_symbols(spec, paths, libraries, carried)
-    warnings += _check_own_symbols(spec, folder, dict(zip(paths, libraries, strict=True)))
+    warnings += _check_cxx_symbols(spec, folder, dict(zip(paths, libraries, strict=True)))
     if glibc := stated_glibc(spec.target):
         for library in map(read_library, carried):
             if library.glibc and library.glibc > glibc:
-                raise _failure(
-                    spec,
-                    "{} needs glibc {}.{}, and the target has {}.{}".format(
-                        library.filename, *library.glibc, *glibc
-                    ),
-                    [],
-                    "build it on the machine with the oldest system",
-                )
+                needed, present = ("{}.{}".format(*version) for version in (library.glibc, glibc))
+                problem = f"{library.filename} needs glibc {needed}, and the target has {present}"
+                raise _failure(spec, problem, [], "build it on the machine with the oldest system")
     return warnings

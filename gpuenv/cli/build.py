@@ -39,8 +39,8 @@ def command(
     ] = None,
 ) -> None:
     """Compile a wheel for the target's GPUs, against the torch in an environment."""
-    from gpuenv.builder import shells
     from gpuenv.builder.core import Built
+    from gpuenv.builder.print_env import login_shell, script, shell_named
     from gpuenv.operations.build import build
 
     if shell and not print_env:
@@ -49,9 +49,7 @@ def command(
         raise InputError(
             "name what to build", hints=["for example `gpuenv build pytorch3d` or `gpuenv build .`"]
         )
-    syntax = shells.shell_named(
-        shell or shells.login_shell(os.environ.get("SHELL", ""), windows=os.name == "nt")
-    )
+    syntax = shell_named(shell or login_shell(os.environ.get("SHELL", ""), windows=os.name == "nt"))
     result = build(requirement, None if print_env else wheel_dir, python, target, source, output.reporter)
     if isinstance(result, Built):
         if output.json:
@@ -61,6 +59,6 @@ def command(
     elif output.json:
         print_json(result._asdict())
     else:
-        print(shells.script(result.variables, result.path_prefix, syntax), end="")
+        print(script(result.variables, result.path_prefix, syntax), end="")
         if result.arguments:
             output.reporter.warn(f"its setup.py also needs the arguments {command_line(result.arguments)}")

@@ -30,7 +30,7 @@ PLACEHOLDERS = frozenset(
 
 
 class Rules(NamedTuple):
-    """What holds for one release. The ranges are version specifiers."""
+    """The requirements of one release. The ranges are version specifiers."""
 
     ref: str | None = None
     torch: str = ""
@@ -51,7 +51,7 @@ class Rules(NamedTuple):
 
 
 class WheelIndex(NamedTuple):
-    """Where wheels for one torch build are. The templates take `PLACEHOLDERS`."""
+    """A host of wheels for each build of torch. The templates take `PLACEHOLDERS`."""
 
     name: str
     root: str
@@ -90,7 +90,7 @@ class Companion:
     needs_cuda: bool = False
     compiles_on_first_use: bool = False
     optional_for: tuple[str, ...] = ()
-    """The packages that depend on it and work without it. It then counts only once it is woken."""
+    """The packages that depend on it and work without it. It then counts only once it is enabled."""
     libraries_extra: str | None = None
     """The extra that brings CUDA's libraries, for when no torch does."""
     note: str | None = None
@@ -138,7 +138,7 @@ class Companions:
     def __init__(self, tables: Mapping[str, Mapping[str, Any]], *, checked: bool = False) -> None:
         listed = [_companion(name, _Table(name, table, checked)) for name, table in tables.items()]
         self._all = [companion for companion in listed if not companion.optional_for]
-        self._asleep = [companion for companion in listed if companion.optional_for]
+        self._optional = [companion for companion in listed if companion.optional_for]
         self._by_name = {name: companion for companion in self._all for name in companion.names}
 
     def __iter__(self) -> Iterator[Companion]:
@@ -148,11 +148,11 @@ class Companions:
         self._all.append(companion)
         self._by_name.update(dict.fromkeys(companion.names, companion))
 
-    def wake(self, asked: Collection[str]) -> None:
-        """Takes in the optional companions that are asked for in their own right."""
-        for companion in self._asleep:
-            alone = not any(name in asked for name in companion.optional_for)
-            if companion.name in asked and alone and companion.name not in self._by_name:
+    def wake(self, requested: Collection[str]) -> None:
+        """Enable the optional companions that are requested without a package that they are optional for."""
+        for companion in self._optional:
+            alone = not any(name in requested for name in companion.optional_for)
+            if companion.name in requested and alone and companion.name not in self._by_name:
                 self.add(companion)
 
     def find(self, distribution: str) -> Companion | None:
@@ -172,7 +172,7 @@ def _repository(url: str) -> str:
 
 
 class _Table:
-    """Takes typed values out of a table that a lab may have written."""
+    """Reads typed values from a TOML table, and reports a user's mistakes in it."""
 
     def __init__(self, title: str, values: object, checked: bool) -> None:
         self.title = title
@@ -198,8 +198,9 @@ class _Table:
             names = {str: "a string", bool: "true or false", list: "a list of strings", dict: "a table"}
             raise self.error(f"has a `{key}` that is not {names[kind]}")
         try:
-            for item in items if check and self.checked else ():
-                check(item)  # type: ignore[misc]
+            if check and self.checked:
+                for item in items:
+                    check(item)
         except ValueError as error:
             raise self.error(f"has a bad `{key}`: {str(error).splitlines()[0]}") from error
         return value
@@ -303,17 +304,17 @@ def _companion(name: str, table: _Table) -> Companion:
 
 
 def load_companions() -> Companions:
-    """The shipped companions, with each key of the lab's settings laid over them."""
+    """Return the shipped companions, overridden key by key by the user's settings."""
     tables = dict(read_toml("companions.toml"))
-    own = load_config().companions
-    for name, table in own.items():
+    overrides = load_config().companions
+    for name, table in overrides.items():
         shipped = tables.get(canonicalize_name(name), {})
         merged = {**shipped, **table}
         for key in ("index", "releases"):
             if isinstance(table.get(key), dict):
                 merged[key] = {**shipped.get(key, {}), **table[key]}
         tables[canonicalize_name(name)] = merged
-    return Companions(tables, checked=bool(own))
+    return Companions(tables, checked=bool(overrides))
 
 
 @cache

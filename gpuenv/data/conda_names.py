@@ -1,4 +1,4 @@
-"""What a conda package is called on PyPI."""
+"""Maps conda's package names to PyPI's."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ class CondaName(NamedTuple):
 
 
 def is_public_channel(channel: str) -> bool:
-    """Whether a channel, given by name or URL, is one whose packages go by their names on PyPI."""
+    """Return whether the packages of a channel, given by name or URL, have their PyPI names."""
     bare = re.sub(r"(/label/[^/]+)?(/(noarch|(linux|osx|win)-\w+))?/*$", "", channel.lower(), count=1)
     return bare.rpartition("/")[2] in read_toml("conda_names.toml")["public_channels"]
 

@@ -35,7 +35,7 @@ class Framework:
         self.variant_pages: list[str] = table["variant_pages"]
 
     def fits_any_variant(self, name: str, version: Version) -> bool:
-        """Whether a member's release holds no GPU code, so that one wheel serves every variant."""
+        """Return whether a member's release holds no GPU code, so that one wheel serves every variant."""
         if name not in self.members:
             return False
         first = self.members[name].variants_from
@@ -46,5 +46,5 @@ TORCH = Framework(read_toml("frameworks.toml")["torch"])
 
 
 def is_gpu_runtime(name: str) -> bool:
-    """Whether a normalized name is that of a GPU library which comes and goes with a build of torch."""
+    """Return whether a normalized name is that of a GPU library that belongs to a build of torch."""
     return re.fullmatch(TORCH.runtime_packages, name) is not None

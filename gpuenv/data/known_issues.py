@@ -1,4 +1,4 @@
-"""What goes wrong although the kernels and the metadata fit, from `index_cache/known_issues.toml`."""
+"""Known failures of releases whose kernels and metadata fit, from `index_cache/known_issues.toml`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Effect(Enum):
 
 
 class Setting(NamedTuple):
-    """Where a stack is to run."""
+    """The platform, CUDA and GPUs on which a release is to run."""
 
     platform: Platform
     cuda: CudaVersion | None = None
@@ -54,7 +54,7 @@ class Issue(NamedTuple):
     code: str
     problem: str
     capabilities: tuple[Capability, ...] = ()
-    """Those that it strikes; empty if it strikes whatever the GPU."""
+    """The GPUs that it affects; empty if it affects all."""
     needs: Requirement | None = None
     """The limit on another package that avoids it."""
     found: str | None = None
@@ -83,7 +83,7 @@ def _by_package() -> dict[str, list[tuple[SpecifierSet, Row]]]:
 
 
 def has_issues(package: str, label: str) -> bool:
-    """Whether any row is about this release, so that its metadata is worth reading."""
+    """Return whether any row is about this release, so that its metadata is worth reading."""
     rows = _by_package().get(package, ())
     version = public_version(label) if rows else None
     return version is not None and any(releases.contains(version, prereleases=True) for releases, _ in rows)
@@ -114,10 +114,10 @@ def judge(
     """
     issues = []
     for releases, row in _by_package().get(package, ()):
-        if not (releases.contains(version, prereleases=True) and _holds(row, setting)):
+        if not (releases.contains(version, prereleases=True) and _applies(row, setting)):
             continue
-        struck = _struck(row, setting)
-        issue = Issue(package, version, Effect(row["effect"]), row["code"], row["problem"], struck)
+        affected = _affected(row, setting)
+        issue = Issue(package, version, Effect(row["effect"]), row["code"], row["problem"], affected)
         if not row.keys() & {"needs", "needs_as_in"}:
             issues.append(issue)
         for limit in _limits(row, package, requires, setting.platform):
@@ -128,17 +128,17 @@ def judge(
     return issues
 
 
-def _holds(row: Row, setting: Setting) -> bool:
+def _applies(row: Row, setting: Setting) -> bool:
     glibc = setting.glibc and ".".join(map(str, setting.glibc))
     for key, value in (("cuda", setting.cuda), ("glibc", glibc)):
         if key in row and not (value and admits(row[key], value)):
             return False
-    if row.keys() & {"capabilities", "below_capability"} and not _struck(row, setting):
+    if row.keys() & {"capabilities", "below_capability"} and not _affected(row, setting):
         return False
     return row.get("platform") in (None, setting.platform.value)
 
 
-def _struck(row: Row, setting: Setting) -> tuple[Capability, ...]:
+def _affected(row: Row, setting: Setting) -> tuple[Capability, ...]:
     used = setting.capabilities if setting.cuda else ()
     if "below_capability" in row:
         return tuple(each for each in used if each < Capability.parse(row["below_capability"]))

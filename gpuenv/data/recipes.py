@@ -1,4 +1,4 @@
-"""How a package is compiled: index_cache/recipes.toml, under a lab's `[companions.NAME.build]` table."""
+"""Build recipes, from `index_cache/recipes.toml` and the user's `[companions.NAME.build]` tables."""
 
 import re
 from collections.abc import Mapping
@@ -14,8 +14,9 @@ from gpuenv.base.text import listing
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import toolchains
 from gpuenv.data.tables import read_toml
+from gpuenv.settings.config import load_config
 
-_ABOUT_THE_RECIPE = ("source", "aliases", "when")
+_METADATA_KEYS = ("source", "aliases", "when")
 _KINDS: dict[str, type] = {
     "variables": dict,
     "arguments": list,
@@ -46,7 +47,7 @@ _KIND_NAMES = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """docs/reference/companions.md describes each field."""
+    """The settings for compiling one package. docs/reference/companions.md describes each field."""
 
     variables: Mapping[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
@@ -96,7 +97,7 @@ def _holds(condition: object, version: object) -> bool:
 
 
 def _settings(table: Any, cuda: CudaVersion | None, torch: str, origin: str) -> dict[str, Any]:
-    """A table's settings, with those of each `when` that holds added."""
+    """Validate a recipe's table, and return its settings merged with each `when` section that applies."""
 
     def refuse(reason: str) -> InputError:
         return InputError(
@@ -114,7 +115,7 @@ def _settings(table: Any, cuda: CudaVersion | None, torch: str, origin: str) -> 
         except ValueError as error:
             raise refuse(f"a `when` has a condition that is no version range ({error})") from error
         for key, value in section.items():
-            if key in _ABOUT_THE_RECIPE or key in conditions:
+            if key in _METADATA_KEYS or key in conditions:
                 continue
             if key not in _KINDS:
                 raise refuse(f"there is no setting `{key}`")
@@ -136,16 +137,16 @@ def _settings(table: Any, cuda: CudaVersion | None, torch: str, origin: str) -> 
 
 
 def load_recipe(name: str | None, cuda: CudaVersion | None, torch_version: str) -> Recipe:
-    """The recipe for a torch with this CUDA. A package without one gets the defaults."""
-    from gpuenv.settings.config import load_config
-
+    """Return a package's recipe for this torch and CUDA; the defaults if it has none."""
     name = canonicalize_name(name or "")
     settings = _settings(shipped_recipes().get(name, {}), cuda, torch_version, f"the recipe for {name}")
     config = load_config()
     for listed, companion in config.companions.items():
         if canonicalize_name(listed) == name and "build" in companion:
-            own = _settings(
+            overrides = _settings(
                 companion["build"], cuda, torch_version, f"[companions.{listed}.build] in {config.path}"
             )
-            settings |= own | {"variables": settings.get("variables", {}) | own.get("variables", {})}
+            settings |= overrides | {
+                "variables": settings.get("variables", {}) | overrides.get("variables", {})
+            }
     return Recipe(**settings)

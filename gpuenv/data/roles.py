@@ -1,4 +1,4 @@
-"""What part a library plays in its package: `index_cache/libraries.csv`, and what names give away."""
+"""Classifies a package's shared libraries, by `index_cache/libraries.csv` and by their names."""
 
 from __future__ import annotations
 
@@ -73,14 +73,14 @@ def _table() -> tuple[re.Pattern[str], list[Role]]:
 
 
 def listed_role(path: str) -> Role | None:
-    """The first row whose pattern matches the end of the path."""
+    """Return the role in the first row whose pattern matches the end of the path."""
     pattern, roles = _table()
     match = pattern.fullmatch(path.replace("\\", "/")[-200:])
     return roles[match.lastindex - 1] if match and match.lastindex else None
 
 
 def short_paths(paths: Sequence[str]) -> list[str]:
-    """The paths below their common folder, so that an environment called `cu126` or `sm90` means nothing."""
+    """Strip the paths' common folder, so that an environment called `cu126` or `sm90` is no tag."""
     parts = [path.replace("\\", "/").split("/") for path in paths]
     levels = zip(*(path[:-1] for path in parts), strict=False)
     shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, levels)))
@@ -97,7 +97,7 @@ class CudaTag(NamedTuple):
 
 
 def cuda_tags(paths: Sequence[str]) -> dict[str, CudaTag]:
-    """The libraries that are one of several for different CUDAs, such as `libbitsandbytes_cuda124.so`."""
+    """Return the tags of libraries that come in several CUDA versions, like `libbitsandbytes_cuda124.so`."""
     tags = {}
     for path, short in zip(paths, short_paths(paths), strict=True):
         if match := _CUDA_TAG.search(short):
@@ -111,7 +111,7 @@ def cuda_tags(paths: Sequence[str]) -> dict[str, CudaTag]:
 
 
 def arch_family(short_path: str, library: Library) -> str | None:
-    """For a library named after GPUs it has code for, such as `sm90/ops.so`: the name without them."""
+    """Return a pattern such as `sm*/ops` for a library that is named after its GPUs; else None."""
     folders, slash, name = short_path.rpartition("/")
     stem = folders + slash + name.partition(".")[0]
     code = library.code

@@ -1,9 +1,10 @@
-"""Access to the tables in `index_cache/`."""
+"""Reads the tables in `index_cache/`, and parses the small ones."""
 
 import csv
+from collections.abc import Sequence
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from gpuenv.base.files import parse_toml
 from gpuenv.compat import Capability, CudaVersion, DriverVersion, Toolkit, Toolkits
@@ -40,3 +41,25 @@ def toolkits() -> Toolkits:
         )
         for row in read_table("cuda_toolkits.csv")
     )
+
+
+class LogRule(NamedTuple):
+    """An `[[explain]]` table. The file says what its keys mean."""
+
+    patterns: Sequence[str]
+    code: str
+    cause: str
+    package: str | None = None
+    fix: str = ""
+    manual: bool = False
+    advice: Literal["torch", "compile"] | None = None
+    not_after: str | None = None
+
+
+def log_rules() -> list[LogRule]:
+    return [LogRule(**table) for table in read_toml("log_rules.toml")["explain"]]
+
+
+def build_hints() -> dict[str, str]:
+    """Return the hint for each pattern in a compiler's error, in the order to try them."""
+    return {table["pattern"]: table["hint"] for table in read_toml("log_rules.toml")["build"]}

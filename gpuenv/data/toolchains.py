@@ -1,4 +1,4 @@
-"""index_cache/toolchains.toml, and the settings that say where its providers are."""
+"""The compilers that can be fetched, from `index_cache/toolchains.toml`, and their providers' URLs."""
 
 import os
 from typing import Any, NamedTuple
@@ -37,7 +37,7 @@ def _setting(variable: str, mirror: str, settings: IndexSettings | None) -> str:
 
 
 def archives_url(settings: IndexSettings | None) -> str | None:
-    """The root of NVIDIA's redistributable archives; None where it must not be asked."""
+    """Return the root of NVIDIA's redistributable archives, or None if they are switched off."""
     chosen = _setting("GPUENV_CUDA_ARCHIVES", "cuda-archives", settings)
     if settings is None:
         other_hosts = "none" not in map(os.environ.get, ("GPUENV_COMPANION_INDEXES", "GPUENV_TORCH_INDEX"))
@@ -57,8 +57,8 @@ def conda_channel(settings: IndexSettings | None) -> str | None:
     return (chosen or CONDA_CHANNEL).rstrip("/")
 
 
-def offers(cuda: CudaVersion) -> list[ToolkitSource]:
-    """Every compiler of this major version that some provider has."""
+def toolkit_sources(cuda: CudaVersion) -> list[ToolkitSource]:
+    """Return every toolkit of this major version that a provider has."""
     found = []
     for provider, row in table()["providers"].items():
         releases = {CudaVersion.parse(version): release for version, release in row["releases"].items()}

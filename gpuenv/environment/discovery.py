@@ -14,7 +14,7 @@ from typing import Any, Literal
 from gpuenv._version import __version__
 from gpuenv.base import cache
 from gpuenv.base.errors import InputError
-from gpuenv.base.folders import folders_upwards
+from gpuenv.base.files import folders_upwards
 from gpuenv.compat import Variant
 from gpuenv.environment.distributions import Installed, scan
 from gpuenv.model.target import Platform, PythonVersion

@@ -10,20 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from gpuenv.base.errors import InputError
-from gpuenv.base.files import parse_toml, read_text
-from gpuenv.base.folders import config_home, folders_upwards, is_trusted_file
+from gpuenv.base.files import config_home, folders_upwards, is_trusted_file, parse_toml, read_text
 from gpuenv.base.urls import absolute_path, as_url
 
 CONFIG_VERSION = 1
 MAX_CONFIG_BYTES = 4 * 2**20
 
-_TEXT, _LIST, _FLAG, _SECONDS, _COUNT = (
-    "text",
-    "a list of texts",
-    "true or false",
-    "a number",
-    "a whole number",
-)
+_TEXT, _LIST, _FLAG = "text", "a list of texts", "true or false"
+_SECONDS, _COUNT = "a number", "a whole number"
 _TEXTS_BY_NAME, _TABLES_BY_NAME = "a table of texts", "a table of tables"
 _KEYS = {
     "version": _COUNT,
@@ -61,7 +55,7 @@ class Config:
 
 
 def load_config() -> Config:
-    """The nearest project's settings over the user's; `GPUENV_CONFIG` names one file instead, or `none`."""
+    """Load the nearest project's settings over the user's, or the one file that `GPUENV_CONFIG` names."""
     files = _config_files()
     values: dict[str, Any] = {}
     tables: dict[str, dict[str, Any]] = {"mirrors": {}, "companions": {}}
@@ -88,7 +82,7 @@ def _config_files() -> list[tuple[Path, dict[str, Any]]]:
 
 
 def nearest_tool_table(tool: str) -> tuple[Path, dict[str, Any]] | None:
-    """The first `<tool>.toml`, or `[tool.<tool>]` in a pyproject.toml, from the working folder upwards."""
+    """Find the first `<tool>.toml`, or pyproject.toml's `[tool.<tool>]`, from the working folder up."""
     for folder in folders_upwards():
         for path in (folder / f"{tool}.toml", folder / "pyproject.toml"):
             if is_trusted_file(path) and (table := read_tool_table(path, tool)) is not None:
@@ -147,7 +141,7 @@ def _has_shape(value: Any, shape: str) -> bool:
 
 
 def _anchored(key: str, value: Any, folder: Path) -> Any:
-    """`value` with its paths taken from the folder of the file that holds it."""
+    """Return `value` with its relative paths resolved against `folder`."""
     if key == "machines":
         return [absolute_path(item, folder) for item in value]
     if key in ("cert", "client-cert"):

@@ -1,10 +1,10 @@
-"""Passwords, kept apart from URLs and given only to their own host, and the authorities to trust."""
+"""Keeps passwords apart from URLs and sends each only to its own host; lists the CA bundles."""
 
 import os
 from functools import cached_property
 from itertools import takewhile
 
-from gpuenv.base.folders import home
+from gpuenv.base.files import home
 from gpuenv.base.urls import Login, is_local, origin, split_login
 from gpuenv.settings.model import IndexSettings
 
@@ -12,7 +12,7 @@ _WHOLE_BUNDLE_BYTES = 2**16
 
 
 def authority_files(cert: str) -> list[str]:
-    """As in pip, a private authority adds to the public ones. A whole bundle stands alone."""
+    """Return the CA files to trust. As in pip, a private CA adds to certifi's; a full bundle does not."""
     if not os.path.isfile(cert) or os.path.getsize(cert) >= _WHOLE_BUNDLE_BYTES:
         return [cert]
     import certifi
@@ -40,7 +40,7 @@ class Credentials:
             self.adopt(settings.torch_index)
 
     def adopt(self, url: str) -> str:
-        """`url` without its credentials, which are remembered for its host."""
+        """Return `url` without its credentials, and remember them for its host."""
         bare, login = split_login(url)
         if login:
             key = origin(bare)
@@ -48,7 +48,7 @@ class Credentials:
         return bare
 
     def login(self, url: str) -> Login | None:
-        """The login of the most similar address on the same scheme, host and port; else the netrc file's."""
+        """Return the login of the most similar URL with the same origin, else the netrc file's."""
         scheme, host, port = origin(url)
         known = self._logins.get((scheme, host, port))
         if not known and (scheme, port) == ("https", 443):

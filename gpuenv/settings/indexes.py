@@ -1,4 +1,4 @@
-"""Settles which indexes to ask, from options, variables, gpuenv's config and uv's and pip's settings."""
+"""Merges the index settings from options, variables, gpuenv's config, and uv's and pip's."""
 
 import os
 import re
@@ -11,9 +11,8 @@ from gpuenv.base.text import listing, redact
 from gpuenv.base.urls import absolute_path, as_url, is_local, local_path, split_login
 from gpuenv.settings import installers
 from gpuenv.settings.config import load_config
-from gpuenv.settings.defaults import pypi_url
 from gpuenv.settings.installers import Settings
-from gpuenv.settings.model import TORCH_INDEX, IndexSettings
+from gpuenv.settings.model import TORCH_INDEX, IndexSettings, pypi_url
 
 CHANNELS = ("stable", "test", "nightly")
 _STRATEGIES = ("first-index", "unsafe-first-match", "unsafe-best-match")
@@ -27,7 +26,7 @@ _TORCH_MIRROR = re.compile(
 
 
 def is_torch_index(url: str, torch_index: str | None = None) -> bool:
-    """Whether `url` is part of PyTorch's index or a mirror of it, whose ordinary packages are stale."""
+    """Return whether `url` is part of PyTorch's index or a mirror, whose ordinary packages are stale."""
     bare = split_login(url)[0]
     if _TORCH_HOSTS.match(bare) or (not is_local(bare) and _TORCH_MIRROR.fullmatch(bare)):
         return True
@@ -66,7 +65,7 @@ def load_index_settings(
     pip = installers.pip_variable_settings(), installers.pip_file_settings()
     for key in uv[0].keys() & {"extra-index-url", "find-links"}:  # uv's variables add to its files' lists
         uv[0][key] += uv[1].get(key, [])
-    layers = [options, _own_variables(), uv[0], pip[0], dict(config.index), uv[1], pip[1]]
+    layers = [options, _gpuenv_variables(), uv[0], pip[0], dict(config.index), uv[1], pip[1]]
 
     _hide_secrets(layers[1:], config.mirrors.values())
 
@@ -116,13 +115,13 @@ def _hide_secrets(layers: list[Settings], mirrors: Iterable[str]) -> None:
         masking.hide_setting(url)
 
 
-def _own_variables() -> Settings:
+def _gpuenv_variables() -> Settings:
     names = {"GPUENV_TORCH_INDEX": "torch-index", "GPUENV_COMPANION_INDEXES": "companion-indexes"}
     return {key: value for name, key in names.items() if (value := os.environ.get(name, "").strip())}
 
 
 def _cert_variable() -> str | None:
-    """pip stops where one of the first two is missing. A stale SSL_CERT_FILE stops neither it nor uv."""
+    """Return the CA bundle that a variable names. As in pip and uv, a stale SSL_CERT_FILE is ignored."""
     path = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("CURL_CA_BUNDLE")
     if not path and os.path.exists(os.environ.get("SSL_CERT_FILE", "")):
         path = os.environ["SSL_CERT_FILE"]
@@ -171,7 +170,7 @@ def _set_aside_note(url: str) -> str:
 
 
 def _mirror_root(urls: list[str]) -> str:
-    """Whoever set up pip or uv with a mirror of PyTorch's index may not be able to reach the original."""
+    """Return the root of the first mirror among `urls`, else that of PyTorch's own index."""
     mirrors = (_TORCH_MIRROR.fullmatch(url) for url in urls if not _TORCH_HOSTS.match(split_login(url)[0]))
     return next((match["root"] for match in mirrors if match), TORCH_INDEX)
 
@@ -190,7 +189,7 @@ def _first(layers: list[Settings], key: str, default: Any = None) -> Any:
 
 
 def _joined(layers: list[Settings], key: str) -> tuple[str, ...]:
-    """The command line adds to the most important of the other lists."""
+    """Return the command line's list, followed by that of the first other layer that has one."""
     configured: list[str] = next((layer[key] for layer in layers[1:] if layer.get(key)), [])
     return tuple(dict.fromkeys([*layers[0].get(key, ()), *configured]))
 

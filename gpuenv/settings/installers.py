@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from gpuenv.base.errors import InputError
-from gpuenv.base.files import read_text
-from gpuenv.base.folders import config_home, home, system_config_folders
+from gpuenv.base.files import config_home, home, read_text, system_config_folders
 from gpuenv.base.urls import Login, absolute_path, as_url, is_local, local_path, with_login
 from gpuenv.settings.config import MAX_CONFIG_BYTES, nearest_tool_table, read_tool_table
 
@@ -40,7 +39,7 @@ def is_true(text: str) -> bool:
 
 
 def pip_config_files(platform: str = sys.platform) -> list[Path]:
-    """The files that pip reads, each overriding those before it."""
+    """Return the files that pip reads, each overriding those before it."""
     named = os.environ.get("PIP_CONFIG_FILE")
     if named == os.devnull:
         return []
@@ -70,7 +69,7 @@ def _pip_variables() -> dict[str, str]:
 
 
 def _pip_sections() -> list[dict[str, str]]:
-    """What pip's files say for `pip install`: their `[global]` sections, then their `[install]` ones."""
+    """Return the `[global]` settings of pip's files, then the `[install]` ones."""
     files = [path for path in pip_config_files() if os.path.isfile(path) and os.access(path, os.R_OK)]
     if not files:
         return []
@@ -124,7 +123,7 @@ def pip_variable_settings() -> Settings:
 
 
 def uv_config_tables() -> list[tuple[Path, dict[str, Any]]]:
-    """What uv's files say for `uv pip`, the most important first."""
+    """Return the settings for `uv pip` in each of uv's files, highest priority first."""
     if named := os.environ.get("UV_CONFIG_FILE"):
         found, paths = [], [Path(absolute_path(named))]
     elif is_true(os.environ.get("UV_NO_CONFIG", "")):
@@ -145,13 +144,13 @@ def for_uv_pip(table: Settings) -> Settings:
 
 
 def _merged(first: Settings, second: Settings) -> Settings:
-    """As in uv, lists are joined and `first` settles the rest."""
+    """Merge two tables as uv does: lists are joined, and otherwise `first` wins."""
     lists = [key for key in first.keys() & second.keys() if type(first[key]) is type(second[key]) is list]
     return second | first | {key: first[key] + second[key] for key in lists}
 
 
 def uv_index_url(name: str | None, location: str, folder: Path | None = None) -> str:
-    """The URL of one of uv's indexes, with the credentials that the environment holds for its name."""
+    """Return the URL of one of uv's indexes, with the credentials that the environment holds for its name."""
     url = as_url(location, folder)
     prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', (name or '').upper())}_"
     user, password = os.environ.get(f"{prefix}USERNAME", ""), os.environ.get(f"{prefix}PASSWORD", "")

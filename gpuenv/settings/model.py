@@ -2,21 +2,45 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import NamedTuple
 
 from packaging.markers import Marker
 
+from gpuenv.base.errors import ToolError
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.model.target_python import TargetPython
-from gpuenv.settings.defaults import pypi_url
 
+_CACHE_KIND, _MAX_AGE_SECONDS = "default-index", 24 * 3600
 TORCH_INDEX = "https://download.pytorch.org/whl"
 
 
+@lru_cache
+def pypi_url() -> str:
+    """Return the default index. It is taken from uv, so that the two always agree."""
+    from gpuenv.base import cache
+
+    if not isinstance(url := cache.load(_CACHE_KIND, sys.prefix, _MAX_AGE_SECONDS), str):
+        cache.store(_CACHE_KIND, sys.prefix, url := _ask_uv())
+    return url
+
+
+def _ask_uv() -> str:
+    from gpuenv.settings.tools import run_uv
+    from gpuenv.settings.uv_output import read_index_url
+
+    # With uv's usual cache, so that the run that follows need not examine this Python again.
+    done = run_uv(["pip", "compile", "-", "--emit-index-url", "--offline", "--python", sys.executable], None)
+    if url := read_index_url(done.stdout):
+        return url
+    raise ToolError("uv does not name its default index", hints=["install gpuenv again"])
+
+
 class PackageIndex(NamedTuple):
-    """The index that a project sends one package to, and that alone may supply it."""
+    """The index that a project pins one package to, and that alone may supply it."""
 
     name: str
     page: str
@@ -56,7 +80,7 @@ class IndexSettings:
 
 
 def routes_for(settings: IndexSettings, target_python: TargetPython) -> dict[str, PackageIndex]:
-    """Return, by package, the index that it is sent to on this host."""
+    """Return the index that each package is pinned to, where the pin's marker holds."""
     return {
         route.name: route
         for route in settings.package_indexes

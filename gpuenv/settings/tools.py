@@ -1,4 +1,4 @@
-"""Running uv and pip with exactly gpuenv's sources, whatever the user's own settings would make them do."""
+"""Runs uv and pip with exactly gpuenv's index settings, whatever the user's own say."""
 
 import os
 import sys
@@ -10,29 +10,28 @@ from typing import Any
 from gpuenv.base import process
 from gpuenv.base.cache import cache_dir
 from gpuenv.base.errors import ToolError
-from gpuenv.base.folders import cache_home, is_writable
+from gpuenv.base.files import cache_home, is_writable
 from gpuenv.base.text import redact
 from gpuenv.base.urls import absolute_path, is_local, split_login
 from gpuenv.model.restrictions import ALL, Restrictions, constraint_lines
 from gpuenv.model.tags import DEFAULT_GLIBC
 from gpuenv.model.target import Platform
 from gpuenv.settings.credentials import authority_files
-from gpuenv.settings.defaults import pypi_url
 from gpuenv.settings.installers import uv_config_tables
-from gpuenv.settings.model import IndexSettings
+from gpuenv.settings.model import IndexSettings, pypi_url
 
 # These say how to work. Every other setting could change what is installed, or where.
-_KEPT_UV_SETTINGS = (
+_INHERITED_UV_SETTINGS = (
     *("cache-dir", "no-cache", "link-mode", "compile-bytecode", "keyring-provider", "no-proxy"),
     *("concurrent-builds", "concurrent-downloads", "concurrent-installs", "native-tls", "system-certs"),
     *("python-downloads", "python-preference", "python-install-mirror", "python-downloads-json-url"),
 )
-_KEPT_UV_VARIABLES = (
-    *(f"UV_{name.upper().replace('-', '_')}" for name in _KEPT_UV_SETTINGS),
+_INHERITED_UV_VARIABLES = (
+    *(f"UV_{name.upper().replace('-', '_')}" for name in _INHERITED_UV_SETTINGS),
     *("UV_PYTHON_INSTALL_DIR", "UV_PYTHON_CACHE_DIR", "UV_MANAGED_PYTHON", "UV_NO_MANAGED_PYTHON"),
     *("UV_NO_PROGRESS", "UV_HTTP_CONNECT_TIMEOUT", "UV_LOCK_TIMEOUT", "UV_CREDENTIALS_DIR", "UV_GIT_LFS"),
 )
-_KEPT_PIP_VARIABLES = ("PIP_CACHE_DIR", "PIP_NO_CACHE_DIR", "PIP_KEYRING_PROVIDER", "PIP_PROGRESS_BAR")
+_INHERITED_PIP_VARIABLES = ("PIP_CACHE_DIR", "PIP_NO_CACHE_DIR", "PIP_KEYRING_PROVIDER", "PIP_PROGRESS_BAR")
 # PyPI's files never change. Behind a proxy that drops that header, each run would read them again.
 _PYPI_CACHING = {"cache-control": {"files": "max-age=365000000, immutable"}}
 _MANYLINUX_KNOWN_TO_UV = (17, 28, *range(31, 41))
@@ -79,7 +78,7 @@ def run_uv(
     import tomlkit
 
     values = _user_settings()
-    variables = _without("UV_", _KEPT_UV_VARIABLES) | _cache_variable(values)
+    variables = _without("UV_", _INHERITED_UV_VARIABLES) | _cache_variable(values)
     if settings:
         values |= _source_settings(settings, values) | _restricting_settings(settings.restrictions)
         indexes, logins = _named_indexes(settings)
@@ -110,7 +109,7 @@ def run_uv(
 
 
 def may_download_python(variables: Mapping[str, str]) -> bool:
-    """`uv python list` shows the downloads whatever the user's settings say about them."""
+    """Return whether the settings let uv download Python. `uv python list` ignores them."""
     values = _user_settings()
     downloads = variables.get("UV_PYTHON_DOWNLOADS") or values.get("python-downloads")
     preference = variables.get("UV_PYTHON_PREFERENCE") or values.get("python-preference")
@@ -122,7 +121,7 @@ def may_download_python(variables: Mapping[str, str]) -> bool:
 
 
 def pip_environment(settings: IndexSettings) -> dict[str, str]:
-    """The whole environment for a run of pip."""
+    """Return the whole environment for a run of pip."""
     indexed = settings.index_url is not None and not settings.offline
     extras = [url for url in settings.extra_index_urls if is_local(url) or not settings.offline]
     # pip takes the password for a direct URL from any index on the same host; this one has no projects.
@@ -147,27 +146,29 @@ def pip_environment(settings: IndexSettings) -> dict[str, str]:
         "RETRIES": str(settings.retries),
         **_pip_formats(settings.restrictions),
     }
-    variables = _without("PIP_", _KEPT_PIP_VARIABLES) | _proxy_variables(settings)
+    variables = _without("PIP_", _INHERITED_PIP_VARIABLES) | _proxy_variables(settings)
     if settings.cert:  # inside pip, requests lets this variable override `--cert`
         variables["REQUESTS_CA_BUNDLE"] = settings.cert
     return variables | {f"PIP_{name}": value for name, value in values.items() if value}
 
 
-def _without(prefix: str, kept: tuple[str, ...]) -> dict[str, str]:
-    return {name: value for name, value in os.environ.items() if not name.startswith(prefix) or name in kept}
+def _without(prefix: str, inherited: tuple[str, ...]) -> dict[str, str]:
+    return {
+        name: value for name, value in os.environ.items() if not name.startswith(prefix) or name in inherited
+    }
 
 
 def _user_settings() -> dict[str, Any]:
     values: dict[str, Any] = {}
     for path, table in reversed(uv_config_tables()):
-        values |= {key: table[key] for key in _KEPT_UV_SETTINGS if key in table}
+        values |= {key: table[key] for key in _INHERITED_UV_SETTINGS if key in table}
         if isinstance(table.get("cache-dir"), str):
             values["cache-dir"] = absolute_path(table["cache-dir"], path.parent)
     return values
 
 
 def _cache_variable(values: dict[str, Any]) -> dict[str, str]:
-    """uv stops where it cannot write its cache, as under a read-only home."""
+    """Return a UV_CACHE_DIR inside gpuenv's cache if uv's is not writable, as in a read-only home."""
     folder = os.environ.get("UV_CACHE_DIR") or values.get("cache-dir") or cache_home() / "uv"
     return {} if is_writable(Path(absolute_path(str(folder)))) else {"UV_CACHE_DIR": str(cache_dir() / "uv")}
 
@@ -213,7 +214,7 @@ def _build_variables(restrictions: Restrictions, folder: Path) -> dict[str, str]
 
 
 def _pip_formats(restrictions: Restrictions) -> dict[str, str]:
-    """pip reads its variables in order, and `:all:` empties both lists, so that one comes first."""
+    """Return pip's ONLY_BINARY and NO_BINARY. The one with `:all:` comes first, since it resets both."""
     lists = [("ONLY_BINARY", restrictions.only_binary), ("NO_BINARY", restrictions.no_binary)]
     lists.sort(key=lambda entry: ALL not in entry[1])
     return {key: ALL if ALL in names else ",".join(names) for key, names in lists}
@@ -229,7 +230,7 @@ def _reachable_links(settings: IndexSettings) -> list[str]:
 
 
 def _named_indexes(settings: IndexSettings) -> tuple[list[dict[str, Any]], dict[str, str]]:
-    """uv's `[[index]]` tables, and the variables that carry their credentials."""
+    """Return uv's `[[index]]` tables, and the variables that carry their credentials."""
     roles: list[tuple[str, dict[str, object]]] = [(url, {}) for url in settings.extra_index_urls]
     if settings.index_url:
         is_pypi = settings.index_url.rstrip("/") == pypi_url()

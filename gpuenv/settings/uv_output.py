@@ -1,4 +1,4 @@
-"""All reading of uv's output. Tests run the real uv for each pattern, so a reworded message shows at once."""
+"""Parses uv's output. Tests run the real uv for each pattern, so a reworded message shows at once."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug,uv_client::cached_client=debu
 
 
 class Fault(Enum):
-    """What a failed run complains of. One run can show several."""
+    """A kind of failure that uv reports. One run can show several."""
 
     BUILD_FAILED = auto()
     BUILD_FORBIDDEN = auto()
@@ -46,7 +46,7 @@ _COMPILE_FAULTS = {
     Fault.NO_SOLUTION: r"(?m)^(error: )?No solution found",
     Fault.NOT_FOUND: r"no versions? of|was not found|needs to be downloaded",
 }
-# The most telling fault comes first. pip's words are here too, since either program may install.
+# The most specific fault comes first. pip's words are here too, since either program may install.
 _INSTALL_FAULTS = {
     Fault.DISK_FULL: _DISK_FULL,
     Fault.HASH_MISMATCH: r"Hash mismatch|DO NOT MATCH THE HASHES",
@@ -93,9 +93,8 @@ def read_install_error(output: str) -> tuple[Fault | None, list[str]]:
     lines = [line.rstrip() for line in output.splitlines() if line.strip()]
     lines = lines[next((n for n, line in enumerate(lines) if re.match(r"(?i)\W*error|\s*\xd7", line)), 0) :]
     text = " ".join(" ".join(lines).split())
-    return next(
-        (fault for fault, pattern in _INSTALL_FAULTS.items() if re.search(pattern, text)), None
-    ), lines
+    faults = (fault for fault, pattern in _INSTALL_FAULTS.items() if re.search(pattern, text))
+    return next(faults, None), lines
 
 
 def read_tree(stdout: str, stubs: Collection[str] = ()) -> Tree:

@@ -1,4 +1,4 @@
-"""Sdists, git repositories and folders: pinning them, fetching them once, and reading them."""
+"""Pins sdists, git repositories and folders, fetches each once, and reads its metadata."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def label_of(location: Location) -> str:
 
 
 def pin_location(location: Location, client: IndexClient) -> Location:
-    """`location` with a commit in place of its ref, or with its archive's hash."""
+    """Return `location` with a commit in place of its ref, or with its archive's hash."""
     if location.kind == "git":
         return location if is_commit(location.ref) else location._replace(ref=_commit(location, client))
     if location.kind == "directory" or location.sha256:
@@ -92,7 +92,7 @@ def _checked_out(location: Location, client: IndexClient) -> Path:
 
 
 def source_tree(location: Location, client: IndexClient) -> Path:
-    """The files of a pinned location, not to be changed. A repository comes without its submodules."""
+    """Return the read-only files of a pinned location. A repository comes without its submodules."""
     if location.kind == "wheel":
         raise InputError(
             f"{label_of(location)} is a wheel, not a source", hints=["install it with `gpuenv install`"]
@@ -105,7 +105,7 @@ def source_tree(location: Location, client: IndexClient) -> Path:
 
 
 def complete_tree(location: Location, client: IndexClient, replaceable: Collection[str] = ()) -> Path:
-    """Like `source_tree`, with submodules. Those named in `replaceable` may stay empty."""
+    """Return `source_tree` with its submodules. Those named in `replaceable` may stay empty."""
     tree = source_tree(location, client)
     project = project_in(tree, location)
     needs_tags = any("scm" in name or "vcs" in name for name in project.build_requires)
@@ -146,6 +146,6 @@ def project_in(tree: Path, location: Location) -> Project:
 
 
 def describe_source(location: Location, client: IndexClient) -> SourceInfo:
-    """The name, version and dependencies that a source states. Its setup.py is read, never run."""
+    """Return a source's name, version and dependencies. Its setup.py is read, never run."""
     pinned = pin_location(location, client)
     return project_in(source_tree(pinned, client), pinned).describe()

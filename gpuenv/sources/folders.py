@@ -1,4 +1,4 @@
-"""A user's own source folder: built as a copy, so that nothing stale is used and nothing is left behind."""
+"""Lists, hashes and copies a local source folder, so that a build neither uses nor leaves stale files."""
 
 import contextlib
 import hashlib
@@ -16,14 +16,14 @@ from gpuenv.sources.project import Project
 
 LINKED_FROM_BYTES = 8 * 2**20
 """Larger files are data sets and checkpoints: they are linked, and known by size and time."""
-PLACED = ".gpuenv-editable.json"
+EDITABLE_RECORD = ".gpuenv-editable.json"
 """Lists the generated files that an editable install put into a folder."""
-PLACED_VERSION = 1
+EDITABLE_RECORD_VERSION = 1
 
-_ANYWHERE = re.compile(
+_IGNORED_FOLDERS = re.compile(
     r"__pycache__|node_modules|\.(git|hg|svn|tox|nox|eggs|\w+_cache|ipynb_checkpoints)|.+\.(egg-info|libs)"
 )
-_BESIDE_SETUP = ("build", "dist", "_skbuild")
+_BUILD_FOLDERS = ("build", "dist", "_skbuild")
 _PRODUCTS = (".o", ".pyc", ".pyd", ".whl")
 _JOB_OUTPUT = (".log", ".out")
 _WAY_UP = re.compile(r"""["']((?:\.\./){1,3})([\w.-]+)""")
@@ -33,7 +33,7 @@ _REACHES_UP = re.compile(
 
 
 def tree_of(project: Project) -> Path:
-    """The folder to copy: the whole repository, for a project that uses files above itself."""
+    """Return the folder to copy: the whole repository, if the project uses files above itself."""
     if _REACHES_UP.search(project.setup_py):
         above = [project.folder, *project.folder.parents][:4]
         if repository := next((folder for folder in above if (folder / ".git").exists()), None):
@@ -60,15 +60,15 @@ def is_product(path: Path) -> bool:
 
 
 def signature(content: bytes | str) -> str:
-    """Of a file's bytes, or of where a link points."""
+    """Return the hash of a file's bytes, or of a link's target."""
     return hashlib.sha256(os.fsencode(content)).hexdigest()
 
 
-def placed_in(folder: Path) -> set[Path]:
-    """The files that an editable install put into a project's folder, and that nobody has changed since."""
+def installed_files(folder: Path) -> set[Path]:
+    """Return the unchanged files that an editable install put into a project's folder."""
     try:
-        record = json.loads((folder / PLACED).read_bytes())
-        files = record["files"] if record["version"] == PLACED_VERSION else {}
+        record = json.loads((folder / EDITABLE_RECORD).read_bytes())
+        files = record["files"] if record["version"] == EDITABLE_RECORD_VERSION else {}
         listed = {folder / name: value for name, value in files.items()}
     except (OSError, ValueError, AttributeError, KeyError, TypeError):
         return set()
@@ -82,25 +82,25 @@ def placed_in(folder: Path) -> set[Path]:
 
 
 def source_files(tree: Path) -> Iterator[Path]:
-    """Files and links, in a fixed order, without what earlier builds left."""
-    count, own_cache, placed = 0, cache.cache_dir(), set()
+    """Yield the files and links in a fixed order, skipping the output of earlier builds."""
+    count, cache_dir, installed = 0, cache.cache_dir(), set()
     for folder, folders, files in os.walk(tree):
         here = Path(folder)
-        if here != tree and ("pyvenv.cfg" in files or "conda-meta" in folders or here == own_cache):
+        if here != tree and ("pyvenv.cfg" in files or "conda-meta" in folders or here == cache_dir):
             folders.clear()
             continue
         is_project = "setup.py" in files or "pyproject.toml" in files
-        if PLACED in files:
-            placed |= {here / PLACED, *placed_in(here)}
-        kept = [
+        if EDITABLE_RECORD in files:
+            installed |= {here / EDITABLE_RECORD, *installed_files(here)}
+        subfolders = [
             name
             for name in folders
-            if not (_ANYWHERE.fullmatch(name) or (is_project and name in _BESIDE_SETUP))
+            if not (_IGNORED_FOLDERS.fullmatch(name) or (is_project and name in _BUILD_FOLDERS))
         ]
-        folders[:] = sorted(name for name in kept if not (here / name).is_symlink())
+        folders[:] = sorted(name for name in subfolders if not (here / name).is_symlink())
         files = [name for name in files if not (is_project and name.endswith(_JOB_OUTPUT))]
-        files = [name for name in files if here / name not in placed] if placed else files
-        for name in sorted({*files, *kept} - {*folders, ".git"}):
+        files = [name for name in files if here / name not in installed] if installed else files
+        for name in sorted({*files, *subfolders} - {*folders, ".git"}):
             count += 1
             if count > MAX_FILES:
                 raise InputError(
@@ -126,7 +126,7 @@ def fingerprint(tree: Path) -> str:
 
 
 def _linked_sources(link: Path) -> Iterator[Path]:
-    """The code behind a linked folder. It may as well be a data set, so the search is cut short."""
+    """Yield the source files in a linked folder. It may be a data set, so the search is limited."""
     seen = 0
     for folder, folders, files in os.walk(link):
         folders.sort()
@@ -142,21 +142,21 @@ def _linked_sources(link: Path) -> Iterator[Path]:
 def copy_tree(tree: Path, copy: Path) -> None:
     copy.mkdir(parents=True)
     for path in source_files(tree):
-        twin = copy / path.relative_to(tree)
-        twin.parent.mkdir(parents=True, exist_ok=True)
+        destination = copy / path.relative_to(tree)
+        destination.parent.mkdir(parents=True, exist_ok=True)
         if path.is_symlink() and os.name == "nt":  # making a link needs a privilege there
             if path.exists():
-                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, twin)
+                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, destination)
         elif path.is_symlink():
             inside = is_inside(path, tree.resolve())
-            twin.symlink_to(
+            destination.symlink_to(
                 os.path.relpath(path.resolve(), path.parent.resolve()) if inside else path.resolve()
             )
         elif path.stat().st_size >= LINKED_FROM_BYTES and os.name != "nt":
-            twin.symlink_to(path)
+            destination.symlink_to(path)
         else:
-            shutil.copyfile(path, twin)
-            twin.chmod(path.stat().st_mode | 0o600)
+            shutil.copyfile(path, destination)
+            destination.chmod(path.stat().st_mode | 0o600)
     if (tree / ".git").exists() and shutil.which("git"):
         # setup.py may ask git for its version. It gets a clone, in which it can do no harm.
         with contextlib.suppress(OSError, process.StartError):

@@ -1,4 +1,4 @@
-"""Git, through the user's own `git`, so that its settings, keys and `insteadOf` rules apply."""
+"""Runs the user's own `git`, so that its settings, keys and `insteadOf` rules apply."""
 
 import itertools
 import os
@@ -52,7 +52,7 @@ def _environment(url: str, settings: IndexSettings) -> dict[str, str]:
 
 
 class Git:
-    """Commands about one repository."""
+    """Runs git commands for one remote repository."""
 
     def __init__(self, url: str, settings: IndexSettings) -> None:
         if shutil.which("git") is None:
@@ -106,7 +106,7 @@ class Git:
         )
 
     def commit_of(self, ref: str | None, scratch: Path) -> str:
-        """The commit that a tag, a branch or a shortened commit stands for."""
+        """Return the commit that a tag, a branch or an abbreviated hash names."""
         listed = self._fetch("ls-remote", "--", self.url, timeout=LIST_SECONDS)
         refs = {name: commit for commit, _, name in (line.partition("\t") for line in listed.splitlines())}
         ref = ref or "HEAD"
@@ -121,7 +121,7 @@ class Git:
         raise self._no_such(ref)
 
     def check_out(self, commit: str, folder: Path) -> None:
-        """The files of one commit, without submodules."""
+        """Check out one commit into `folder`, without submodules."""
         folder.mkdir(exist_ok=True)
         # Without a repository of its own here, git would work on one further up.
         self._change("init", "-q", cwd=folder)
@@ -135,7 +135,7 @@ class Git:
         self._change("checkout", "-q", "--detach", commit, cwd=folder)
 
     def fetch_tags(self, folder: Path) -> None:
-        """History and tags, for a project that takes its version from them."""
+        """Fetch the history and tags, for a project that takes its version from them."""
         if (folder / ".git" / "shallow").exists():
             fetched = self._run("fetch", "-q", "--unshallow", "--tags", "origin", cwd=folder)
             if fetched.returncode:  # the wheel would get a wrong version, and keep it
@@ -143,7 +143,7 @@ class Git:
             (folder / ".git" / "FETCH_HEAD").unlink(missing_ok=True)
 
     def _declared(self, folder: Path) -> dict[str, tuple[str, str]]:
-        """The name and URL of the submodule at each path."""
+        """Return the name and URL of the submodule at each path."""
         listed = self._run("config", "-f", ".gitmodules", "-z", "--get-regexp", r"^submodule\.", cwd=folder)
         values = dict(
             entry.removeprefix("submodule.").partition("\n")[::2] for entry in listed.stdout.split("\0")

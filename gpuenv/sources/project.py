@@ -1,4 +1,4 @@
-"""What a source tree says about itself, read without running any of it."""
+"""Reads a source tree's metadata without running any of its code."""
 
 import ast
 import configparser
@@ -29,8 +29,12 @@ _MAX_NESTING = 20
 
 
 def _valid_requirements(lines: object) -> tuple[str, ...]:
+    if isinstance(lines, str):
+        lines = lines.splitlines()
+    if not isinstance(lines, list):
+        return ()
     valid = []
-    for line in lines.splitlines() if isinstance(lines, str) else lines if isinstance(lines, list) else ():
+    for line in lines:
         with contextlib.suppress(InvalidRequirement):
             valid.append(str(Requirement(str(line).partition(" #")[0].strip())))
     return tuple(valid)
@@ -89,17 +93,14 @@ class Project:
             return ast.Module([], [])
 
     def _literal(self, node: ast.expr | None, depth: int = 0) -> Any:
-        """The value of constants, lists, dicts, sums of lists and names set at the top level; else None."""
+        """Evaluate a constant, list, dict, sum of lists or top-level name; return None for anything else."""
         if depth > _MAX_NESTING:
             return None
         if isinstance(node, ast.Constant):
             return node.value
         if isinstance(node, ast.List | ast.Tuple):
-            return [
-                item
-                for item in (self._literal(item, depth + 1) for item in node.elts)
-                if isinstance(item, str)
-            ]
+            items = (self._literal(item, depth + 1) for item in node.elts)
+            return [item for item in items if isinstance(item, str)]
         if isinstance(node, ast.Dict):
             pairs = zip(node.keys, node.values, strict=True)
             return {k.value: self._literal(v, depth + 4) for k, v in pairs if isinstance(k, ast.Constant)}
@@ -127,14 +128,10 @@ class Project:
         return None
 
     def other_packages(self, name: str) -> list[str]:
-        """Those for which setup.py always calls `setup()` as well, as DROID-SLAM's does for lietorch."""
+        """Return the other packages for which setup.py calls `setup()`, as DROID-SLAM's does for lietorch."""
         calls = (statement.value for statement in self._tree.body if isinstance(statement, ast.Expr))
-        names = [
-            self._literal(word.value)
-            for call in calls
-            for word in _setup_keywords(call)
-            if word.arg == "name"
-        ]
+        keywords = (keyword for call in calls for keyword in _setup_keywords(call))
+        names = [self._literal(keyword.value) for keyword in keywords if keyword.arg == "name"]
         valid = [each for each in names if _valid_name(each)]
         others = [each for each in valid if _valid_name(each) != _valid_name(name)]
         return others if len(others) < len(valid) and self.backend is None else []
@@ -147,12 +144,8 @@ class Project:
 
     def _stated_version(self, name: str) -> str | None:
         module = name.replace("-", "_")
-        homes = [
-            path
-            for path in (*self.folder.glob("*"), *self.folder.glob("src/*"))
-            if path.name.lower() == module
-        ]
-        for home in homes:
+        paths = (*self.folder.glob("*"), *self.folder.glob("src/*"))
+        for home in (path for path in paths if path.name.lower() == module):
             for file in ("__init__.py", "version.py", "_version.py"):
                 if found := _VERSION_LINE.search(self._text(str((home / file).relative_to(self.folder)))):
                     return found[1]
@@ -202,7 +195,7 @@ class Project:
 
     @cached_property
     def build_scripts(self) -> str:
-        """setup.py, the project's own modules that it imports, and the top CMakeLists.txt."""
+        """The text of setup.py, the local modules that it imports, and the top CMakeLists.txt."""
         helpers = [self._text(f"{name.replace('.', '/')}.py") for name in sorted(self.imports)]
         return "\n".join([self.setup_py, *helpers, self._text("CMakeLists.txt")])
 
@@ -235,22 +228,21 @@ class Project:
 
     @property
     def empty_submodules(self) -> list[str]:
-        """What a clone without `--recursive` lacks, also inside the submodules that it has."""
+        """The paths of the submodules, nested ones too, that are not checked out."""
         empty, repositories, seen = [], [""], {os.path.realpath(self.folder)}
         for above in repositories:
             for name in re.findall(r"^\s*path\s*=\s*(.*\S)", self._text(f"{above}.gitmodules"), re.MULTILINE):
                 folder = self.folder / above / name
+                real = os.path.realpath(folder)
                 if not any(folder.glob("[!.]*")):
                     empty.append(above + name)
-                elif (real := os.path.realpath(folder)) not in seen and Path(real).is_relative_to(
-                    self.folder.resolve()
-                ):
+                elif real not in seen and Path(real).is_relative_to(self.folder.resolve()):
                     seen.add(real)
                     repositories.append(f"{above}{name}/")
         return empty
 
     def files(self) -> Iterator[str]:
-        """The path of each file, outside hidden folders, environments and earlier builds."""
+        """Yield the path of each file, outside hidden folders, environments and earlier builds."""
         for folder, folders, files in os.walk(self.folder):
             hidden = "pyvenv.cfg" in files or "conda-meta" in folders
             folders[:] = [] if hidden else [n for n in folders if n[0] != "." and n not in _NOT_THE_PROJECT]

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.base import cache, store
-from gpuenv.base.folders import cache_home
+from gpuenv.base.files import cache_home
 from gpuenv.base.reporting import SILENT
 from gpuenv.index.uv import stub_wheel
 from tests.support.servers import status

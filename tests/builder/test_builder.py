@@ -17,7 +17,7 @@ from gpuenv.binaries.reader import read_library
 from gpuenv.builder import core
 from gpuenv.builder.core import check_buildable
 from gpuenv.builder.sandbox import build_requirements
-from gpuenv.builder.toolchain import libraries
+from gpuenv.builder.toolchain import providers
 from gpuenv.builder.torch_build import find_torch
 from gpuenv.compat import Variant
 from gpuenv.environment.discovery import find_environment
@@ -26,7 +26,7 @@ from gpuenv.model.request import Location
 from gpuenv.operations.build import read_requirement
 from gpuenv.operations.lock.prebuild import fill_with_builds
 from gpuenv.operations.options import TargetOptions
-from gpuenv.sources.folders import placed_in
+from gpuenv.sources.folders import installed_files
 from gpuenv.sources.project import Project
 from tests.support.builds import (
     DEMO,
@@ -205,7 +205,7 @@ def test_a_stored_list_of_placed_files_is_read_by_its_version(tmp_path, version,
     digest = "2d711642b726b04401627ca9fbac32f5c8530fb1903cc4db02258717921a4881"
     record = f'{{"version": {version}, "files": {{"pkg/made.py": "{digest}", "edited.py": "{digest}"}}}}'
     write_tree(tmp_path, {".gpuenv-editable.json": record, "pkg/made.py": "x", "edited.py": "y"})
-    assert placed_in(tmp_path) == ({tmp_path / "pkg/made.py"} if is_ours else set())
+    assert installed_files(tmp_path) == ({tmp_path / "pkg/made.py"} if is_ours else set())
 
 
 def test_a_plan_that_cannot_be_compiled_is_refused_before_any_download(bare_machine, demo, client):
@@ -256,7 +256,7 @@ def test_the_early_check_asks_for_nothing_that_the_build_may_not_need(build, cli
 
 
 def test_a_wheelhouse_is_not_begun_for_a_python_without_headers(build, demo, client, monkeypatch):
-    monkeypatch.setattr(libraries, "ask", lambda *command: "/none")
+    monkeypatch.setattr(providers, "ask", lambda *command: "/none")
     plan = demo_plan(demo)
     plan = replace(plan, target=replace(plan.target, python=find_environment(sys.executable).python))
     with pytest.raises(GpuenvError, match="the headers of Python"):

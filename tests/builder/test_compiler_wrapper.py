@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.builder.architectures import Architectures
 from gpuenv.builder.scripts.compiler import with_architectures, with_standard
 from gpuenv.builder.toolchain.compilers import Gcc, find_gcc, inspect_cuda
 from gpuenv.builder.toolchain.cuda_home import Corrections, Toolchain, write_stand_in
+from gpuenv.builder.toolchain.feasibility import Architectures
 from gpuenv.compat import Capability
 from tests.support.builds import fake_toolkit_files, write_tree
 

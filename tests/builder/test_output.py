@@ -1,7 +1,6 @@
 import pytest
 
-from gpuenv.builder.diagnosis import first_error, likely_cause
-from gpuenv.builder.runner import progress_of
+from gpuenv.builder.runner import first_error, likely_cause, progress_of
 
 ECHO = [
     "ninja: build stopped: subcommand failed.",

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from gpuenv.base.errors import InputError
-from gpuenv.builder.shells import login_shell, script
+from gpuenv.builder.print_env import login_shell, script
 from tests.support.builds import write_tree
 
 PROGRAMS = ["bash", "dash", "zsh", "tcsh", "bsd-csh", "fish", "pwsh"]

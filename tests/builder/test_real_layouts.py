@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.builder.diagnosis import first_error, likely_cause
+from gpuenv.builder.runner import first_error, likely_cause
 from gpuenv.builder.toolchain.providers import SCRIPTS
 from gpuenv.sources.project import Project
 from tests.support.builds import DEMO, TORCH_SYMBOL, gpu_code, write_tree

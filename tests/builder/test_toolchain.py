@@ -7,11 +7,10 @@ import pytest
 from gpuenv.base.errors import InputError, NetworkError, NoSolutionError, ToolError
 from gpuenv.base.files import parse_toml
 from gpuenv.base.reporting import SILENT
-from gpuenv.builder.architectures import choose_architectures
-from gpuenv.builder.jobs import job_count
+from gpuenv.builder.spec import job_count
 from gpuenv.builder.toolchain import planning, providers
 from gpuenv.builder.toolchain.compilers import find_gcc
-from gpuenv.builder.toolchain.feasibility import can_compile, cuda_choices
+from gpuenv.builder.toolchain.feasibility import can_compile, choose_architectures, cuda_choices
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import toolchains
 from gpuenv.data.recipes import Recipe, load_recipe, shipped_recipes

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from gpuenv.data.log_rules import build_hints, log_rules
+from gpuenv.data.tables import build_hints, log_rules
 
 
 @pytest.mark.parametrize("rule", log_rules(), ids=lambda rule: rule.patterns[0][:30])

@@ -29,8 +29,8 @@ from gpuenv.index.client import IndexClient
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import Location
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
-from gpuenv.settings.defaults import pypi_url
 from gpuenv.settings.indexes import load_index_settings
+from gpuenv.settings.model import pypi_url
 from tests.support.locks import commit, install_with, installed, make_project, names, run, uv
 from tests.support.wheels import make_wheel, write_wheel
 

@@ -8,7 +8,7 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Arch, CudaVersion, GpuCode, Variant
 from gpuenv.compat.pairing import BuildFacts, pairs_with
 from gpuenv.compat.variants import ANY, UNREAD
-from gpuenv.data.followers import follower_facts
+from gpuenv.data.declared import follower_facts
 from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.model.target import Platform
 from tests.support.wheels import make_wheel, write_wheel

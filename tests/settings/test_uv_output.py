@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from gpuenv.settings.defaults import pypi_url
+from gpuenv.settings.model import pypi_url
 from gpuenv.settings.tools import run_uv
 from gpuenv.settings.uv_output import (
     UV_LOG,

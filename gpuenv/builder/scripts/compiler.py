@@ -23,7 +23,7 @@ DRAFT_STANDARDS = {"98": 3, "0x": 11, "1y": 14, "1z": 17, "2a": 20, "2b": 23, "2
 
 
 def take_options(arguments: "list[str]", names: "tuple[str, ...]") -> "tuple[list[str], list[str]]":
-    """The arguments without these options, and the options' values. Both `-a v` and `-a=v` count."""
+    """Split off these options, as `-a v` or `-a=v`. Return the other arguments, and the values."""
     rest, values = [], []
     remaining = iter(arguments)
     for argument in remaining:

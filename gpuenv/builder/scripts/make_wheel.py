@@ -13,7 +13,7 @@ from typing import Any
 
 
 def stop_with_parent(descriptor: int) -> None:
-    """The pipe closes when gpuenv dies, even by SIGKILL; the compilers must not go on for an hour."""
+    """Stop the compilers when gpuenv's pipe closes, which it does even after SIGKILL."""
 
     def watch() -> None:
         os.read(descriptor, 1)
@@ -23,7 +23,7 @@ def stop_with_parent(descriptor: int) -> None:
 
 
 def show_target_gpus(capabilities: "list[list[int]]") -> None:
-    """Many a setup.py builds for the CPU, or stops, unless torch sees a GPU. torch itself gets the truth."""
+    """Make `torch.cuda` report the target's GPUs to setup.py, which may build for the CPU otherwise."""
     import torch
 
     gpus = [
@@ -52,7 +52,10 @@ def show_target_gpus(capabilities: "list[list[int]]") -> None:
 
 
 def build_extensions_side_by_side(jobs: int) -> None:
-    """Not by setuptools' `--parallel`: its threads would share torch's compiler settings and object files."""
+    """Build each extension in its own process.
+
+    The threads of setuptools' `--parallel` would share torch's compiler settings and object files.
+    """
     import multiprocessing.connection
 
     setuptools_command = importlib.import_module("setuptools.command.build_ext").build_ext
@@ -86,24 +89,24 @@ def build_extensions_side_by_side(jobs: int) -> None:
 
 
 def leave_out(names: "list[str]") -> None:
-    """A second `setup()` would pack the first one's files too, and fails in newer setuptools."""
+    """Skip the `setup()` calls for these packages. A second call would pack the first one's files too."""
     setuptools: Any = importlib.import_module("setuptools")
     setup = setuptools.setup
     setuptools.setup = lambda **options: None if options.get("name") in names else setup(**options)
 
 
 def older_locals(setup_py: str) -> "dict[str, Any]":
-    """From Python 3.13 on, `locals()` lacks what `exec` has set, which is how mmcv reads its version."""
+    """Return an `exec` and `locals` that work as before Python 3.13, as mmcv's setup.py needs."""
     with open(setup_py, "rb") as file:
         if sys.version_info < (3, 13) or b"locals()" not in file.read():
             return {}
-    kept: "dict[Any, dict[str, Any]]" = {}
+    snapshots: "dict[Any, dict[str, Any]]" = {}
 
     def variables_of(frame: Any) -> Any:
         if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:  # a module or a class
             return frame.f_locals
-        kept.setdefault(frame, {}).update(frame.f_locals)
-        return kept[frame]
+        snapshots.setdefault(frame, {}).update(frame.f_locals)
+        return snapshots[frame]
 
     def run(code: Any, *namespaces: Any, **options: Any) -> None:
         caller = sys._getframe(1)

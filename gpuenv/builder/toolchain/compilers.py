@@ -1,4 +1,4 @@
-"""Finding the CUDA toolkits and C++ compilers that this machine already has."""
+"""Finds the CUDA toolkits and C++ compilers on this machine."""
 
 import glob
 import json
@@ -17,7 +17,7 @@ from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data.tables import toolkits
 from gpuenv.model.target import Platform
 
-ASK_SECONDS = 30
+QUERY_SECONDS = 30
 STAND_IN_SETTINGS = "gpuenv-compilers.json"
 """The file that marks a CUDA_HOME as one of gpuenv's own stand-ins."""
 
@@ -69,18 +69,18 @@ def this_platform() -> Platform | None:
     return next((known for known in Platform if known.value == name), None)
 
 
-def ask(*command: str | Path) -> str:
+def output_of(*command: str | Path) -> str:
     """Return all that a program prints, or nothing where it cannot run."""
     try:
         return process.run(
-            command, env=os.environ | {"LC_ALL": "C"}, stderr="merge", timeout=ASK_SECONDS
+            command, env=os.environ | {"LC_ALL": "C"}, stderr="merge", timeout=QUERY_SECONDS
         ).stdout
     except (process.StartError, process.TimeLimitError):
         return ""
 
 
 def _behind_stand_in(program: Path, key: str) -> Path:
-    """After `--print-env`, CUDA_HOME, CXX and PATH lead to gpuenv's own wrappers."""
+    """Return the real compiler if `program` is one of the wrappers that `--print-env` exposes."""
     try:
         return Path(json.loads((program.parent.parent / STAND_IN_SETTINGS).read_bytes())[key])
     except (OSError, ValueError, KeyError, TypeError):
@@ -92,18 +92,18 @@ def _stamp(program: Path) -> int:
 
 
 def inspect_cuda(nvcc: Path) -> Cuda | None:
-    """The toolkit around an nvcc; None where it does not run or has no headers."""
+    """Return the toolkit that holds `nvcc`, or None if it does not run or has no headers."""
     return _inspect_cuda(nvcc, _stamp(nvcc)) if os.path.isfile(nvcc) else None
 
 
 @cache
 def _inspect_cuda(nvcc: Path, stamp: int) -> Cuda | None:
-    answer = re.search(r"release (\d+\.\d+), V(\S+)", ask(nvcc, "--version"))
+    answer = re.search(r"release (\d+\.\d+), V(\S+)", output_of(nvcc, "--version"))
     if not answer:
         return None
     version = CudaVersion.parse(answer[1])
     here = re.search(
-        r"_HERE_=(.+)", ask(nvcc, "--dryrun", "-ccbin", os.devnull, "-E", "-x", "cu", os.devnull)
+        r"_HERE_=(.+)", output_of(nvcc, "--dryrun", "-ccbin", os.devnull, "-E", "-x", "cu", os.devnull)
     )
     tools_dir = Path(os.path.realpath(here[1].strip())) if here else nvcc.resolve().parent
     # NVIDIA's and PyPI's layouts, then conda's, then Debian's, where the toolkit is spread over /usr.
@@ -121,7 +121,7 @@ def _inspect_cuda(nvcc: Path, stamp: int) -> Cuda | None:
     folders = (root / "lib64", root / "lib", *root.glob("lib/*-linux-gnu"), root / "lib" / "x64")
     libraries = dict.fromkeys(folder.resolve() for folder in folders if any(folder.glob("*cudart*")))
     listed = frozenset(
-        map(Capability.parse, re.findall(r"^sm_\d+$", ask(nvcc, "--list-gpu-code"), re.MULTILINE))
+        map(Capability.parse, re.findall(r"^sm_\d+$", output_of(nvcc, "--list-gpu-code"), re.MULTILINE))
     )
     capabilities = listed or toolkits().at_or_before(version).capabilities
     return Cuda(nvcc, version, answer[2], capabilities, root / "include", tuple(libraries), tools_dir)
@@ -137,7 +137,7 @@ def _named(*variables: str) -> list[Path]:
 
 
 def find_cuda(prefixes: Iterable[Path] = ()) -> list[Cuda]:
-    """Each toolkit once: CUDA_HOME's first, then those on PATH, in `prefixes`, conda's and the usual ones."""
+    """Return the toolkits in CUDA_HOME, on PATH, in `prefixes`, and in conda's and the usual folders."""
     folders = [
         *(home / "bin" for home in _named("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")),
         *map(Path, filter(None, os.get_exec_path())),
@@ -160,13 +160,13 @@ def inspect_gcc(cxx: Path) -> Gcc | None:
 
 @cache
 def _inspect_gcc(cxx: Path, stamp: int) -> Gcc | None:
-    answer = re.search(r"^gcc version (\d+\.\d+\.\d+)", ask(cxx, "-v"), re.MULTILINE)
+    answer = re.search(r"^gcc version (\d+\.\d+\.\d+)", output_of(cxx, "-v"), re.MULTILINE)
     cc = cxx.with_name(cxx.name.replace("g++", "gcc").replace("c++", "cc"))
     return Gcc(cxx, cc, answer[1]) if answer and cc != cxx and cc.is_file() else None
 
 
 def find_gcc(prefixes: Iterable[Path] = ()) -> Iterator[Gcc]:
-    """CXX's g++ first, then those on PATH, in `prefixes`, conda's and the usual ones."""
+    """Yield the g++ in CXX, then those on PATH, in `prefixes`, and in conda's and the usual folders."""
     programs = [
         Path(found) for name in os.environ.get("CXX", "").split()[-1:] if (found := shutil.which(name))
     ]

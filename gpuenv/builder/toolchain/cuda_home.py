@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from gpuenv.binaries.abi import cuda_major_of
-from gpuenv.builder.architectures import Architectures
 from gpuenv.builder.toolchain.compilers import STAND_IN_SETTINGS, Cuda, Gcc
+from gpuenv.builder.toolchain.feasibility import Architectures
+from gpuenv.compat import Capability
 
 WRAPPER = Path(__file__).parents[1] / "scripts" / "compiler.py"
 DISPATCH_HEADER = WRAPPER.with_name("Dispatch.h")
@@ -27,7 +28,7 @@ _HOST_NAMES = {"g++": "cxx", "c++": "cxx", "gcc": "cc", "cc": "cc"}
 
 @dataclass
 class Toolchain:
-    """Everything that compiles one package."""
+    """The compilers, headers and libraries for one build."""
 
     gcc: Gcc | None
     """None on Windows and macOS, where setuptools finds the compiler and nothing is wrapped."""
@@ -43,8 +44,12 @@ class Toolchain:
     link_flags: list[str] = field(default_factory=list)
 
     @property
+    def capabilities(self) -> tuple[Capability, ...]:
+        return self.architectures.capabilities if self.architectures else ()
+
+    @property
     def cuda_library_dirs(self) -> list[Path]:
-        """torch's own come first, because they are the ones that will run."""
+        """The folders of CUDA's libraries. torch's come first, because they are loaded at run time."""
         wheels = [folder / "lib" for folder in self.nvidia_folders if (folder / "lib").is_dir()]
         return [*wheels, *(self.cuda.library_dirs if self.cuda else ())]
 
@@ -54,7 +59,7 @@ class Toolchain:
 
 @dataclass(frozen=True)
 class Corrections:
-    """What the wrappers do to each command."""
+    """The changes that the compiler wrappers make to each command."""
 
     oldest_standard: int = 11
     replace_architectures: bool = True
@@ -67,7 +72,7 @@ class Corrections:
 
 
 def _link_all(folder: Path, originals: Iterable[Path]) -> None:
-    """Of two with one name, the first is linked."""
+    """Link each file into `folder`. Of two with the same name, the first wins."""
     folder.mkdir(exist_ok=True)
     for original in originals:
         if original.exists() and not (folder / original.name).is_symlink():
@@ -106,7 +111,7 @@ def _link_toolkit(folder: Path, cuda: Cuda, toolchain: Toolchain) -> None:
 def write_stand_in(
     folder: Path, toolchain: Toolchain, corrections: Corrections, python: Path, final: Path | None = None
 ) -> None:
-    """Fill `folder`, which will be used under the name `final`. The wrappers run in `python`."""
+    """Write a stand-in CUDA_HOME into `folder`, to be used as `final`. The wrappers run in `python`."""
     final = final or folder
     gcc, cuda, architectures = toolchain.gcc, toolchain.cuda, toolchain.architectures
     assert gcc is not None

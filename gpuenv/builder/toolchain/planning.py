@@ -1,4 +1,4 @@
-"""Choosing compilers for a torch and a target, fetching what is missing, and trying them out."""
+"""Chooses compilers for a torch and a target, fetches those that are missing, and tests them."""
 
 import platform
 import sys
@@ -9,12 +9,11 @@ from typing import NamedTuple
 from gpuenv.base import cache, process, store
 from gpuenv.base.errors import NoSolutionError, ToolError
 from gpuenv.base.text import listing
-from gpuenv.builder.architectures import Architectures, choose_architectures
-from gpuenv.builder.diagnosis import first_error
+from gpuenv.builder.runner import first_error
 from gpuenv.builder.toolchain import providers
-from gpuenv.builder.toolchain.compilers import Cuda, Gcc, ask, find_cuda, find_gcc
+from gpuenv.builder.toolchain.compilers import Cuda, Gcc, find_cuda, find_gcc, output_of
 from gpuenv.builder.toolchain.cuda_home import Corrections, Toolchain, write_stand_in
-from gpuenv.builder.toolchain.feasibility import cuda_choices
+from gpuenv.builder.toolchain.feasibility import Architectures, choose_architectures, cuda_choices
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data import toolchains
 from gpuenv.data.recipes import Recipe
@@ -43,7 +42,7 @@ _TRIALS = (
 
 
 class Choice(NamedTuple):
-    """Compilers that should do. A `ToolkitSource`, or a g++ given as a major version, is not fetched yet."""
+    """Candidate compilers. A `ToolkitSource`, or a g++ given as a major version, is not fetched yet."""
 
     cuda: Cuda | ToolkitSource | None
     architectures: Architectures | None
@@ -51,7 +50,7 @@ class Choice(NamedTuple):
 
     @property
     def identity(self) -> list[object]:
-        """The same on every machine whose compilers would make the same code."""
+        """The cache key, equal on every machine whose compilers would produce the same code."""
         return [
             getattr(self.cuda, "release", None),
             self.architectures,
@@ -64,7 +63,7 @@ def local_glibc() -> tuple[int, ...]:
 
 
 def stated_glibc(target: Target) -> tuple[int, int] | None:
-    """The target's oldest glibc, where it is known to be older than this machine's."""
+    """Return the target's oldest glibc, if it is known to be older than this machine's."""
     known = (machine.glibc for machine in target.machines if machine.glibc and "glibc" not in machine.assumed)
     return min((glibc for glibc in known if glibc < local_glibc()), default=None)
 
@@ -108,8 +107,11 @@ def _no_nvcc(cuda: CudaVersion, gpus: Iterable[Capability], recipe: Recipe, name
         "conda-forge": "GPUENV_CONDA_CHANNEL",
         "pypi": "`--index-url`",
     }
-    for provider in {offer.provider for offer in toolchains.offers(cuda)} if sys.platform == "linux" else ():
-        hints.append(f"gpuenv can fetch one when it is online and {settings[provider]} names a host to ask")
+    if sys.platform == "linux":
+        hints += [
+            f"gpuenv can fetch one when it is online and {settings[provider]} names a host to ask"
+            for provider in {source.provider for source in toolchains.toolkit_sources(cuda)}
+        ]
     return NoSolutionError(
         f"{name} must be compiled with {wanted}, like torch, and there is no such nvcc here",
         details=details,
@@ -126,7 +128,7 @@ def choose(
     settings: IndexSettings,
     prefixes: Sequence[Path] = (),
 ) -> list[Choice]:
-    """What to try, best first. `cuda` is None for a build without GPU code. Nothing is fetched."""
+    """Return the compilers to try, best first, without fetching any. `cuda` is None for a CPU build."""
     oldest, newest = toolchains.min_gcc(torch_version), _NO_LIMIT
     if cuda is None:
         choices = [
@@ -138,7 +140,7 @@ def choose(
         if not nvccs:
             raise _no_nvcc(cuda, gpus, recipe, name)
         choices = []
-        for nvcc, architectures in reversed(nvccs):
+        for nvcc, architectures in reversed(nvccs):  # ends with the best, whose limit an error names
             newest = toolchains.max_gcc(nvcc.version)
             narrowed = _narrowed(name, architectures, gpus, recipe)
             gccs = _gcc_choices(oldest, newest, target, settings, prefixes)
@@ -157,7 +159,7 @@ def choose(
 
 
 def _narrowed(name: str, wanted: Architectures, gpus: Iterable[Capability], recipe: Recipe) -> Architectures:
-    """For a package that knows only certain architectures."""
+    """Restrict the architectures to those that the recipe supports."""
     if not recipe.architectures:
         return wanted
     known = [
@@ -173,17 +175,18 @@ def _narrowed(name: str, wanted: Architectures, gpus: Iterable[Capability], reci
 
 
 def _newer_libstdcxx(gcc: Gcc) -> list[str]:
-    """torch loads the system's libstdc++, so what that lacks is linked in from a conda's or a module's."""
+    """Return flags that link in statically what the system's libstdc++, which torch loads, lacks."""
     system = [*Path("/usr").glob("lib64/libstdc++.so.6"), *Path("/usr").glob("lib/*-gnu/libstdc++.so.6")]
     shared, static = (
-        Path(ask(gcc.cxx, f"-print-file-name=libstdc++.{suffix}").strip()).resolve() for suffix in ("so", "a")
+        Path(output_of(gcc.cxx, f"-print-file-name=libstdc++.{suffix}").strip()).resolve()
+        for suffix in ("so", "a")
     )
     # Red Hat's toolsets do this themselves: their libstdc++.so is a linker script.
-    has_its_own = ".so.6" in shared.name and shared not in map(Path.resolve, system)
-    return [str(system[0]), str(static)] if system and has_its_own and static.is_file() else []
+    is_private = ".so.6" in shared.name and shared not in map(Path.resolve, system)
+    return [str(system[0]), str(static)] if system and is_private and static.is_file() else []
 
 
-def _fetched(choice: Choice, client: IndexClient) -> Toolchain:
+def _fetch(choice: Choice, client: IndexClient) -> Toolchain:
     cuda = (
         providers.provide_cuda(choice.cuda, client) if isinstance(choice.cuda, ToolkitSource) else choice.cuda
     )
@@ -200,8 +203,8 @@ def _fetched(choice: Choice, client: IndexClient) -> Toolchain:
     )
 
 
-def _fault(toolchain: Toolchain) -> list[str]:
-    """Why these compilers cannot compile and link a few lines; nothing when they can."""
+def _test_compile(toolchain: Toolchain) -> list[str]:
+    """Compile a small test program, and return the error's lines; none if it works."""
     key = store.digest(
         [toolchain.gcc, str(toolchain.cuda), toolchain.cuda and toolchain.cuda.release, local_glibc()]
     )
@@ -221,16 +224,16 @@ def _fault(toolchain: Toolchain) -> list[str]:
 
 
 def prepare(choices: Sequence[Choice], client: IndexClient) -> tuple[Choice, Toolchain]:
-    """The first choice that really compiles, fetched."""
-    faults: list[str] = []
+    """Fetch and test each choice in turn, and return the first that works."""
+    errors: list[str] = []
     for choice in choices:
-        toolchain = _fetched(choice, client)
-        if not (fault := _fault(toolchain)):
+        toolchain = _fetch(choice, client)
+        if not (error := _test_compile(toolchain)):
             return choice, toolchain
-        client.reporter.detail(" ".join(fault))
-        faults += fault
+        client.reporter.detail(" ".join(error))
+        errors += error
     raise ToolError(
         "no compiler here works",
-        details=faults,
+        details=errors,
         hints=["set CUDA_HOME and CXX to a CUDA toolkit and a g++ that work together"],
     )

@@ -13,7 +13,7 @@ from gpuenv.base.text import listing
 from gpuenv.binaries.abi import cuda_major_of
 from gpuenv.compat.pairing import BuildFacts, BuildTag, pairs_with
 from gpuenv.compat.variants import ANY
-from gpuenv.data.followers import follower_facts
+from gpuenv.data.declared import follower_facts
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.known_issues import Effect, Issue, Setting, has_issues, judge
 from gpuenv.doctor.checks import CheckContext, Results

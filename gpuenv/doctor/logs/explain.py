@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from gpuenv.data.log_rules import log_rules
+from gpuenv.data.tables import log_rules
 from gpuenv.doctor.logs import gpu_errors, import_errors, install_errors
 from gpuenv.doctor.logs.facts import Facts, read_facts
 from gpuenv.doctor.logs.parsing import clean_log

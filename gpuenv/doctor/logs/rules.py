@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from gpuenv.base.text import command_line
 from gpuenv.compat import Variant
-from gpuenv.data.log_rules import LogRule
+from gpuenv.data.tables import LogRule
 from gpuenv.doctor.fixes import is_catalogued
 from gpuenv.doctor.logs.facts import Facts
 from gpuenv.doctor.logs.parsing import package_being_built, pattern

@@ -10,7 +10,7 @@ from packaging.version import Version
 from gpuenv.compat import Runs, Variant, Verdict
 from gpuenv.compat.pairing import BuildFacts, pairs_with
 from gpuenv.compat.variants import ANY, CPU, UNREAD, variant_rank
-from gpuenv.data.followers import follower_facts
+from gpuenv.data.declared import follower_facts
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
 from gpuenv.model.builds import Build, Releases

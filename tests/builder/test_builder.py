@@ -256,7 +256,7 @@ def test_the_early_check_asks_for_nothing_that_the_build_may_not_need(build, cli
 
 
 def test_a_wheelhouse_is_not_begun_for_a_python_without_headers(build, demo, client, monkeypatch):
-    monkeypatch.setattr(providers, "ask", lambda *command: "/none")
+    monkeypatch.setattr(providers, "output_of", lambda *command: "/none")
     plan = demo_plan(demo)
     plan = replace(plan, target=replace(plan.target, python=find_environment(sys.executable).python))
     with pytest.raises(GpuenvError, match="the headers of Python"):

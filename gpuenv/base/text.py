@@ -52,3 +52,8 @@ def listing(items: Iterable[object], conjunction: str = "and") -> str:
     """Join items as `a`, `a and b`, or `a, b and c`."""
     words = [str(item) for item in items]
     return "".join(words) if len(words) < 2 else f"{', '.join(words[:-1])} {conjunction} {words[-1]}"
+
+
+def plural(count: int, noun: str) -> str:
+    """Return `1 package` or `2 packages`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from gpuenv.base.errors import InputError
+from gpuenv.base.text import plural
 from gpuenv.cli.flags import OutputFlags, SourceFlags
 from gpuenv.cli.output import print_json, print_table, say
 
@@ -49,7 +50,7 @@ def command(
     elif action == "dir":
         say(str(result.folder), whole=True)
     elif action == "refresh":
-        say(f"Refreshed {result.refreshed} index page{'' if result.refreshed == 1 else 's'}")
+        say(f"Refreshed {plural(result.refreshed, 'index page')}")
     else:
         _show_usage(result, removed=action == "clear")
 

@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from gpuenv.base.text import quote_argument
+from gpuenv.base.text import plural, quote_argument
 from gpuenv.cli.flags import OutputFlags, RequestFlags, SourceFlags, TargetFlags, flag
 from gpuenv.cli.output import print_json, print_problems, say
 from gpuenv.operations.options import InstallOptions
@@ -70,7 +70,7 @@ def _show(outcome: "Outcome", *, dry_run: bool) -> None:
     elif not changes:
         say(f"Nothing to change in {prefix}")
     elif prefix:
-        count = f"{len(changes.install)} package{'' if len(changes.install) == 1 else 's'}"
+        count = plural(len(changes.install), "package")
         say(f"{'Would install' if dry_run else 'Installed'} {count} in {prefix}")
         _show_replacements(changes)
     if dry_run and outcome.pip_command:

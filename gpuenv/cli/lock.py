@@ -3,7 +3,7 @@
 import sys
 from typing import TYPE_CHECKING, Annotated, Any
 
-from gpuenv.base.text import listing
+from gpuenv.base.text import listing, plural
 from gpuenv.cli.flags import OutputFlags, RequestFlags, SourceFlags, TargetFlags, flag
 from gpuenv.cli.output import print_json
 from gpuenv.operations.options import LockOptions
@@ -63,7 +63,7 @@ def _summary(lock: "Locked") -> str:
         *([f"driver {plan.oldest_driver} or newer{there}"] if plan.oldest_driver else []),
     ]
     where = f" in {lock.path}" if lock.path else ""
-    return f"Locked {count} package{'' if count == 1 else 's'}{where}: {', '.join(facts)}"
+    return f"Locked {plural(count, 'package')}{where}: {', '.join(facts)}"
 
 
 def _to_json(lock: "Locked") -> dict[str, Any]:

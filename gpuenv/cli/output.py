@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from gpuenv.base.errors import GpuenvError
 from gpuenv.base.masking import mask, mask_json
 from gpuenv.base.reporting import Reporter, Unwrapped
-from gpuenv.base.text import printable
+from gpuenv.base.text import plural, printable
 from gpuenv.cli.main import COMMANDS
 from gpuenv.model.diagnostics import Diagnostic, messages
 
@@ -201,7 +201,7 @@ def show_problems(
         print_json({"problems": found, "warnings": messages(warnings), **(extra or {})})
     elif problems:
         print_problems(problems)
-        say(f"{len(problems)} problem{'s' if len(problems) > 1 else ''} found")
+        say(f"{plural(len(problems), 'problem')} found")
     else:
         say(when_clean)
     return 1 if problems else 0

@@ -3,11 +3,15 @@
 import contextlib
 import math
 import os
+import re
 import sys
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 from gpuenv.base.errors import InputError, ToolError
+
+if TYPE_CHECKING:
+    from packaging.metadata import RawMetadata
 
 MAX_INPUT_BYTES = 64 * 2**20
 
@@ -184,3 +188,11 @@ def write_atomic(path: Path, content: str | bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
+
+
+def parse_fields(text: str) -> "RawMetadata":
+    """Return the fields of core metadata, each on one line. The long description is skipped, for speed."""
+    from packaging.metadata import parse_email
+
+    headers = text.replace("\r\n", "\n").partition("\n\n")[0]
+    return parse_email(re.sub(r"\n[ \t]", " ", headers))[0]

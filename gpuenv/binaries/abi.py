@@ -63,7 +63,7 @@ def essential_paths(paths: Collection[str]) -> list[str]:
     """Return the libraries that a package needs whatever the GPU and CUDA version."""
     alternatives = cuda_tags(list(paths))
     roles = {path: listed_role(path) for path in paths if path not in alternatives}
-    return [path for path, role in roles.items() if not role or role.need is Necessity.REQUIRED]
+    return [path for path, role in roles.items() if not role or role.necessity is Necessity.REQUIRED]
 
 
 def linkage_of(libraries: Iterable[Library], paths: Collection[str]) -> Linkage:

@@ -36,7 +36,7 @@ def judge_package(
     if not compiled:
         return Verdict(Runs.NATIVE, f"{name} has no GPU code")
     roles = (listed_role(library.path) for library in compiled)
-    if alone and all(role and role.need is not Necessity.REQUIRED for role in roles):
+    if alone and all(role and role.necessity is not Necessity.REQUIRED for role in roles):
         return best(_judge(library, device) for library in compiled)
     tags = cuda_tags([library.path for library in compiled])
     families: dict[str, dict[Library, CudaTag]] = {}
@@ -70,9 +70,9 @@ def _judge_libraries(libraries: list[Library], device: Device) -> Iterator[Verdi
     by_architecture: dict[str, list[Library]] = {}
     for library, short_path in zip(libraries, short_paths([one.path for one in libraries]), strict=True):
         role = listed_role(library.path)
-        if role and role.need is not Necessity.REQUIRED:
+        if role and role.necessity is not Necessity.REQUIRED:
             if not role.is_harmless:
-                yield from _for_package(_judge(library, device), role.need_on(device.capability))
+                yield from _for_package(_judge(library, device), role.necessity_on(device.capability))
         elif not role and (family := arch_family(short_path, library)):
             by_architecture.setdefault(family, []).append(library)
         elif not role and all(map(is_specialised, library.kernels)):

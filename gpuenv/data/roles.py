@@ -41,19 +41,19 @@ class Necessity(Enum):
 
 class Role(NamedTuple):
     units: Units
-    need: Necessity
+    necessity: Necessity
     needed_on: frozenset[int] = frozenset()
     """The major capabilities on which it is required after all."""
     exact_cuda_before: str = ""
     """Of libraries for each CUDA: the first release of the package that falls back to a near one."""
 
-    def need_on(self, capability: Capability) -> Necessity:
-        return Necessity.REQUIRED if capability.major in self.needed_on else self.need
+    def necessity_on(self, capability: Capability) -> Necessity:
+        return Necessity.REQUIRED if capability.major in self.needed_on else self.necessity
 
     @property
     def is_harmless(self) -> bool:
         """Whether nothing in the library can change its package's verdict."""
-        return self.need is Necessity.OPTIONAL and self.units is Units.ANY and not self.needed_on
+        return self.necessity is Necessity.OPTIONAL and self.units is Units.ANY and not self.needed_on
 
 
 @cache

@@ -1,4 +1,4 @@
-"""The torch-family tables of `index_cache/`, as values. docs/internals/data.md describes their columns."""
+"""Parses the torch-family tables in `index_cache/`. docs/internals/data.md describes their columns."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class TableCode(NamedTuple):
 
 @cache
 def platforms_of(platform_tag: str) -> frozenset[Platform]:
-    """The platforms that a wheel's platform tag is for, whatever glibc or macOS it needs."""
+    """Return the platforms that a wheel's platform tag is for, whatever glibc or macOS it needs."""
     found = set()
     for tag in platform_tag.split("."):
         if tag == "any":
@@ -84,10 +84,11 @@ def platforms_of(platform_tag: str) -> frozenset[Platform]:
 
 @cache
 def python_and_abi(python: str) -> str:
-    """`cp37-cp37m` for `cp37`, `cp313-cp313t` for `cp313t`. The tables spell out any other pair."""
+    """Expand `cp37` to `cp37-cp37m`, or `cp313t` to `cp313-cp313t`. The tables spell out other pairs."""
     if "-" in python:
         return python
-    return f"{python.removesuffix('t')}-{python}{'m' * (python in ('cp36', 'cp37'))}"
+    abi = f"{python}m" if python in ("cp36", "cp37") else python
+    return f"{python.removesuffix('t')}-{abi}"
 
 
 def _filenames(row: Mapping[str, str], label: str) -> Iterator[str]:
@@ -134,7 +135,7 @@ class Tables:
         return [wheel for row in self._wheel_rows(PYPI_WHEELS, project, platform) for wheel in _wheels(row)]
 
     def pypi_release(self, project: str, version: str, platform: Platform) -> dict[str, PypiWheel]:
-        """The wheels of one release, by file name."""
+        """Return the wheels of one release, by file name."""
         if (key := (project, version, platform)) not in self._releases:
             rows = self._rows_by_release.get((project, version), ())
             suited = (row for row in rows if platform in platforms_of(row["platform_tag"]))
@@ -153,12 +154,12 @@ class Tables:
             IndexWheel(project, label, filename, folder, row["confidence"], row["source"])
             for row in self._wheel_rows(INDEX_WHEELS, project, platform)
             for folder in row["folders"].split()
-            for label in [row["version"] + f"+{folder}" * (row["tagged"] == "yes")]
+            for label in [f"{row['version']}+{folder}" if row["tagged"] == "yes" else row["version"]]
             for filename in _filenames(row, label)
         ]
 
     def reference_wheel(self, project: str, version: str) -> PypiWheel | None:
-        """One of PyPI's Linux x86_64 wheels of a release."""
+        """Return one of PyPI's Linux x86_64 wheels of a release."""
         return next(reversed(self.pypi_release(project, version, Platform.LINUX_X86_64).values()), None)
 
     def metadata(self, wheel: PypiWheel) -> Metadata:
@@ -166,7 +167,7 @@ class Tables:
 
     @cached_property
     def requires(self) -> dict[tuple[str, str, str], Metadata]:
-        """By project, version and `PypiWheel.requires`."""
+        """The metadata by project, version and `PypiWheel.requires`."""
         return {
             (row["project"], row["version"], row["key"]): Metadata(
                 tuple(filter(None, row["requires_dist"].split(REQUIREMENT_SEPARATOR))),
@@ -177,7 +178,7 @@ class Tables:
 
     @cached_property
     def release_dates(self) -> dict[tuple[str, str], date]:
-        """By project and version, for every release that the data describes."""
+        """The date of every release in the data, by project and version."""
         return {key: date.fromisoformat(rows[-1]["released"]) for key, rows in self._rows_by_release.items()}
 
     @cached_property
@@ -196,7 +197,7 @@ class Tables:
         return {(row["torch"], row["variant"], row["platform"]): row for row in self.rows(KERNELS)}
 
     def kernel_row(self, version: str, variant: str, platform: Platform) -> dict[str, str] | None:
-        """The row of this very release, else that of its series."""
+        """Return the row of this release, else that of its series."""
         keys = ((torch, variant, platform.value) for torch in (version, version.rpartition(".")[0]))
         return next(filter(None, map(self._kernel_rows.get, keys)), None)
 

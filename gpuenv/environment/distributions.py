@@ -16,8 +16,7 @@ from typing import TYPE_CHECKING, Any
 from packaging.utils import canonicalize_name
 
 from gpuenv.base.errors import ProblemError
-from gpuenv.base.files import read_if_possible, record_hash
-from gpuenv.base.metadata import parse_fields
+from gpuenv.base.files import parse_fields, read_if_possible, record_hash
 from gpuenv.base.urls import local_path
 from gpuenv.compat import Variant
 from gpuenv.model.locations import is_project

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import suppress
 
-from gpuenv.base.metadata import parse_fields
+from gpuenv.base.files import parse_fields
 from gpuenv.model.links import Metadata
 from gpuenv.net.faults import FetchError
 from gpuenv.net.ranges import TAIL_BYTES, RemoteFile

@@ -98,7 +98,7 @@ def _cells(libraries: list[Library]) -> dict[str, str] | None:
     for library in libraries:
         if library.kernels:
             role = listed_role(library.path)
-            if role and role.need is Necessity.SIDE:
+            if role and role.necessity is Necessity.SIDE:
                 side[library.filename] = _bulk(library)
             else:
                 required.append(_bulk(library))

@@ -1,22 +1,17 @@
 """Pins sdists, git repositories and folders, fetches each once, and reads its metadata."""
 
-from __future__ import annotations
-
 import shutil
 from collections.abc import Collection
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from gpuenv.base import cache, store
 from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.base.text import redact
+from gpuenv.index.client import IndexClient
 from gpuenv.model.links import SourceInfo
 from gpuenv.model.request import Location
 from gpuenv.sources.git import Git, is_commit
 from gpuenv.sources.project import Project
-
-if TYPE_CHECKING:
-    from gpuenv.index.client import IndexClient
 
 REF_MAX_AGE_SECONDS = 600
 

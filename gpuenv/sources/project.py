@@ -16,8 +16,7 @@ from packaging.utils import InvalidName, canonicalize_name
 from packaging.version import InvalidVersion, Version
 
 from gpuenv.base.errors import InputError
-from gpuenv.base.files import parse_toml, read_text
-from gpuenv.base.metadata import parse_fields
+from gpuenv.base.files import parse_fields, parse_toml, read_text
 from gpuenv.model.links import SourceInfo
 
 _USES_TORCH = re.compile(r"cpp_extension|CUDAExtension|CppExtension|(?i:find_package\s*\(\s*Torch\b)")

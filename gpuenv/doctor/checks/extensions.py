@@ -155,7 +155,7 @@ def _uses_cuda(library: Library) -> bool:
 
 def _necessity(library: Library) -> Necessity:
     role = listed_role(library.path)
-    return role.need if role else Necessity.REQUIRED
+    return role.necessity if role else Necessity.REQUIRED
 
 
 def _depends_on(inventory: Inventory, package: Installed, linked: Sequence[Library]) -> bool:

@@ -392,7 +392,7 @@ def test_installing_an_editable_folder_again_refreshes_what_was_generated(build,
     package = Package("demo", "1.0", "build", location=Location("directory", str(demo), editable=True))
 
     def install():
-        return core.core.build(package, find_environment(str(fake_env)), a30(), client).cached
+        return core.build(package, find_environment(str(fake_env)), a30(), client).cached
 
     assert [install(), install()] == [False, True]
     write_tree(demo, {"projects/extra.py": "2", "VERSION": "2", "src/demo/settings.py": "the user's"})

@@ -1,1 +1,1 @@
-"""Chooses a stack: a request and a target in, a plan or the reasons for none out."""
+"""Resolve a request for a target into a plan, or explain why there is none."""

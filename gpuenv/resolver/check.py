@@ -1,4 +1,4 @@
-"""Whether packages that are already pinned run on a target. Nothing is resolved."""
+"""Check whether pinned packages run on a target, without resolving."""
 
 from __future__ import annotations
 
@@ -23,12 +23,17 @@ from gpuenv.model.request import Location
 from gpuenv.model.target import Target
 from gpuenv.model.variants import folder_of, public_version
 from gpuenv.resolver.candidates.companion_files import Offer
-from gpuenv.resolver.candidates.verdicts import measured_verdicts, verdict_warning
+from gpuenv.resolver.candidates.verdicts import (
+    describe_issue,
+    issue_verdicts,
+    issue_warning,
+    measured_verdicts,
+    verdict_warning,
+)
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.completeness import lock_problems
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.explain.warnings import selection_warnings
-from gpuenv.resolver.issues import describe_issue, issue_verdicts, issue_warning
 from gpuenv.resolver.model import Base, Constraint, Query, Release, describe
 from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
 from gpuenv.resolver.policy import Policy
@@ -84,8 +89,8 @@ class _Check:
         self.mends = mends
         self.policy = policy
         self.context = policy.context
-        self.family = policy.family
-        self.target_python = policy.family.target_python
+        self.framework = policy.framework
+        self.target_python = policy.target_python
         self.target = policy.target
         self.packages = {package.name: package for package in packages if package.source != "bundled"}
         self.versions = {name: package.version for name, package in self.packages.items()}
@@ -110,7 +115,7 @@ class _Check:
                 elif has_issues(package.name, package.version):
                     self._on_import(package)
             except NetworkError as error:
-                if not self.context.repository.settings.offline:
+                if not self.context.settings.offline:
                     raise
                 self._unknown(package, error.message)
         if whole and not self.result.problems:
@@ -145,7 +150,7 @@ class _Check:
             return ()
         is_off = self._is_turned_off(location)
         if build := self.builds.get(package.name):
-            return self.family.catalog.metadata(
+            return self.framework.catalog.metadata(
                 build._replace(listed=False) if is_off else build
             ).requires_dist
         if is_off and not repository.settings.offline:
@@ -157,9 +162,9 @@ class _Check:
         return repository.metadata(min(ranked, key=lambda pair: pair[0])[1]).requires_dist if ranked else ()
 
     def _torch(self, torch: Build) -> None:
-        verdicts = self.family.verdicts(torch)[0]
+        verdicts = self.framework.verdicts(torch)[0]
         self._report("torch", describe(torch), verdicts, "cpu-build" if torch.variant == "cpu" else None)
-        setting = self.family.setting._replace(cuda=torch.variant.cuda)
+        setting = self.framework.setting._replace(cuda=torch.variant.cuda)
         for issue in judge("torch", torch.version, setting, beside=self.versions):
             self._issue(issue, torch)
 
@@ -169,7 +174,7 @@ class _Check:
                 for issue in issues_of(self.context, self.target_python, package.name, file, self.versions):
                     self._issue(issue, None)
         except NetworkError as error:
-            if not self.context.repository.settings.offline:
+            if not self.context.settings.offline:
                 raise
             self.result.warn(
                 "not-checked", f"the known issues of {package.name} were not checked: {error.message}"
@@ -197,13 +202,13 @@ class _Check:
             if build and "torch" not in self.packages:
                 self._unknown(package, "torch is not pinned beside it")
             return
-        family, devices = self.family, self.target.devices
-        if rejection := pairs_with(family.facts(build), family.facts(torch)):
-            right = family.follower(build.name, [Constraint(build.name)], torch, Query(()))
+        framework, devices = self.framework, self.target.devices
+        if rejection := pairs_with(framework.facts(build), framework.facts(torch)):
+            right = framework.follower(build.name, [Constraint(build.name)], torch, Query(()))
             fix = f"pin `{right.name}=={right.label}`" if right else _LOCK_AGAIN
             message = f"{rejection.reason}, and does not go with {describe(torch)}"
             self.result.fail(_CODES[rejection.aspect], build.name, message, fix)
-        elif devices and family.bridges_minors(build, torch):  # so its GPU code need not be like torch's
+        elif devices and framework.bridges_minors(build, torch):  # so its GPU code need not be like torch's
             if build.listed and not self._is_turned_off(package.location):
                 verdicts, _ = measured_verdicts(
                     self.context, build.name, build.file, devices, torch.variant.cuda
@@ -213,9 +218,9 @@ class _Check:
                 self._unknown(package, "it is for another CUDA than torch, and its wheel was not read")
 
     def _is_turned_off(self, location: Location | None) -> bool:
-        """Whether a file is on PyTorch's index, which the user has turned off."""
+        """Return whether a file is on PyTorch's index and the user has disabled that index."""
         on_index = location is not None and location.url.startswith(TORCH_INDEX)
-        return on_index and not self.context.repository.settings.torch_index
+        return on_index and not self.context.settings.torch_index
 
     def _companion(self, package: Package, torch: Build | None) -> None:
         companion, companions = self.context.companions.find(package.name), self.policy.companions
@@ -228,7 +233,7 @@ class _Check:
         )
         if torch and not rejection:  # a tag shows a mismatch even where the wheel is out of reach
             tagged = BuildFacts(f"{package.name} {package.version}", BuildTag.parse(package.version))
-            rejection = pairs_with(tagged, self.family.facts(torch))
+            rejection = pairs_with(tagged, self.framework.facts(torch))
         if rejection:
             return self._reject(package, rejection)
         if package.source == "build" or (location and location.kind != "wheel"):
@@ -258,7 +263,7 @@ class _Check:
         companion, location = release.companion, package.location
         if torch:
             offer = Offer(wheel, location and "the lock", made_for_torch=bool(location and package.in_stack))
-            result = self.policy.companions.tie_wheel(release, offer, Base.of(torch))
+            result = self.policy.companions.match_wheel(release, offer, Base.of(torch))
             if isinstance(result, Rejection):
                 return self._reject(package, result)
             self.result.warnings += selection_warnings(result)
@@ -276,7 +281,7 @@ class _Check:
         return None
 
     def _nearby(self, package: Package, files: list[DistFile]) -> list[DistFile]:
-        """Offline, a wheelhouse's copy stands for the file at the lock's URL."""
+        """Return `files` or, offline, a wheelhouse's copy of the file at the lock's URL."""
         repository = self.context.repository
         if not (package.location and repository.settings.offline):
             return files
@@ -297,12 +302,12 @@ class _Check:
         return [file for file in found if _is_the_pinned_file(package, file)]
 
     def _build(self, package: Package) -> Build | None:
-        """The file that the pin stands for; without one, the problem has been recorded."""
+        """Return the build that a pin refers to, or record the problem and return None."""
         location = package.location
         builds = [self._build_at(package, location)] if location else self._listed_builds(package)
         for build in builds:
             if self.target_python.rank(build.file) is not None:
-                self.builds[package.name] = build._replace(variant=self.family.catalog.variant_of(build))
+                self.builds[package.name] = build._replace(variant=self.framework.catalog.variant_of(build))
                 return self.builds[package.name]
         self._reject(package, self._not_installable(package, [build.file for build in builds]))
         return None
@@ -321,14 +326,14 @@ class _Check:
     def _listed_builds(self, package: Package) -> list[Build]:
         name, label = package.name, package.version
         version, variant = public_version(label), Variant.in_label(label)
-        same = self.family.catalog.releases(name).get(version, []) if version else []
+        same = self.framework.catalog.releases(name).get(version, []) if version else []
         pinned = [
             b for b in same if ("+" in label or b.from_user_index) and _is_the_pinned_file(package, b.file)
         ]
         if pinned or not variant:
             return pinned
         of_variant = [build for build in same if build.variant == variant and not build.from_user_index]
-        if of_variant or self.context.repository.settings.torch_index is not None or not version:
+        if of_variant or self.context.settings.torch_index is not None or not version:
             return of_variant
         # The index is turned off, but the tag says which build is meant.
         file = DistFile(f"{name}-{label}-py3-none-any.whl", label, label)
@@ -341,10 +346,7 @@ class _Check:
             have = f"{target_python.glibc_text} as in {describe_group(owners)}"
             return Rejection("glibc", f"{label} needs glibc {needed}, not {have}")
         if files:
-            return Rejection(
-                "python",
-                f"{label} has no wheel for {target_python}",
-            )
+            return Rejection("python", f"{label} has no wheel for {target_python}")
         return Rejection("source", f"{label} has no wheel for {target_python.platform} on the indexes in use")
 
     def _reject(self, package: Package, rejection: Rejection) -> None:

@@ -1,4 +1,4 @@
-"""Sorting the user's wishes into the GPU stack's and the ordinary ones."""
+"""Split the user's requirements into those on the GPU stack and the ordinary ones."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ class Classified:
     runtime: Mapping[InstallRequirement, bool]
     """A file's pins of CUDA libraries and triton, which describe its author's torch; true if required."""
     dropped_tags: tuple[InstallRequirement, ...]
-    """Wishes whose local tag describes the author's machine, and so binds nothing."""
+    """Requirements whose local tag describes the author's machine, and so is only a preference."""
     hashed: Mapping[str, InstallRequirement]
-    """By stack name: the wishes that list the files' hashes."""
+    """By stack name: the requirements that list the files' hashes."""
 
 
 def classify(context: Context, target_python: TargetPython, request: Request) -> Classified:
@@ -70,7 +70,7 @@ def classify(context: Context, target_python: TargetPython, request: Request) ->
                 specifiers[req.name] = specifiers.get(req.name, SpecifierSet()) & req.specifier
     torch_first = sorted(constraints, key=lambda constraint: constraint.name != "torch")
     tagged = filter(None, (Variant.named(constraint.local) for constraint in torch_first))
-    hinted = (variant_in_tag(req.specifier) for req in sorted(dropped_tags, key=lambda w: w.name != "torch"))
+    hinted = (variant_in_tag(req.specifier) for req in sorted(dropped_tags, key=lambda r: r.name != "torch"))
     query = Query(
         constraints=tuple(constraints),
         ordinary=specifiers,
@@ -79,7 +79,7 @@ def classify(context: Context, target_python: TargetPython, request: Request) ->
         preferred=request.preferred,
         preferred_variant=request.preferred_variant,
         until=request.exclude_newer and request.exclude_newer.date(),
-        pre=request.pre or context.repository.settings.channel != "stable",
+        pre=request.pre or context.settings.channel != "stable",
         strict=request.strict,
         faultless=request.faultless,
         mends=request.mends,
@@ -139,7 +139,7 @@ def _version_at(context: Context, companion: Companion | None, location: Locatio
 
 
 def identified(context: Context, req: InstallRequirement) -> InstallRequirement:
-    """A direct wish with its project's name. One that is compiled against torch joins the companions."""
+    """Add the project name to a direct URL, and adopt the project if it is compiled against torch."""
     location = req.location
     if location is None or (req.name and context.stack_name(req.name)):
         return req
@@ -167,5 +167,5 @@ def identified(context: Context, req: InstallRequirement) -> InstallRequirement:
 def adopt(context: Context, name: str, *, sdist: bool = False, needs_torch: bool = True) -> None:
     """Treat a package that the data does not list, but that has compiled GPU code, as a companion."""
     if not context.stack_name(name):
-        also = ("torch",) * needs_torch
+        also = ("torch",) if needs_torch else ()
         context.companions.add(Companion(name, name.replace("-", "_"), sdist=sdist, also_requires=also))

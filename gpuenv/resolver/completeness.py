@@ -1,4 +1,4 @@
-"""The invariant of every plan and lock: each requirement of each of its packages is met."""
+"""Verify that a plan or lock satisfies every requirement of its packages."""
 
 from __future__ import annotations
 

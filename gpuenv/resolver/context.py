@@ -1,4 +1,4 @@
-"""The solver's state that all attempts of one run share: its companions, time limit and reading budget."""
+"""State shared by all attempts of one run: the companions, the deadline and the download budget."""
 
 from __future__ import annotations
 
@@ -27,12 +27,13 @@ MOST_LARGE_READS = 3
 class Context:
     def __init__(self, repository: Repository) -> None:
         self.repository = repository
+        self.settings = repository.settings
         self.companions = load_companions()
         """Those in the data, and the packages that were adopted since they have compiled GPU code."""
         self.installable: dict[object, dict[str, Releases]] = {}
         """By Python, platform and glibc: each project's builds that can be installed there."""
         self.deadline = math.inf
-        """When side questions, such as hints, are given up."""
+        """When the search for hints is abandoned."""
         self.unread: set[str] = set()
         """The packages with releases that `may_read` passed over."""
         self._large_reads: dict[str, set[str]] = {}
@@ -51,7 +52,7 @@ class Context:
         return large and not file.url.startswith("file:") and not self.repository.is_measured(file)
 
     def may_read(self, name: str, file: DistFile) -> bool:
-        """Keeps a search through old releases from reading gigabytes. The cache has no say, so runs agree."""
+        """Return whether to read a wheel. Only a few large ones per package are, so a search stays cheap."""
         if not self.is_costly(file):
             return True
         read = self._large_reads.setdefault(name, set())
@@ -68,7 +69,7 @@ class Context:
         return self._files[key]
 
     def stack_name(self, distribution: str) -> str | None:
-        """The name under which a distribution belongs to the GPU stack; None for an ordinary one."""
+        """Return a distribution's name in the GPU stack, or None for an ordinary package."""
         name = canonicalize_name(distribution)
         if name in TORCH.members:
             return name
@@ -76,7 +77,7 @@ class Context:
         return companion.name if companion else None
 
     def constraints_in(self, requirements: Iterable[Requirement], parent: Parent) -> list[Constraint]:
-        """The needs on the GPU stack among a package's dependencies."""
+        """Return the constraints that a package's dependencies put on the GPU stack."""
         constraints = []
         for requirement in requirements:
             if name := self.stack_name(requirement.name):
@@ -96,7 +97,7 @@ class Context:
 
 
 def split_local(specifier: SpecifierSet) -> tuple[SpecifierSet, str | None]:
-    """`==2.1.0+cu118` as `==2.1.0` and `cu118`."""
+    """Split `==2.1.0+cu118` into `==2.1.0` and `cu118`."""
     parts, local = [], None
     for part in specifier:
         version, _, tag = part.version.partition("+")

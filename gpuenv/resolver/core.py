@@ -1,4 +1,4 @@
-"""From a request and a target to plans."""
+"""Resolve a request for a target into one plan or several."""
 
 from __future__ import annotations
 
@@ -17,11 +17,13 @@ from gpuenv.model.target import PythonVersion, Target
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
-from gpuenv.resolver.model import Relaxed
+from gpuenv.resolver.model import ANY_VERSION, Cost, Query, Relaxed, Stack
 from gpuenv.resolver.plan import make_plan
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.repository import Repository
 from gpuenv.resolver.restrictions import check_request, restricted
+
+_Rank = tuple[int, list[Version], int, Version]
 
 
 @dataclass
@@ -46,12 +48,12 @@ class Resolution:
         """Return one plan for all of `target`. `torch` is the version to keep to, if it fits."""
         policies = [Policy(self.context, target.on(platform)) for platform in target.platforms]
         for policy in policies:
-            check_request(self.context, policy.family.target_python, self.request)
+            check_request(self.context, policy.target_python, self.request)
         relaxed = Relaxed(self.request, [])
         try:
             solutions, torch = self._solve(policies, self.request, torch)
         except Conflict as conflict:
-            relaxed = self._relaxed(policies, _keeping_to(torch, self.request), conflict)
+            relaxed = self._relaxed(policies, _preferring(torch, self.request), conflict)
             try:
                 solutions, torch = self._solve(policies, relaxed.request, torch)
             except Conflict as conflict:
@@ -60,7 +62,7 @@ class Resolution:
             if self.request.relax and any(solution.is_partial for solution in solutions):
                 from gpuenv.resolver.relax import without_faults
 
-                if better := without_faults(policies, _keeping_to(torch, self.request)):
+                if better := without_faults(policies, _preferring(torch, self.request)):
                     with suppress(Conflict):
                         solutions, torch = self._solve(policies, better.request, torch)
                         relaxed = better
@@ -99,17 +101,13 @@ class Resolution:
         from gpuenv.resolver.fleet import fewest_parts
 
         policy = Policy(self.context, target)
-        check_request(self.context, policy.family.target_python, self.request)
+        check_request(self.context, policy.target_python, self.request)
         try:
             Solver(policy, self.request).solve(stack_is_enough=True)
         except Conflict as conflict:
             # Each machine's own limits may differ, so only what the user asked for binds them all.
-            constraints = conflict.query.constraints
             asked = tuple(
-                constraint
-                if constraint.parent is None
-                else constraint._replace(specifier=type(constraint.specifier)())
-                for constraint in constraints
+                c._replace(specifier=ANY_VERSION) if c.parent else c for c in conflict.query.constraints
             )
             for query in (conflict.query, replace(conflict.query, constraints=asked)):
                 if parts := fewest_parts(self.context, target, query):
@@ -122,11 +120,11 @@ class Resolution:
     def _solve(
         self, policies: Sequence[Policy], request: Request, torch: Version | None
     ) -> tuple[list[Solution], Version | None]:
-        """A solution for each platform, on one torch where the oldest allows it; and the torch kept to."""
+        """Return a solution for each platform, and the torch version that they were asked to share."""
 
         def solve(version: Version | None) -> list[Solution]:
-            kept = _keeping_to(version, request)
-            return [Solver(policy, kept, hashes=self.for_download).solve() for policy in policies]
+            preferred = _preferring(version, request)
+            return [Solver(policy, preferred, hashes=self.for_download).solve() for policy in policies]
 
         solutions = solve(torch)
         versions = {each.stack.torch.version for each in solutions if each.stack and each.stack.torch}
@@ -140,20 +138,16 @@ class Resolution:
         raise self._refusal(policies, request, conflict) from None
 
     def _refusal(self, policies: Sequence[Policy], request: Request, conflict: Conflict) -> NoSolutionError:
-        from gpuenv.resolver.explain.hints import Invocation, refuse
+        from gpuenv.resolver.explain.hints import refuse
 
-        error = refuse(policies, request, conflict, Invocation(self.command, self.options))
+        error = refuse(policies, request, conflict, self.command, self.options)
         if settings := self.repository.settings.restrictions.limits_on_files:
             error.details.append(f"only the files allowed by {listing(settings)} were considered")
         return error
 
     def _finish(self, policy: Policy, solution: Solution, relaxed: Relaxed, shared: Version | None) -> Plan:
         target, stack = policy.target, solution.stack
-        if (
-            self.for_download
-            and stack
-            and not all(selection.listed for selection in stack.selections.values())
-        ):
+        if self.for_download and stack and not all(s.listed for s in stack.selections.values()):
             raise self._unreachable(policy, solution)
         torch_reason = None
         if any(new.name == "torch" and new.specifier for _, new in relaxed.moves):
@@ -164,19 +158,9 @@ class Resolution:
         plan = replace(plan, packages=restricted(plan.packages, target, self.repository, self.request))
         if self.request.strict:
             _insist_on_native(plan)
-        moves = [f"relaxed: {move}" for move in relaxed.described()]
+        moves = [Diagnostic.warning("pin-relaxed", f"relaxed: {move}") for move in relaxed.described()]
         plan = replace(
-            plan,
-            warnings=tuple(
-                dict.fromkeys(
-                    [
-                        *target.notes,
-                        *self.request.notes,
-                        *(Diagnostic.warning("pin-relaxed", move) for move in moves),
-                        *plan.warnings,
-                    ]
-                )
-            ),
+            plan, warnings=tuple(dict.fromkeys([*target.notes, *self.request.notes, *moves, *plan.warnings]))
         )
         if stack and len(target.names) > 1:
             from gpuenv.resolver.fleet import held_back
@@ -193,20 +177,14 @@ class Resolution:
     def _unreachable(self, policy: Policy, solution: Solution) -> NetworkError:
         from gpuenv.resolver.explain.hints import attempt
 
-        catalog, repository = policy.family.catalog, self.repository
+        catalog, repository = policy.catalog, self.repository
         assert solution.stack
-        on_index = any(
-            selection.location and not selection.listed for selection in solution.stack.selections.values()
-        )
+        on_index = any(s.location and not s.listed for s in solution.stack.selections.values())
         error = (catalog.torch_index_error if on_index else catalog.pypi_error) or GpuenvError("no answer")
         hints = list(error.hints)
         if on_index:
-            pypi_only = Context(
-                repository.with_settings(
-                    replace(repository.settings, torch_index=None, companion_indexes=False)
-                )
-            )
-            other = attempt(pypi_only, self.request, policy.target)
+            pypi_only = replace(repository.settings, torch_index=None, companion_indexes=False)
+            other = attempt(Context(repository.with_settings(pypi_only)), self.request, policy.target)
             hints = [
                 f"`--torch-index none` gives {other.stack}, from PyPI"
                 if other and other.stack
@@ -218,15 +196,17 @@ class Resolution:
         return NetworkError(message, details=[error.message], hints=hints)
 
 
-def _keeping_to(torch: Version | None, request: Request) -> Request:
+def _preferring(torch: Version | None, request: Request) -> Request:
     if torch is None or public_version(request.preferred.get("torch", "")) == torch:
         return request
     return replace(request, preferred={**request.preferred, "torch": str(torch)}, preferred_variant=None)
 
 
 def _insist_on_native(plan: Plan) -> None:
-    """The search sees only the verdicts on NVIDIA's GPU code; other GPUs, and no code at all, show here."""
-    for gpu, runs in plan.gpus if plan.variant != "cpu" else ():
+    """Raise unless every GPU runs native code. The search misses other vendors' GPUs and absent code."""
+    if plan.variant == "cpu":
+        return
+    for gpu, runs in plan.gpus:
         if runs.is_refused(strict=True):
             raise NoSolutionError(
                 f"`--strict` asks for native code, and the verdict on {gpu} is `{runs}`",
@@ -235,36 +215,33 @@ def _insist_on_native(plan: Plan) -> None:
             )
 
 
+def _stack_rank(stack: Stack, query: Query) -> _Rank:
+    """Sort key: milder compromises, newer companions, fewer source builds, then a newer torch rank higher."""
+    names = (c.name for c in query.required if not c.in_framework and c.name in stack.selections)
+    versions = [stack.selections[name].version or Version("0") for name in names]
+    worst = min((made.cost for made in stack.compromises), default=len(Cost))
+    compiled = sum(s.source == "build" for s in stack.selections.values())
+    return worst, versions, -compiled, stack.torch.version if stack.torch else Version("0")
+
+
 def usable_pythons(request: Request, target: Target, repository: Repository) -> list[PythonVersion]:
-    """The Pythons that get the best stack, newest first."""
+    """Return the Python versions that get the best stack, newest first."""
     from gpuenv.resolver.classify import classify
     from gpuenv.resolver.explain.hints import PYTHONS
 
-    context, ranks = Context(repository), {}
+    context = Context(repository)
+    ranks: dict[PythonVersion, _Rank] = {}
     for python in reversed(PYTHONS):
         policy = Policy(context, replace(target, python=python))
         try:
-            query = classify(context, policy.family.target_python, request).query
-            if not any(constraint.required for constraint in query.constraints):
+            query = classify(context, policy.target_python, request).query
+            if not query.required:
                 solution = Solver(policy, request).solve(stack_is_enough=True)
                 query = solution.query
         except (Conflict, NoSolutionError):
             continue
-        stack = policy.choose(query) if any(constraint.required for constraint in query.constraints) else None
-        if stack:
-            asked = (
-                stack.selections[n.name]
-                for n in query.constraints
-                if n.required and not n.in_family and n.name in stack.selections
-            )
-            worst = min((made.cost for made in stack.compromises), default=99)
-            compiled = sum(selection.source == "build" for selection in stack.selections.values())
-            ranks[python] = (
-                worst,
-                [p.version or Version("0") for p in asked],
-                -compiled,
-                stack.torch.version if stack.torch else Version("0"),
-            )
-        elif not any(constraint.required for constraint in query.constraints):
-            ranks[python] = (99, [], 0, Version("0"))
+        if not query.required:
+            ranks[python] = (len(Cost), [], 0, Version("0"))
+        elif stack := policy.choose(query):
+            ranks[python] = _stack_rank(stack, query)
     return [python for python, rank in ranks.items() if rank == max(ranks.values())]

@@ -19,10 +19,24 @@ from gpuenv.data.known_issues import Effect, Issue, judge
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Request
 from gpuenv.model.tree import Compiled, CompileInput, Tree, requirement_line
-from gpuenv.resolver.candidates import runtime
-from gpuenv.resolver.candidates.followers import FollowerFinder, clash, limits_of
+from gpuenv.resolver.candidates.followers import (
+    FollowerFinder,
+    clash,
+    from_torch_index,
+    limits_of,
+    prefetch_triton,
+)
 from gpuenv.resolver.classify import Classified, adopt, classify
-from gpuenv.resolver.model import Constraint, Parent, Query, Selection, Stack, is_pin, unsettled
+from gpuenv.resolver.model import (
+    Constraint,
+    Parent,
+    Query,
+    Selection,
+    Stack,
+    constraints_on,
+    is_pin,
+    unsettled,
+)
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import Dependents
 from gpuenv.resolver.uv_input import compile_input
@@ -32,7 +46,7 @@ MAX_ROUNDS = 80
 
 
 class Conflict(Exception):
-    """No solution. Either the stack's `query` cannot be met, or uv's `failure` says why."""
+    """Raised when the stack's `query` is unsatisfiable, or when uv fails with `failure`."""
 
     def __init__(self, solver: Solver, query: Query, failure: UvFailure | None = None) -> None:
         self.policy = solver.policy
@@ -45,12 +59,12 @@ class Conflict(Exception):
 class Solution:
     classified: Classified
     query: Query
-    """The demand's, with the limits that the tree added."""
+    """The request's query, with the limits that the tree added."""
     stack: Stack | None
     tree: Tree | None
     """None where uv could not be asked."""
     held_back: Mapping[str, list[Constraint]] = field(default_factory=dict)
-    """By ordinary package: what a newer release of it needed, and could not have."""
+    """By ordinary package: the constraints of a newer release that could not be satisfied."""
     warnings: tuple[Diagnostic, ...] = ()
     issues: tuple[Issue, ...] = ()
     """The known ones that could not be avoided."""
@@ -71,7 +85,7 @@ class Solver:
         self.lowest = lowest
         self.policy = policy
         self.context = policy.context
-        self.target_python = policy.family.target_python
+        self.target_python = policy.target_python
         self.request = request
         self.hashes = hashes
         self.dependents = Dependents(self.context, self.target_python)
@@ -89,36 +103,31 @@ class Solver:
         self.first_failure: UvFailure | None = None
 
     def solve(self, *, stack_is_enough: bool = False) -> Solution:
-        """With `stack_is_enough`, uv is not asked about a request for nothing but torch's family."""
+        """Return a solution or raise `Conflict`. `stack_is_enough` skips uv for torch and followers alone."""
         for _ in range(MAX_ROUNDS):
             self.context.check_deadline()
             classified = classify(self.context, self.target_python, self.request)
             query = self._query(classified, self.limits)
             stack = self._choose(query)
-            only_family = not classified.ordinary and all(
-                constraint.in_family for constraint in query.constraints if constraint.required
-            )
-            if stack_is_enough and only_family:
+            only_framework = not classified.ordinary and all(c.in_framework for c in query.required)
+            if stack_is_enough and only_framework:
                 return Solution(classified, query, stack, None, issues=self._torch_issues(query, stack))
             if stack:
                 stack = self.policy.complete(stack)
                 if self.policy.misnamed(stack):
                     continue
-                extras = runtime.from_torch_index(self.policy.family, stack)
-                stack = replace(
-                    stack,
-                    selections={**stack.selections, **{selection.name: selection for selection in extras}},
-                )
+                extras = from_torch_index(self.policy.framework, stack)
+                stack = replace(stack, selections={**stack.selections, **{s.name: s for s in extras}})
                 if self.hashes:
-                    runtime.prefetch_triton(self.context.repository, stack)
+                    prefetch_triton(self.context.repository, stack)
             job = self._job(classified, query, stack)
             try:
-                compiled = self._compile(job, only_family)
+                compiled = self._compile(job, only_framework)
             except UvFailure as failure:
                 self._learn_from_failure(failure, job, classified, query, stack)
                 continue
             except NetworkError as error:
-                if not only_family or self.hashes:
+                if not only_framework or self.hashes:
                     raise
                 warning = Diagnostic.warning(
                     "dependencies-unlisted", f"the ordinary dependencies are not listed: {error.message}"
@@ -148,9 +157,9 @@ class Solver:
                 )
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
-    def _compile(self, job: CompileInput, only_family: bool) -> Compiled:
-        error = self.policy.family.catalog.pypi_error
-        if only_family and error and not self.context.repository.settings.offline:
+    def _compile(self, job: CompileInput, only_framework: bool) -> Compiled:
+        error = self.policy.catalog.pypi_error
+        if only_framework and error and not self.context.settings.offline:
             raise error  # uv would only wait for the same index
         return self.context.repository.compile(job, self.target_python) if job.requirements else Compiled({})
 
@@ -163,7 +172,7 @@ class Solver:
         )
 
     def _choose(self, query: Query) -> Stack | None:
-        if not any(constraint.required for constraint in query.constraints):
+        if not query.required:
             return None
         if stack := self.policy.choose(query):
             return stack
@@ -178,7 +187,7 @@ class Solver:
         overruled = self._torch_issues(query, stack)
         limits += [
             str(issue.needs)
-            for issue in (self.policy.family.issues(stack.torch) if stack and stack.torch else ())
+            for issue in (self.policy.framework.issues(stack.torch) if stack and stack.torch else ())
             if issue.needs and issue not in overruled
         ]
         options = (*job.options, "--resolution=lowest-direct") if self.lowest else job.options
@@ -192,13 +201,9 @@ class Solver:
             return
         self.first_failure = self.first_failure or failure
         selections = list(stack.selections.values()) if stack else []
-        blamed = [
-            selection
-            for selection in reversed(selections)
-            if selection.version and selection.distribution in failure.names
-        ]
+        blamed = [s for s in reversed(selections) if s.version and s.distribution in failure.names]
         if stack and stack.torch and not blamed:
-            issues = self.policy.family.issues(stack.torch)
+            issues = self.policy.framework.issues(stack.torch)
             if any(issue.needs and issue.needs.name in failure.names for issue in issues):
                 blamed = [stack.selections["torch"]]
         if blamed and self._resolves_without_stack(job, classified):
@@ -217,13 +222,13 @@ class Solver:
     def _clashing_alike(
         self, selection: Selection, selections: list[Selection], query: Query
     ) -> Iterator[Version | None]:
-        """The next releases that clash with the other companions too. Each would cost a wheel's reading."""
+        """Yield the next older versions with the same conflict, so that their wheels need not be read."""
         limits = limits_of(
             other for other in selections if other is not selection and other.name not in TORCH.members
         )
         if selection.name in TORCH.members or not clash(selection, selection.requires, limits):
             return
-        constraints = [constraint for constraint in query.constraints if constraint.name == selection.name]
+        constraints = constraints_on(selection.name, query.constraints)
         for release in self.policy.search(query).releases(selection.name, constraints):
             if release.version and selection.version and release.version < selection.version:
                 if not clash(release, self.policy.companions.declared(release), limits):
@@ -231,7 +236,7 @@ class Solver:
                 yield release.version
 
     def _resolves_without_stack(self, job: CompileInput, classified: Classified) -> bool:
-        """If not, trying other stacks is futile."""
+        """Return whether the ordinary requirements resolve alone. If not, no other stack can help."""
         alone = self._job(classified, classified.query, None)
         alone = replace(alone, requirements=tuple(map(requirement_line, classified.ordinary)))
         try:
@@ -241,9 +246,9 @@ class Solver:
         return True
 
     def _learn_from_tree(self, job: CompileInput, classified: Classified, stack: Stack | None) -> bool:
-        """Whether anything new turned up."""
+        """Record the constraints that uv's tree puts on the stack, and return whether to solve again."""
         found = {
-            name: [constraint for constraint in constraints if constraint not in self.waived]
+            name: [c for c in constraints if c not in self.waived]
             for name, constraints in self.dependents.constraints(self.tree, job).items()
         }
         if adopted := {name for name in found if self.context.stack_name(name)}:
@@ -252,17 +257,12 @@ class Solver:
             }
             return True
         for selection in stack.selections.values() if stack else ():
-            constraints = (
-                self.context.constraints_in(
-                    selection.requires, Parent(selection.distribution, selection.label)
-                )
-                if selection.name not in TORCH.members
-                else []
-            )
+            if selection.name in TORCH.members:
+                continue
+            parent = Parent(selection.distribution, selection.label)
+            constraints = self.context.constraints_in(selection.requires, parent)
             if unmet := [
-                constraint
-                for constraint in constraints
-                if constraint in self.limits.get(selection.name, ()) or not _meets(stack, constraint)
+                c for c in constraints if c in self.limits.get(selection.name, ()) or not _meets(stack, c)
             ]:
                 found[selection.name] = unmet
         # A package that has left the tree keeps its limits, or the stack could swing back to it. What it
@@ -270,10 +270,7 @@ class Solver:
         self.oscillating |= self.departed & set(found)
         self.departed |= set(self.limits) - set(found)
         limits = {
-            name: [
-                constraint._replace(required=constraint.required and name in self.oscillating)
-                for constraint in constraints
-            ]
+            name: [c._replace(required=c.required and name in self.oscillating) for c in constraints]
             for name, constraints in self.limits.items()
             if name not in found
         }
@@ -297,7 +294,7 @@ class Solver:
         classified: Classified,
         limits: Mapping[str, list[Constraint]],
     ) -> bool:
-        """Set aside the known issues' limits that can be done without, unless an older release helps."""
+        """Waive the tolerable constraints from known issues, unless an older release avoids them."""
         checked = {constraint for constraint in constraints if constraint.effect}
         floors = [constraint.floor() if constraint in checked else constraint for constraint in constraints]
         if not checked or not (
@@ -305,11 +302,7 @@ class Solver:
             or self.policy.can_meet(self._query(classified, {**limits, name: floors}))
         ):
             return False
-        bearable = {
-            constraint
-            for constraint in checked
-            if constraint.effect and not classified.query.refuses(constraint.effect)
-        }
+        bearable = {c for c in checked if c.effect and not classified.query.refuses(c.effect)}
         if not bearable:
             raise Conflict(self, self._query(classified, {**limits, name: constraints}))
         self.waived |= bearable
@@ -327,30 +320,24 @@ class Solver:
         return bool(new)
 
     def _torch_issues(self, query: Query, stack: Stack | None) -> tuple[Issue, ...]:
-        """Return those that are certain before uv has chosen the ordinary packages."""
+        """Return torch's known issues that do not depend on uv's choices."""
         torch = stack.torch if stack else None
-        return tuple(FollowerFinder(self.policy.family, query).issues(torch)) if torch else ()
+        return tuple(FollowerFinder(self.policy.framework, query).issues(torch)) if torch else ()
 
     def _issues(self, job: CompileInput, stack: Stack | None) -> tuple[Issue, ...]:
         versions = {name: job.stubs.get(name, node).version for name, node in self.tree.items()}
         issues = list(self.dependents.issues(self.tree, job, versions))
         if stack and stack.torch and "torch" in self.tree:
-            setting = self.policy.family.setting._replace(cuda=stack.variant.cuda)
+            setting = self.policy.framework.setting._replace(cuda=stack.variant.cuda)
             issues += judge("torch", stack.torch.version, setting, beside=versions)
         return tuple(issues)
 
     def _priority(
         self, name: str, constraints: list[Constraint], classified: Classified
     ) -> tuple[bool, bool, bool]:
-        """Sort key: pinned packages first, then those with a cap, which older releases seldom lift."""
-        capped = any(
-            part.operator in ("<", "<=", "==", "~=")
-            for constraint in constraints
-            for part in constraint.specifier
-        )
-        only_checked = not any(
-            constraint.required for constraint in constraints
-        )  # these give way to any dependency
+        """Sort key: pinned packages first, then those with an upper bound, which older releases keep."""
+        capped = any(part.operator in ("<", "<=", "==", "~=") for c in constraints for part in c.specifier)
+        only_checked = not any(c.required for c in constraints)  # these give way to any dependency
         return only_checked, not self._is_fixed(name, classified), not capped
 
     def _is_fixed(self, name: str, classified: Classified) -> bool:

@@ -1,4 +1,4 @@
-"""Many machines: which holds the rest back, the fewest stacks that cover them, and mixed platforms."""
+"""Resolve for many machines: find which hold the rest back, split them, and merge platforms."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from gpuenv.resolver.provider import exactly
 _MOST_LOCKS_SEARCHED_EXACTLY = 4
 _NO_TORCH = Version("0")
 _NOTES_SHOWN = 3
-Kinds = frozenset[int]
+Groups = frozenset[int]
 """Groups of like machines, by their places in what `group_machines` returns."""
 
 
@@ -38,15 +38,11 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
     """Return notes on the drivers and GPUs without which the other machines would get a newer torch."""
     groups = group_machines(target.machines)
     torch = stack.torch
-    if (
-        torch is None
-        or len(groups) < 2
-        or any(constraint.name == "torch" and constraint.pinned for constraint in query.constraints)
-    ):
+    if torch is None or len(groups) < 2 or any(c.name == "torch" and c.pinned for c in query.constraints):
         return []
-    family = Policy(context, target).family
-    obstacles = _obstacles(family, query, torch.version)
-    notes: dict[Kinds, tuple[Version, str]] = {}
+    framework = Policy(context, target).framework
+    obstacles = _obstacles(framework, query, torch.version)
+    notes: dict[Groups, tuple[Version, str]] = {}
     for trait, kinds in _traits(groups).items():
         others = tuple(group[0] for number, group in enumerate(groups) if number not in kinds)
         rest = replace(target, machines=others)
@@ -57,27 +53,27 @@ def held_back(context: Context, target: Target, query: Query, stack: Stack) -> l
         if better is None or better.torch is None or better.torch.version <= torch.version:
             continue
         owners = tuple(machine for number in sorted(kinds) for machine in groups[number])
-        verdicts = map(family.verdicts(better.torch)[0].get, replace(target, machines=owners).devices)
+        verdicts = map(framework.verdicts(better.torch)[0].get, replace(target, machines=owners).devices)
         if trait.is_driver == any(verdict and verdict.cause is Cause.DRIVER for verdict in verdicts):
             note = f"without {_owned(owners, trait.name)} you would get torch {better.torch.version}"
             notes.setdefault(kinds, (better.torch.version, note))
-    telling = [
+    shown = [
         (version, note)
         for kinds, (version, note) in notes.items()
         if not any(fewer < kinds and gained >= version for fewer, (gained, _) in notes.items())
     ]
-    return [Diagnostic.note("held-back", note) for _, note in sorted(telling, reverse=True)[:_NOTES_SHOWN]]
+    return [Diagnostic.note("held-back", note) for _, note in sorted(shown, reverse=True)[:_NOTES_SHOWN]]
 
 
-def _obstacles(family: FrameworkFinder, query: Query, chosen: Version) -> list[set[Device]]:
-    """For each newer CUDA build that some devices cannot run, those devices."""
-    newer = (t for t in family.torches([], query) if t.version > chosen and t.variant.cuda)
-    failing = ({d for d, v in family.verdicts(torch)[0].items() if v.runs is Runs.NO} for torch in newer)
+def _obstacles(framework: FrameworkFinder, query: Query, chosen: Version) -> list[set[Device]]:
+    """Return, for each newer CUDA build, the devices that cannot run it."""
+    newer = (t for t in framework.torches([], query) if t.version > chosen and t.variant.cuda)
+    failing = ({d for d, v in framework.verdicts(torch)[0].items() if v.runs is Runs.NO} for torch in newer)
     return [devices for devices in failing if devices]
 
 
-def _traits(groups: Sequence[Sequence[Machine]]) -> dict[_Trait, Kinds]:
-    """Each driver and each GPU, with the groups that have it."""
+def _traits(groups: Sequence[Sequence[Machine]]) -> dict[_Trait, Groups]:
+    """Map each driver and GPU to the groups that have it."""
     found: dict[_Trait, set[int]] = {}
     for number, (machine, *_) in enumerate(groups):
         driver = [_Trait(str(machine.driver), is_driver=True)] if machine.driver else []
@@ -96,23 +92,19 @@ def _owned(machines: Sequence[Machine], trait: str) -> str:
 def fewest_parts(
     context: Context, target: Target, query: Query
 ) -> list[tuple[Target, Version | None]] | None:
-    """One platform's machines in the fewest parts that each have a stack, with the torch to aim for."""
+    """Split one platform's machines into the fewest parts with a stack each, and give each part's torch."""
     groups = group_machines(target.machines)
     serves: dict[tuple[Version, str], set[int]] = {}
     for number, group in enumerate(groups):
         policy = Policy(context, replace(target, machines=(group[0],)))
         for base in _workable(policy, query):
-            serves.setdefault((base.torch.version if base.torch else _NO_TORCH, base.variant), set()).add(
-                number
-            )
+            version = base.torch.version if base.torch else _NO_TORCH
+            serves.setdefault((version, base.variant), set()).add(number)
     everyone = frozenset(range(len(groups)))
     # Machines without a GPU can join any part.
     idle = {number for number in everyone if not groups[number][0].cuda_gpus}
-    options = sorted(
-        ((version, frozenset(kinds | idle)) for (version, _), kinds in serves.items()),
-        key=lambda o: o[0],
-        reverse=True,
-    )
+    options = [(version, frozenset(kinds | idle)) for (version, _), kinds in serves.items()]
+    options.sort(key=lambda option: option[0], reverse=True)
     cover = _smallest_cover(list(dict.fromkeys(options)), everyone)
     if cover is None:
         return None
@@ -125,24 +117,24 @@ def fewest_parts(
 
 
 def _workable(policy: Policy, query: Query) -> Iterator[Base]:
-    """Yield each base that a whole stack can be made with, at no worse a compromise than the best one's."""
+    """Yield each base that gives a whole stack with no worse compromises than the best stack has."""
     best = policy.choose(query)
     if best is None or not policy.target.devices:
         return
     allowed = best.compromises
     search = policy.search(query, lambda made: made.cost <= Cost.KNOWN_BAD and made not in allowed)
-    only_family = all(constraint.in_family for constraint in query.constraints)
-    for base in search.bases([constraint for constraint in query.constraints if constraint.in_family]):
+    only_framework = all(constraint.in_framework for constraint in query.constraints)
+    for base in search.bases(query.on_framework):
         pin = [exactly("torch", base.torch.version)] if base.torch else []
         fixed = replace(query, constraints=(*query.constraints, *pin), variant=base.variant)
-        if only_family or policy.search(fixed, search.forbidden).run():
+        if only_framework or policy.search(fixed, search.forbidden).run():
             yield base
 
 
 def _smallest_cover(
-    options: list[tuple[Version, Kinds]], everyone: Kinds
-) -> list[tuple[Version, Kinds]] | None:
-    """`options` come newest first. Of the smallest covers, one on a single version wins, then the newest."""
+    options: list[tuple[Version, Groups]], everyone: Groups
+) -> list[tuple[Version, Groups]] | None:
+    """Return the smallest cover, preferring one version, then the newest. `options` are newest first."""
     if frozenset().union(*(kinds for _, kinds in options)) != everyone:
         return None
     newest = {kinds: version for version, kinds in reversed(options)}
@@ -166,15 +158,15 @@ def _smallest_cover(
 
 
 def _covers(
-    options: list[tuple[Version, Kinds]], size: int, everyone: Kinds
-) -> Iterator[list[tuple[Version, Kinds]]]:
+    options: list[tuple[Version, Groups]], size: int, everyone: Groups
+) -> Iterator[list[tuple[Version, Groups]]]:
     for chosen in combinations(options, size):
         if frozenset().union(*(kinds for _, kinds in chosen)) == everyone:
             yield list(chosen)
 
 
 def merged(plans: Sequence[Plan]) -> Plan:
-    """One plan for several platforms. A package that is not the same on all gets a line for each."""
+    """Merge the plans of several platforms. A package that differs among them gets an entry for each."""
     if len(plans) == 1:
         return plans[0]
     packages: list[Package] = []

@@ -1,4 +1,4 @@
-"""Readying a plan for downloading: a hash for each file, a commit for each repository, a URL where needed."""
+"""Prepare a plan for download: add file hashes, git commits and, where needed, URLs."""
 
 from __future__ import annotations
 
@@ -67,12 +67,12 @@ class Pinner:
         return replace(package, files=tuple(files), hashes=package.hashes or tuple(sorted(map(_hash, files))))
 
     def _pin_routed(self, package: Package) -> Package:
-        """Only a URL makes pip and uv take a package from an index that must supply nothing else."""
-        own = self.repository.routed_files(self.routes[package.name])
+        """Pin a package from an explicit index by URL, so that the index supplies nothing else."""
+        routed = self.repository.routed_files(self.routes[package.name])
         fitting = files_by_version(self.context, self.target_python, package.name).get(
             Version(package.version), []
         )
-        files = [file for file in package.files or fitting if file in own]
+        files = [file for file in package.files or fitting if file in routed]
         if not files:
             raise NoSolutionError(
                 f"the index that {package.name} is sent to has no file of {package.version} for this target",
@@ -83,15 +83,15 @@ class Pinner:
         return pinned if file.is_wheel else replace(pinned, files=())
 
     def _pin_file(self, package: Package, file: DistFile) -> Package:
-        """Only this file was judged, so only its hash is accepted."""
+        """Pin a package to the hash of the one file that was judged."""
         file = file._replace(sha256=self.repository.sha256(file))
-        _keep_promise(package, file.filename, _hash(file))
+        _verify_hash(package, file.filename, _hash(file))
         location = package.location or (location_of(file) if self._is_shadowed(package, file) else None)
         location = location and location._replace(sha256=file.sha256)
         return replace(package, location=location, files=(file,), hashes=(_hash(file),))
 
     def _is_shadowed(self, package: Package, file: DistFile) -> bool:
-        """Whether `name==version` would also match a tagged build among the user's files, and prefer it."""
+        """Return whether `name==version` would prefer a build with a local tag on the user's indexes."""
         version = public_version(file.version)
         return "+" not in file.version and any(
             "+" in other.version
@@ -117,11 +117,11 @@ class Pinner:
             return package
         if not location.sha256:
             return replace(package, location=location, hashes=())
-        _keep_promise(package, f"the source of {package.name}", f"sha256:{location.sha256}")
+        _verify_hash(package, f"the source of {package.name}", f"sha256:{location.sha256}")
         return replace(package, location=location, hashes=(f"sha256:{location.sha256}",))
 
 
-def _keep_promise(package: Package, what: str, found: str) -> None:
+def _verify_hash(package: Package, what: str, found: str) -> None:
     promised = [value for value in package.hashes if value.startswith("sha256:")]
     if promised and found not in promised:
         raise NetworkError(

@@ -48,7 +48,7 @@ class Compromise(NamedTuple):
     cost: Cost
     package: str
     gpu: str = ""
-    """For a verdict's cost: that one GPU cannot avoid it is no reason to make another pay it."""
+    """The GPU that a verdict applies to, so that one GPU's compromise does not excuse another's."""
 
 
 VERDICT_COSTS = {Runs.JIT: Cost.JIT, Runs.UNKNOWN: Cost.UNKNOWN}
@@ -83,7 +83,7 @@ class Constraint(NamedTuple):
     """A limit on one package of the GPU stack."""
 
     name: str
-    """A member of torch's family, or a companion's name in the data."""
+    """torch, a follower, or a companion's name in the data."""
     specifier: SpecifierSet = ANY_VERSION
     """Without local tags."""
     local: str | None = None
@@ -103,7 +103,7 @@ class Constraint(NamedTuple):
     """For a limit that only a known issue states: what follows if it is not met."""
 
     @property
-    def in_family(self) -> bool:
+    def in_framework(self) -> bool:
         return self.name in TORCH.members
 
     @property
@@ -112,7 +112,7 @@ class Constraint(NamedTuple):
 
     @property
     def source(self) -> str:
-        """The package whose pin, or presence, brings this need."""
+        """The name of the package that introduces this constraint."""
         return self.parent.name if self.parent else self.name
 
     def admits(self, version: Version | None) -> bool:
@@ -124,6 +124,18 @@ class Constraint(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.distribution or self.name}{self.specifier}{f'+{self.local}' if self.local else ''}"
+
+
+def all_admit(constraints: Iterable[Constraint], version: Version | None) -> bool:
+    return all(constraint.admits(version) for constraint in constraints)
+
+
+def given_location(constraints: Iterable[Constraint]) -> Location | None:
+    return next((constraint.location for constraint in constraints if constraint.location), None)
+
+
+def constraints_on(name: str, constraints: Iterable[Constraint]) -> list[Constraint]:
+    return [constraint for constraint in constraints if constraint.name == name]
 
 
 def is_pin(specifier: Iterable[Specifier]) -> bool:
@@ -152,8 +164,19 @@ class Query:
     faultless: bool = False
     mends: bool = False
 
+    @property
+    def required(self) -> list[Constraint]:
+        return [constraint for constraint in self.constraints if constraint.required]
+
+    @property
+    def on_framework(self) -> list[Constraint]:
+        return [constraint for constraint in self.constraints if constraint.in_framework]
+
+    def preferred_version(self, name: str) -> Version | None:
+        return public_version(self.preferred.get(name, ""))
+
     def refuses(self, effect: Effect) -> bool:
-        """Whether a known issue with this effect rules a stack out."""
+        """Return whether a known issue with this effect rules a stack out."""
         if effect is Effect.PARTIAL:
             return self.strict or self.faultless
         return effect is Effect.FAILS or (effect is Effect.MENDABLE and not self.mends)
@@ -172,7 +195,7 @@ class Selection:
     location: Location | None = None
     listed: bool = True
     build: Build | None = None
-    """For torch's family: the catalog's entry."""
+    """For torch and its followers: the catalog's entry."""
     evidence: Evidence = "none"
     verdicts: Mapping[Device, Verdict] = field(default_factory=dict)
     requires: tuple[Requirement, ...] = ()
@@ -200,7 +223,7 @@ class Selection:
 
 
 class Base(NamedTuple):
-    """What a stack's companions must go with: a variant and, if anything needs one, its build of torch."""
+    """A variant and, if needed, its build of torch. Every companion must be compatible with it."""
 
     variant: Variant
     torch: Build | None = None
@@ -237,7 +260,7 @@ class Stack:
 class Relaxed(NamedTuple):
     request: Request
     moves: list[tuple[InstallRequirement, InstallRequirement]]
-    """Each wish before and after."""
+    """Each requirement before and after."""
     stack: Stack | None = None
     is_partial: bool = False
     """Whether the result has a known partial failure."""
@@ -251,7 +274,7 @@ class Relaxed(NamedTuple):
 
 
 def _downgrade_remark(old: InstallRequirement, new: InstallRequirement) -> str:
-    """A move back is easily missed among many, and can land on a release with little in common."""
+    """Return a note if the change is a downgrade, which is easy to miss among many."""
     asked, got = _oldest_admitted(old), _oldest_admitted(new)
     if asked is None or got is None or got >= asked:
         return ""
@@ -277,6 +300,6 @@ def unsettled(rounds: int, details: Iterable[str] = ()) -> NoSolutionError:
 
 
 def describe(build: Build) -> str:
-    """`torch 2.7.1+cu118`, or for a file without a tag, `torch 2.7.1 (cu126)`."""
+    """Format a build as `torch 2.7.1+cu118` or, without a local tag, `torch 2.7.1 (cu126)`."""
     plain = "+" in build.label or not build.variant
     return f"{build.name} {build.label}" if plain else f"{build.name} {build.label} ({build.variant})"

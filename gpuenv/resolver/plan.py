@@ -1,4 +1,4 @@
-"""Turning a solution into a plan."""
+"""Turn a solution into a plan."""
 
 from __future__ import annotations
 
@@ -19,10 +19,10 @@ from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Platform, Target
 from gpuenv.model.tree import Node
 from gpuenv.model.variants import public_version
+from gpuenv.resolver.candidates.verdicts import issue_verdicts
 from gpuenv.resolver.completeness import insist_on_complete
 from gpuenv.resolver.explain.warnings import Explainer
 from gpuenv.resolver.fixpoint import Solution
-from gpuenv.resolver.issues import issue_verdicts
 from gpuenv.resolver.model import Selection
 from gpuenv.resolver.policy import Policy
 
@@ -30,13 +30,13 @@ from gpuenv.resolver.policy import Policy
 def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = None) -> Plan:
     stack, tree, target = solution.stack, solution.tree, policy.target
     selections = [
-        selection
-        for selection in (stack.selections.values() if stack else ())
-        if tree is None or selection.distribution in tree or selection.source == "bundled"
+        s
+        for s in (stack.selections.values() if stack else ())
+        if tree is None or s.distribution in tree or s.source == "bundled"
     ]
     explainer = Explainer(policy, solution, selections, torch_reason)
     warnings = list(explainer.warnings())
-    asked = {constraint.name for constraint in solution.classified.query.constraints if constraint.required}
+    asked = {constraint.name for constraint in solution.classified.query.required}
     packages = []
     for selection in selections:
         assert stack
@@ -58,12 +58,12 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
     packages += [
         _ordinary_package(policy, name, node, solution.classified.ordinary)
         for name, node in (tree or {}).items()
-        # A stack name that was not picked is there only because an override ignores markers.
+        # A stack name that was not selected is there only because an override ignores markers.
         if name not in taken and not policy.context.stack_name(name)
     ]
     if tree is not None:
         insist_on_complete(
-            packages, {**solution.requires, **{p.distribution: p.requires for p in selections}}
+            packages, {**solution.requires, **{s.distribution: s.requires for s in selections}}
         )
     cuda = stack and stack.variant.cuda
     unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
@@ -76,14 +76,13 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
                 f"no GPU code was found in {listing(selections)}, so whether it runs is unknown",
             )
         )
+    needs_ptx = any(Runs.JIT in each.values() for each in runs)
     return Plan(
         target=target,
         variant=stack.variant if stack else None,
         packages=tuple(packages),
         gpus=gpus or other_gpu_verdicts(target, stack.variant if stack else None),
-        oldest_driver=_oldest_driver(target, cuda, any(Runs.JIT in each.values() for each in runs))
-        if cuda
-        else None,
+        oldest_driver=_oldest_driver(target, cuda, needs_ptx) if cuda else None,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=tuple(explainer.notes()),
     )
@@ -106,13 +105,13 @@ def _stack_package(selection: Selection, node: Node | None, is_companion: bool) 
 
 
 def _hashes_apply(policy: Policy, solution: Solution, req: InstallRequirement, selection: Selection) -> bool:
-    """Not where they describe the author's machine: another variant, Python or platform."""
+    """Return whether the user's hashes are for this file, not for another variant, Python or platform."""
     assert solution.stack
     file = selection.file or selection.location
     if req.location or (file and f"sha256:{file.sha256}" in req.hashes):
         return True
     if selection.name in TORCH.members:
-        listed = [build.file for build in policy.family.catalog.builds(selection.name)]
+        listed = [build.file for build in policy.catalog.builds(selection.name)]
     else:
         listed = policy.context.repository.project(selection.distribution)
     others = {
@@ -127,23 +126,23 @@ def _hashes_apply(policy: Policy, solution: Solution, req: InstallRequirement, s
 
 def _ordinary_package(policy: Policy, name: str, node: Node, reqs: Iterable[InstallRequirement]) -> Package:
     version, location = node.version, node.location
-    own = [w for w in reqs if w.name == name or (w.name is None and _same_place(w.location, location))]
+    matching = [r for r in reqs if r.name == name or (r.name is None and _same_place(r.location, location))]
     if location:
-        given = next((req.location for req in own if req.location), location)
+        given = next((req.location for req in matching if req.location), location)
         location = given._replace(ref=location.ref, sha256=given.sha256 or location.sha256)
         if location.kind == "wheel":
             version = file_at(location, name).version
-        elif own:
+        elif matching:
             version = policy.context.repository.source_info(given).version or ""
     # The user's own hashes are a promise about the files, so they outrank the index's.
-    promised = [h for req in own if location or admits(req.specifier, version) for h in req.hashes]
+    promised = [h for req in matching if location or admits(req.specifier, version) for h in req.hashes]
     return Package(
         name,
         version,
         location=location,
         hashes=tuple(sorted(set(promised))) or node.hashes,
         required_by=node.parents,
-        requested=bool(own),
+        requested=bool(matching),
         extras=node.extras,
     )
 
@@ -153,7 +152,7 @@ def _same_place(one: Location | None, other: Location | None) -> bool:
 
 
 def gpu_verdicts(target: Target, verdicts: Iterable[Mapping[Device, Runs]]) -> tuple[GpuVerdict, ...]:
-    """For each kind of GPU, the worst verdict of any package under any driver; without one, unknown."""
+    """Return each GPU's worst verdict over all packages and drivers, or unknown if it has none."""
     found = [(device.gpu, runs) for verdict in verdicts for device, runs in verdict.items()]
     return tuple(
         GpuVerdict(gpu, Runs.worst([runs for on, runs in found if on == gpu] or [Runs.UNKNOWN]))

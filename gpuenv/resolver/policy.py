@@ -26,31 +26,30 @@ class Policy:
     def __init__(self, context: Context, target: Target) -> None:
         self.context = context
         self.target = target
-        self.family = FrameworkFinder(context, target)
-        self.companions = CompanionFinder(context, target, self.family)
+        self.framework = FrameworkFinder(context, target)
+        self.catalog = self.framework.catalog
+        self.target_python = self.framework.target_python
+        self.companions = CompanionFinder(context, target, self.framework)
 
     def search(self, query: Query, forbidden: Callable[[Compromise], bool] = lambda made: False) -> Provider:
         return Provider(self.companions, query, forbidden)
 
     def prefetch(self, query: Query) -> None:
-        names = [constraint.name for constraint in query.constraints if constraint.required]
+        names = [constraint.name for constraint in query.required]
         if self.search(query).needs_torch():
-            self.family.catalog.prefetch(["torch", *(name for name in names if name in TORCH.members)])
+            self.catalog.prefetch(["torch", *(name for name in names if name in TORCH.members)])
         for name in names:
             if companion := self.context.companions.find(name):
                 self.companions.files.prefetch(companion)
 
     def can_meet(self, query: Query) -> bool:
-        return (
-            not any(constraint.required for constraint in query.constraints)
-            or self.search(query).run() is not None
-        )
+        return not query.required or self.search(query).run() is not None
 
     def choose(self, query: Query) -> Stack | None:
-        """The best stack, without the dependencies of torch's family; `complete` adds those."""
+        """Return the best stack. `complete` adds the dependencies of torch and its followers."""
         self.prefetch(query)
-        catalog = self.family.catalog
-        if self.context.repository.settings.channel != "stable" and self.search(query).needs_torch():
+        catalog = self.catalog
+        if self.context.settings.channel != "stable" and self.search(query).needs_torch():
             catalog.releases("torch")
             if catalog.torch_index_error:  # the shipped data knows only the stable channel
                 raise catalog.torch_index_error
@@ -61,11 +60,11 @@ class Policy:
         return stack and self._with_less_compiling(stack, query)
 
     def _least_compromising(self, query: Query) -> Stack | None:
-        """Gives up the worst compromise that can be given up, then the next, keeping those that cannot."""
+        """Return the stack with the mildest compromises, by trying to forbid each in turn, worst first."""
         stack = self.search(query).run()
         unavoidable: set[Compromise] = set()
-        while stack and (open_ones := stack.compromises - unavoidable):
-            worst = min(open_ones)
+        while stack and (remaining := stack.compromises - unavoidable):
+            worst = min(remaining)
             if better := self._search_without(worst, query, unavoidable):
                 stack = better
             else:
@@ -76,22 +75,21 @@ class Policy:
         return self.search(query, lambda made: made <= worst and made not in unavoidable).run()
 
     def _with_less_compiling(self, stack: Stack, query: Query) -> Stack:
-        """A prebuilt wheel of the same release is worth a torch that is up to a year older."""
+        """Replace source builds with wheels of the same release, going back up to a year in torch."""
         compiled = [selection for selection in stack.selections.values() if selection.source == "build"]
-        released = compiled and stack.torch and self.family.catalog.released("torch", stack.torch.version)
+        released = compiled and stack.torch and self.catalog.released("torch", stack.torch.version)
         if not released:
             return stack
         same = [
-            exactly(p.name, p.version)
-            for p in stack.selections.values()
-            if p.version and p.name not in TORCH.members
+            exactly(s.name, s.version)
+            for s in stack.selections.values()
+            if s.version and s.name not in TORCH.members
         ]
         query = replace(
             query, constraints=(*query.constraints, *same), torch_since=released - WORTH_NOT_COMPILING
         )
         allowed = stack.compromises
-        family_constraints = [constraint for constraint in query.constraints if constraint.in_family]
-        torches = list(self.search(query, lambda made: made not in allowed).torches(family_constraints))
+        torches = list(self.search(query, lambda made: made not in allowed).torches(query.on_framework))
         given = {constraint.name for constraint in query.constraints if constraint.location}
         for selection in compiled:
             if (companion := self.context.companions.find(selection.name)) and selection.name not in given:
@@ -104,24 +102,23 @@ class Policy:
 
     def complete(self, stack: Stack) -> Stack:
         pending = {
-            name: submit(with_requirements, selection, self.family)
+            name: submit(with_requirements, selection, self.framework)
             for name, selection in stack.selections.items()
         }
         return replace(stack, selections={name: future.result() for name, future in pending.items()})
 
     def misnamed(self, stack: Stack) -> bool:
-        """Whether a file that is only named like PyPI's proves to be another variant. It is remembered."""
-        catalog = self.family.catalog
+        """Record the files that prove to be another variant than PyPI's, and return whether there are any."""
         builds = [
-            p.build
-            for p in stack.selections.values()
-            if p.build and p.build.variant and p.listed and not p.location
+            s.build
+            for s in stack.selections.values()
+            if s.build and s.build.variant and s.listed and not s.location
         ]
-        found = [(build, submit(catalog.variant_of, build)) for build in builds]
+        found = [(build, submit(self.catalog.variant_of, build)) for build in builds]
         wrong = {
             build.file.url: variant.result()
             for build, variant in found
             if variant.result() not in (ANY, build.variant)
         }
-        self.family.corrections.update(wrong)
+        self.framework.corrections.update(wrong)
         return bool(wrong)

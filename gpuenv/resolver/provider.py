@@ -26,7 +26,7 @@ from gpuenv.model.variants import public_version
 from gpuenv.resolver.candidates.companion_rules import rules_for
 from gpuenv.resolver.candidates.companions import CompanionFinder
 from gpuenv.resolver.candidates.followers import FollowerFinder, clash
-from gpuenv.resolver.candidates.variants import running_variants, variant_compromises
+from gpuenv.resolver.candidates.framework import running_variants, variant_compromises
 from gpuenv.resolver.model import (
     Base,
     Compromise,
@@ -37,6 +37,8 @@ from gpuenv.resolver.model import (
     Release,
     Selection,
     Stack,
+    all_admit,
+    constraints_on,
     unsettled,
 )
 
@@ -51,15 +53,15 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         self, companions: CompanionFinder, query: Query, forbidden: Callable[[Compromise], bool]
     ) -> None:
         self.companions = companions
-        self.family = companions.family
+        self.framework = companions.framework
         self.context = companions.context
         self.query = query
-        self.followers = FollowerFinder(self.family, query)
+        self.followers = FollowerFinder(self.framework, query)
         self.forbidden = forbidden
         self.refused: set[Compromise] = set()
         """The compromises that stood in the way of something."""
-        self._roots = [constraint for constraint in query.constraints if constraint.required]
-        self._family_constraints = [constraint for constraint in query.constraints if constraint.in_family]
+        self._roots = query.required
+        self._framework_constraints = query.on_framework
         self._order = {
             constraint.name: position for position, constraint in reversed(list(enumerate(self._roots)))
         }
@@ -88,20 +90,17 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         }
         if base.torch is None:
             return Stack(base.variant, companions, self._costs(base))
-        constraints = [
-            *self._roots,
-            *(constraint for release in releases for constraint in self.get_dependencies(release)),
-        ]
-        family = self.followers.selections(
-            base.torch, self._with_constraints(n for n in constraints if n.in_family)
+        constraints = [*self._roots, *(c for release in releases for c in self.get_dependencies(release))]
+        framework = self.followers.selections(
+            base.torch, self._with_constraints(c for c in constraints if c.in_framework)
         )
-        assert isinstance(family, dict)
-        return Stack(base.variant, {**family, **companions}, self._costs(base))
+        assert isinstance(framework, dict)
+        return Stack(base.variant, {**framework, **companions}, self._costs(base))
 
     def identify(self, requirement_or_candidate: Constraint | Candidate) -> str:
         if isinstance(requirement_or_candidate, Release):
             return requirement_or_candidate.companion.name
-        if isinstance(requirement_or_candidate, Base) or requirement_or_candidate.in_family:
+        if isinstance(requirement_or_candidate, Base) or requirement_or_candidate.in_framework:
             return _BASE
         return requirement_or_candidate.name
 
@@ -156,7 +155,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             return False
         if requirement.release:
             return self._accepts(self.fit(requirement.release, candidate))
-        return isinstance(self.followers.selections(torch, [requirement, *self._family_constraints]), dict)
+        return isinstance(self.followers.selections(torch, [requirement, *self._framework_constraints]), dict)
 
     def get_dependencies(self, candidate: Candidate) -> list[Constraint]:
         if isinstance(candidate, Base):
@@ -166,57 +165,55 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             constraints = self.context.constraints_in(self.companions.declared(candidate), parent)
             # Tags and CUDA-suffixed names differ from file to file; they are checked once the file is known.
             general = [
-                n._replace(local=None, distribution=n.distribution if n.in_family else None)
-                for n in constraints
+                c._replace(local=None, distribution=c.distribution if c.in_framework else None)
+                for c in constraints
             ]
             anchor = Constraint("torch", parent=parent, required=False, release=candidate)
             self._dependencies[candidate] = [*general, anchor]
         return self._dependencies[candidate]
 
     def needs_torch(self, constraints: Iterable[Constraint] = ()) -> bool:
-        """Whether the request, or one of these constraints, brings torch into the stack."""
+        """Return whether the request, or one of these constraints, brings torch into the stack."""
         for constraint in (*self._roots, *constraints):
             if constraint.release and self.companions.uses_torch(constraint.release):
                 return True
             if constraint.required:
                 companion = self.context.companions.find(constraint.name)
-                if constraint.in_family or (
+                if constraint.in_framework or (
                     companion and self.companions.uses_torch(Release(companion, None, constraint.location))
                 ):
                     return True
         return False
 
     def bases(self, constraints: Sequence[Constraint]) -> Iterator[Base]:
-        """Return the bases that run and meet the limits on torch's family, best first."""
+        """Return the bases that run and meet the limits on torch and its followers, best first."""
         if self.needs_torch(constraints):
             return map(Base.of, self.torches(constraints))
         return (base for base in map(Base, self._variants) if self._allows(self._costs(base)))
 
     @cached_property
     def _variants(self) -> list[Variant]:
-        return running_variants(self.query, self.family.devices)
+        return running_variants(self.query, self.framework.devices)
 
     def _costs(self, base: Base) -> frozenset[Compromise]:
-        return variant_compromises(base, self.query, self.family.devices)
+        return variant_compromises(base, self.query, self.framework.devices)
 
     def _suits_releases(self, base: Base, constraints: Iterable[Constraint]) -> bool:
         return all(self._accepts(self.fit(each.release, base)) for each in constraints if each.release)
 
     def torches(self, constraints: Iterable[Constraint]) -> Iterator[Build]:
-        """Yield the builds of torch that run and meet the limits on its family, best first."""
+        """Yield the builds of torch that run and meet the constraints on it and its followers, best first."""
         constraints = self._with_constraints(constraints)
         # Most releases of a companion ask the same of torch, so each answer is found once, as far as needed.
         key = tuple(
-            dict.fromkeys(n._replace(parent=n.parent and Parent("any")) for n in constraints if not n.release)
+            dict.fromkeys(c._replace(parent=c.parent and Parent("any")) for c in constraints if not c.release)
         )
         if key not in self._torches:
-            self._torches[key] = tee(self._with_family(key), 1)[0]
+            self._torches[key] = tee(self._with_framework(key), 1)[0]
         yield from copy(self._torches[key])
 
-    def _with_family(self, constraints: Sequence[Constraint]) -> Iterator[Build]:
-        for torch in self.family.torches(
-            [constraint for constraint in constraints if constraint.name == "torch"], self.query
-        ):
+    def _with_framework(self, constraints: Sequence[Constraint]) -> Iterator[Build]:
+        for torch in self.framework.torches(constraints_on("torch", constraints), self.query):
             selections = self.followers.selections(torch, constraints)
             if (
                 isinstance(selections, dict)
@@ -226,44 +223,32 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
                 yield torch
 
     def releases(self, name: str, constraints: Sequence[Constraint]) -> Iterator[Release]:
-        """The releases of a companion that the needs admit, newest first; not yet judged."""
+        """Yield a companion's releases that satisfy the constraints, newest first, without judging them."""
         companion, query = self.context.companions.find(name), self.query
         assert companion
-        constraints = [
-            *constraints,
-            *(
-                constraint
-                for constraint in query.constraints
-                if constraint.name == name and not constraint.required
-            ),
-        ]
+        constraints = [*constraints, *(c for c in constraints_on(name, query.constraints) if not c.required)]
         extras = frozenset(extra for constraint in constraints for extra in constraint.extras)
         if located := next((constraint for constraint in constraints if constraint.location), None):
             stated = public_version(next((part.version for part in located.specifier), ""))
-            if (
-                all(constraint.admits(stated) for constraint in constraints)
-                and (name, stated) not in query.rejected
-            ):
+            if all_admit(constraints, stated) and (name, stated) not in query.rejected:
                 yield Release(companion, stated, located.location, None, extras)
             return
         files = self.companions.files
-        versions = files.versions(companion, self.torches(self._family_constraints))
+        versions = files.versions(companion, self.torches(self._framework_constraints))
         pins = {
             public_version(part.version)
-            for n in constraints
-            if n.pinned
-            for part in n.specifier
+            for c in constraints
+            if c.pinned
+            for part in c.specifier
             if part.operator == "=="
         }
         if companion.index:  # its index may hold a release that nothing else lists
             versions = sorted({*versions, *filter(None, pins)}, reverse=True)
-        admitted = [
-            version for version in versions if all(constraint.admits(version) for constraint in constraints)
-        ]
+        admitted = [version for version in versions if all_admit(constraints, version)]
         if not pins:
-            kept = public_version(query.preferred.get(name, ""))
+            preferred = query.preferred_version(name)
             pre = query.pre or any(constraint.specifier.prereleases for constraint in constraints)
-            admitted = [v for v in admitted if pre or v == kept or not v.is_prerelease] or admitted
+            admitted = [v for v in admitted if pre or v == preferred or not v.is_prerelease] or admitted
             admitted = [v for v in admitted if not companion.rules(v).only_when_asked] or admitted
             admitted = [
                 v
@@ -272,9 +257,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             ]
             admitted = list(self._until(name, admitted))
         distribution = self._distribution(name, constraints)
-        preferred_name = next(
-            (constraint.preferred_name for constraint in constraints if constraint.preferred_name), None
-        )
+        preferred_name = next((c.preferred_name for c in constraints if c.preferred_name), None)
         found = [
             Release(companion, v, distribution=distribution, extras=extras, preferred_name=preferred_name)
             for v in admitted
@@ -286,7 +269,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             yield release
 
     def _until(self, name: str, versions: list[Version]) -> Iterator[Version]:
-        """A release without a date counts as late if an earlier one is."""
+        """Drop the versions released after the cut-off. An undated one is dropped if an older one is."""
         companion, until = self.context.companions.find(name), self.query.until
         if until is None or companion is None:
             return iter(versions)
@@ -301,10 +284,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         return next((constraint.distribution for constraint in constraints if constraint.distribution), None)
 
     def _with_constraints(self, constraints: Iterable[Constraint]) -> list[Constraint]:
-        return [
-            *constraints,
-            *(constraint for constraint in self._family_constraints if not constraint.required),
-        ]
+        return [*constraints, *(c for c in self._framework_constraints if not c.required)]
 
     def _is_viable(self, release: Release) -> bool:
         costs = [*self._moved(release), *([Cost.KNOWN_BAD] if rules_for(release).avoid else [])]
@@ -314,16 +294,16 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             return False
         if clash(release, self.companions.declared(release), self.query.ordinary):
             return False
-        constraints = [constraint for constraint in self.get_dependencies(release) if constraint.in_family]
-        bases = self.bases([*self._family_constraints, *constraints])
+        constraints = [constraint for constraint in self.get_dependencies(release) if constraint.in_framework]
+        bases = self.bases([*self._framework_constraints, *constraints])
         return any(self._suits_releases(base, constraints) for base in bases)
 
     def _has_release(self, name: str, constraints: Sequence[Constraint], base: Base) -> bool:
         torch = base.torch
-        # Without torch there is no telling: a release that is still to come may bring it in.
+        # Without torch this cannot be decided yet: a later release may bring it in.
         return torch is None or any(
             not self.companions.rule_against(release)
-            and all(n.admits(torch.version) for n in self.get_dependencies(release) if n.name == "torch")
+            and all(c.admits(torch.version) for c in self.get_dependencies(release) if c.name == "torch")
             and self._accepts(self.fit(release, base))
             for release in self.releases(name, constraints)
         )
@@ -331,9 +311,8 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
     def fit(self, release: Release, base: Base) -> Selection | Rejection:
         query = self.query
         # The metadata may settle this before a large wheel is read.
-        if query.ordinary and (
-            rejection := clash(release, self.companions.declared(release), query.ordinary)
-        ):
+        declared = self.companions.declared(release) if query.ordinary else ()
+        if rejection := clash(release, declared, query.ordinary):
             return rejection
         if not self._allows(self.companions.presumed(release)):
             return Rejection("source", f"{release} is large, and was not read")
@@ -352,15 +331,10 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         )
 
     def _moved(self, release: Release) -> dict[Cost, str]:
-        kept = (
-            self.query.preferred[name] for name in release.companion.names if name in self.query.preferred
-        )
-        version = public_version(next(kept, ""))
-        return (
-            {Cost.OTHER_VERSION: ""}
-            if version and not release.location and version != release.version
-            else {}
-        )
+        preferred = self.query.preferred
+        version = public_version(next((preferred[n] for n in release.companion.names if n in preferred), ""))
+        has_moved = version and not release.location and version != release.version
+        return {Cost.OTHER_VERSION: ""} if has_moved else {}
 
     def _accepts(self, selection: Selection | Rejection) -> bool:
         return isinstance(selection, Selection) and self._allows(selection.made)

@@ -1,4 +1,4 @@
-"""Moving the pins that cannot hold: as few as possible, each as little as possible."""
+"""Relax the pins that conflict: as few as possible, each by as little as possible."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _UNSUPPORTED = (Cost.NEVER_COMPILED, Cost.UNTESTED)
 def solve_on_each(
     policies: Sequence[Policy], request: Request, *, lowest: bool = False
 ) -> Solution | Conflict:
-    """The first conflict on any of the platforms, or else the first platform's solution."""
+    """Return the first conflict on any platform, or else the first platform's solution."""
     try:
         solutions = [Solver(each, request, lowest=lowest).solve(stack_is_enough=True) for each in policies]
     except Conflict as conflict:
@@ -39,12 +39,12 @@ def solve_on_each(
 
 class Relaxer:
     def __init__(self, policies: Sequence[Policy], request: Request) -> None:
-        """The pins must hold with each chooser, one for each platform."""
+        """The pins must hold under every policy, of which each platform has one."""
         self.policies = policies
         self.policy = policies[0]
         self.context = self.policy.context
         self.request = request
-        self.settings = self.context.repository.settings.restrictions.constraints
+        self.settings = self.context.settings.restrictions.constraints
         """The constraints in the user's settings, which never move."""
         reqs = (req for req in (*request.requirements, *request.constraints) if req not in self.settings)
         self.pins = [req for req in reqs if req.name and req.specifier and not req.location]
@@ -92,10 +92,10 @@ class Relaxer:
         return changes, result
 
     def _thawed(self) -> tuple[Changes, Solution] | None:
-        """For a frozen environment: its ordinary pins become preferences, and uv moves them all at once."""
+        """Relax a frozen environment: turn its ordinary pins into preferences, so uv moves all at once."""
         request = self._with(dict.fromkeys(self.frozen, ""))
-        preferred_name = {name: str(version) for name, version in self.frozen.items()}
-        thawed = Relaxer(self.policies, replace(request, preferred={**request.preferred, **preferred_name}))
+        pinned = {name: str(version) for name, version in self.frozen.items()}
+        thawed = Relaxer(self.policies, replace(request, preferred={**request.preferred, **pinned}))
         found = thawed._search(thawed._attempt({}))
         if found is None:
             return None
@@ -115,16 +115,16 @@ class Relaxer:
         return (changes, result) if isinstance(result := self._attempt(changes), Solution) else None
 
     def _supported(self, changes: Changes, result: Solution) -> tuple[Changes, Solution]:
-        """Once torch has moved, so do the pins of the companions that do not support the new one."""
-        behind = {made.package for made in _doubts(result) if made.cost in _UNSUPPORTED}
+        """Relax the pins of the companions that do not support the new version of torch."""
+        behind = {made.package for made in _serious_compromises(result) if made.cost in _UNSUPPORTED}
         for name in sorted(behind & self._pinned_names() - set(changes)):
             loose = self._attempt({**changes, name: ""})
-            if isinstance(loose, Solution) and _doubts(loose) < _doubts(result):
+            if isinstance(loose, Solution) and _serious_compromises(loose) < _serious_compromises(result):
                 changes[name], result = self._nearest(name, changes, loose)
         return changes, result
 
     def _loses_an_extra(self, changes: Mapping[str, str], solution: Solution) -> bool:
-        """A release from before an extra existed drops the conflict only by dropping what was asked for."""
+        """Return whether a relaxed package went to a release that lacks a requested extra."""
         moved = [req for req in self.pins if self._key(req) in changes]
         asked = {(req.name, canonicalize_name(extra)) for req in moved for extra in req.extras}
         return not asked.isdisjoint(solution.missing_extras)
@@ -136,7 +136,7 @@ class Relaxer:
         return self.context.stack_name(req.name or "") or req.name or ""
 
     def _importance(self, name: str) -> tuple[bool, bool, bool, str]:
-        """torch's pin is the one most worth keeping; its followers go where it goes."""
+        """Sort key: torch, the companions, the ordinary packages, then torch's followers."""
         return name != "torch", name in TORCH.members, self.context.stack_name(name) is None, name
 
     def _blamed(self, conflict: Conflict) -> set[str]:
@@ -169,12 +169,12 @@ class Relaxer:
         )
 
     def _attempt(self, changes: Mapping[str, str], lowest: Solution | None = None) -> Solution | Conflict:
-        """With `lowest`, the changed packages get their oldest releases, and the others stay as in it."""
+        """Solve with `changes`. With `lowest`, changed packages take their oldest release; the rest stay."""
         request = self._with(changes)
         if lowest:
-            kept = {n: str(v) for n, v in _versions_in(lowest).items() if n not in changes}
-            kept = {name: v for name, v in kept.items() if not self.context.stack_name(name)}
-            request = replace(request, preferred={**request.preferred, **kept})
+            preferred = {n: str(v) for n, v in _versions_in(lowest).items() if n not in changes}
+            preferred = {name: v for name, v in preferred.items() if not self.context.stack_name(name)}
+            request = replace(request, preferred={**request.preferred, **preferred})
         return solve_on_each(self.policies, request, lowest=bool(lowest))
 
     def _nearest(self, name: str, changes: Mapping[str, str], loose: Solution) -> tuple[str, Solution]:
@@ -183,22 +183,20 @@ class Relaxer:
         if self.context.stack_name(name) is None:
             return self._nearest_ordinary(name, wanted, changes, loose)
         if name in TORCH.followers and loose.stack and "torch" in self._pinned_names():
-            return (
-                f"=={loose.stack.selections[name].version}" if name in loose.stack.selections else "",
-                loose,
-            )
+            selection = loose.stack.selections.get(name)
+            return f"=={selection.version}" if selection else "", loose
         flawed = None
         for version in _by_distance(self._versions(name), wanted):
             result = self._attempt({**changes, name: f"=={version}"})
             if isinstance(result, Solution) and result.stack:
                 exact = f"=={version}{self._tag(name, result.stack) if local else ''}"
-                if not _doubts(result) - _doubts(loose):
+                if not _serious_compromises(result) - _serious_compromises(loose):
                     return exact, result
                 flawed = flawed or (exact, result)
         return flawed or ("", loose)
 
     def _tag(self, name: str, stack: Stack) -> str:
-        """What a pin that had a `+variant` gets in its place. No one tag suits several platforms."""
+        """Return the local tag for a relaxed pin that had one, or "" if there are several platforms."""
         selection, tag = stack.selections.get(name), f"+{stack.variant}"
         if not (selection and selection.file and name in TORCH.indexed) or len(self.policies) > 1:
             return ""
@@ -206,7 +204,7 @@ class Relaxer:
 
     def _versions(self, name: str) -> Iterable[Version]:
         if name in TORCH.members:
-            builds = self.policy.family.installable(name)
+            builds = self.policy.framework.installable(name)
             return (v for v in builds if not v.is_prerelease and not all(b.file.yanked for b in builds[v]))
         search = self.policy.search(Query((), variant=self.request.variant))
         return filter(None, (release.version for release in search.releases(name, [Constraint(name)])))
@@ -214,12 +212,12 @@ class Relaxer:
     def _nearest_ordinary(
         self, name: str, wanted: SpecifierSet, changes: Mapping[str, str], loose: Solution
     ) -> tuple[str, Solution]:
-        """Bisects between the pin and the version that is known to work, since each try runs uv."""
+        """Find the working version nearest to the pin, by bisection since each attempt runs uv."""
         node = (loose.tree or {}).get(name)
         working = node and public_version(node.version)
         if not working:
             return "", loose
-        files = files_by_version(self.context, self.policy.family.target_python, name)
+        files = files_by_version(self.context, self.policy.target_python, name)
         usable = (v for v in files if not v.is_prerelease and not files[v][0].yanked and files[v][0].is_wheel)
         edge = highest_named(wanted) or working
         between = sorted(
@@ -237,7 +235,7 @@ class Relaxer:
 
 
 def _by_distance(versions: Iterable[Version], wanted: SpecifierSet) -> list[Version]:
-    """The wanted ones, in case only their tag was wrong; the upgrades, least first; the downgrades."""
+    """Order versions: those in `wanted` (its tag may be the fault), upgrades, then downgrades."""
     ascending = sorted(versions)
     edge = highest_named(wanted) or Version("0")
     inside = [version for version in reversed(ascending) if wanted.contains(version, prereleases=True)]
@@ -254,7 +252,7 @@ def _versions_in(result: Solution | Conflict) -> dict[str, Version]:
     return {name: v for name, node in (tree or {}).items() if (v := public_version(node.version))}
 
 
-def _doubts(solution: Solution) -> set[Compromise]:
+def _serious_compromises(solution: Solution) -> set[Compromise]:
     made = solution.stack.compromises if solution.stack else set()
     return {one for one in made if one.cost <= Cost.KNOWN_BAD or one.cost in _UNSUPPORTED}
 

@@ -1,17 +1,19 @@
-"""Holding packages to the user's restrictions, whether they were resolved or come from a lock."""
+"""Enforce the user's pip and uv restrictions and hashes, on resolved and on locked packages."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.base.tasks import submit
-from gpuenv.base.urls import file_name
+from gpuenv.base.text import listing
+from gpuenv.base.urls import file_name, is_local
 from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
+from gpuenv.model.locations import location_of
 from gpuenv.model.plan import Package
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.restrictions import Restrictions
@@ -21,24 +23,10 @@ from gpuenv.model.variants import public_version
 from gpuenv.resolver.classify import applies
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.repository import Repository
-from gpuenv.resolver.required_hashes import (
-    has_hash,
-    hash_hints,
-    promised_hashes,
-    require_hashes,
-    unhashed,
-    wrongly_hashed,
-)
+from gpuenv.resolver.transitive import files_by_version
 
 _WAY_OUT = "use releases that the setting allows, or change the setting"
 _NO_SUCH_HASH = "{} requires a hash for every package, and none was given for {}"
-
-
-def check_request(context: Context, target_python: TargetPython, request: Request) -> None:
-    """Stop on what is wrong with a request's hashes, before anything is resolved."""
-    require_hashes(
-        context, _applying(request.requirements, target_python), _applying(request.constraints, target_python)
-    )
 
 
 def _applying(reqs: Sequence[InstallRequirement], target_python: TargetPython) -> list[InstallRequirement]:
@@ -103,7 +91,7 @@ class Judge:
 
     def narrowed(self, package: Package) -> Package:
         """Return a package from which pip and uv can take only an allowed file, with no setting."""
-        hashes = self._promised(package) if self.restrictions.hashes_required_by else set(package.hashes)
+        hashes = self._given_hashes(package) if self.restrictions.hashes_required_by else set(package.hashes)
         if not (package.location or package.in_stack):
             hashes -= {f"sha256:{f.sha256}" for f in self._files(package) if self._against(package, f)}
         return replace(package, hashes=tuple(sorted(hashes)))
@@ -112,23 +100,23 @@ class Judge:
         """Return whether hashes are required, and none of the given ones is of a file that can be used."""
         if not self.restrictions.hashes_required_by or package.source == "bundled":
             return False
-        if not (hashes := self._promised(package)):
+        if not (hashes := self._given_hashes(package)):
             return True
         files = [file for file in self._usable_files(package) if not self._against(package, file)]
         return bool(files) and all(has_hash(self.repository, file, hashes) is False for file in files)
 
-    def _promised(self, package: Package) -> set[str]:
+    def _given_hashes(self, package: Package) -> set[str]:
         location = package.location
         if location and location.kind in ("git", "directory"):
             return set()
         if self.request is None:
-            return promised_hashes(None, [InstallRequirement(None, location=location, hashes=package.hashes)])
-        own = [
+            return given_hashes(None, [InstallRequirement(None, location=location, hashes=package.hashes)])
+        matching = [
             req._replace(name=None)
             for req in self.reqs
             if req.name == package.name or (location and req.location and req.location.url == location.url)
         ]
-        hashes = promised_hashes(None, own)
+        hashes = given_hashes(None, matching)
         # gpuenv pins these files itself, and computes no other kind of hash.
         return {h for h in hashes if h.startswith("sha256:")} if location or package.in_stack else hashes
 
@@ -153,7 +141,7 @@ class Judge:
             if reasons and all(reasons):
                 yield str(reasons[0])
         if self.lacks_hash(package):
-            what = "the file that suits this target" if self._promised(package) else "it"
+            what = "the file that suits this target" if self._given_hashes(package) else "it"
             yield _NO_SUCH_HASH.format(restrictions.hashes_required_by, what)
 
     def _against(self, package: Package, file: DistFile) -> str | None:
@@ -193,9 +181,130 @@ class Judge:
 
 
 def _meets(package: Package, req: InstallRequirement) -> bool:
-    """A file without a `+cu` tag is PyPI's build, whose name does not tell the variant."""
+    """Return whether a package satisfies a requirement. PyPI's untagged builds match any local tag."""
     if req.location:
         return bool(package.location and package.location.url == req.location.url)
     is_untagged_build = package.in_stack and "+" not in package.version
     specifier = req.specifier.partition("+")[0] if is_untagged_build else req.specifier
     return not package.version or admits(specifier, package.version)
+
+
+def given_hashes(name: str | None, reqs: Iterable[InstallRequirement]) -> set[str]:
+    """Return the hashes that the requirements and constraints give for a package."""
+    matching = [req for req in reqs if req.name == name]
+    in_urls = {f"sha256:{req.location.sha256}" for req in matching if req.location and req.location.sha256}
+    return in_urls.union(*(req.hashes for req in matching))
+
+
+def has_hash(repository: Repository, file: DistFile, hashes: Iterable[str]) -> bool | None:
+    """Return whether a file has one of `hashes`; None where only the installer can tell."""
+    hashes = set(hashes)
+    if not (file.sha256 or is_local(file.url)):
+        return None
+    if f"sha256:{repository.sha256(file)}" in hashes:
+        return True
+    return False if all(value.startswith("sha256:") for value in hashes) else None
+
+
+def hash_hints(restrictions: Restrictions) -> list[str]:
+    if restrictions.require_hashes:
+        off = f"turn off {restrictions.require_hashes} for one run of `gpuenv lock`"
+    else:
+        off = "run `gpuenv lock` once with PIP_NO_REQUIRE_HASHES=1"
+    return [f"pin every package with its `--hash`; to have that done from the index, {off}"]
+
+
+def unhashed(
+    requirements: Sequence[InstallRequirement], constraints: Sequence[InstallRequirement]
+) -> list[InstallRequirement]:
+    """Return the requirements that have no hash. A folder or a repository cannot have one."""
+    reqs = [*requirements, *constraints]
+    return [
+        req
+        for req in requirements
+        if (req.location and req.location.kind in ("git", "directory"))
+        or not given_hashes(req.name, reqs if req.name else [req])
+    ]
+
+
+def check_request(context: Context, target_python: TargetPython, request: Request) -> None:
+    """Raise if a required hash is missing, or if a release has none of the hashes given for it."""
+    requirements = _applying(request.requirements, target_python)
+    constraints = _applying(request.constraints, target_python)
+    restrictions = context.settings.restrictions
+    if (setting := restrictions.hashes_required_by) and (missing := unhashed(requirements, constraints)):
+        raise NoSolutionError(
+            f"{setting} requires a hash for every package, and there is none for {listing(missing)}",
+            hints=hash_hints(restrictions),
+        )
+    if wrong := wrongly_hashed(context, requirements, constraints):
+        raise NetworkError(
+            f"no file of {listing(wrong)} has the hash that the requirements give for it",
+            details=[f"{req.origin} gives {listing(req.hashes[:3], 'or')}" for req in wrong],
+            hints=["find out why the files differ, and whether this is the index that the hashes are from"],
+        )
+
+
+def wrongly_hashed(
+    context: Context, requirements: Sequence[InstallRequirement], constraints: Sequence[InstallRequirement]
+) -> list[InstallRequirement]:
+    """Return the requirements whose hashes match no file of their release, on any platform."""
+    names = {req.name for req in requirements}
+    hashed = [req for req in (*requirements, *constraints) if req.hashes and req.name in names]
+    pending = [(req, submit(_matches_no_file, context, req)) for req in hashed]
+    return [req for req, is_wrong in pending if is_wrong.result()]
+
+
+def _matches_no_file(context: Context, req: InstallRequirement) -> bool:
+    repository, location = context.repository, req.location
+    if location and location.kind in ("wheel", "sdist"):
+        file = DistFile(file_name(location.url), location.url, "", location.sha256)
+        if location.kind == "sdist":  # uv runs it for its metadata without checking `--hash`
+            file = file._replace(sha256=repository.sha256(file))
+        return has_hash(repository, file, req.hashes) is False
+    version = public_version(req.specifier.lstrip("="))
+    if location or req.name is None or version is None:
+        return False
+    companion = context.companions.find(req.name)
+    on_torch_index = companion.on_torch_index if companion else context.stack_name(req.name)
+    try:
+        files = repository.project(req.name)
+        if on_torch_index or "triton" in req.name:
+            files += repository.torch_index_files(req.name)
+    except NetworkError:  # the chosen file is still held to the hashes
+        return False
+    files = [file for file in files if public_version(file.version) == version]
+    tag = req.specifier.partition("+")[2].lower()
+    # A tagged build may lie on an index that was not asked.
+    is_listed = any(not tag or file.version.lower().endswith(f"+{tag}") for file in files)
+    return is_listed and all(has_hash(repository, file, req.hashes) is False for file in files)
+
+
+def trusted_sources(
+    context: Context, target_python: TargetPython, reqs: Sequence[InstallRequirement]
+) -> tuple[str, ...]:
+    """Return the packages that uv may build although it must build nothing else.
+
+    Those are the user's editable folders, as in pip and uv; or, where hashes are required, the sources that
+    have the promised hash.
+    """
+    restrictions, repository = context.settings.restrictions, context.repository
+    if not restrictions.hashes_required_by:
+        editable = (req.name for req in reqs if req.location and req.location.editable)
+        return tuple(name for name in editable if name and restrictions.against_source(name))
+    trusted = []
+    for req in reqs:
+        if not req.name or restrictions.against_source(req.name):
+            continue
+        if req.location:
+            if req.location.kind == "sdist" and given_hashes(req.name, [req]):
+                trusted.append(req.name)
+        elif req.hashes and (version := public_version(req.specifier.lstrip("="))):
+            files = files_by_version(context, target_python, req.name).get(version, [])
+            hashes = given_hashes(req.name, reqs)
+            if files and all(
+                not file.is_wheel and f"sha256:{repository.sha256(file)}" in hashes for file in files
+            ):
+                repository.source_info(location_of(files[0]))  # fetches it and checks its hash
+                trusted.append(req.name)
+    return tuple(trusted)

@@ -1,4 +1,4 @@
-"""The source to compile for a requirement, against a torch that is already installed."""
+"""Choose the source to compile for a requirement, against an installed torch."""
 
 from __future__ import annotations
 
@@ -17,21 +17,15 @@ from gpuenv.resolver.repository import Repository
 
 
 def source_package(req: InstallRequirement, torch_version: str, repository: Repository) -> Package:
-    """The newest release that the project supports with this torch, else the newest that may work."""
+    """Return the newest release that is tested with this torch, or else the newest that may work."""
     context = Context(repository)
     req = identified(context, req)
     name = req.name or "source"
     known = context.companions.find(name)
     companion = known or Companion(name, sdist=True)
     if req.location:
-        return Package(
-            name,
-            "",
-            "build",
-            in_stack=True,
-            location=req.location,
-            companion=companion.name if known else None,
-        )
+        listed_as = known.name if known else None
+        return Package(name, "", "build", in_stack=True, location=req.location, companion=listed_as)
     files = context.files(Target((Machine(("",), Platform.LINUX_X86_64),), PythonVersion(3, 12)))
     specifier = split_local(SpecifierSet(req.specifier))[0]
     versions = [v for v in specifier.filter(files.versions(companion, [])) if files.source(companion, v)]
@@ -39,9 +33,8 @@ def source_package(req: InstallRequirement, torch_version: str, repository: Repo
     possible = [version for version in versions if admits(companion.rules(version).torch, torch)]
     if not possible:
         details = [f"{name} {v} needs torch{companion.rules(v).torch}" for v in versions[:1]]
-        details += [f"gpuenv knows the releases {listing(companion.tagged_versions)}"] * bool(
-            companion.tagged_versions
-        )
+        if companion.tagged_versions:
+            details.append(f"gpuenv knows the releases {listing(companion.tagged_versions)}")
         raise NoSolutionError(
             f"no source of {req} can be compiled against torch {torch_version}",
             details=details,

@@ -1,4 +1,4 @@
-"""What the ordinary packages in uv's tree ask of the GPU stack."""
+"""Find the constraints that the ordinary packages in uv's tree put on the GPU stack."""
 
 from __future__ import annotations
 
@@ -33,20 +33,18 @@ _NAMED_FOR_CUDA = re.compile(r"(?!nvidia-|cuda-).*-(gpu|cu(da)?\d+x?)(-.*)?")
 def files_by_version(
     context: Context, target_python: TargetPython, name: str
 ) -> dict[Version, list[DistFile]]:
-    """Newest version first; for each, the installable wheels best first, then the sdists."""
+    """Return a project's files by version, newest first: installable wheels best first, then sdists."""
     found: dict[Version, list[tuple[float, DistFile]]] = {}
-    restrictions = context.repository.settings.restrictions
+    restrictions = context.settings.restrictions
     allows_wheel, allows_source = not restrictions.against_wheel(name), not restrictions.against_source(name)
     for file in context.repository.project(name):
         if not (allows_wheel if file.is_wheel else allows_source):
             continue
-        rank = (
-            target_python.rank(file)
-            if file.is_wheel
-            else float("inf")
-            if target_python.has_python(file.requires_python)
-            else None
-        )
+        rank: float | None = None
+        if file.is_wheel:
+            rank = target_python.rank(file)
+        elif target_python.has_python(file.requires_python):
+            rank = float("inf")
         if rank is not None:
             try:
                 found.setdefault(Version(file.version), []).append((rank, file))
@@ -75,12 +73,12 @@ def issues_of(
 def checked_on_import(
     context: Context, target_python: TargetPython, name: str, file: DistFile
 ) -> list[Constraint]:
-    """The limits that a package enforces by itself, though it does not depend on what they limit."""
+    """Return the constraints that a package checks on import but does not declare."""
     return [
-        constraint._replace(required=False, effect=issue.effect)
+        c._replace(required=False, effect=issue.effect)
         for issue in issues_of(context, target_python, name, file)
         if issue.needs
-        for constraint in context.constraints_in([issue.needs], Parent(name, file.version))
+        for c in context.constraints_in([issue.needs], Parent(name, file.version))
     ]
 
 
@@ -98,11 +96,11 @@ class Dependents:
         ]
 
     def constraints(self, tree: Tree, job: CompileInput) -> dict[str, list[Constraint]]:
-        """By ordinary package. One that proves to be compiled against torch is adopted as a companion."""
+        """Return each ordinary package's constraints, adopting any that is compiled against torch."""
         self.requires = {}
         children: dict[str, list[str]] = {}
-        for name, node in tree.items():
-            for parent in node.parents if self.context.stack_name(name) else ():
+        for name in filter(self.context.stack_name, tree):
+            for parent in tree[name].parents:
                 if parent in tree and parent not in job.stubs:
                     children.setdefault(parent, []).append(name)
         for name in (re.split(r"[^\w.-]", line)[0] for line in job.requirements):
@@ -135,10 +133,8 @@ class Dependents:
     def _file(self, name: str, node: Node) -> DistFile | None:
         if node.location:
             return file_at(node.location, name) if node.location.kind == "wheel" else None
-        return next(
-            iter(files_by_version(self.context, self.target_python, name).get(Version(node.version), [])),
-            None,
-        )
+        files = files_by_version(self.context, self.target_python, name).get(Version(node.version))
+        return files[0] if files else None
 
     def _constraints_of(
         self, name: str, node: Node, children: list[str], job: CompileInput
@@ -165,9 +161,7 @@ class Dependents:
         # An extra that setup.py computes may tighten a limit that is written out.
         known = set() if node.extras else {constraint.distribution for constraint in stated}
         unstated = [child for child in children if child not in known]
-        return stated + [
-            constraint for child in unstated for constraint in self._probed(name, node, child, job, parent)
-        ]
+        return stated + [c for child in unstated for c in self._probed(name, node, child, job, parent)]
 
     def _declared(self, name: str, file: DistFile, node: Node) -> tuple[Requirement, ...]:
         return self.target_python.applicable(
@@ -190,7 +184,7 @@ class Dependents:
     def _probed(
         self, name: str, node: Node, child: str, job: CompileInput, parent: Parent
     ) -> list[Constraint]:
-        """A setup.py computes this dependency, so only uv has seen it: make uv complain about it."""
+        """Discover a dependency that setup.py computes, by making uv report a conflict with it."""
         req = InstallRequirement(
             name, "" if node.location else f"=={node.version}", node.extras, location=node.location
         )
@@ -216,7 +210,7 @@ class Dependents:
     def unfit_versions(
         self, name: str, node: Node, allowed: SpecifierSet, fits: Callable[[list[Constraint]], bool]
     ) -> Iterator[str]:
-        """`node`'s version, and those below it down to the first whose needs can be met."""
+        """Yield `node`'s version and the older ones, until one has constraints that can be satisfied."""
         yield node.version
         older = [
             (version, files[0])

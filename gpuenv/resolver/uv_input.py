@@ -1,4 +1,4 @@
-"""What uv is given to complete, once a stack is chosen."""
+"""Build uv's input for the ordinary packages, once a stack is chosen."""
 
 from __future__ import annotations
 
@@ -8,16 +8,15 @@ from datetime import datetime
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
-from gpuenv.data.frameworks import TORCH
-from gpuenv.model.request import Request
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.restrictions import ALL
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.tree import CompileInput, Stub, requirement_line
-from gpuenv.resolver.candidates import runtime
 from gpuenv.resolver.classify import Classified
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Query, Selection, Stack, is_pin
-from gpuenv.resolver.required_hashes import trusted_sources
+from gpuenv.resolver.restrictions import trusted_sources
 
 
 def compile_input(
@@ -31,22 +30,17 @@ def compile_input(
     """Return what uv must complete: the ordinary requirements, with a stub for each package of the stack."""
     names = [*TORCH.members, *(name for companion in context.companions for name in companion.names)]
     stubs = dict.fromkeys(names, Stub())
-    selections = (
-        [selection for selection in stack.selections.values() if selection.source != "bundled"]
-        if stack
-        else []
-    )
+    selections = [s for s in stack.selections.values() if s.source != "bundled"] if stack else []
     for selection in selections:
         stubs[selection.distribution] = Stub(selection.label or "0", tuple(map(str, selection.requires)))
-    asked = [constraint for constraint in classified.query.constraints if constraint.required]
-    wanted = {constraint.name for constraint in asked}
+    wanted = {constraint.name for constraint in classified.query.required}
     # Followers need torch even where, as with torchaudio 2.11, their metadata forgets it.
-    if any(constraint.in_family and constraint.required for constraint in query.constraints):
+    if any(constraint.in_framework and constraint.required for constraint in query.constraints):
         wanted.add("torch")
     requirements = [
         *map(requirement_line, classified.ordinary),
-        *(selection.distribution for selection in selections if selection.name in wanted),
-        *runtime.still_wanted([req for req, required in classified.runtime.items() if required], stack),
+        *(s.distribution for s in selections if s.name in wanted),
+        *still_wanted([req for req, required in classified.runtime.items() if required], stack),
     ]
     constraints = [requirement_line(req._replace(extras=())) for req in classified.ordinary_constraints]
     pinned = {
@@ -76,22 +70,30 @@ def _options(
     """Return the options of uv for pre-releases and for the cut-off date."""
     options = ["--prerelease=allow"] if request.pre else []
     if cutoff := request.exclude_newer:
-        restrictions = context.repository.settings.restrictions
+        restrictions = context.settings.restrictions
 
-        def users(name: str) -> str | None:
+        def configured(name: str) -> str | None:
             found = restrictions.cutoff(name)
             return found.moment if found else None
 
         # These options replace the user's own cut-off in uv, so they must not be later than it.
-        if own := users(ALL):
-            cutoff = min(cutoff, datetime.fromisoformat(own))
+        if general := configured(ALL):
+            cutoff = min(cutoff, datetime.fromisoformat(general))
         options.append(f"--exclude-newer={cutoff.isoformat()}")
         pins = {name for name, specifier in classified.query.ordinary.items() if is_pin(specifier)}
-        pins |= {
-            canonicalize_name(r.name)
-            for selection in selections
-            for r in selection.requires
-            if is_pin(r.specifier)
-        }
-        options += [f"--exclude-newer-package={name}={users(name) or 'false'}" for name in sorted(pins)]
+        pins |= {canonicalize_name(r.name) for s in selections for r in s.requires if is_pin(r.specifier)}
+        options += [f"--exclude-newer-package={name}={configured(name) or 'false'}" for name in sorted(pins)]
     return tuple(options)
+
+
+def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> list[str]:
+    """Return the pinned GPU libraries to request. torch supplies its own, and others would conflict."""
+    if stack is None or stack.torch is None:
+        return [str(req) for req in pins]
+    cuda = stack.variant.cuda
+    brings_its_own = any(
+        is_gpu_runtime(canonicalize_name(r.name)) for r in stack.selections["torch"].requires
+    )
+    if cuda is None or brings_its_own:
+        return []
+    return [str(req.name) for req in pins if req.name == "triton"]

@@ -1,4 +1,4 @@
-"""Where a companion's wheels and sources are: on PyPI, on PyTorch's index, or on an index of its own."""
+"""Find a companion's wheels and sources on PyPI, on PyTorch's index and on its own index."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from gpuenv.resolver.repository import Repository
 
 
 class Offer(NamedTuple):
-    """A wheel that is meant for one torch build, as far as its name and its place say."""
+    """A wheel whose name and index suggest that it suits a given torch build."""
 
     file: DistFile
     host: str | None = None
@@ -41,7 +41,7 @@ class Offer(NamedTuple):
 
 
 def uses_cxx11_abi(torch: Build) -> bool:
-    """PyTorch's Linux wheels switched with 2.7; in 2.6 only the manylinux_2_28 ones had."""
+    """Return whether a Linux build uses the C++11 ABI: all since 2.7, and 2.6's manylinux_2_28 wheels."""
     return torch.version >= TORCH.cxx11_abi_from or "manylinux_2_28" in torch.file.filename
 
 
@@ -53,7 +53,7 @@ def upload_date(file: DistFile) -> date | None:
 
 
 def nearest_distribution(companion: Companion, cuda: CudaVersion | None) -> list[str]:
-    """The names that suit a CUDA, best first: the same, then older, then newer ones of its major."""
+    """Return the distribution names for a CUDA version: exact, then older, then newer ones of its major."""
     if not companion.distributions:
         return [companion.name]
     if cuda is None:
@@ -67,7 +67,7 @@ def nearest_distribution(companion: Companion, cuda: CudaVersion | None) -> list
 
 
 class CompanionFiles:
-    """For one platform and Python. Nothing here judges a file; it only finds them."""
+    """Lists the companions' files for one platform and Python, without judging them."""
 
     def __init__(self, repository: Repository, platform: Platform, python: PythonVersion) -> None:
         self.repository = repository
@@ -98,7 +98,7 @@ class CompanionFiles:
                 self._start(index, companion, version, torch)
 
     def versions(self, companion: Companion, torches: Iterable[Build]) -> list[Version]:
-        """Newest first. `torches` is asked only about an index that alone knows the releases."""
+        """Return the versions, newest first. `torches` is read only for an index that lists releases."""
         self.prefetch(companion)
         found = set(companion.tagged_versions)
         for name in companion.distributions or [companion.name]:
@@ -128,20 +128,20 @@ class CompanionFiles:
         distribution: str | None = None,
         preferred_name: str | None = None,
     ) -> Iterator[list[Offer]]:
-        """Place by place, in order of trust, the wheels for every Python. A place is asked when reached."""
+        """Yield each index's wheels for any Python, most trusted index first, fetching each when reached."""
         cuda, torch = base.variant.cuda, base.torch
         names = sorted(nearest_distribution(companion, cuda), key=lambda name: name != preferred_name)
         if distribution:
             names = [
                 name for name in {*names, *nearest_distribution(companion, None)} if name == distribution
             ]
-        own = [
+        on_user_index = [
             [Offer(file) for file in self._project(companion, name).get(version, []) if file.is_wheel]
             for name in names
         ]
         # A wheel that compiles on first use is second best to a prebuilt one.
         if not companion.compiles_on_first_use:
-            yield from own
+            yield from on_user_index
         if companion.on_torch_index:
             builds = self.catalog.releases(companion.name).get(version, [])
             yield [
@@ -164,16 +164,16 @@ class CompanionFiles:
                     and (not endings or _comparable(file.version.partition("+")[2]).endswith(endings))
                 ]
         if companion.compiles_on_first_use:
-            yield from own
+            yield from on_user_index
 
     def is_turned_off(self, companion: Companion) -> bool:
-        """Whether it has an index of its own for this platform, which is not being used."""
+        """Return whether the companion has its own index for this platform, and the user has disabled it."""
         index = companion.index
         serves = index is not None and bool(index.pages or self.catalog.platform.is_linux)
         return serves and not self.repository.settings.companion_indexes
 
     def source(self, companion: Companion, version: Version) -> tuple[Location, DistFile | None] | None:
-        """The tag that the data names, else the sdist, with its link."""
+        """Return the git tag that the data names, or else the sdist and its link."""
         if companion.git and (ref := companion.rules(version).ref):
             return Location("git", companion.git, ref, companion.subdirectory), None
         for file in self.user_files(companion, version):
@@ -260,22 +260,20 @@ class CompanionFiles:
         if host in self.unreachable:
             return []
         try:
-            return (
-                self._probe(url)
-                if url.endswith(".whl")
-                else self.repository.page(url, name, quick=True) or []
-            )
+            if url.endswith(".whl"):
+                return self._probe(url)
+            return self.repository.page(url, name, quick=True) or []
         except NetworkError as error:
             self.unreachable.setdefault(host, error)
             return []
 
     def _probe(self, url: str) -> list[DistFile]:
-        """The wheel at an address that no page lists, if it is there."""
+        """Return the wheel at a URL that no page lists, if it exists."""
         size = self.repository.size_of(url)
         filename = unquote(url.rpartition("/")[2])
-        return [DistFile(filename, redact(url), WheelName.parse(filename).version, size=size or None)] * (
-            size is not None
-        )
+        if size is None:
+            return []
+        return [DistFile(filename, redact(url), WheelName.parse(filename).version, size=size or None)]
 
 
 def _comparable(local: str) -> str:

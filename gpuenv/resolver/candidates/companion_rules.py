@@ -1,4 +1,4 @@
-"""What the companions' data adds to a selection: advice, tested versions of torch, and late compiling."""
+"""Apply what is known beyond a companion's metadata: its C++ ABI, tested torch versions and advice."""
 
 from __future__ import annotations
 
@@ -8,17 +8,20 @@ from dataclasses import replace
 from packaging.version import Version
 
 from gpuenv.compat import Device, Runs, Verdict
-from gpuenv.compat.pairing import Rejection
+from gpuenv.compat.pairing import BuildTag, Rejection
 from gpuenv.data.companions import Rules, admits
 from gpuenv.model.builds import Build
+from gpuenv.resolver.candidates.companion_files import Offer, upload_date
 from gpuenv.resolver.candidates.verdicts import costs, refusal
+from gpuenv.resolver.context import split_local
 from gpuenv.resolver.model import Base, Cost, Release, Selection
+from gpuenv.resolver.repository import BuildCatalog, Repository
 
 _LATEST = Version("9999")
 
 
 def rules_for(release: Release) -> Rules:
-    """A source tree of unknown version is taken to be as recent as the latest release."""
+    """Return a release's rules. A source tree of unknown version gets those of the latest release."""
     return release.companion.rules(release.version or max(release.companion.tagged_versions, default=_LATEST))
 
 
@@ -58,3 +61,36 @@ def compiling_on_first_use(selection: Selection, base: Base, devices: Sequence[D
         return selection
     reason = f"it compiles on first use, with a CUDA {cuda.major} nvcc (see `gpuenv build --print-env`)"
     return replace(selection, verdicts=dict.fromkeys(devices, Verdict(Runs.UNKNOWN, reason)), evidence="none")
+
+
+def judge_cxx_abi(
+    selection: Selection, offer: Offer, torch: Build, catalog: BuildCatalog, repository: Repository
+) -> Selection | Rejection:
+    """Judge a wheel that imports torch's C++ symbols, by its upload date if nothing names its torch."""
+    if offer.made_for_torch or len(BuildTag.parse(selection.label).torch_series) == 1:
+        return selection
+    declared = [split_local(r.specifier)[0] for r in selection.requires if r.name.lower() == "torch"]
+    exact = any(part.operator in ("==", "~=") for specifier in declared for part in specifier)
+    if exact or repository.has_library_per_torch(offer.file):
+        return selection
+    versions = {v for v in catalog.releases("torch") if not v.is_prerelease} | {torch.version}
+    admitted = [v for v in versions if all(s.contains(v, prereleases=True) for s in declared)]
+    if len({version.release[:2] for version in admitted}) == 1:
+        return selection
+    uploaded = None if offer.host else upload_date(offer.file)
+    earlier = [v for v in admitted if uploaded and (day := catalog.released("torch", v)) and day <= uploaded]
+    unsaid = f"{selection} is compiled for one torch release and does not say which"
+    if not earlier:
+        return replace(
+            selection, warnings=(*selection.warnings, f"{unsaid}; once installed, `gpuenv doctor` can tell")
+        )
+    likely = max(earlier).release[:2]
+    series = ".".join(map(str, likely))
+    if torch.version.release[:2] > likely:
+        return Rejection(
+            "torch", f"{selection} is compiled for one torch release, and dates from torch {series}"
+        )
+    guess = f"{unsaid}; its date suggests {series}"
+    if torch.version.release[:2] < likely:
+        return replace(selection, compromises={**selection.compromises, Cost.UNKNOWN: guess})
+    return replace(selection, warnings=(*selection.warnings, guess))

@@ -1,4 +1,4 @@
-"""Whether a companion's release has a wheel, or a source, that goes with a torch build on the target."""
+"""Find the wheel or source of a companion's release that suits a torch build on the target."""
 
 from __future__ import annotations
 
@@ -22,27 +22,27 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.locations import file_at, location_of
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
-from gpuenv.resolver.candidates.abi import tied_by_abi
 from gpuenv.resolver.candidates.companion_files import Offer
 from gpuenv.resolver.candidates.companion_rules import (
     compiling_on_first_use,
+    judge_cxx_abi,
     rules_for,
     with_advice,
     with_support,
 )
 from gpuenv.resolver.candidates.framework import FrameworkFinder
-from gpuenv.resolver.candidates.verdicts import costs, is_unreadable, measured_verdicts, refusal
+from gpuenv.resolver.candidates.verdicts import is_unreadable, measured_verdicts, refusal, with_verdicts
 from gpuenv.resolver.context import Context, split_local
 from gpuenv.resolver.model import Base, Compromise, Cost, Release, Selection
 
 
 class CompanionFinder:
-    def __init__(self, context: Context, target: Target, family: FrameworkFinder) -> None:
+    def __init__(self, context: Context, target: Target, framework: FrameworkFinder) -> None:
         self.context = context
-        self.family = family
-        self.target_python = family.target_python
-        self.devices = family.devices
-        self.restrictions = context.repository.settings.restrictions
+        self.framework = framework
+        self.target_python = framework.target_python
+        self.devices = framework.devices
+        self.restrictions = context.settings.restrictions
         self.files = context.files(target)
         self._fits: dict[tuple[Any, ...], Selection | Rejection] = {}
         self._declared: dict[Release, tuple[Requirement, ...]] = {}
@@ -52,7 +52,7 @@ class CompanionFinder:
         """The companions with a wheel that proved to need torch, although nothing had said so."""
 
     def uses_torch(self, release: Release) -> bool:
-        """Whether a release needs torch, whatever its metadata says."""
+        """Return whether a release needs torch, even if its metadata omits it."""
         companion, location = release.companion, release.location
         is_source = location is not None and location.kind != "wheel"
         return is_source or companion.uses_torch or companion.name in self.linked_to_torch
@@ -67,7 +67,7 @@ class CompanionFinder:
         return self._fits[key]
 
     def presumed(self, release: Release) -> set[Compromise]:
-        """Where a GPU is too new for one release, it is not worth reading large older ones to avoid PTX."""
+        """Return the PTX compromises assumed for a large, unread wheel because a newer release has them."""
         newer = self._with_ptx.get(release.companion.name)
         if not (newer and newer.version and release.version and release.version < newer.version):
             return set()
@@ -76,7 +76,7 @@ class CompanionFinder:
         return {made for made in newer.made if costly and made.cost is Cost.JIT}
 
     def declared(self, release: Release) -> tuple[Requirement, ...]:
-        """The dependencies that hold for every file of a release, as far as one file shows them."""
+        """Return a release's dependencies, read from one representative file."""
         if release not in self._declared:
             self._declared[release] = self._read_declared(release)
         return self._declared[release]
@@ -107,7 +107,7 @@ class CompanionFinder:
         )
 
     def rule_against(self, release: Release) -> Rejection | None:
-        """What rules a release out with any torch."""
+        """Return why a release cannot be used with any torch, if so."""
         rules, note = rules_for(release), f": {release.companion.note}" if release.companion.note else ""
         for gpu in (device.gpu for device in self.devices if device.gpu.capability):
             assert gpu.capability
@@ -193,18 +193,13 @@ class CompanionFinder:
     def _judge_wheel(self, release: Release, offer: Offer, base: Base, strict: bool) -> Selection | Rejection:
         if rejection := self._forbidden(release, offer.distribution, offer.file):
             return rejection
-        selection, cuda = self.tie_wheel(release, offer, base), base.variant.cuda
+        selection, cuda = self.match_wheel(release, offer, base), base.variant.cuda
         if isinstance(selection, Rejection) or cuda is None or not self.devices:
             return selection
         if not self.context.may_read(selection.name, offer.file):
             return Rejection("source", f"{selection} is large, and was not read")
         verdicts, evidence = measured_verdicts(self.context, selection.name, offer.file, self.devices, cuda)
-        selection = replace(
-            selection,
-            verdicts=verdicts,
-            evidence=evidence,
-            compromises={**selection.compromises, **costs(verdicts)},
-        )
+        selection = with_verdicts(selection, verdicts, evidence)
         if release.companion.compiles_on_first_use and not verdicts:
             selection = compiling_on_first_use(selection, base, self.devices)
         if refused := refusal(selection.verdicts, strict=strict):
@@ -223,15 +218,15 @@ class CompanionFinder:
         else:
             reason = self.restrictions.against_source(name)
         if file and not (reason or release.location):
-            reason = self.family.catalog.against_upload(name, file)
+            reason = self.framework.catalog.against_upload(name, file)
         what = file.filename if file else f"the source of {release}"
         return Rejection("dependency", f"{what} cannot be used: {reason}") if reason else None
 
-    def tie_wheel(self, release: Release, offer: Offer, base: Base) -> Selection | Rejection:
-        """Whether a wheel goes with a base, whatever the GPUs."""
+    def match_wheel(self, release: Release, offer: Offer, base: Base) -> Selection | Rejection:
+        """Check that a wheel is compatible with a base, ignoring the GPUs."""
         file, torch = offer.file, base.torch
         label = f"{offer.distribution} {file.version}"
-        framework = self.family.facts(torch) if torch else BuildFacts(str(base), base.variant)
+        framework = self.framework.facts(torch) if torch else BuildFacts(str(base), base.variant)
         if rejection := pairs_with(BuildFacts(label, BuildTag.parse(file.version)), framework):
             return rejection
         metadata = self.context.repository.metadata(file)
@@ -264,7 +259,7 @@ class CompanionFinder:
             if linkage.torch_abi:
                 self.linked_to_torch.add(release.companion.name)
         elif linkage.torch_abi == "cxx":
-            tied = tied_by_abi(selection, offer, torch, self.family.catalog, self.context.repository)
+            tied = judge_cxx_abi(selection, offer, torch, self.framework.catalog, self.context.repository)
             if isinstance(tied, Rejection):
                 return tied
             selection = tied
@@ -294,7 +289,7 @@ class CompanionFinder:
             )
         requires = self._requirements(release, self._source_requires(release, location), None)
         source = BuildFacts(str(release), needs=split_local(_limit_on_torch(requires))[0])
-        if rejection := pairs_with(source, self.family.facts(torch)):
+        if rejection := pairs_with(source, self.framework.facts(torch)):
             return rejection
         selection = Selection(
             companion.name, companion.name, release.version, str(release.version or ""), requires=requires
@@ -304,11 +299,9 @@ class CompanionFinder:
             selection = replace(
                 selection, file=sdist, location=None if sdist else location, reason="installs as Python"
             )
-            return (
-                compiling_on_first_use(selection, Base.of(torch), self.devices)
-                if companion.compiles_on_first_use
-                else selection
-            )
+            if companion.compiles_on_first_use:
+                return compiling_on_first_use(selection, Base.of(torch), self.devices)
+            return selection
         return self._compiled(selection, release, torch, location, is_sdist=sdist is not None)
 
     def _compiled(
@@ -362,7 +355,7 @@ class CompanionFinder:
         return found if found and (companion.sdist or found[1] is None) else None
 
     def _source_requires(self, release: Release, location: Location | None) -> tuple[str, ...]:
-        """From the data where it speaks for this source, so that resolving needs no clone."""
+        """Return a source's dependencies, from the shipped data if possible, which avoids a clone."""
         known = rules_for(release).requires
         given = release.location
         official = given is None or self.context.companions.find_by_repository(given.url) is release.companion
@@ -386,5 +379,5 @@ def _limit_on_torch(requires: Iterable[Requirement]) -> SpecifierSet:
 
 
 def _worst_cost(selection: Selection) -> int:
-    """The lower, the worse."""
+    """Return a selection's worst cost. Lower is worse."""
     return min(selection.compromises, default=len(Cost))

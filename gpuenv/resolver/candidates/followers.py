@@ -1,8 +1,9 @@
-"""Turning a build of torch, and the followers that are needed with it, into picks."""
+"""Select a build of torch together with its followers and the dependencies from its index."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -10,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
+from gpuenv.base.tasks import submit
 from gpuenv.compat import Runs
 from gpuenv.compat.pairing import Rejection
 from gpuenv.compat.variants import ANY
@@ -17,11 +19,27 @@ from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.model.builds import Build
 from gpuenv.model.locations import location_of
-from gpuenv.model.variants import public_version
 from gpuenv.resolver.candidates.framework import FrameworkFinder
-from gpuenv.resolver.candidates.verdicts import costs, measured_verdicts, refusal
-from gpuenv.resolver.issues import describe_issue
-from gpuenv.resolver.model import ANY_VERSION, Constraint, Cost, Query, Release, Selection, describe
+from gpuenv.resolver.candidates.verdicts import (
+    costs,
+    describe_issue,
+    measured_verdicts,
+    refusal,
+    with_verdicts,
+)
+from gpuenv.resolver.model import (
+    ANY_VERSION,
+    Constraint,
+    Cost,
+    Query,
+    Release,
+    Selection,
+    Stack,
+    constraints_on,
+    describe,
+    given_location,
+)
+from gpuenv.resolver.repository import Repository
 
 
 @cache
@@ -32,7 +50,7 @@ def excludes(one: SpecifierSet, other: SpecifierSet) -> bool:
 def clash(
     package: Selection | Release, requires: Iterable[Requirement], ordinary: Mapping[str, SpecifierSet]
 ) -> Rejection | None:
-    for requirement in requires if ordinary else ():
+    for requirement in requires:
         wanted = ordinary.get(canonicalize_name(requirement.name))
         if wanted and excludes(requirement.specifier, wanted):
             return Rejection(
@@ -50,42 +68,44 @@ def limits_of(selections: Iterable[Selection]) -> dict[str, SpecifierSet]:
 
 
 class FollowerFinder:
-    def __init__(self, family: FrameworkFinder, query: Query) -> None:
-        self.family = family
+    def __init__(self, framework: FrameworkFinder, query: Query) -> None:
+        self.framework = framework
         self.query = query
 
     def selections(self, torch: Build, constraints: Sequence[Constraint]) -> dict[str, Selection] | Rejection:
-        """torch and its needed followers. Their dependencies are left out until `with_requirements`."""
+        """Select torch and the required followers. `with_requirements` adds their dependencies later."""
         selections = {"torch": self._torch(torch, constraints)}
         for name in TORCH.followers:
-            own = [constraint for constraint in constraints if constraint.name == name]
-            if any(constraint.required for constraint in own) and isinstance(selections["torch"], Selection):
-                selections[name] = self._follower(name, own, torch, selections["torch"])
+            on_follower = constraints_on(name, constraints)
+            if any(constraint.required for constraint in on_follower) and isinstance(
+                selections["torch"], Selection
+            ):
+                selections[name] = self._follower(name, on_follower, torch, selections["torch"])
         found = {}
         for name, selection in selections.items():
             if isinstance(selection, Rejection):
                 return selection
             found[name] = selection
-        for selection in found.values() if self.query.ordinary else ():
-            if rejection := clash(
-                selection, with_requirements(selection, self.family).requires, self.query.ordinary
-            ):
-                return rejection
+        if ordinary := self.query.ordinary:
+            for selection in found.values():
+                requires = with_requirements(selection, self.framework).requires
+                if rejection := clash(selection, requires, ordinary):
+                    return rejection
         return found
 
     def issues(self, torch: Build) -> list[Issue]:
-        """Return torch's known issues, less the limits that the user's own leave room for."""
+        """Return torch's known issues, except missing limits that the user's requirements allow."""
         asked = self.query.ordinary
         return [
             issue
-            for issue in self.family.issues(torch)
+            for issue in self.framework.issues(torch)
             if not issue.needs or excludes(issue.needs.specifier, asked.get(issue.needs.name, ANY_VERSION))
         ]
 
     def _torch(self, torch: Build, constraints: Sequence[Constraint]) -> Selection | Rejection:
-        family, query, cuda = self.family, self.query, torch.variant.cuda
-        verdicts, evidence = family.verdicts(torch)
-        # Only a user's explicit wish lets a build without CUDA get this far on a machine with GPUs.
+        framework, query, cuda = self.framework, self.query, torch.variant.cuda
+        verdicts, evidence = framework.verdicts(torch)
+        # Only a user's explicit request lets a build without CUDA get this far on a machine with GPUs.
         if (cuda or query.strict) and (refused := refusal(verdicts, strict=query.strict)):
             return Rejection(
                 "gpu", f"{describe(torch)} does not run on {refused[0].gpu}: {refused[1].reason}"
@@ -95,60 +115,47 @@ class FollowerFinder:
             if query.refuses(issue.effect):
                 if not issue.needs:
                     return Rejection(
-                        "gpu" if issue.capabilities else "glibc", describe_issue(issue, torch, family.devices)
+                        "gpu" if issue.capabilities else "glibc",
+                        describe_issue(issue, torch, framework.devices),
                     )
                 name = issue.needs.name
                 reason = f"torch {torch.version} needs {issue.needs} ({issue.problem})"
                 return Rejection("dependency", f"{reason}, and you ask for {name}{query.ordinary[name]}")
             if issue.effect is Effect.PARTIAL:
                 compromises[Cost.KNOWN_BAD] = ""
-        kept = public_version(query.preferred.get("torch", ""))
-        if kept and kept != torch.version:
+        preferred = query.preferred_version("torch")
+        if preferred and preferred != torch.version:
             compromises[Cost.OTHER_TORCH] = ""
-        selection = _selection(
-            torch, [constraint for constraint in constraints if constraint.name == "torch"]
-        )
+        selection = _selection(torch, constraints_on("torch", constraints))
         return replace(selection, evidence=evidence, verdicts=verdicts, compromises=compromises)
 
     def _follower(
         self, name: str, constraints: Sequence[Constraint], torch: Build, leader: Selection
     ) -> Selection | Rejection:
-        family = self.family
-        if family.bundles(name, constraints, torch):
-            return Selection(
-                name,
-                name,
-                torch.version,
-                torch.label,
-                "bundled",
-                evidence=leader.evidence,
-                reason="part of torch",
-            )
-        build = family.follower(name, constraints, torch, self.query)
+        framework = self.framework
+        if framework.bundles(name, constraints, torch):
+            bundled = Selection(name, name, torch.version, torch.label, "bundled")
+            return replace(bundled, evidence=leader.evidence, reason="part of torch")
+        build = framework.follower(name, constraints, torch, self.query)
         if build is None:
             wanted = max(constraints, key=lambda constraint: len(constraint.specifier))
             return Rejection("torch", f"no build of {wanted} goes with {describe(torch)}")
         selection = replace(_selection(build, constraints), reason="made for this torch")
-        if bridges := family.bridges_minors(build, torch):
+        if bridges := framework.bridges_minors(build, torch):
             reason = f"built for {build.variant}; it accepts any torch of that CUDA major"
             selection = replace(selection, reason=reason, compromises={Cost.MIXED_MINORS: ""})
-        if build.variant == ANY or torch.variant.cuda is None or not family.devices:
+        if build.variant == ANY or torch.variant.cuda is None or not framework.devices:
             return replace(selection, evidence="table")
-        described = family.catalog.code(torch) is not None and family.catalog.describes(build)
+        described = framework.catalog.code(torch) is not None and framework.catalog.describes(build)
         if build.listed and (bridges or not described):
             verdicts, evidence = measured_verdicts(
-                family.context, name, build.file, family.devices, torch.variant.cuda
+                framework.context, name, build.file, framework.devices, torch.variant.cuda
             )
             if refused := refusal(verdicts, strict=self.query.strict):
                 return Rejection(
                     "gpu", f"{describe(build)} does not run on {refused[0].gpu}: {refused[1].reason}"
                 )
-            return replace(
-                selection,
-                verdicts=verdicts,
-                evidence=evidence,
-                compromises={**selection.compromises, **costs(verdicts)},
-            )
+            return with_verdicts(selection, verdicts, evidence)
         # PyTorch builds these for torch's architectures; a side library's gap is torch's alone.
         same = {
             d: v._replace(runs=Runs.NATIVE) if v.runs is Runs.PARTIAL else v
@@ -158,7 +165,7 @@ class FollowerFinder:
 
 
 def _selection(build: Build, constraints: Sequence[Constraint]) -> Selection:
-    given = next((constraint.location for constraint in constraints if constraint.location), None)
+    given = given_location(constraints)
     return Selection(
         build.name,
         build.name,
@@ -168,14 +175,62 @@ def _selection(build: Build, constraints: Sequence[Constraint]) -> Selection:
         location=given or (None if build.from_user_index else location_of(build.file)),
         listed=build.listed,
         build=build,
-        extras=frozenset(extra for constraint in constraints for extra in constraint.extras),
+        extras=frozenset(extra for c in constraints for extra in c.extras),
     )
 
 
-def with_requirements(selection: Selection, family: FrameworkFinder) -> Selection:
+def with_requirements(selection: Selection, framework: FrameworkFinder) -> Selection:
     if selection.build is None:
         return selection
-    lines = family.catalog.metadata(selection.build).requires_dist
+    lines = framework.catalog.metadata(selection.build).requires_dist
     return replace(
-        selection, requires=family.target_python.applicable(selection.name, lines, selection.extras)
+        selection, requires=framework.target_python.applicable(selection.name, lines, selection.extras)
     )
+
+
+def prefetch_triton(repository: Repository, stack: Stack) -> None:
+    """Fetch triton's page while uv runs, if triton will be locked by URL."""
+    torch = stack.selections.get("torch")
+    if torch is None or torch.location is None or "triton" in stack.selections:
+        return
+    if any(r.name == "triton" for r in torch.requires):
+        submit(repository.project, "triton")
+
+
+def from_torch_index(framework: FrameworkFinder, stack: Stack) -> Iterator[Selection]:
+    """Yield torch's dependencies that PyPI lacks, such as triton for ROCm, XPU or a nightly."""
+    if stack.torch is None or stack.selections["torch"].location is None:
+        return
+    nightly = framework.context.settings.channel != "stable"
+    waiting, seen = list(stack.selections["torch"].requires), set()
+    while waiting:
+        requirement = waiting.pop()
+        name = canonicalize_name(requirement.name)
+        special = name == "triton" and (
+            nightly or "+" in str(requirement.specifier) or not stack.variant.cuda
+        )
+        if not (special or re.fullmatch(TORCH.only_on_its_index, name)) or name in seen:
+            continue
+        seen.add(name)
+        builds = [
+            build
+            for builds in framework.installable(name).values()
+            for build in sorted(builds, key=lambda build: build.variant != stack.variant)
+            if not build.from_user_index and requirement.specifier.contains(build.label, prereleases=True)
+        ]
+        for build in builds[:1]:
+            requires = framework.target_python.applicable(
+                name, framework.catalog.metadata(build).requires_dist, requirement.extras
+            )
+            waiting += requires
+            yield Selection(
+                name,
+                name,
+                build.version,
+                build.label,
+                file=build.file,
+                location=location_of(build.file),
+                listed=build.listed,
+                requires=requires,
+                reason="torch's own, from PyTorch's index",
+            )

@@ -1,4 +1,4 @@
-"""Judging and ordering the builds of torch, and finding the torchvision and the like that follow each."""
+"""Rank the variants and the builds of torch, and find each build's followers, such as torchvision."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from itertools import takewhile
 
 from packaging.version import Version
 
-from gpuenv.compat import Runs, Variant, Verdict
+from gpuenv.compat import Device, Runs, Support, Variant, Verdict, runtime_support
 from gpuenv.compat.pairing import BuildFacts, pairs_with
 from gpuenv.compat.variants import ANY, CPU, UNREAD, variant_rank
 from gpuenv.data.declared import follower_facts
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Issue, Setting, accepts_any_minor, judge
+from gpuenv.data.tables import toolkits
 from gpuenv.model.builds import Build, Releases
 from gpuenv.model.locations import file_at
 from gpuenv.model.plan import Evidence
@@ -21,7 +22,6 @@ from gpuenv.model.target import Target
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.candidates.companion_files import uses_cxx11_abi
-from gpuenv.resolver.candidates.variants import is_wanted
 from gpuenv.resolver.candidates.verdicts import (
     Verdicts,
     foreign_verdicts,
@@ -30,18 +30,27 @@ from gpuenv.resolver.candidates.verdicts import (
     table_verdicts,
 )
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Constraint, Query, describe
+from gpuenv.resolver.model import (
+    Base,
+    Compromise,
+    Constraint,
+    Cost,
+    Query,
+    all_admit,
+    describe,
+    given_location,
+)
 
 
 def carries_tag(build: Build, constraint: Constraint) -> bool:
-    """PyPI's untagged cu126 file meets a user's `+cu126`; pip holds a package's tag to the letter."""
+    """Return whether a build has the local tag. Only a user's `+cu126` matches PyPI's untagged file."""
     if constraint.local is None or build.label.lower().endswith(f"+{constraint.local}"):
         return True
     return constraint.parent is None and constraint.local == build.variant and "+" not in build.label
 
 
 class FrameworkFinder:
-    """torch and its followers, as one target can use them."""
+    """Finds the builds of torch and its followers that one target can install."""
 
     def __init__(self, context: Context, target: Target) -> None:
         self.context = context
@@ -56,7 +65,7 @@ class FrameworkFinder:
         self._verdicts: dict[str, tuple[Verdicts, Evidence]] = {}
 
     def installable(self, name: str) -> Releases:
-        """Within a version, the files that suit best come first."""
+        """Return a project's installable builds, with the best file of each version first."""
         if name not in self._installable:
             self._installable[name] = self.catalog.releases(name).narrowed(self._best_first)
         return self._installable[name]
@@ -79,47 +88,35 @@ class FrameworkFinder:
         return build
 
     def matching(self, name: str, constraints: Sequence[Constraint], query: Query) -> Iterator[list[Build]]:
-        """Version by version, the files that the needs admit."""
+        """Yield, for each version, the builds that satisfy the constraints."""
         pinned = any(constraint.pinned for constraint in constraints)
-        pre = query.pre or any(
-            constraint.specifier.prereleases or constraint.location for constraint in constraints
-        )
-        location = next((constraint.location for constraint in constraints if constraint.location), None)
-        for version, builds in (
-            self._located(name, location) if location else self.installable(name)
-        ).items():
-            if (
-                not location
-                and version < TORCH.members[name].considered_from
-                and self._admit_later(name, constraints)
-            ):
+        pre = query.pre or any(c.specifier.prereleases or c.location for c in constraints)
+        location = given_location(constraints)
+        releases = self._located(name, location) if location else self.installable(name)
+        for version, builds in releases.items():
+            is_too_old = version < TORCH.members[name].considered_from
+            if is_too_old and not location and self._admit_later(name, constraints):
                 return
-            kept = version == public_version(query.preferred.get(name, ""))
-            if version.is_prerelease and not (pre or kept):
+            preferred = version == query.preferred_version(name)
+            if version.is_prerelease and not (pre or preferred):
                 continue
-            if (name, version) in query.rejected or not all(
-                constraint.admits(version) for constraint in constraints
-            ):
+            if (name, version) in query.rejected or not all_admit(constraints, version):
                 continue
             if not (pinned or location):  # a pin that is too new is refused later, with the reason
                 builds = [build for build in builds if not self.catalog.against_upload(name, build.file)]
             usable = [self.settled(build) for build in builds if pinned or not build.file.yanked]
-            if usable := [
-                build for build in usable if all(carries_tag(build, constraint) for constraint in constraints)
-            ]:
+            if usable := [build for build in usable if all(carries_tag(build, c) for c in constraints)]:
                 yield usable
 
     def _admit_later(self, name: str, constraints: Sequence[Constraint]) -> bool:
         first = TORCH.members[name].considered_from
         later = takewhile(lambda version: version >= first, self.catalog.releases(name))
-        return any(all(constraint.admits(version) for constraint in constraints) for version in later)
+        return any(all_admit(constraints, version) for version in later)
 
     def torches(self, constraints: Sequence[Constraint], query: Query) -> Iterator[Build]:
-        """One file for each version and variant, in order of preference; not yet judged."""
+        """Yield one build for each version and variant, best first, without checking its GPU code."""
         pinned = any(constraint.pinned for constraint in constraints)
-        tags = {constraint.local for constraint in constraints} | {
-            query.preferred.get("torch", "").partition("+")[2]
-        }
+        tags = {c.local for c in constraints} | {query.preferred.get("torch", "").partition("+")[2]}
         for builds in self.matching("torch", constraints, query):
             if query.torch_since or (query.until and not pinned):
                 day = self.catalog.released("torch", builds[0].version)
@@ -160,9 +157,8 @@ class FrameworkFinder:
         if cuda is None:
             return foreign_verdicts(torch.variant or CPU, self.devices), "none"
         if table := self.catalog.code(torch):
-            return table_verdicts(
-                table, self.devices
-            ), "measured" if table.confidence == "measured" else "table"
+            evidence: Evidence = "measured" if table.confidence == "measured" else "table"
+            return table_verdicts(table, self.devices), evidence
         if ruled_out := runtime_verdicts(cuda, self.devices):
             return ruled_out, "table"
         if not torch.listed or not self.devices:
@@ -172,11 +168,11 @@ class FrameworkFinder:
     def follower(
         self, name: str, constraints: Sequence[Constraint], torch: Build, query: Query
     ) -> Build | None:
-        """The newest build that goes with `torch`, unless an older one is to be kept."""
+        """Return the newest follower build for `torch`, or the preferred version if it is compatible."""
         named = any(constraint.local or constraint.location for constraint in constraints)
 
         def is_worth_trying(build: Build) -> bool:
-            """Another minor of CUDA is taken only where its makers support that, or the user names it."""
+            """Allow another CUDA minor version only if the project supports that or the user names it."""
             if self.bridges_minors(build, torch):
                 return named or accepts_any_minor(name, build.version)
             return build.variant in (ANY, torch.variant)
@@ -186,10 +182,10 @@ class FrameworkFinder:
             for build in self.followers(name, constraints, query)
             if is_worth_trying(build) and not pairs_with(self.facts(build), self.facts(torch))
         )
-        kept = public_version(query.preferred.get(name, ""))
+        preferred = query.preferred_version(name)
         others = []
         for build in fitting:
-            is_wanted = build.version == kept or not (kept or query.until)
+            is_wanted = build.version == preferred or not (preferred or query.until)
             if is_wanted and not self.bridges_minors(build, torch):
                 return build
             others.append(build)
@@ -202,14 +198,15 @@ class FrameworkFinder:
                 b for b in others if (self.catalog.released(name, b.version) or query.until) <= query.until
             )
             first = next(dated, first)
-        return next((build for build in others if build.version == kept), first)
+        return next((build for build in others if build.version == preferred), first)
 
     def followers(self, name: str, constraints: Sequence[Constraint], query: Query) -> Iterator[Build]:
-        """Newest first."""
-        kept = query.preferred.get(name)
+        """Yield a follower's matching builds, newest first."""
+        preferred = query.preferred.get(name)
         for builds in self.matching(name, constraints, query):
             yield from sorted(
-                builds, key=lambda build: (build.label != kept, not build.listed, not build.from_user_index)
+                builds,
+                key=lambda build: (build.label != preferred, not build.listed, not build.from_user_index),
             )
 
     def facts(self, build: Build) -> BuildFacts:
@@ -227,34 +224,72 @@ class FrameworkFinder:
 
     @staticmethod
     def bridges_minors(build: Build, torch: Build) -> bool:
-        """Whether a follower is built for another minor version of torch's CUDA."""
-        own, torchs = build.variant.cuda, torch.variant.cuda
-        return bool(own and torchs and own != torchs and own.major == torchs.major)
+        """Return whether a follower is built for another minor version of torch's CUDA."""
+        cuda, torch_cuda = build.variant.cuda, torch.variant.cuda
+        return bool(cuda and torch_cuda and cuda != torch_cuda and cuda.major == torch_cuda.major)
 
     @staticmethod
     def bundles(name: str, constraints: Sequence[Constraint], torch: Build) -> bool:
-        """Whether torch itself meets the needs. A package that lists functorch wants the distribution."""
+        """Return whether torch bundles the package. A dependency on it still needs the distribution."""
         first = TORCH.members[name].bundled_from
         if first is None or torch.version < first:
             return False
-        return all(
-            constraint.parent is None and constraint.location is None and constraint.admits(torch.version)
-            for constraint in constraints
-        )
+        return all(c.parent is None and c.location is None and c.admits(torch.version) for c in constraints)
 
     def _located(self, name: str, location: Location) -> dict[Version, list[Build]]:
         file = file_at(location, name)
         version = public_version(file.version)
         if version is None or self.target_python.rank(file) is None:
             return {}
-        return {
-            version: [
-                Build(
-                    name, version, file.version, Variant.in_label(file.version) or UNREAD, file, False, True
-                )
-            ]
-        }
+        variant = Variant.in_label(file.version) or UNREAD
+        build = Build(name, version, file.version, variant, file, from_user_index=False, listed=True)
+        return {version: [build]}
 
 
 def _tag(build: Build) -> str:
     return build.label.partition("+")[2]
+
+
+def is_wanted(variant: Variant, query: Query, devices: Sequence[Device]) -> bool:
+    """Return whether a variant is a candidate: the forced one, any CUDA one or, without a GPU, others."""
+    if query.variant:
+        return variant == query.variant
+    others = (CPU, query.file_variant, query.preferred_variant)
+    return variant.cuda is not None or (not devices and variant in others)
+
+
+def variant_compromises(base: Base, query: Query, devices: Sequence[Device]) -> frozenset[Compromise]:
+    variant, costs = base.variant, []
+    torch_moves = base.torch and base.torch.version != query.preferred_version("torch")
+    if not torch_moves and query.preferred_variant not in (None, variant):
+        costs.append(Cost.OTHER_VARIANT)
+    if query.file_variant not in (None, variant):
+        costs.append(Cost.NOT_THE_FILES_VARIANT)
+    if variant.cuda and not devices:
+        costs.append(Cost.CUDA_WITHOUT_GPU)
+    return frozenset(Compromise(cost, "torch" if base.torch else "") for cost in costs)
+
+
+def running_variants(query: Query, devices: Sequence[Device]) -> list[Variant]:
+    """Return the candidates whose toolkit works on every device, best first."""
+    named = (query.variant, query.file_variant, query.preferred_variant, CPU)
+    known = dict.fromkeys([*filter(None, named), *(Variant.of_cuda(each.version) for each in toolkits())])
+    running = (
+        variant
+        for variant in known
+        if is_wanted(variant, query, devices) and not any(obstacle(variant, device) for device in devices)
+    )
+    drivers = [device.driver for device in devices]
+    return sorted(running, key=lambda variant: variant_rank(variant, drivers, is_default=False))
+
+
+def obstacle(variant: Variant, device: Device) -> str | None:
+    """Return why a variant's own runtime and libraries do not work on a device."""
+    cuda = variant.cuda
+    if cuda is None:
+        return None
+    if device.driver and runtime_support(device.driver, cuda) is Support.NONE:
+        return f"{device.driver} cannot run CUDA {cuda}"
+    if device.capability < min(toolkits().at_or_before(cuda).capabilities):
+        return f"CUDA {cuda} no longer supports {device.gpu}"
+    return None

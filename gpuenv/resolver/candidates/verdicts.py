@@ -1,20 +1,24 @@
-"""A file's verdict on each device, from the table or from its own code, with the reason in words."""
+"""Judge a file on each device, from the shipped table, its GPU code or its known issues."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from gpuenv.base.errors import NetworkError, PermanentNetworkError
+from gpuenv.base.text import listing
 from gpuenv.compat import Cause, CudaVersion, Device, Runs, Verdict, judge
 from gpuenv.compat.cuda import judge_toolkit
+from gpuenv.data.known_issues import Effect, Issue
 from gpuenv.data.tables import toolkits
 from gpuenv.data.torch_tables import TableCode
 from gpuenv.model.binaries import DamagedFileError
+from gpuenv.model.builds import Build
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import VERDICT_COSTS, Cost
+from gpuenv.resolver.model import VERDICT_COSTS, Cost, Selection, describe
 
 Verdicts = Mapping[Device, Verdict]
 
@@ -55,7 +59,7 @@ def measured_verdicts(
     *,
     expect_code: bool = False,
 ) -> tuple[Verdicts, Evidence]:
-    """Empty for a wheel without GPU code, unless it must have some: then nothing is known."""
+    """Read a wheel's verdicts. Without GPU code they are empty, or unknown with `expect_code`."""
     try:
         verdicts = context.repository.verdicts(name, file, devices, torch_cuda)
     except (DamagedFileError, NetworkError) as error:
@@ -65,15 +69,14 @@ def measured_verdicts(
     if verdicts is not None:
         return verdicts, "measured"
     if expect_code:
-        return dict.fromkeys(
-            devices, Verdict(Runs.UNKNOWN, "it is not in the data, and shows no GPU code")
-        ), "none"
+        unknown = Verdict(Runs.UNKNOWN, "it is not in the data, and shows no GPU code")
+        return dict.fromkeys(devices, unknown), "none"
     return {}, "measured"
 
 
 def is_unreadable(error: Exception, context: Context) -> bool:
-    """Whether trying again would not help. A passing fault must not change the answer."""
-    return isinstance(error, DamagedFileError | PermanentNetworkError) or context.repository.settings.offline
+    """Return whether a read error is permanent. A transient one must not change the answer."""
+    return isinstance(error, DamagedFileError | PermanentNetworkError) or context.settings.offline
 
 
 def refusal(verdicts: Verdicts, *, strict: bool) -> tuple[Device, Verdict] | None:
@@ -83,6 +86,11 @@ def refusal(verdicts: Verdicts, *, strict: bool) -> tuple[Device, Verdict] | Non
 
 def costs(verdicts: Verdicts) -> dict[Cost, str]:
     return {VERDICT_COSTS[verdict.runs]: "" for verdict in verdicts.values() if verdict.runs in VERDICT_COSTS}
+
+
+def with_verdicts(selection: Selection, verdicts: Verdicts, evidence: Evidence) -> Selection:
+    compromises = {**selection.compromises, **costs(verdicts)}
+    return replace(selection, verdicts=verdicts, evidence=evidence, compromises=compromises)
 
 
 def verdict_warning(package: str, device: Device, verdict: Verdict) -> Diagnostic | None:
@@ -96,3 +104,38 @@ def verdict_warning(package: str, device: Device, verdict: Verdict) -> Diagnosti
         Runs.NO: f"{package} will not run on {gpu}: {verdict.reason}",
     }.get(verdict.runs)
     return Diagnostic.warning("not-native", message) if message else None
+
+
+_RUNS = {Effect.FAILS: Runs.NO, Effect.MENDABLE: Runs.NO, Effect.PARTIAL: Runs.PARTIAL}
+
+
+def describe_issue(issue: Issue, torch: Build | None, devices: Sequence[Device]) -> str:
+    """Describe an issue, naming the build and the GPUs if it depends on them."""
+    if torch is None or issue.needs or not issue.capabilities:
+        return str(issue)
+    gpus = listing(dict.fromkeys(device.gpu for device in devices if issue.strikes(device.capability)))
+    if issue.effect is Effect.NOTE:
+        return f"on {gpus}, {issue.problem}"
+    extent = "runs only in part" if issue.effect is Effect.PARTIAL else "does not run"
+    return f"{describe(torch)} {extent} on {gpus}: {issue.problem}"
+
+
+def issue_warning(issue: Issue, torch: Build | None, devices: Sequence[Device]) -> Diagnostic:
+    """Return the warning for an issue that is tolerated, or that `install` will repair."""
+    if issue.effect is Effect.MENDABLE:
+        subject = f"{issue.package} {issue.version}"
+        message = (
+            f"{subject} loads only because `gpuenv install` mends it, which pip does not: {issue.problem}"
+        )
+    else:
+        message = describe_issue(issue, torch, devices)
+    return Diagnostic.warning(issue.code, message, issue.package)
+
+
+def issue_verdicts(issues: Iterable[Issue], devices: Sequence[Device]) -> list[dict[Device, Runs]]:
+    """Return each issue's verdicts on the devices that it affects."""
+    return [
+        {device: _RUNS[issue.effect] for device in devices if issue.strikes(device.capability)}
+        for issue in issues
+        if issue.effect in _RUNS
+    ]

@@ -1,4 +1,4 @@
-"""Why no build of torch, or of a follower, meets a request."""
+"""Explain why no build of torch, or of a follower, satisfies a request."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from gpuenv.model.builds import Build
 from gpuenv.model.fleet import describe_group
 from gpuenv.resolver.candidates.framework import carries_tag
 from gpuenv.resolver.candidates.verdicts import refusal
-from gpuenv.resolver.model import Constraint, Query, describe
+from gpuenv.resolver.model import Constraint, Query, all_admit, constraints_on, describe, given_location
 from gpuenv.resolver.policy import Policy
 
 
@@ -37,44 +37,40 @@ class Reason(NamedTuple):
 class FrameworkReasons:
     def __init__(self, policy: Policy, core: Query) -> None:
         self.policy = policy
-        self.family = policy.family
-        self.catalog = policy.family.catalog
-        self.target_python = policy.family.target_python
+        self.framework = policy.framework
+        self.catalog = policy.catalog
+        self.target_python = policy.target_python
         self.query = core
         self.search = policy.search(core)
 
     def explain(self, constraints: Sequence[Constraint]) -> Reason:
-        by_name = {
-            name: [constraint for constraint in constraints if constraint.name == name]
-            for name in TORCH.members
-        }
-        followers = [
-            name for name in TORCH.followers if any(constraint.required for constraint in by_name[name])
-        ]
+        by_name = {name: constraints_on(name, constraints) for name in TORCH.members}
+        followers = [name for name in TORCH.followers if any(c.required for c in by_name[name])]
         for name in ("torch", *followers):
             may_be_bundled = TORCH.members[name].bundled_from and not by_name[name][0].specifier
             if not may_be_bundled and (absent := self._absent(name, by_name[name])):
                 return absent
         subject = subject_of("torch", by_name["torch"])
-        torches = list(self.family.torches(by_name["torch"], self.query))
+        torches = list(self.framework.torches(by_name["torch"], self.query))
         if not torches:
             return self._no_variant(subject, by_name["torch"])
         facts = []
         for name in followers:
-            own = by_name[name]
+            on_follower = by_name[name]
             going = [
                 t
                 for t in torches
-                if self.family.bundles(name, own, t) or self.family.follower(name, own, t, self.query)
+                if self.framework.bundles(name, on_follower, t)
+                or self.framework.follower(name, on_follower, t, self.query)
             ]
-            newest = next(self.family.followers(name, own, self.query), None)
+            newest = next(self.framework.followers(name, on_follower, self.query), None)
             if newest and len(going) < len(torches):
                 facts.append(f"{describe(newest)} goes with torch{self.catalog.torch_specifier(newest)}")
             if not going:
                 others = listing(
                     [subject, *(subject_of(n, by_name[n]) for n in followers[: followers.index(name)])]
                 )
-                message = f"no build of {subject_of(name, own)} goes with {others}"
+                message = f"no build of {subject_of(name, on_follower)} goes with {others}"
                 return Reason(message, about_python=True).after(facts)
             torches = going
         if followers:
@@ -93,25 +89,18 @@ class FrameworkReasons:
         return self._devices(subject, torches).after(facts)
 
     def _absent(self, name: str, constraints: Sequence[Constraint]) -> Reason | None:
-        """Whether the trouble is that no file exists, whatever the GPUs."""
+        """Return the reason if no matching file exists, whatever the GPUs."""
         subject, target_python = subject_of(name, constraints), self.target_python
-        if next(self.family.matching(name, constraints, self.query), None):
+        if next(self.framework.matching(name, constraints, self.query), None):
             return None
-        if located := next((constraint.location for constraint in constraints if constraint.location), None):
+        if located := given_location(constraints):
             filename = located.url.rpartition("/")[2]
-            return Reason(
-                f"{filename} is not for {target_python}",
-                about_python=True,
-            )
+            return Reason(f"{filename} is not for {target_python}", about_python=True)
         everything = [
-            self.family.settled(b) if all(n.admits(b.version) for n in constraints) else b
+            self.framework.settled(b) if all_admit(constraints, b.version) else b
             for b in self.catalog.builds(name)
         ]
-        released = [
-            build
-            for build in everything
-            if all(constraint.admits(build.version) for constraint in constraints)
-        ]
+        released = [build for build in everything if all_admit(constraints, build.version)]
         if not released:
             if len([constraint for constraint in constraints if constraint.specifier]) > 1:
                 return Reason(f"no release of {name} meets {listing(constraints)} at once")
@@ -122,9 +111,7 @@ class FrameworkReasons:
                 else "the index has none"
             )
             return Reason(f"no release of {subject} has a wheel for {target_python.platform}", (known,))
-        tagged = [
-            build for build in released if all(carries_tag(build, constraint) for constraint in constraints)
-        ]
+        tagged = [build for build in released if all(carries_tag(build, c) for c in constraints)]
         if not tagged:
             return Reason(
                 f"{subject} does not exist for {target_python.platform}", self._variants_of(released)
@@ -158,22 +145,21 @@ class FrameworkReasons:
         return (f"it is built for {listing(names)}", *self.only_pypi()) if names else self.only_pypi()
 
     def only_pypi(self) -> tuple[str, ...]:
-        unused = self.policy.context.repository.settings.torch_index is None
-        return ("PyTorch's own index is turned off, so only PyPI's builds were considered",) * unused
+        if self.policy.context.settings.torch_index is not None:
+            return ()
+        return ("PyTorch's own index is turned off, so only PyPI's builds were considered",)
 
     def _no_variant(self, subject: str, constraints: Sequence[Constraint]) -> Reason:
         query, target_python = self.query, self.target_python
-        if query.until and next(self.family.torches(constraints, replace(query, until=None)), None):
+        if query.until and next(self.framework.torches(constraints, replace(query, until=None)), None):
             message = (
                 f"no release of {subject} for Python {target_python.version} had come out by {query.until}"
             )
             return Reason(message, about_python=True)
-        builds = [build for builds in self.family.matching("torch", constraints, query) for build in builds]
-        admitted = [
-            b
-            for b in self.catalog.builds("torch")
-            if all(constraint.admits(b.version) for constraint in constraints)
+        builds = [
+            build for builds in self.framework.matching("torch", constraints, query) for build in builds
         ]
+        admitted = [b for b in self.catalog.builds("torch") if all_admit(constraints, b.version)]
         wanted = [b for b in admitted if (b.variant == query.variant if query.variant else b.variant.cuda)]
         if reason := self._glibc(subject, wanted):
             return reason
@@ -181,13 +167,13 @@ class FrameworkReasons:
         return Reason(message, self._variants_of(builds), about_python=True)
 
     def _refused(self, torch: Build, device: Device | None = None) -> bool:
-        verdicts = self.family.verdicts(torch)[0]
+        verdicts = self.framework.verdicts(torch)[0]
         chosen = {d: v for d, v in verdicts.items() if device in (None, d)}
         return refusal(chosen, strict=self.query.strict) is not None
 
     def _devices(self, subject: str, torches: list[Build]) -> Reason:
-        """Blames one device if one is enough, else two, else all."""
-        devices = self.family.devices
+        """Return a reason that blames the fewest devices: one, else two, else all."""
+        devices = self.framework.devices
         serving = {device: [t for t in torches if not self._refused(t, device)] for device in devices}
         for device in devices:
             if not serving[device]:
@@ -202,7 +188,7 @@ class FrameworkReasons:
         return Reason(message, (*details, *self.only_pypi()))
 
     def _device(self, subject: str, torches: list[Build], device: Device) -> Reason:
-        verdicts = {torch: self.family.verdicts(torch)[0].get(device) for torch in torches}
+        verdicts = {torch: self.framework.verdicts(torch)[0].get(device) for torch in torches}
         close = [
             t for t in torches if (v := verdicts[t]) and (v.runs is not Runs.NO or v.cause is Cause.DRIVER)
         ]
@@ -220,25 +206,21 @@ class FrameworkReasons:
         return Reason(message, (self._where_code_is(torches, device), *self.only_pypi()), about_python=True)
 
     def _where_code_is(self, torches: list[Build], device: Device) -> str:
-        """Which builds have the code for `device` that none of `torches` has."""
+        """Say which builds have the code for `device` that `torches` lack."""
         capability = device.capability
-        tables = (
-            (build, self.catalog.code(build)) for build in self.catalog.builds("torch") if build.variant
-        )
-        having = sorted(
-            (
-                build
-                for build, table in tables
-                if table and judge(table.code, Device.of(capability)).runs is Runs.NATIVE
-            ),
-            key=lambda build: (build.version, build.variant.cuda),
-        )
+        having = [
+            build
+            for build in self.catalog.builds("torch")
+            if build.variant and (table := self.catalog.code(build))
+            if judge(table.code, Device.of(capability)).runs is Runs.NATIVE
+        ]
+        having.sort(key=lambda build: (build.version, build.variant.cuda))
         versions = [torch.version for torch in torches]
         between = [build for build in having if min(versions) <= build.version <= max(versions)]
         if not having:
             return f"no build that gpuenv knows for {self.target_python.platform} has {capability} code"
-        if between and self.query.variant and (own := self.family.verdicts(torches[0])[0].get(device)):
-            return f"{describe(torches[0])} does not have {capability} code: {own.reason}"
+        if between and self.query.variant and (verdict := self.framework.verdicts(torches[0])[0].get(device)):
+            return f"{describe(torches[0])} does not have {capability} code: {verdict.reason}"
         if between:
             return f"{describe(between[-1])} has {capability} code, but not for this Python or date"
         if having[-1].version < min(versions):
@@ -254,7 +236,7 @@ class FrameworkReasons:
 
 
 def subject_of(name: str, constraints: Sequence[Constraint]) -> str:
-    """`torch>=2,<3`: the name once, then the limits of all its needs."""
+    """Format a package's constraints as one requirement, such as `torch>=2,<3`."""
     limits = (str(constraint._replace(distribution=None))[len(name) :] for constraint in constraints)
     return name + ",".join(dict.fromkeys(filter(None, limits)))
 

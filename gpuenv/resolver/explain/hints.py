@@ -1,4 +1,4 @@
-"""Turning a conflict into an error: the reason, then the smallest changes that were checked to work."""
+"""Turn a conflict into an error with its reason and the smallest changes that were checked to work."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import NamedTuple
 
 from gpuenv.base.errors import GpuenvError, NoSolutionError
 from gpuenv.base.text import command_line, listing
@@ -34,7 +33,7 @@ _LAST_LENIENT_GLIBC = (2, 40)
 _WSL_GLIBC = (2, 35)
 _GROUPS_SHOWN = 6
 HINT_SECONDS = 45
-_DOUBTS = {
+_CAVEATS = {
     Cost.UNKNOWN: "as far as can be checked",
     Cost.JIT: "by compiling PTX",
     Cost.KNOWN_BAD: "with a known fault",
@@ -42,15 +41,8 @@ _DOUBTS = {
 }
 
 
-class Invocation(NamedTuple):
-    """The command that a hint repeats with other requirements."""
-
-    command: str = "install"
-    options: Sequence[str] = ()
-
-
 def attempt(context: Context, request: Request, target: Target) -> Solution | None:
-    """A side question's answer. Whatever goes wrong with it only costs a hint."""
+    """Solve for a hint, returning None on any failure."""
     try:
         return Solver(Policy(context, target), request).solve(stack_is_enough=True)
     except (Conflict, GpuenvError):
@@ -58,9 +50,9 @@ def attempt(context: Context, request: Request, target: Target) -> Solution | No
 
 
 def refuse(
-    policies: Sequence[Policy], request: Request, conflict: Conflict, invocation: Invocation
+    policies: Sequence[Policy], request: Request, conflict: Conflict, command: str, options: Sequence[str]
 ) -> NoSolutionError:
-    """`policies` has one for each platform, and the conflict is that of one of them."""
+    """Return the error for a conflict on one of the platforms, each of which has a policy."""
     policy = conflict.policy
     constraints: Sequence[Constraint] = ()
     if conflict.failure:
@@ -72,7 +64,7 @@ def refuse(
         core = minimal_core(policy, conflict.query)
         constraints, reason = core.constraints, Reasons(policy, core).explain()
     policy.context.repository.reporter.detail(f"looking for fixes, since {reason.message}")
-    checked = Hints(policies, request, conflict, invocation)
+    checked = Hints(policies, request, conflict, command, options)
     policy.context.deadline = time.monotonic() + HINT_SECONDS
     hints = list(checked.all(reason))
     if not hints:
@@ -82,22 +74,27 @@ def refuse(
         hints.append(
             f"the search for fixes stopped after {HINT_SECONDS} s; a second run, or `--relax`, gets further"
         )
-    catalog = policy.family.catalog
+    catalog = policy.catalog
     unreached = [catalog.torch_index_error, catalog.pypi_error, *policy.companions.files.unreachable.values()]
-    doubts = [f"this answer lacks an index: {error.message}" for error in unreached if error]
+    caveats = [f"this answer lacks an index: {error.message}" for error in unreached if error]
     if any(policy.context.repository.host_kind(gpu) == "jetson" for gpu in policy.target.gpus):
         hints.append("before JetPack 7, a Jetson needs NVIDIA's own torch wheel: pass its path or URL")
     assumed = [note for note in policy.target.notes if note.code == "assumed"]
     return NoSolutionError(
         reason.message,
-        details=(*reason.details, *messages(assumed), *doubts, *messages(unread_warnings(policy.context))),
+        details=(*reason.details, *messages(assumed), *caveats, *messages(unread_warnings(policy.context))),
         hints=hints or ["no one change of a pin, the driver or Python was found to help"],
     )
 
 
 class Hints:
     def __init__(
-        self, policies: Sequence[Policy], request: Request, conflict: Conflict, invocation: Invocation
+        self,
+        policies: Sequence[Policy],
+        request: Request,
+        conflict: Conflict,
+        command: str,
+        options: Sequence[str],
     ) -> None:
         self.policies = policies
         self.context = conflict.policy.context
@@ -105,11 +102,11 @@ class Hints:
         self.others = [policy.target for policy in policies if policy is not conflict.policy]
         self.request = request
         self.conflict = conflict
-        self.invocation = invocation
+        self.command, self.options = command, options
 
     def all(self, reason: Reason) -> Iterator[str]:
-        only_family = not self.conflict.failure and all(
-            constraint.in_family for constraint in self.conflict.query.constraints
+        only_framework = not self.conflict.failure and all(
+            c.in_framework for c in self.conflict.query.constraints
         )
         yield from self._by_mending()
         # These take one solve each, and other pins can take many: they come first if the time runs out.
@@ -124,9 +121,9 @@ class Hints:
                         quick.append(hint)
         yield from self._other_pins(self.policies, self.conflict)
         yield from quick
-        if only_family or reason.about_python:
+        if only_framework or reason.about_python:
             yield from self._python()
-        if only_family:
+        if only_framework:
             yield from self._torch_index()
 
     def _by_mending(self) -> Iterator[str]:
@@ -143,7 +140,7 @@ class Hints:
     def leaving_out(self, core: Sequence[Constraint]) -> Iterator[str]:
         reqs = self.request.requirements
         for name in dict.fromkeys(constraint.source for constraint in core):
-            rest = tuple(w for w in reqs if name not in (w.name, self.context.stack_name(w.name or "")))
+            rest = tuple(r for r in reqs if name not in (r.name, self.context.stack_name(r.name or "")))
             if not rest or rest == reqs:
                 continue
             request = replace(self.request, requirements=rest)
@@ -168,7 +165,7 @@ class Hints:
                 yield f"Ubuntu 22.04 or newer under WSL gets {stack}"
 
     def _gives(self, target: Target) -> str | None:
-        """What other machines of the conflict's platform would get."""
+        """Describe the stack that the request gets on another target, if any."""
         return _outcome(attempt(self.context, self.request, target))
 
     def _gives_everywhere(self, request: Request, python: PythonVersion | None = None) -> str | None:
@@ -177,9 +174,9 @@ class Hints:
         return outcome if outcome and all(attempt(self.context, request, t) for t in others) else None
 
     def pins_and_python(self) -> Iterator[str]:
-        """Old code on a new card often needs both: the torch that runs has no wheel for its Python."""
+        """Yield a hint that changes both pins and Python, as old code on a new GPU often needs."""
         for python in (python for python in PYTHONS if python.minor > self.target.python.minor):
-            policies = [Policy(self.context, replace(c.target, python=python)) for c in self.policies]
+            policies = [Policy(self.context, replace(p.target, python=python)) for p in self.policies]
             try:
                 result = solve_on_each(policies, self.request)
             except GpuenvError:
@@ -205,7 +202,7 @@ class Hints:
         elif any(req.origin or req.location or req.marker for req in reqs):
             yield f"{works}, and `--relax` applies it: {', '.join(relaxed.described())}"
         else:
-            words = ["gpuenv", self.invocation.command, *map(str, reqs), *self.invocation.options]
+            words = ["gpuenv", self.command, *map(str, reqs), *self.options]
             # That the GPU stack goes back is plain from the reason; nothing else explains the others.
             older = [req.name for req in relaxed.downgraded() if not self.context.stack_name(req.name or "")]
             caveat = f", with a downgrade of {listing(dict.fromkeys(older))}" if older else ""
@@ -295,49 +292,46 @@ class Hints:
                 return
 
     def _torch_index(self) -> Iterator[str]:
-        settings = self.context.repository.settings
+        settings = self.context.settings
         if settings.torch_index is None:
             # Offline, so the shipped data answers and the index that the user turned off is not contacted.
-            shipped = Context(
-                self.context.repository.with_settings(
-                    replace(settings, torch_index=TORCH_INDEX, offline=True)
-                )
+            offline = replace(settings, torch_index=TORCH_INDEX, offline=True)
+            solution = attempt(
+                Context(self.context.repository.with_settings(offline)), self.request, self.target
             )
-            solution = attempt(shipped, self.request, self.target)
-            if (
-                solution
-                and solution.stack
-                and any(each.build and each.location for each in solution.stack.selections.values())
-            ):
-                yield f"by gpuenv's data, {solution.stack} runs: it is on PyTorch's index (`--torch-index`)"
+            stack = solution.stack if solution else None
+            if stack and any(s.build and s.location for s in stack.selections.values()):
+                yield f"by gpuenv's data, {stack} runs: it is on PyTorch's index (`--torch-index`)"
 
 
 def _outcome(solution: Solution | None) -> str | None:
     if solution is None or solution.stack is None:
         return "a solution" if solution else None
     chosen = (
-        n.name for n in solution.classified.query.constraints if n.required and not (n.in_family or n.pinned)
+        c.name
+        for c in solution.classified.query.constraints
+        if c.required and not (c.in_framework or c.pinned)
     )
     selections = [solution.stack.selections[name] for name in dict.fromkeys(chosen)]
     stack = str(solution.stack) + (f" with {listing(selections)}" if selections else "")
-    return ", ".join([stack, *_doubts(solution.stack)])
+    return ", ".join([stack, *_caveats(solution.stack)])
 
 
 def _works(relaxed: Relaxed) -> str:
-    doubts = _doubts(relaxed.stack)
-    if relaxed.is_partial and _DOUBTS[Cost.KNOWN_BAD] not in doubts:
-        doubts.append(_DOUBTS[Cost.KNOWN_BAD])
-    return ", ".join(["this works", *doubts])
+    caveats = _caveats(relaxed.stack)
+    if relaxed.is_partial and _CAVEATS[Cost.KNOWN_BAD] not in caveats:
+        caveats.append(_CAVEATS[Cost.KNOWN_BAD])
+    return ", ".join(["this works", *caveats])
 
 
-def _doubts(stack: Stack | None) -> list[str]:
+def _caveats(stack: Stack | None) -> list[str]:
     selections = stack.selections.values() if stack else ()
     made = {cost for selection in selections for cost in (*selection.compromises, *costs(selection.verdicts))}
-    return [verdict_warning for cost, verdict_warning in _DOUBTS.items() if cost in made]
+    return [caveat for cost, caveat in _CAVEATS.items() if cost in made]
 
 
 def with_driver(target: Target, version: DriverVersion) -> Target:
-    """`target` with each older driver raised to `version`, where the machine's GPUs can have it."""
+    """Return `target` with each older driver upgraded to `version`, if that supports its GPUs."""
     machines = []
     for group in group_machines(target.machines):
         machine, driver = group[0], group[0].driver

@@ -1,4 +1,4 @@
-"""Why a package of a solution is not at a newer version."""
+"""Explain why a package in a solution is not at a newer version."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from gpuenv.model.dependencies import parse_version
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.resolver.candidates.companion_files import upload_date
 from gpuenv.resolver.fixpoint import Solution
-from gpuenv.resolver.model import Constraint, Release, Selection, Stack
+from gpuenv.resolver.model import Constraint, Selection, Stack, all_admit, constraints_on
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
 
@@ -30,26 +30,26 @@ class VersionExplainer:
     def __init__(
         self, policy: Policy, solution: Solution, selections: list[Selection], imposed: str | None
     ) -> None:
-        """`imposed` is why torch is at its version, where that was decided outside the solution."""
         self.imposed = imposed
+        """The reason for torch's version, if it was decided outside the solution."""
         self.policy = policy
-        self.catalog = policy.family.catalog
+        self.catalog = policy.catalog
         self.solution = solution
         self.query = solution.query
         self.selections = selections
 
     def torch_reason(self, stack: Stack) -> str:
-        """Why this torch, and not the newest."""
+        """Return why this version of torch was chosen."""
         if self.imposed:
             return self.imposed
-        torch, family = stack.torch, self.policy.family
+        torch, framework = stack.torch, self.policy.framework
         assert torch
-        constraints = [constraint for constraint in self.query.constraints if constraint.name == "torch"]
+        constraints = constraints_on("torch", self.query.constraints)
         if any(constraint.pinned and constraint.parent is None for constraint in constraints):
             return "as pinned"
         if str(torch.version) == self.query.preferred.get("torch", "").partition("+")[0]:
             return "kept, since it fits"
-        newer = [t for t in family.torches([], self.query) if t.version > torch.version]
+        newer = [t for t in framework.torches([], self.query) if t.version > torch.version]
         if not newer:
             return self._newest_of(torch)
         following = min(build.version for build in newer)
@@ -65,8 +65,8 @@ class VersionExplainer:
         return f"the newest that suits {listing(others)}" if others else "the best that runs here"
 
     def _newest_of(self, torch: Build) -> str:
-        """What keeps later releases from being candidates at all."""
-        target_python, query = self.policy.family.target_python, self.query
+        """Return why no later release of torch is a candidate."""
+        target_python, query = self.policy.target_python, self.query
         releases = self.catalog.releases("torch")
         newer = takewhile(lambda version: version > torch.version, releases)
         later = [build for version in newer if not version.is_prerelease for build in releases[version]]
@@ -85,18 +85,21 @@ class VersionExplainer:
         return f"the newest for Python {target_python.version}"
 
     def behind(self, stack: Stack, *, far: bool) -> Iterator[Diagnostic]:
-        """The requested packages that are not at their latest: by over a year, or else by less."""
-        if self.query.until or self.policy.context.repository.settings.restrictions.cutoff("torch"):
+        """Report the requested packages that are outdated: by over a year if `far`, otherwise by less."""
+        if self.query.until or self.policy.context.settings.restrictions.cutoff("torch"):
             return
-        own = [constraint for constraint in self.query.constraints if constraint.parent is None]
-        for name in dict.fromkeys(
-            "torch" if constraint.in_family else constraint.name for constraint in own if constraint.required
-        ):
+        direct = [constraint for constraint in self.query.constraints if constraint.parent is None]
+        for name in dict.fromkeys("torch" if c.in_framework else c.name for c in direct if c.required):
             selection = stack.selections[name]
-            limits = [constraint for constraint in own if constraint.name == name]
-            kept = name in self.query.preferred and not (name == "torch" and self.imposed)
-            led = name == "torch" and any(n.in_family and n.name != name and n.specifier for n in own)
-            if selection.version is None or kept or led or any(constraint.pinned for constraint in limits):
+            limits = constraints_on(name, direct)
+            preferred = name in self.query.preferred and not (name == "torch" and self.imposed)
+            led = name == "torch" and any(c.in_framework and c.name != name and c.specifier for c in direct)
+            if (
+                selection.version is None
+                or preferred
+                or led
+                or any(constraint.pinned for constraint in limits)
+            ):
                 continue
             latest, dates = self._latest(name, selection.version, limits)
             if far and is_long_behind(*dates):
@@ -113,12 +116,10 @@ class VersionExplainer:
     def _latest(
         self, name: str, chosen: Version, limits: list[Constraint]
     ) -> tuple[Version, tuple[date | None, date | None]]:
-        """The latest release that the user's own limits admit; the days of `chosen` and of that."""
+        """Return the latest release that `limits` allow, and the release dates of `chosen` and of it."""
         companion, files = self.policy.context.companions.find(name), self.policy.companions.files
         versions = files.versions(companion, []) if companion else self.catalog.releases(name)
-        admitted = (
-            v for v in versions if not v.is_prerelease and all(constraint.admits(v) for constraint in limits)
-        )
+        admitted = (v for v in versions if not v.is_prerelease and all_admit(limits, v))
         latest = next(admitted, chosen)
         if companion is None:
             return latest, (self.catalog.released(name, chosen), self.catalog.released(name, latest))
@@ -140,8 +141,8 @@ class VersionExplainer:
         later = [release for release in releases if release.version and release.version > chosen]
         if not later:
             return _SUIT_LESS_WELL
-        following = min(later, key=_version)
-        constraints = [constraint for constraint in self.query.constraints if constraint.in_family]
+        following = min(later, key=lambda release: release.version or chosen)
+        constraints = self.query.on_framework
         alone = (*constraints, Constraint(name, SpecifierSet(f"=={following.version}")))
         if possible := self.policy.choose(replace(self.query, constraints=alone)):
             return next(filter(None, possible.selections[name].compromises.values()), _SUIT_LESS_WELL)
@@ -154,17 +155,18 @@ class VersionExplainer:
             # One that is held back and then proves to be compiled against torch has no version in the tree.
             if node is None or (held := parse_version(node.version)) is None:
                 continue
-            files = files_by_version(self.policy.context, self.policy.family.target_python, name)
+            files = files_by_version(self.policy.context, self.policy.target_python, name)
             latest = next((version for version in files if not version.is_prerelease), held)
             days = (upload_date(files[v][0]) if v in files else None for v in (held, latest))
             long_behind = is_long_behind(*days)
             if long_behind or name in asked:
-                gap = f", more than 12 months behind {latest}" * long_behind
-                cause = f"{constraints[0].parent} needs {listing(_telling(constraints))}"
+                gap = f", more than 12 months behind {latest}" if long_behind else ""
+                limits = [c for c in constraints if c.specifier] or constraints
+                cause = f"{constraints[0].parent} needs {listing(limits)}"
                 yield Diagnostic.warning("held-back", f"{name} is held at {node.version}{gap}: {cause}")
 
     def passed_over(self) -> Iterator[Diagnostic]:
-        """The newest release of each package whose dependencies could not be met."""
+        """Warn about each package's newest release whose dependencies could not be satisfied."""
         newest = {
             name: (version, why) for (name, version), why in reversed(list(self.query.rejected.items()))
         }
@@ -177,11 +179,3 @@ class VersionExplainer:
 
 def is_long_behind(chosen: date | None, latest: date | None) -> bool:
     return bool(chosen and latest and latest - chosen > LONG_BEHIND)
-
-
-def _version(release: Release) -> Version:
-    return release.version or Version("0")
-
-
-def _telling(constraints: list[Constraint]) -> list[Constraint]:
-    return [constraint for constraint in constraints if constraint.specifier] or constraints

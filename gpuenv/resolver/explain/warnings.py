@@ -1,4 +1,4 @@
-"""What the user should know about a solution: its warnings and notes."""
+"""Collect the warnings and notes for a solution."""
 
 from __future__ import annotations
 
@@ -13,18 +13,17 @@ from gpuenv.data.companions import admits, third_party_indexes
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform
-from gpuenv.resolver.candidates.verdicts import verdict_warning
+from gpuenv.resolver.candidates.verdicts import issue_warning, verdict_warning
 from gpuenv.resolver.classify import variant_in_tag
 from gpuenv.resolver.context import MOST_LARGE_READS, Context
 from gpuenv.resolver.explain.versions import VersionExplainer, is_long_behind
 from gpuenv.resolver.fixpoint import Solution
-from gpuenv.resolver.issues import issue_warning
 from gpuenv.resolver.model import Constraint, Selection, Stack
 from gpuenv.resolver.policy import Policy
 
 
 def selection_warnings(selection: Selection) -> Iterator[Diagnostic]:
-    """Yield what was put up with to choose a package, and the advice on it."""
+    """Yield the warnings for a selection's compromises and advice."""
     for message in filter(None, selection.compromises.values()):
         yield Diagnostic.warning("compromise", message, selection.name)
     for message in selection.warnings:
@@ -45,10 +44,9 @@ class Explainer:
     def __init__(
         self, policy: Policy, solution: Solution, selections: list[Selection], imposed: str | None
     ) -> None:
-        """`imposed` is why torch is at its version, where that was decided outside the solution."""
         self.versions = VersionExplainer(policy, solution, selections, imposed)
         self.policy = policy
-        self.catalog = policy.family.catalog
+        self.catalog = policy.catalog
         self.target = policy.target
         self.solution = solution
         self.query = solution.query
@@ -61,7 +59,7 @@ class Explainer:
         yield from self.versions.passed_over()
         if stack := self.solution.stack:
             yield from self._machine(stack)
-            yield from self._authors_builds(stack)
+            yield from self._replaced_builds(stack)
             yield from self._runtime_pins(stack)
             yield from self._selections(stack)
             yield from self.versions.behind(stack, far=True)
@@ -85,7 +83,7 @@ class Explainer:
 
     def _settings(self) -> Iterator[Diagnostic]:
         catalog = self.catalog
-        if self.policy.context.repository.settings.offline:
+        if self.policy.context.settings.offline:
             if not all(selection.listed for selection in self.selections) or catalog.torch_index_error:
                 yield Diagnostic.warning(
                     "offline",
@@ -97,12 +95,10 @@ class Explainer:
                 ("PyPI", catalog.pypi_error),
             ):
                 if error:
-                    yield (
-                        Diagnostic.warning(
-                            "index-unreachable",
-                            f"{title} could not be reached, so gpuenv's shipped data stands in, "
-                            f"and newer builds may exist: {error.message}",
-                        )
+                    yield Diagnostic.warning(
+                        "index-unreachable",
+                        f"{title} could not be reached, so gpuenv's shipped data stands in, "
+                        f"and newer builds may exist: {error.message}",
                     )
         for message in self.policy.context.repository.degraded_fetches:
             yield Diagnostic.warning("degraded-fetch", message)
@@ -118,7 +114,9 @@ class Explainer:
             return
         others = self.target.other_gpus
         unused = [(name, kind) for name, kind, _ in others if variant.accelerator != kind]
-        for name, kind in unused if self.query.variant != "cpu" else ():
+        for name, kind in unused:
+            if self.query.variant == "cpu":
+                break
             torches = self.catalog.builds("torch") if stack.torch else []
             builds = [b for b in torches if b.variant.accelerator == kind]
             newest = max(builds, key=lambda b: (b.version, b.variant.version), default=None)
@@ -145,8 +143,8 @@ class Explainer:
                 "there is no NVIDIA GPU, so this is the CPU build; name another machine's with `--gpu`",
             )
 
-    def _authors_builds(self, stack: Stack) -> Iterator[Diagnostic]:
-        """The builds that suited the machine on which the requirements were written, and not this target."""
+    def _replaced_builds(self, stack: Stack) -> Iterator[Diagnostic]:
+        """Warn about builds that the requirements name, and that were replaced for this target."""
         classified, wanted = self.solution.classified, self.query.file_variant
         if wanted not in (None, stack.variant):
             yield Diagnostic.warning(
@@ -155,12 +153,13 @@ class Explainer:
             )
         for req in classified.dropped_tags:
             selection = stack.selections.get(self.policy.context.stack_name(req.name or "") or "")
-            same = (
-                selection
-                and selection.name in TORCH.members
-                and variant_in_tag(req.specifier) in (stack.variant, wanted)
+            if selection is None:
+                continue
+            same = selection.name in TORCH.members and variant_in_tag(req.specifier) in (
+                stack.variant,
+                wanted,
             )
-            if selection and not same and not req.specifier.lower().endswith(selection.label.lower()):
+            if not same and not req.specifier.lower().endswith(selection.label.lower()):
                 yield Diagnostic.warning(
                     "build-replaced", f"the build {req} is not used here: {selection} replaces it"
                 )
@@ -195,7 +194,7 @@ class Explainer:
             yield issue_warning(issue, stack.torch, self.target.devices)
 
     def _missing_libraries(self, selection: Selection, stack: Stack) -> Iterator[Diagnostic]:
-        """Newer builds of torch bring NVIDIA's library wheels, which others can use; older ones do not."""
+        """Warn if a package needs CUDA libraries that no wheel supplies, as with an older torch."""
         companion, tree = self.policy.context.companions.find(selection.name), self.solution.tree
         extra = companion and companion.libraries_extra
         if tree is None or not (selection.unbundled or extra) or not stack.variant.cuda:
@@ -205,11 +204,8 @@ class Explainer:
             return
         if not any(name.startswith(("nvidia-cuda-runtime", "nvidia-cuda-nvrtc")) for name in tree):
             missing = listing(selection.unbundled) or "CUDA's libraries"
-            other = (
-                f", or ask for `{selection.name}[{extra}]`"
-                if extra and self._has_extra(selection, extra)
-                else ""
-            )
+            has_extra = extra and self._has_extra(selection, extra)
+            other = f", or ask for `{selection.name}[{extra}]`" if has_extra else ""
             yield Diagnostic.warning(
                 "missing-library",
                 f"{selection} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}",
@@ -219,17 +215,13 @@ class Explainer:
         lines = (
             self.policy.context.repository.metadata(selection.file).requires_dist if selection.file else ()
         )
-        applicable = partial(self.policy.family.target_python.applicable, selection.distribution, lines)
+        applicable = partial(self.policy.target_python.applicable, selection.distribution, lines)
         return len(applicable(extras.split(","))) > len(applicable())
 
     def _third_parties(self, stack: Stack) -> Iterator[Diagnostic]:
-        settings = self.policy.context.repository.settings
+        settings = self.policy.context.settings
         for name, index in third_party_indexes().items():
-            compiled = [
-                selection.name
-                for selection in self.selections
-                if selection.source == "build" and selection.name in index.packages
-            ]
+            compiled = [s.name for s in self.selections if s.source == "build" and s.name in index.packages]
             lowest = index.min_capability
             if (
                 compiled
@@ -244,7 +236,7 @@ class Explainer:
                 )
 
     def _could_use(self, torch_range: str, stack: Stack) -> bool:
-        constraints = [constraint for constraint in self.query.constraints if constraint.in_family]
+        constraints = self.query.on_framework
         constraints.append(Constraint("torch", SpecifierSet(torch_range)))
         best = next(self.policy.search(self.query).torches(constraints), None)
         if best is None or stack.torch is None:

@@ -81,17 +81,17 @@ def test_an_unpinned_torch_never_passes_silently(gpuenv, warm_indexes, write):
 
 def test_a_package_that_the_data_does_not_list_is_read(gpuenv, warm_indexes):
     library = make_library("7.5", needed=["libcudart.so.12", "libtorch.so"])
-    files = {"ops/__init__.py": "", "ops/_C.so": library}
+    files = {"kern/__init__.py": "", "kern/_C.so": library}
     warm_indexes.add(
-        *make_wheel("ops", "1.0", tag="cp310-cp310-linux_x86_64", requires=["torch<2.6"], files=files)
+        *make_wheel("kern", "1.0", tag="cp310-cp310-linux_x86_64", requires=["torch<2.6"], files=files)
     )
 
     def check(content, gpu):
         return codes(gpuenv("check", "-", "--gpu", gpu, *LINUX, "--json", stdin=content))
 
-    assert check("torch==2.5.1\nops==1.0", "T4") == set()
-    assert check("torch==2.5.1\nops==1.0", "A100") == {("no-kernel", "ops")}
-    assert check("torch==2.6.0\nops==1.0", "T4") == {("torch-mismatch", "ops")}
+    assert check("torch==2.5.1\nkern==1.0", "T4") == set()
+    assert check("torch==2.5.1\nkern==1.0", "A100") == {("no-kernel", "kern")}
+    assert check("torch==2.6.0\nkern==1.0", "T4") == {("torch-mismatch", "kern")}
 
 
 def test_a_companions_page_in_the_file_is_read(gpuenv, write, server):

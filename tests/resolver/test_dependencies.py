@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from gpuenv.base.reporting import SILENT
-from gpuenv.index.uv import compile as uv_compile
+from gpuenv.index import uv as uv_compile
 from gpuenv.model.dependencies import expand
 from gpuenv.model.tags import marker_environment
 from gpuenv.model.target import Platform, PythonVersion

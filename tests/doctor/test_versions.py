@@ -159,6 +159,8 @@ def test_an_nvcc_that_cannot_build_warns(site, doctor, tmp_path, monkeypatch, re
     )
     (home / "bin/nvcc").chmod(0o755)
     monkeypatch.setenv("CUDA_HOME", str(home))
+    assert doctor(gpu=gpu).warnings == []  # nothing compiles
+    site.add("deepspeed", "0.16.0")
     result = doctor(gpu=gpu)
     assert result.found == []
     assert [says in warning for warning in result.warnings] == [True] * bool(says)

@@ -1,4 +1,4 @@
-"""Whether the system around the environment suits it: glibc, and the nvcc that builds would use."""
+"""Whether the system around the environment suits it: glibc, and the nvcc that packages will run."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import shutil
 
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import CudaVersion
+from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.checks import CheckContext, Results
@@ -145,9 +146,16 @@ def _nvcc_version(nvcc: str) -> CudaVersion | None:
     return CudaVersion.parse(release[1]) if release else None
 
 
+def _compiles_on_first_use(name: str) -> bool:
+    companion = load_companions().find(name)
+    return companion is not None and companion.compiles_on_first_use
+
+
 def check_nvcc(context: CheckContext) -> Results:
+    """Check nvcc, if a package will run it."""
     torch_cuda = context.inventory.torch_cuda
-    nvcc = _find_nvcc() if torch_cuda else None
+    users = list(filter(_compiles_on_first_use, context.inventory.packages))
+    nvcc = _find_nvcc() if torch_cuda and users else None
     version = _nvcc_version(nvcc) if nvcc else None
     if version is None or torch_cuda is None:
         return
@@ -159,6 +167,6 @@ def check_nvcc(context: CheckContext) -> Results:
     if cannot:
         yield Diagnostic.warning(
             "nvcc-mismatch",
-            f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot build extensions for "
-            f"{listing(cannot, 'or')}; `gpuenv install` and `gpuenv build` look for an nvcc that can",
+            f"nvcc-mismatch: {nvcc} is from CUDA {version} and cannot compile {listing(users)} "
+            f"for {listing(cannot, 'or')}; `gpuenv build --print-env` sets up an nvcc that can",
         )

@@ -6,7 +6,7 @@ import shutil
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
@@ -47,8 +47,10 @@ def _members(archive: Path) -> Iterator[_Member]:
                 yield _Member(item.name)
 
 
-def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
-    """Unpack a tar or zip file into `folder`, less the first `strip` parts of each path."""
+def unpack(
+    archive: Path, folder: Path, label: str, *, strip: int = 0, wanted: Callable[[str], object] = bool
+) -> None:
+    """Unpack the `wanted` files of a tar or zip file, less the first `strip` parts of each path."""
     folder.mkdir(parents=True, exist_ok=True)
     root = Path(os.path.realpath(folder))
 
@@ -67,11 +69,11 @@ def unpack(archive: Path, folder: Path, label: str, *, strip: int = 0) -> None:
     total = 0
     try:
         for count, member in enumerate(_members(archive)):
-            total += place(member.hardlink).stat().st_size if member.hardlink else member.size
+            is_wanted = member.symlink or wanted(member.hardlink or member.name)
+            total += place(member.hardlink).stat().st_size if member.hardlink and is_wanted else member.size
             if count >= MAX_FILES or total > MAX_UNPACKED_BYTES:
                 raise refuse(f"it holds more than {MAX_FILES} files or {MAX_UNPACKED_BYTES >> 30} GiB")
-            path = place(member.name)
-            if path == root:
+            if not is_wanted or (path := place(member.name)) == root:
                 continue
             path.parent.mkdir(parents=True, exist_ok=True)
             if member.symlink:

@@ -96,3 +96,5 @@ class SourceInfo(NamedTuple):
     requires: tuple[str, ...]
     """Only those that are written out; setup.py may compute more."""
     compiles_against_torch: bool
+    has_gpu_code: bool = False
+    """Whether it has CUDA sources that its build may compile."""

@@ -11,7 +11,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.model.links import SourceInfo
 from gpuenv.model.request import Location
 from gpuenv.sources.git import Git, is_commit
-from gpuenv.sources.project import Project
+from gpuenv.sources.project import DESCRIBING_FILES, Project, is_switched_on
 
 REF_MAX_AGE_SECONDS = 600
 
@@ -34,7 +34,7 @@ def pin_location(location: Location, client: IndexClient) -> Location:
     with store.work_folder() as work:
         pinned = location._replace(sha256=client.download(location.url, work / "archive"))
         if location.kind == "sdist":
-            _unpacked(pinned, client, work / "archive")
+            _describe_sdist(pinned, client, work / "archive")
     cache.store("source-hashes", key, pinned.sha256)
     return pinned
 
@@ -62,16 +62,14 @@ def _has_files(entry: Path) -> bool:
     return any((entry / "tree").glob("[!.]*"))
 
 
-def _unpacked(location: Location, client: IndexClient, downloaded: Path | None = None) -> Path:
+def _unpacked(location: Location, client: IndexClient) -> Path:
     from gpuenv.base import archives
 
     def fill(folder: Path) -> None:
-        archive = downloaded or folder / "archive"
-        if not downloaded:
-            client.download(location.url, archive, location.sha256)
-        archives.unpack(archive, folder / "unpacked", redact(location.url))
+        client.download(location.url, folder / "archive", location.sha256)
+        archives.unpack(folder / "archive", folder / "unpacked", redact(location.url))
         archives.project_root(folder / "unpacked").rename(folder / "tree")
-        (folder / "archive").unlink(missing_ok=True)
+        (folder / "archive").unlink()
 
     entry = store.entry_path("sources", label_of(location), location.sha256)
     return store.ensure(entry, fill, client.reporter, _has_files) / "tree"
@@ -140,7 +138,30 @@ def project_in(tree: Path, location: Location) -> Project:
     return Project(folder, redact(location.url))
 
 
+def _describe_sdist(location: Location, client: IndexClient, archive: Path | None = None) -> SourceInfo:
+    """Describe a pinned sdist from its few files that matter. The cache keeps the answer, and no files."""
+    key = f"{location.sha256}/{location.subdirectory or ''}"
+    if known := cache.load("source-descriptions", key):
+        switches, (name, version, requires, *flags) = known
+        if all(is_switched_on(variable) == was_on for variable, was_on in switches.items()):
+            return SourceInfo(name, version, tuple(requires), *flags)
+    from gpuenv.base import archives
+
+    with store.work_folder() as work:
+        if archive is None:
+            archive = work / "archive"
+            client.download(location.url, archive, location.sha256)
+        archives.unpack(archive, work / "files", redact(location.url), wanted=DESCRIBING_FILES.search)
+        project = project_in(archives.project_root(work / "files"), location)
+        info = project.describe()
+    switches = {variable: is_switched_on(variable) for variable, _ in project.switches}
+    cache.store("source-descriptions", key, [switches, info])
+    return info
+
+
 def describe_source(location: Location, client: IndexClient) -> SourceInfo:
     """Return a source's name, version and dependencies. Its setup.py is read, never run."""
     pinned = pin_location(location, client)
+    if pinned.kind == "sdist":
+        return _describe_sdist(pinned, client)
     return project_in(source_tree(pinned, client), pinned).describe()

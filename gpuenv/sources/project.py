@@ -6,7 +6,7 @@ import contextlib
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -20,11 +20,25 @@ from gpuenv.base.files import parse_fields, parse_toml, read_text
 from gpuenv.model.links import SourceInfo
 
 _USES_TORCH = re.compile(r"cpp_extension|CUDAExtension|CppExtension|(?i:find_package\s*\(\s*Torch\b)")
+_USES_CUDA = re.compile(r"CUDAExtension|\.cu\b|nvcc|\bCUDA\b")
+# A test, as `ast.unparse` writes it, that fails unless a variable is set. The builder sets FORCE_CUDA itself.
+_SWITCH = re.compile(
+    r"(?:bool\(|int\()*(?:os\.)?(?:getenv|environ\.get)\('(?!FORCE_CUDA')(\w+)'"
+    r"(?:, '?(?:0|none|false|off|no|)'?)?\)+(?:\.(?:lower|upper|strip)\(\))*(?: == '?(?:1|true|on|yes)'?)?"
+    r"|'(?!FORCE_CUDA')(\w+)' in os\.environ",
+    re.IGNORECASE,
+)
+DESCRIBING_FILES = re.compile(r"(?:\.(?:py|toml|cfg|txt|cu)|PKG-INFO|VERSION)$")
+"""The only files that `Project.describe` looks at."""
 _VERSION_LINE = re.compile(
     r"""^\s*(?:__version__|VERSION)\s*(?::\s*str\s*)?=\s*['"]([^'"]+)['"]""", re.MULTILINE
 )
 _NOT_THE_PROJECT = frozenset({"build", "dist", "node_modules", "__pycache__"})
 _MAX_NESTING = 20
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() not in ("", "0", "false", "off", "no")
 
 
 def _valid_requirements(lines: object) -> tuple[str, ...]:
@@ -106,18 +120,42 @@ class Project:
         if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add):
             parts = [self._literal(side, depth + 4) for side in (node.left, node.right)]
             return [item for part in parts if isinstance(part, list) for item in part] or None
-        if isinstance(node, ast.Name):
-            for statement in reversed(self._tree.body):
-                if isinstance(statement, ast.Assign) and node.id in (
-                    getattr(name, "id", None) for name in statement.targets
-                ):
-                    return self._literal(statement.value, depth + 4)
+        if isinstance(node, ast.Name) and (values := self._assigned(node.id, self._tree.body)):
+            return self._literal(values[-1], depth + 4)
         if isinstance(node, ast.Call):  # such as `parse_requirements("requirements.txt")`
             for inner in ast.walk(node):
                 name = inner.value if isinstance(inner, ast.Constant) else None
                 if isinstance(name, str) and re.fullmatch(r"[\w/-]*requirements[\w/-]*\.txt", name):
                     return self._text(name.lstrip("/")).splitlines()
         return None
+
+    @staticmethod
+    def _assigned(name: str, nodes: Iterable[ast.AST]) -> list[ast.expr]:
+        assignments = (node for node in nodes if isinstance(node, ast.Assign))
+        return [node.value for node in assignments if name in (getattr(t, "id", None) for t in node.targets)]
+
+    @cached_property
+    def switches(self) -> list[tuple[str, ast.If]]:
+        """Each part of setup.py that runs only if an environment variable is set, with that variable."""
+        found = []
+        for node in ast.walk(self._tree):
+            if isinstance(node, ast.If):
+                is_name = isinstance(node.test, ast.Name)
+                tests = (
+                    self._assigned(ast.unparse(node.test), ast.walk(self._tree)) if is_name else [node.test]
+                )
+                if len(tests) == 1 and (match := _SWITCH.fullmatch(ast.unparse(tests[0]))):
+                    found.append((match[1] or match[2], node))
+        return found
+
+    def _scripts_that_run(self) -> str:
+        """Return `build_scripts` without the parts of setup.py whose switch is off."""
+        lines = self.build_scripts.split("\n")
+        for variable, node in self.switches:
+            if not is_switched_on(variable):
+                part = slice(node.lineno - 1, node.body[-1].end_lineno)
+                lines[part] = ["" for _ in lines[part]]
+        return "\n".join(lines)
 
     def _setup_argument(self, name: str) -> Any:
         for node in ast.walk(self._tree):
@@ -190,7 +228,11 @@ class Project:
         )
         version = next(filter(None, map(_valid_version, versions)), None)
         requires += tuple(self._optional_requires())
-        return SourceInfo(name, version, requires, bool(_USES_TORCH.search(self.build_scripts)))
+        scripts = self._scripts_that_run()
+        # CMake's switch for CUDA may lie in any subfolder.
+        may_use_cuda = bool(_USES_CUDA.search(scripts) or self._text("CMakeLists.txt"))
+        has_gpu_code = may_use_cuda and any(path.endswith(".cu") for path in self.files())
+        return SourceInfo(name, version, requires, bool(_USES_TORCH.search(scripts)), has_gpu_code)
 
     @cached_property
     def build_scripts(self) -> str:
@@ -250,7 +292,7 @@ class Project:
     @cached_property
     def has_gpu_code(self) -> bool:
         """Whether its build scripts can compile CUDA, and there is some to compile."""
-        if not re.search(r"CUDAExtension|\.cu\b|nvcc|\bCUDA\b", self.build_scripts):
+        if not _USES_CUDA.search(self.build_scripts):
             return False
         return bool(re.search(r"""\.cu['"]""", self.setup_py) and ".." in self.setup_py) or any(
             path.endswith(".cu") for path in self.files()

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.base import archives
+from gpuenv.base import archives, cache
 from gpuenv.base.errors import InputError, NetworkError, ToolError
 from gpuenv.index.client import IndexClient
 from gpuenv.model.links import SourceInfo
@@ -141,8 +141,36 @@ def test_an_sdist_is_pinned_by_its_hash_and_fetched_once(server, client):
     assert pin_location(location, client).sha256 == hashlib.sha256(data).hexdigest()
     assert describe_source(location, client).version == "1.0"
     assert len(server.paths()) == 1
+    assert not list(cache.cache_dir().rglob("setup.py"))
     with pytest.raises(InputError, match=r"has no folder `\.\.`"):
         describe_source(location._replace(subdirectory=".."), client)
+
+
+@pytest.mark.parametrize(
+    ("test", "by_default"),
+    [
+        ('os.getenv("WITH_OPS", "0") == "1"', False),
+        ('int(os.environ.get("WITH_OPS", 0))', False),
+        ('"WITH_OPS" in os.environ', False),
+        ("WANTED", False),
+        ('os.getenv("WITH_OPS", "1") == "1"', True),
+        ('os.getenv("WITH_OPS") or has_gpu()', True),
+        ('os.getenv("FORCE_CUDA", "0") == "1"', True),
+    ],
+)
+def test_kernels_behind_a_switch_count_only_when_it_is_on(server, client, monkeypatch, test, by_default):
+    setup = f"""
+        WANTED = os.getenv("WITH_OPS", "false").lower() == "true"
+        if {test}:
+            from torch.utils.cpp_extension import CUDAExtension
+            extensions = [CUDAExtension("ops", ["ops.cu"])]
+        setup(name="demo")
+    """
+    location = Location("sdist", server.add("/demo-1.tar.xz", tar_of({"setup.py": setup, "ops.cu": ""}, "d")))
+    info = describe_source(location, client)
+    assert (info.compiles_against_torch, info.has_gpu_code) == (by_default, by_default)
+    monkeypatch.setenv("WITH_OPS", "1")
+    assert describe_source(location, client).compiles_against_torch
 
 
 def tar_with(*members):

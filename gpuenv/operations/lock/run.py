@@ -63,7 +63,8 @@ def lock(
         hint_options=[*rest, *as_arguments({"-o": path})],
         upgrades=[parse_requirement(text) for text in options.upgrade_package or ()],
     )
-    with updating(path, reporter) if path else nullcontext():
+    # A project is edited in place. Every other lock is replaced whole, in one step.
+    with updating(path, reporter) if path and kind == "uv" else nullcontext():
         return make_locks(job, machines, client)
 
 

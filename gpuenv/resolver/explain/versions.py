@@ -49,7 +49,7 @@ class VersionExplainer:
             return "as pinned"
         if str(torch.version) == self.query.preferred.get("torch", "").partition("+")[0]:
             return "kept, since it fits"
-        newer = [t for t in framework.torches([], self.query) if t.version > torch.version]
+        newer = list(takewhile(lambda t: t.version > torch.version, framework.torches([], self.query)))
         if not newer:
             return self._newest_of(torch)
         following = min(build.version for build in newer)

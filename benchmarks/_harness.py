@@ -57,7 +57,7 @@ def environment(cache, **settings):
     return kept | {name: str(value) for name, value in (ours | settings).items()}
 
 
-def timed(command, env, *, exit_code=0):
+def timed(command, env, *, exit_code=0, may_refuse=False):
     """A command that ends in any other way than expected has no time worth showing."""
     if None in (GPUENV, PIP):
         raise RuntimeError("install gpuenv with its `dev` extra beside this Python first")
@@ -66,7 +66,7 @@ def timed(command, env, *, exit_code=0):
         launcher = [sys.executable, "-S", "-c", _LAUNCHER, report, *command]
         done = subprocess.run(launcher, env=env, cwd=folder, capture_output=True, text=True, check=True)
         seconds, peak, code = json.loads(report.read_text())
-    if code != exit_code:
+    if code != exit_code and not (may_refuse and code == 1):
         raise RuntimeError(f"{' '.join(map(str, command))} exited with {code}:\n{done.stderr[-2000:]}")
     return Run(seconds, peak * _MAXRSS_BYTES / 1e6, done.stdout)
 

@@ -1,0 +1,3 @@
+from benchmarks.environments import main
+
+main()

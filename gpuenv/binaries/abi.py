@@ -17,13 +17,18 @@ _OLD_STRING = re.compile(r"(?:RK?|[EPOS_bilm])Ss(?:[A-Z]|[bilm]*$)")
 
 _CUDA_LIBRARY = re.compile(
     r"(?:lib)?(cudart|cublas(?:Lt)?|cufftw?|curand|cusolver(?:Mg)?|cusparse(?:Lt)?|cudnn\w*?|cupti|cufile|cutensor"
-    r"|nvrtc|nvJitLink|nvjpeg|nvToolsExt|nvshmem_host|nvinfer\w*?|nvonnxparser|nccl|npp[a-z]+)"
+    r"|nvrtc|nvvm|nvJitLink|nvjpeg|nvToolsExt|nvshmem_host|nvinfer\w*?|nvonnxparser|nccl|npp[a-z]+)"
     r"(?:\.so(?:\.(\d+)[\d.]*)?|(?:64)?_(\d+)(?:_\d+)?\.dll)",
     re.IGNORECASE,
 )
 # The others have version numbers of their own: CUDA 12 has cuFFT 11 and cuRAND 10.
 _NUMBERED_LIKE_CUDA = ("cudart", "cublas", "nvrtc", "nvjitlink", "nvjpeg", "npp")
 _BUNDLED_CUDART = re.compile(r"(?:libcudart[-.][0-9a-f]{8}\.so\.|cudart64_)(\d+)")
+_LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)
+
+
+def is_library_name(path: str) -> bool:
+    return bool(_LIBRARY_NAME.search(path))
 
 
 def is_torch_cxx_symbol(symbol: str) -> bool:

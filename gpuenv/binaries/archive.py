@@ -52,15 +52,17 @@ class _Bounded:
         return self._file.read(size)
 
 
-def list_members(file: Seekable, size: int, wanted: Callable[[str], bool]) -> list[zipfile.ZipInfo]:
+def list_members(file: Seekable) -> list[zipfile.ZipInfo]:
     bounded: Any = _Bounded(file)
     try:
         with zipfile.ZipFile(bounded) as archive:
-            members = [
-                member for member in archive.infolist() if member.file_size and wanted(member.filename)
-            ]
+            return [member for member in archive.infolist() if member.file_size]
     except (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError, StructError) as error:
         raise GarbledError("it is not a wheel, or only part of one") from error
+
+
+def check_limits(members: list[zipfile.ZipInfo], size: int) -> None:
+    """Raise `FormatError` unless these members of an archive of this size are safe to unpack."""
     if len(members) > MAX_LIBRARIES:
         raise FormatError(f"it holds more than the limit of {MAX_LIBRARIES:,} libraries")
     packed = sum(member.compress_size for member in members)
@@ -70,7 +72,6 @@ def list_members(file: Seekable, size: int, wanted: Callable[[str], bool]) -> li
         raise FormatError(f"a library in it is larger than the limit of {MAX_MEMBER_BYTES // 2**30} GiB")
     if sum(member.file_size for member in members) > max(EXPANSION_FLOOR, packed * MAX_EXPANSION):
         raise FormatError(f"its libraries expand past the limit of {MAX_EXPANSION} times their packed size")
-    return members
 
 
 def member_span(info: zipfile.ZipInfo, archive_size: int) -> tuple[int, int]:

@@ -90,11 +90,16 @@ class Elf:
         """Return the sections of GPU code, or of relocatable code; the whole file if none has a name."""
         if not 0 < self._names_section < len(self._sections):
             return [] if relocatable else [Span(0, len(self._content))]
+        return self._spans(b"__nv_relfatbin\0" if relocatable else b".nv_fatbin\0")
+
+    def constant_spans(self) -> list[Span]:
+        return self._spans(b".rodata\0") if 0 < self._names_section < len(self._sections) else []
+
+    def _spans(self, wanted: bytes) -> list[Span]:
         _, kind, offset, size = self._sections[self._names_section]
         if kind != _SHT_STRTAB:  # a copy that stopped early can have its full length, and end in zeros
             raise FormatError("its section headers are blank or corrupt")
         names = take(self._content, offset, size, "section names")
-        wanted = b"__nv_relfatbin\0" if relocatable else b".nv_fatbin\0"
         spans = [
             Span(offset, offset + size)
             for name, kind, offset, size in self._sections

@@ -45,7 +45,12 @@ class Pe:
                 self._exports, self._imports = exports, imports
 
     def fatbin_spans(self, *, relocatable: bool = False) -> list[Span]:
-        wanted = b"__nv_rel" if relocatable else b".nv_fatb"  # names are cut to eight bytes
+        return self._spans(b"__nv_rel" if relocatable else b".nv_fatb")  # names are cut to eight bytes
+
+    def constant_spans(self) -> list[Span]:
+        return self._spans(b".rdata\0\0")
+
+    def _spans(self, wanted: bytes) -> list[Span]:
         spans = (Span(offset, offset + size) for name, *_, size, offset in self._sections if name == wanted)
         return list(islice(spans, 1))  # the linker joins the sections of one name
 

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import re
 import stat
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -14,16 +13,12 @@ from typing import BinaryIO
 from gpuenv.base.errors import InputError
 from gpuenv.binaries import abi, elf, fatbin, pe
 from gpuenv.binaries.content import Content, FormatError, NoMagicError
+from gpuenv.binaries.mentions import Scanner
 from gpuenv.compat import GpuCode
 from gpuenv.model.binaries import DamagedFileError, Library, NotABinaryError, Unit
 
-_LIBRARY_NAME = re.compile(r"\.(?:so(?:\.\d+)*|pyd|dll)$", re.IGNORECASE)
 _MACH_O = (b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe")
 _MAGICS = (elf.MAGIC, pe.MAGIC, fatbin.MAGIC, *_MACH_O)
-
-
-def is_library_name(path: str) -> bool:
-    return bool(_LIBRARY_NAME.search(path))
 
 
 def is_binary(content: Content) -> bool:
@@ -113,17 +108,22 @@ def parse_library(path: str, content: Content, *, gpu_code: bool = True, forward
     if binary is None:
         bare = gpu_code and content[0:8] == fatbin.MAGIC
         return Library(path, fatbin.gather(fatbin.walk(content, 0, len(content))) if bare else ())
-    if isinstance(binary, pe.Pe):
-        library = _linked(path, binary)
-        return replace(library, units=_units(binary, content)) if gpu_code else library
-    if binary.is_cubin:
+    if isinstance(binary, elf.Elf) and binary.is_cubin:
         return Library(path, (fatbin.read_cubin(content),))
+    scanner = Scanner(content)
+    if isinstance(binary, pe.Pe):
+        if not gpu_code:
+            return _linked(path, binary)
+        if binary.fatbin_spans():
+            scanner.scan(binary.constant_spans())
+        return _with_code(_linked(path, binary), _units(binary, content), scanner, binary)
     # An ELF file says only at its end where its sections are.
-    found = list(fatbin.walk(content, 0, len(content))) if gpu_code and forwards else None
+    found = list(fatbin.walk(scanner, 0, len(content))) if gpu_code and forwards else None
     units = _units(binary, content, found) if gpu_code else ()
+    if units and not forwards and not abi.is_cuda_library(os.path.basename(path)):
+        scanner.scan(binary.constant_spans())
     return replace(
-        _linked(path, binary),
-        units=units,
+        _with_code(_linked(path, binary), units, scanner, binary),
         soname=binary.soname(),
         rpath=binary.rpath(),
         runpath=binary.runpath(),
@@ -150,6 +150,14 @@ def _units(
                 yield fatbin.Fatbin(start, GpuCode(), has_kernels=True)
 
     return fatbin.gather(within(binary.fatbin_spans()), within(binary.fatbin_spans(relocatable=True)))
+
+
+def _with_code(library: Library, units: tuple[Unit, ...], seen: Scanner, binary: elf.Elf | pe.Pe) -> Library:
+    """Add the GPU code, and the names that may matter to it. NVIDIA's libraries find their own parts."""
+    if not units or abi.is_cuda_library(library.filename):
+        return replace(library, units=units)
+    names = seen.names_in(binary.constant_spans()).difference(library.needed)
+    return replace(library, units=units, mentions=tuple(sorted(names)))
 
 
 def _linked(path: str, binary: elf.Elf | pe.Pe) -> Library:

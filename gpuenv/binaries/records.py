@@ -8,18 +8,22 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from gpuenv.base.files import write_atomic
-from gpuenv.binaries.abi import cuda_major_of
+from gpuenv.binaries.abi import cuda_major_of, essential_paths, is_cuda_library
+from gpuenv.binaries.facts import without_python_tag
 from gpuenv.compat import CudaVersion, GpuCode
 from gpuenv.data.tables import DATA_DIR
-from gpuenv.model.binaries import Library, Linkage, Unit
+from gpuenv.model.binaries import Library, Linkage, TorchAbi, Unit
 from gpuenv.model.links import DistFile, WheelName
 
 MEASURED_DIR = DATA_DIR / "measured_wheels"
+_HASH_DIGITS = 16
 
 
 class Measurement(NamedTuple):
     linkage: Linkage
     libraries: list[Library]
+    files: tuple[str, ...] = ()
+    """Its `notable_files`."""
 
 
 def _unit_text(unit: Unit) -> str:
@@ -37,25 +41,58 @@ def _parse_unit(text: str) -> Unit:
 
 
 def encode_libraries(libraries: Iterable[Library]) -> list[Any]:
-    """Encode what a verdict needs: the units with kernels, and the link to a CUDA runtime."""
-    return [
-        [
-            library.path,
-            sorted(filter(cuda_major_of, library.needed), key=lambda name: cuda_major_of(name) or 0)[-1:],
-            list(map(_unit_text, library.kernels)),
-        ]
-        for library in libraries
-        if library.kernels
-    ]
+    """Encode the libraries that have kernels, link to CUDA or torch, or need the newest glibc of them all."""
+    libraries = list(libraries)
+    essential = set(essential_paths([library.path for library in libraries]))
+    newest = max(libraries, key=lambda one: (one.path in essential, one.glibc or ()), default=None)
+    rows = []
+    for library in libraries:
+        needed = sorted(name for name in library.needed if is_cuda_library(name) or cuda_major_of(name))
+        if library.kernels or needed or library.torch_abi or (library is newest and library.glibc):
+            path, units = without_python_tag(library.path), list(map(_unit_text, library.kernels))
+            abi = [library.torch_abi, library.cxx11_abi]
+            folders = [folder for folder in (*library.rpath, *library.runpath) if "nvidia/" in folder]
+            rows.append([path, needed, units, library.mentions, library.glibc, *abi, folders])
+    return rows
 
 
 def decode_libraries(rows: Iterable[Any]) -> list[Library]:
-    return [Library(path, tuple(map(_parse_unit, units)), tuple(needed)) for path, needed, units in rows]
+    return [_library(*row) for row in rows]
+
+
+def _library(
+    path: str,
+    needed: Iterable[str],
+    units: Iterable[str],
+    mentions: Iterable[str] = (),
+    glibc: tuple[int, int] | None = None,
+    torch_abi: TorchAbi | None = None,
+    cxx11_abi: bool | None = None,
+    folders: Iterable[str] = (),
+) -> Library:
+    return Library(
+        path,
+        tuple(map(_parse_unit, units)),
+        tuple(needed),
+        runpath=tuple(folders),
+        versions=frozenset(["GLIBC_{}.{}".format(*glibc)] if glibc else ()),
+        torch_abi=torch_abi,
+        cxx11_abi=cxx11_abi,
+        mentions=tuple(mentions),
+    )
 
 
 def decode_linkage(row: Any) -> Linkage:
     cuda_major, torch_abi, cxx11_abi, unbundled = row
     return Linkage(cuda_major, torch_abi, cxx11_abi, tuple(unbundled))
+
+
+def encode(measurement: Measurement) -> list[Any]:
+    return [measurement.linkage, encode_libraries(measurement.libraries), measurement.files]
+
+
+def decode(row: Any) -> Measurement:
+    return Measurement(decode_linkage(row[0]), decode_libraries(row[1]), tuple(row[2]))
 
 
 def _file_for(folder: Path, filename: str) -> Path:
@@ -79,16 +116,19 @@ class MeasuredWheels:
         """Look up a file by name and by hash or size: PyTorch's index reuses names across CUDA versions."""
         table = self._load(_file_for(self._folder, file.filename))
         row = table["wheels"].get(file.filename)
-        if not row or (file.sha256 != row[0] if file.sha256 else file.size != row[1]):
+        if not row or not (
+            file.sha256.startswith(row[0]) if file.sha256 else file.size and file.size == row[1]
+        ):
             return None
         libraries = (table["libraries"][number] for number in row[3])
         return Measurement(
             decode_linkage(table["linkages"][row[2]]),
-            decode_libraries((path, needed, table["units"][units]) for path, needed, units in libraries),
+            decode_libraries((*one[:2], table["units"][one[2]], *one[3:]) for one in libraries),
+            tuple(table["files"][row[4]]) if len(row) > 4 else (),
         )
 
     def files(self, project: str) -> list[DistFile]:
-        """Return the measured wheels of a project, without URLs."""
+        """Return the measured wheels of a project, without URLs, and with only the start of each hash."""
         rows = self._load(_file_for(self._folder, project.replace("-", "_")))["wheels"]
         return [
             DistFile(name, "", WheelName.parse(name).version, row[0], row[1]) for name, row in rows.items()
@@ -96,18 +136,19 @@ class MeasuredWheels:
 
     def save(self, measured: dict[DistFile, Measurement]) -> None:
         """Replace the file of one project. Each table has a row a line, and what repeats is stored once."""
-        tables: dict[str, dict[str, int]] = {"linkages": {}, "units": {}, "libraries": {}}
+        tables: dict[str, dict[str, int]] = {"linkages": {}, "units": {}, "libraries": {}, "files": {}}
 
         def number(table: str, row: object) -> int:
             return tables[table].setdefault(_compact(row), len(tables[table]))
 
         wheels = []
-        for file, (linkage, libraries) in sorted(measured.items(), key=lambda item: item[0].filename):
+        for file, (linkage, libraries, files) in sorted(measured.items(), key=lambda item: item[0].filename):
             numbers = [
-                number("libraries", [path, needed, number("units", units)])
-                for path, needed, units in encode_libraries(libraries)
+                number("libraries", [path, needed, number("units", units), *rest])
+                for path, needed, units, *rest in encode_libraries(libraries)
             ]
-            row = [file.sha256, file.size, number("linkages", linkage), numbers]
+            digest = (file.sha256 or "?")[:_HASH_DIGITS]
+            row = [digest, file.size, number("linkages", linkage), numbers, number("files", files)]
             wheels.append(f"{_compact(file.filename)}:{_compact(row)}")
         parts = [f'"{name}":[\n' + ",\n".join(rows) + "]" for name, rows in tables.items()]
         parts.append('"wheels":{\n' + ",\n".join(wheels) + "}")

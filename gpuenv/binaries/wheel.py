@@ -3,19 +3,22 @@
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.base.tasks import in_parallel
-from gpuenv.binaries.archive import Member, Seekable, Stream, list_members, member_span
+from gpuenv.binaries.abi import is_library_name
+from gpuenv.binaries.archive import Member, Seekable, Stream, check_limits, list_members, member_span
 from gpuenv.binaries.content import Content
-from gpuenv.binaries.reader import errors_naming, is_binary, is_library_name, open_file, parse_library
+from gpuenv.binaries.reader import errors_naming, is_binary, open_file, parse_library
 from gpuenv.model.binaries import Library
 
 Parser = Callable[[str, Content], Library]
 
-_READERS = 4  # each holds up to 40 MiB
+_READERS = 8
+_SMALL_BYTES = 2 * 2**20
+_LARGE_READERS = threading.Semaphore(3)  # in the whole process, since each holds up to 40 MiB
 _ONE_REQUEST_BYTES = 8 * 2**20
 _CHUNK = 2**18
 
@@ -28,9 +31,12 @@ class Wheel:
     def __init__(self, name: str, file: Seekable, size: int, stream: Stream) -> None:
         self.name, self.size, self._stream = name, size, stream
         with errors_naming(name):
-            self._members = {info.filename: info for info in list_members(file, size, is_library_name)}
-        self.paths = list(self._members)
-        """The paths of its libraries."""
+            self._members = {info.filename: info for info in list_members(file)}
+            self.paths = list(filter(is_library_name, self._members))
+            """The paths of its libraries."""
+            check_limits([self._members[path] for path in self.paths], size)
+        self.sizes = {path: info.file_size for path, info in self._members.items()}
+        """By the path of each file that is not empty."""
 
     def packed_size(self, paths: Sequence[str]) -> int:
         return sum(self._members[path].compress_size for path in paths)
@@ -56,6 +62,7 @@ class Wheel:
 
         def read_one(path: str) -> Library:
             with (
+                _LARGE_READERS if self.sizes[path] > _SMALL_BYTES else nullcontext(),
                 errors_naming(f"{path} in {self.name}"),
                 closing(Member(stream, self._members[path], self.size, first_request)) as content,
             ):

@@ -15,8 +15,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from gpuenv.base.files import record_hash
-from gpuenv.binaries.abi import is_cuda_library
-from gpuenv.binaries.reader import is_library_name, read_library
+from gpuenv.binaries.abi import is_cuda_library, is_library_name
+from gpuenv.binaries.reader import read_library
 from gpuenv.builder.toolchain.cuda_home import Toolchain
 from gpuenv.builder.torch_build import TorchBuild
 from gpuenv.model.binaries import Library

@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from dataclasses import replace
+from enum import IntEnum
+from typing import TYPE_CHECKING
 
 from gpuenv._version import __version__
 from gpuenv.base import cache
-from gpuenv.base.errors import NetworkError
-from gpuenv.base.tasks import Once
+from gpuenv.base.errors import NetworkError, PermanentNetworkError
+from gpuenv.base.tasks import Once, in_parallel
+from gpuenv.base.text import listing
 from gpuenv.base.urls import is_local
 from gpuenv.binaries import records
 from gpuenv.binaries.content import GarbledError
+from gpuenv.binaries.facts import package_facts
+from gpuenv.binaries.records import Measurement
+from gpuenv.compat import CudaVersion, Device
+from gpuenv.compat.environment import PackageFacts
 from gpuenv.index.client import IndexClient
 from gpuenv.model.binaries import DamagedFileError, Library, Linkage
 from gpuenv.model.links import DistFile
@@ -22,7 +29,8 @@ if TYPE_CHECKING:
     from gpuenv.binaries.wheel import Wheel
 
 CACHE_KIND = "binaries"
-_LINKAGE, _LIBRARIES = "linkage", "libraries"
+_WHEELS_AT_ONCE = 6
+_LASTING_ERRORS = (DamagedFileError, PermanentNetworkError)
 _LIBRARY_FOR_ONE_TORCH = re.compile(r"torch[-_]?([12]\.?\d+)[^/]*\.(?:so|dll|pyd|dylib)$")
 
 
@@ -41,6 +49,14 @@ def open_wheel(client: IndexClient, url: str, name: str, size: int | None = None
         raise NetworkError(error.message, hints=[hint]) from error
 
 
+class Depth(IntEnum):
+    """How much of a wheel is read. Each depth tells all that the lesser ones do."""
+
+    FILES = 1
+    LINKS = 2
+    CODE = 3
+
+
 class WheelReader:
     """Looks a wheel up in the shipped measurements, then the cache, and else reads it. Thread-safe."""
 
@@ -48,18 +64,44 @@ class WheelReader:
         self._client = client
         self.shipped = shipped or records.MeasuredWheels()
         self._once = Once()
-        self._results: dict[tuple[str, str], Any] = {}
+        self._results: dict[tuple[str, Depth], Measurement] = {}
 
     def linkage(self, file: DistFile) -> Linkage:
-        if measured := self.shipped.find(file):
-            return measured.linkage
-        return records.decode_linkage(self._result(_LINKAGE, file, lambda: self._read_linkage(file)))
+        return self.measurement(file, Depth.LINKS).linkage
 
     def libraries(self, name: str, file: DistFile) -> list[Library]:
         """Return the libraries with kernels, as far as `judge_package` needs them."""
-        if measured := self.shipped.find(file):
-            return measured.libraries
-        return records.decode_libraries(self._result(_LIBRARIES, file, lambda: self._read_code(name, file)))
+        return [library for library in self.measurement(file).libraries if library.kernels]
+
+    def measurement(self, file: DistFile, depth: Depth = Depth.CODE) -> Measurement:
+        return self._stored(file, depth) or self._once((file.url, depth), self._read, file, depth)
+
+    def facts(
+        self, wheels: Mapping[str, DistFile], devices: Sequence[Device], torch_cuda: CudaVersion | None
+    ) -> dict[str, PackageFacts]:
+        """Return the facts about each package's wheel, reading new ones in parallel. None of them raises.
+
+        Without `devices`, no GPU code is read.
+        """
+        depths = {name: _depth_for(name, file, devices) for name, file in wheels.items()}
+
+        def facts_of(name: str) -> PackageFacts:
+            file = wheels[name]
+            try:
+                linkage, libraries, files = self.measurement(file, depths[name])
+            except (NetworkError, DamagedFileError) as error:
+                if not (self._client.settings.offline or isinstance(error, _LASTING_ERRORS)):
+                    self._client.report_degraded(f"{file.filename} was not checked: {error.message}")
+                return PackageFacts(name, file.version, unread=error.message)
+            found = package_facts(name, file.version, libraries, files, devices, torch_cuda)
+            return found if files else replace(found, links=frozenset(linkage.unbundled))
+
+        new = [name for name, file in wheels.items() if not self._stored(file, depths[name])]
+        slow = [name for name in new if depths[name] is Depth.CODE and not is_local(wheels[name].url)]
+        if slow and not self._client.settings.offline:
+            self._client.reporter.status(f"Reading the libraries of {listing(slow)}")
+        read = dict(zip(new, in_parallel(facts_of, new, _WHEELS_AT_ONCE), strict=True))
+        return {name: read.get(name) or facts_of(name) for name in wheels}
 
     def has_library_per_torch(self, file: DistFile) -> bool:
         """Return whether a wheel carries a library for each of several torch releases."""
@@ -76,56 +118,45 @@ class WheelReader:
 
     def known(self, file: DistFile) -> bool:
         """Return whether a wheel's linkage and libraries are available without the network."""
-        if is_local(file.url) or self.shipped.find(file):
-            return True
-        return all(self._cached(kind, file) is not None for kind in (_LINKAGE, _LIBRARIES))
+        return is_local(file.url) or self._stored(file, Depth.CODE) is not None
 
-    def _result(self, kind: str, file: DistFile, read: Callable[[], None]) -> Any:
-        if self._cached(kind, file) is None:
-            self._once((kind, file.url), read)
-        return self._results[kind, file.url]
+    def _stored(self, file: DistFile, least: Depth) -> Measurement | None:
+        if found := self._results.get((file.url, least)) or self.shipped.find(file):
+            return self._results.setdefault((file.url, least), found)
+        for depth in range(Depth.CODE, least - 1, -1):
+            found = self._results.get((file.url, Depth(depth)))
+            if not found and (key := _cache_key(depth, file)) and (row := cache.load(CACHE_KIND, key)):
+                found = records.decode(row)
+            if found:
+                return self._results.setdefault((file.url, least), found)
+        return None
 
-    def _cached(self, kind: str, file: DistFile) -> Any:
-        if (kind, file.url) not in self._results:
-            key = _cache_key(kind, file)
-            if key is None or (result := cache.load(CACHE_KIND, key)) is None:
-                return None
-            self._results[kind, file.url] = result
-        return self._results[kind, file.url]
-
-    def _store(self, kind: str, file: DistFile, result: Any) -> None:
-        self._results[kind, file.url] = result
-        if key := _cache_key(kind, file):
-            cache.store(CACHE_KIND, key, result)
-
-    def _read_linkage(self, file: DistFile) -> None:
+    def _read(self, file: DistFile, depth: Depth) -> Measurement:
         from gpuenv.binaries import members
 
         with open_wheel(self._client, file.url, file.filename, file.size) as wheel:
-            if members.is_small(wheel):
-                self._read_both(wheel, file)
+            if depth is Depth.FILES:
+                found = members.read_files(wheel)
+            elif depth is Depth.CODE and file.filename.startswith("torch-"):
+                found = members.read_torch_kernels(wheel)
+            elif depth is Depth.CODE or members.is_small(wheel):
+                found, depth = members.measure(wheel, self._client.reporter), Depth.CODE
             else:
-                self._store(_LINKAGE, file, members.read_linkage(wheel))
-
-    def _read_code(self, name: str, file: DistFile) -> None:
-        from gpuenv.binaries import members
-
-        with open_wheel(self._client, file.url, file.filename, file.size) as wheel:
-            if name == "torch":
-                self._store(_LIBRARIES, file, records.encode_libraries(members.read_torch_kernels(wheel)))
-            else:
-                self._read_both(wheel, file)
-
-    def _read_both(self, wheel: Wheel, file: DistFile) -> None:
-        from gpuenv.binaries import members
-
-        linkage, libraries = members.measure(wheel, self._client.reporter)
-        self._store(_LINKAGE, file, linkage)
-        self._store(_LIBRARIES, file, records.encode_libraries(libraries))
+                found = members.read_links(wheel)
+        row = records.encode(found)
+        if key := _cache_key(depth, file):
+            cache.store(CACHE_KIND, key, row)
+        return self._results.setdefault((file.url, depth), records.decode(row))
 
 
-def _cache_key(kind: str, file: DistFile) -> str | None:
+def _depth_for(name: str, file: DistFile, devices: Sequence[Device]) -> Depth:
+    if name == "torch" or (name.startswith("nvidia-") and not devices):
+        return Depth.FILES
+    return Depth.CODE if devices else Depth.LINKS
+
+
+def _cache_key(depth: int, file: DistFile) -> str | None:
     """Return the cache key. It includes gpuenv's version, whose data decides what is read."""
     if is_local(file.url):
         return None  # it can change at any time
-    return f"{__version__} {kind} {file.sha256 or (file.url, file.size, file.upload_time)}"
+    return f"{__version__} {depth:d} {file.sha256 or (file.url, file.size, file.upload_time)}"

@@ -54,6 +54,8 @@ class Library:
     cpu: str | None = None
     """`x86_64` or `aarch64`; None for any other."""
     executable_stack: bool = False
+    mentions: tuple[str, ...] = ()
+    """The CUDA libraries that its constants name, which it may open. Read along with its GPU code."""
 
     @property
     def filename(self) -> str:

@@ -182,7 +182,7 @@ def _inspect_remote_wheel(url: str, name: str, client: IndexClient) -> Inspectio
     from gpuenv.index.remote_wheels import open_wheel
 
     with open_wheel(client, url, name) as wheel:
-        if name.startswith("torch-") and (libraries := read_torch_kernels(wheel)):
+        if name.startswith("torch-") and (libraries := read_torch_kernels(wheel).libraries):
             note = "only the start of torch's own GPU libraries was read; download the wheel to see all"
             return _of_wheel(name, libraries, Diagnostic.warning("partly-read", note))
         return _of_wheel(name, wheel.read(wheel.paths, reporter=client.reporter))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from gpuenv.base import cache
 from gpuenv.compat import Capability, CudaVersion, Device, Gpu, Verdict
+from gpuenv.compat.environment import PackageFacts
 from gpuenv.hardware.names import host_kind
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
@@ -70,6 +71,11 @@ class IndexRepository:
     def is_measured(self, file: DistFile) -> bool:
         """Return whether the shipped data describes a wheel, so that it need not be read."""
         return self._reader.shipped.find(file) is not None
+
+    def facts(
+        self, wheels: Mapping[str, DistFile], devices: Sequence[Device], torch_cuda: CudaVersion | None
+    ) -> dict[str, PackageFacts]:
+        return self._reader.facts(wheels, devices, torch_cuda)
 
     def verdicts(
         self, name: str, file: DistFile, devices: Iterable[Device], torch_cuda: CudaVersion | None

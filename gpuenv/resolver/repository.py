@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from datetime import date
 from typing import Protocol
 
@@ -12,6 +12,7 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.reporting import Reporter
 from gpuenv.compat import Capability, CudaVersion, Device, Gpu, Variant, Verdict
+from gpuenv.compat.environment import PackageFacts
 from gpuenv.data.torch_tables import TableCode
 from gpuenv.model.binaries import Linkage
 from gpuenv.model.builds import Build, Releases
@@ -47,6 +48,9 @@ class Repository(Protocol):
     def linkage(self, file: DistFile) -> Linkage: ...
     def has_library_per_torch(self, file: DistFile) -> bool: ...
     def is_measured(self, file: DistFile) -> bool: ...
+    def facts(
+        self, wheels: Mapping[str, DistFile], devices: Sequence[Device], torch_cuda: CudaVersion | None
+    ) -> dict[str, PackageFacts]: ...
     def verdicts(
         self, name: str, file: DistFile, devices: Iterable[Device], torch_cuda: CudaVersion | None
     ) -> dict[Device, Verdict] | None: ...

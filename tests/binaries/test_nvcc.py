@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from gpuenv.binaries.reader import is_library_name, read_library
+from gpuenv.binaries.abi import is_library_name
+from gpuenv.binaries.reader import read_library
 from gpuenv.binaries.verdict import judge_package
 from gpuenv.compat import Arch, Capability, CudaVersion, Device, Runs
 from gpuenv.data.tables import toolkits

@@ -8,13 +8,13 @@ import pytest
 
 from gpuenv.base.errors import InputError
 from gpuenv.binaries import abi, fatbin
+from gpuenv.binaries.abi import is_library_name
 from gpuenv.binaries.content import FormatError
 from gpuenv.binaries.fatbin import lz4_start
 from gpuenv.binaries.members import peek_links
 from gpuenv.binaries.reader import (
     exported_among,
     exported_symbols,
-    is_library_name,
     read_library,
     undefined_symbols,
 )

@@ -127,7 +127,10 @@ def test_the_shipped_measurements_equal_a_fresh_reading(client, tmp_path, wheel)
     before = client.traffic.bytes
     linkage = reader.linkage(file)
     assert client.traffic.bytes - before < 3 * 2**20
-    assert (linkage, reader.libraries(wheel[0], file)) == MeasuredWheels().find(file)
+    shipped = MeasuredWheels().find(file)
+    assert linkage == shipped.linkage
+    kernels = [library.units for library in shipped.libraries if library.units]
+    assert [library.units for library in reader.libraries(wheel[0], file)] == kernels
 
 
 def test_a_windows_wheel_holds_what_its_linux_twin_does(client, tmp_path):

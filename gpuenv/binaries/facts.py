@@ -1,0 +1,88 @@
+"""Turns a package's libraries and files, in a wheel or installed, into `PackageFacts`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from gpuenv.binaries.abi import cuda_major_of, essential_paths, is_cuda_library, is_library_name, linkage_of
+from gpuenv.binaries.verdict import judge_package
+from gpuenv.compat import CudaVersion, Device
+from gpuenv.compat.environment import PackageFacts, library_stem
+from gpuenv.model.binaries import Library
+
+_PYTHON_TAG = re.compile(r"\.(?:cpython-\d+|cp\d+)[a-z]*-[\w-]+(?=\.(?:so|pyd)$)")
+_SITE_FOLDER = re.compile(r"^[^/]+\.data/(?:purelib|platlib)/")
+_TOP_MODULE = re.compile(r"(?!(?:tests?|docs?|examples?|scripts|benchmarks?|tools)/)\w+/__init__\.py")
+_NAMESPACE_STUB_BYTES = 200
+# A library opens the others, such as NCCL and CUPTI, only for a feature that is asked for.
+_CORE_LIBRARIES = ("cudart", "cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse", "nvrtc", "nvvm")
+
+
+def without_python_tag(path: str) -> str:
+    """Return `_C.so` for `_C.cpython-312-x86_64-linux-gnu.so`."""
+    return _PYTHON_TAG.sub("", path)
+
+
+def notable_files(sizes: Mapping[str, int]) -> tuple[str, ...]:
+    """Return the libraries and top-level packages among a package's files, given with their sizes."""
+    return tuple(
+        sorted(
+            without_python_tag(path)
+            for path, size in sizes.items()
+            if is_library_name(path)
+            or (size > _NAMESPACE_STUB_BYTES and _TOP_MODULE.fullmatch(_SITE_FOLDER.sub("", path)))
+        )
+    )
+
+
+def package_facts(
+    name: str,
+    version: str,
+    libraries: Sequence[Library],
+    files: Collection[str],
+    devices: Iterable[Device],
+    torch_cuda: CudaVersion | None = None,
+) -> PackageFacts:
+    """Return the facts about a package, from its `notable_files` and those of its libraries that were read.
+
+    All paths are relative to site-packages. `torch_cuda` picks among libraries for several CUDA versions.
+    """
+    paths = {library.path for library in libraries}
+    unread = set(filter(is_library_name, files)).difference(map(without_python_tag, paths))
+    paths |= unread
+    linkage, essential = linkage_of(libraries, paths), set(essential_paths(paths))
+    loaded = [library for library in libraries if library.path in essential]
+    provides = frozenset(filter(is_cuda_library, (path.rpartition("/")[2] for path in paths)))
+    opens = _opened(loaded, {library_stem(library) for library in (*provides, *linkage.unbundled)})
+    # NVIDIA's own wheels belong to one CUDA. Any other package may carry a copy that it seldom uses.
+    majors = set(filter(None, map(cuda_major_of, provides if name.startswith("nvidia-") else opens)))
+    major = linkage.cuda_major or (majors.pop() if len(majors) == 1 else None)
+    has_kernels = any(library.kernels for library in libraries)
+    return PackageFacts(
+        name,
+        version,
+        verdicts={
+            device: judge_package(name, libraries, device, torch_cuda, version=version)
+            for device in devices
+            if has_kernels
+        },
+        cuda=CudaVersion(major, 0) if major else None,
+        provides=provides,
+        links=frozenset(linkage.unbundled),
+        opens=opens,
+        files=frozenset(_SITE_FOLDER.sub("", path) for path in files),
+        glibc=max(filter(None, (library.glibc for library in loaded)), default=None),
+    )
+
+
+def _opened(libraries: Iterable[Library], present: Collection[str]) -> frozenset[str]:
+    """Return the core CUDA libraries that code with kernels names, less the stems `present`."""
+    return frozenset(
+        name
+        for library in libraries
+        if library.kernels
+        for name in library.mentions
+        if library_stem(name) in _CORE_LIBRARIES and library_stem(name) not in present
+        if not name.endswith(".so")
+    )

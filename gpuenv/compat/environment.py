@@ -40,8 +40,14 @@ class PackageFacts:
     """The newest glibc whose symbols its libraries ask for."""
     triton_only: bool = False
     """Whether its kernels are all written in Triton, with nothing to fall back on."""
+    needs_torch: bool = False
+    """Whether its main library is compiled against torch."""
     unread: str | None = None
     """Why it could not be read, if it may hold GPU code."""
+
+    @property
+    def uses_gpu(self) -> bool:
+        return bool(self.verdicts or self.cuda or self.links or self.opens or self.triton_only)
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}".rstrip()
@@ -116,6 +122,8 @@ def _verdicts(package: PackageFacts, devices: Sequence[Device], toolkits: Toolki
     verdicts = {}
     for device in devices:
         found = [package.verdicts.get(device)]
+        if package.uses_gpu:
+            found.append(Verdict(Runs.NATIVE, "the CUDA that it uses runs here"))
         if package.cuda:
             found.insert(0, judge_toolkit(toolkits, package.cuda, device))
         if package.triton_only:

@@ -21,6 +21,7 @@ from gpuenv.binaries.facts import package_facts
 from gpuenv.binaries.records import Measurement
 from gpuenv.compat import CudaVersion, Device
 from gpuenv.compat.environment import PackageFacts
+from gpuenv.data.measured import has_no_gpu_code
 from gpuenv.index.client import IndexClient
 from gpuenv.model.binaries import DamagedFileError, Library, Linkage
 from gpuenv.model.links import DistFile
@@ -150,6 +151,9 @@ class WheelReader:
 
 
 def _depth_for(name: str, file: DistFile, devices: Sequence[Device]) -> Depth:
+    if has_no_gpu_code(name) and "+" not in file.version:
+        # Only a plain `linux` tag hides the glibc that a wheel needs.
+        return Depth.LINKS if file.wheel_name.platform.startswith("linux_") else Depth.FILES
     if name == "torch" or (name.startswith("nvidia-") and not devices):
         return Depth.FILES
     return Depth.CODE if devices else Depth.LINKS

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from gpuenv.base import cache
 from gpuenv.compat import Capability, CudaVersion, Device, Gpu, Verdict
 from gpuenv.compat.environment import PackageFacts
+from gpuenv.data.measured import has_no_gpu_code
 from gpuenv.hardware.names import host_kind
 from gpuenv.index.catalog import Catalog
 from gpuenv.index.client import IndexClient
@@ -42,6 +43,7 @@ class IndexRepository:
         self.sha256 = client.sha256
         self.compile = Uv(client).compile
         self.host_kind = host_kind
+        self.holds_no_gpu_code = has_no_gpu_code
 
     def with_settings(self, settings: IndexSettings) -> IndexRepository:
         """Return a silent repository for other indexes, to see what they would give."""

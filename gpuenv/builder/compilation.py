@@ -17,6 +17,7 @@ from gpuenv.builder.spec import BuildSpec, job_count
 from gpuenv.builder.toolchain.cuda_home import Toolchain, write_stand_in
 from gpuenv.builder.toolchain.providers import SCRIPTS
 from gpuenv.builder.verify import verify_wheel
+from gpuenv.data.toolchains import library_requirements
 from gpuenv.index.client import IndexClient
 from gpuenv.model.links import WheelName
 from gpuenv.sources import folders
@@ -49,7 +50,7 @@ def _failed(spec: BuildSpec, log: Path, status: int, project: Project) -> ToolEr
     if "No such file" in "".join(error) and (empty := project.empty_submodules):
         hints.insert(0, f"its submodule {empty[0]} is empty: run `git submodule update --init --recursive`")
     return ToolError(
-        f"{spec.name} does not compile against torch {spec.torch.version}",
+        f"{spec.name} does not compile against {spec.torch}",
         details=error,
         hints=filter(None, hints),
     )
@@ -74,7 +75,7 @@ def _make_wheels(
     variables = sandbox.variables() | build_variables | {"TMPDIR": str(work / "tmp")}
     variables["PATH"] = os.pathsep.join([str(home / "bin"), variables["PATH"]])
     with log.open("w", encoding="utf-8", errors="backslashreplace") as file:
-        print(f"{spec.name}, against torch {spec.torch.version}, with {toolchain}", file=file)
+        print(f"{spec.name}, against {spec.torch}, with {toolchain}", file=file)
         file.writelines(
             f"{name}={value}\n"
             for name, value in build_variables.items()
@@ -103,6 +104,15 @@ def _make_wheels(
     raise _failed(spec, log, 0, project)
 
 
+def _declare_libraries(spec: BuildSpec, unpacked: Path) -> None:
+    """Make the wheel require those of NVIDIA that it loads, so that installers bring and keep them."""
+    if spec.cuda and (requirements := library_requirements(spec.torch.libraries, spec.cuda)):
+        path = next(unpacked.glob("*.dist-info/METADATA"))
+        first, _, rest = path.read_bytes().partition(b"\n")
+        added = [f"Requires-Dist: {line}".encode() for line in requirements]
+        path.write_bytes(b"\n".join([first, *added, rest]))
+
+
 def compile_wheel(
     spec: BuildSpec, toolchain: Toolchain, source: Source, destination: Path, log: Path, client: IndexClient
 ) -> tuple[Path, list[str]]:
@@ -111,7 +121,7 @@ def compile_wheel(
         project = _copy(source, work, spec.name)
         spec.add_libraries(toolchain, project, client)
         gpus = f" for {toolchain.architectures}" if toolchain.architectures else ""
-        client.reporter.status(f"Compiling {spec.name}{gpus} against torch {spec.torch.version}")
+        client.reporter.status(f"Compiling {spec.name}{gpus} against {spec.torch}")
         client.reporter.status(f"  with {toolchain}")
         client.reporter.detail(f"the log is {log}")
         made, *others = _make_wheels(spec, toolchain, project, work, log, client)
@@ -137,5 +147,6 @@ def compile_wheel(
         except ProblemError as error:
             error.hints.append(f"the whole log is in {log}")
             raise
+        _declare_libraries(spec, unpacked)
         pack(unpacked, wheel)
         return wheel, warnings

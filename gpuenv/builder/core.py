@@ -15,9 +15,17 @@ from gpuenv.base.files import sha256_of
 from gpuenv.builder.compilation import Source, compile_wheel
 from gpuenv.builder.editable import make_editable
 from gpuenv.builder.sandbox import Sandbox, build_requirements
-from gpuenv.builder.spec import BuildSpec, compiler_prefixes, cuda_to_use, job_count, target_here
+from gpuenv.builder.spec import (
+    BuildSpec,
+    compiler_prefixes,
+    cuda_libraries_of,
+    cuda_to_use,
+    job_count,
+    target_here,
+)
 from gpuenv.builder.toolchain import planning, providers
 from gpuenv.builder.toolchain.compilers import this_platform
+from gpuenv.compat import Variant
 from gpuenv.data.recipes import load_recipe
 from gpuenv.environment.discovery import Environment
 from gpuenv.index.client import IndexClient
@@ -43,7 +51,7 @@ _NO_EFFECT = re.compile(
 class Built(NamedTuple):
     wheel: Path
     cached: bool
-    torch: str
+    torch: str | None
     architectures: list[str]
     warnings: list[str]
 
@@ -99,6 +107,8 @@ def _entries(spec: BuildSpec, identity: object, choices: list[planning.Choice]) 
     del recipe["independent_extensions"]  # like those two, it leaves the wheel as it is
     if spec.recipe.raise_nvcc_standard:  # wheels cached without this key stay valid
         del recipe["raise_nvcc_standard"]
+    if not spec.recipe.cmake_arguments:
+        del recipe["cmake_arguments"]
     host = [str(spec.env.python), this_platform(), planning.local_glibc(), planning.stated_glibc(spec.target)]
     common = [RECORD_VERSION, identity, recipe, spec.torch.identity, host]
     drivers = sorted(str(device.driver) for device in spec.target.devices)
@@ -106,17 +116,22 @@ def _entries(spec: BuildSpec, identity: object, choices: list[planning.Choice]) 
     for choice in choices:
         needs_jit = choice.architectures and choice.architectures.jit_only  # only PTX depends on the driver
         key = [common, choice.identity, drivers if needs_jit else None]
-        entries.append(store.entry_path("builds", f"{spec.name}-torch-{spec.torch.version}", key))
+        entries.append(store.entry_path("builds", f"{spec.name}-{spec.torch}", key))
     return entries
 
 
-def build(package: Package, env: Environment, target: Target, client: IndexClient) -> Built:
-    """Compile `package` for the target's GPUs against the torch in `env`, unless that was done before."""
+def build(
+    package: Package, env: Environment, target: Target, client: IndexClient, variant: Variant | None = None
+) -> Built:
+    """Compile `package` for the target's GPUs against the torch in `env`, unless that was done before.
+
+    A package that does not use torch is compiled for `variant`.
+    """
     location = _location(package, client)
     tree = fetch.source_tree(location, client)
     project = fetch.project_in(tree, location)
     name = package.name or project.describe().name or fetch.label_of(location)
-    spec = BuildSpec.create(name, package.companion, project, env, target)
+    spec = BuildSpec.create(name, package.companion, project, env, target, variant)
     choices = spec.choices(client)
     is_local = location.kind == "directory"
     editable = is_local and location.editable
@@ -148,7 +163,7 @@ def build(package: Package, env: Environment, target: Target, client: IndexClien
                 "version": RECORD_VERSION,
                 "wheel": wheel.name,
                 "sha256": sha256_of(wheel),
-                "torch": spec.torch.version,
+                "torch": spec.torch.version or None,
                 "toolchain": str(toolchain),
                 "architectures": list(map(str, toolchain.capabilities)),
                 "warnings": warnings,
@@ -172,11 +187,11 @@ def build(package: Package, env: Environment, target: Target, client: IndexClien
 def check_buildable(plan: Plan, client: IndexClient, env: Environment | None = None) -> None:
     """Fetch and try each source's compilers and build requirements, before torch is downloaded."""
     torch = plan.package("torch")
-    version = torch.version if torch else "0"
     torch_cuda = plan.variant.cuda if plan.variant else None
     prefixes = compiler_prefixes(env) if env else []
     for package in (package for package in plan.packages if package.source == "build"):
         target = target_here(package.name, plan.target)
+        version = torch.version if torch and not cuda_libraries_of(package.companion) else "0"
         recipe = load_recipe(package.companion or package.name, torch_cuda, version)
         job_count(recipe.memory_per_job)
         location = _location(package, client)

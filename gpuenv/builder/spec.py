@@ -15,8 +15,9 @@ from gpuenv.base.text import listing
 from gpuenv.builder.toolchain import planning, providers
 from gpuenv.builder.toolchain.compilers import this_platform
 from gpuenv.builder.toolchain.cuda_home import Corrections, Toolchain
-from gpuenv.builder.torch_build import TorchBuild, find_torch, nvidia_folders
-from gpuenv.compat import CudaVersion
+from gpuenv.builder.torch_build import TorchBuild, find_torch, nvidia_folders, without_torch
+from gpuenv.compat import CudaVersion, Variant
+from gpuenv.data.companions import load_companions
 from gpuenv.data.recipes import Recipe, fill_in, load_recipe
 from gpuenv.environment.discovery import Environment
 from gpuenv.index.client import IndexClient
@@ -88,6 +89,12 @@ def compiler_prefixes(env: Environment) -> list[Path]:
     return list(dict.fromkeys([env.prefix, *above_sites, *wheels]))
 
 
+def cuda_libraries_of(name: str | None) -> tuple[str, ...]:
+    """Return NVIDIA's projects that a companion links, if it compiles without torch."""
+    companion = load_companions().find(name) if name else None
+    return companion.cuda_libraries if companion else ()
+
+
 def cuda_to_use(
     name: str, recipe: Recipe, project: Project | None, torch_cuda: CudaVersion | None, target: Target
 ) -> CudaVersion | None:
@@ -107,6 +114,7 @@ def cuda_to_use(
         # An extension may call CUDA's libraries and have no kernel of its own.
         uses_cuda = (
             recipe.first_use
+            or bool(recipe.cmake_arguments)
             or not project
             or project.has_gpu_code
             or "CUDAExtension(" in project.build_scripts
@@ -134,10 +142,21 @@ class BuildSpec:
 
     @classmethod
     def create(
-        cls, name: str, companion: str | None, project: Project | None, env: Environment, target: Target
+        cls,
+        name: str,
+        companion: str | None,
+        project: Project | None,
+        env: Environment,
+        target: Target,
+        variant: Variant | None = None,
     ) -> "BuildSpec":
-        torch, target = find_torch(env), target_here(name, target)
-        recipe = load_recipe(companion or name, torch.cuda, torch.version)
+        """Return the spec of a build. `variant` is for a package that has no torch to take its CUDA from."""
+        if libraries := cuda_libraries_of(companion):
+            torch = without_torch(env, variant.cuda if variant else None, libraries)
+        else:
+            torch = find_torch(env)
+        target = target_here(name, target)
+        recipe = load_recipe(companion or name, torch.cuda, torch.version or "0")
         cuda = cuda_to_use(name, recipe, project, torch.cuda, target)
         has_gpu_code = recipe.gpu_code or recipe.first_use or bool(project and project.has_gpu_code)
         return cls(name, recipe, env, torch, target, cuda, cuda is not None and has_gpu_code)
@@ -150,7 +169,13 @@ class BuildSpec:
     def choices(self, client: IndexClient) -> list[planning.Choice]:
         prefixes = compiler_prefixes(self.env)
         return planning.choose(
-            self.name, self.cuda, self.torch.version, self.target, self.recipe, client.settings, prefixes
+            self.name,
+            self.cuda,
+            self.torch.version or "0",
+            self.target,
+            self.recipe,
+            client.settings,
+            prefixes,
         )
 
     def add_libraries(self, toolchain: Toolchain, project: Project | None, client: IndexClient) -> None:
@@ -210,4 +235,11 @@ class BuildSpec:
             }
         elif self.torch.cuda:
             variables["FORCE_CUDA"] = "0"
+        if self.recipe.cmake_arguments:
+            arguments = [fill_in(argument, values) for argument in self.recipe.cmake_arguments]
+            # The user's own come last, and so win.
+            variables["CMAKE_ARGS"] = " ".join([*arguments, os.environ.get("CMAKE_ARGS", "")]).strip()
+            # CMake looks beside the real nvcc, where cuBLAS and the driver's stub may not be.
+            folders = [home / "lib64", *toolchain.library_dirs, os.environ.get("CMAKE_LIBRARY_PATH")]
+            variables["CMAKE_LIBRARY_PATH"] = os.pathsep.join(str(folder) for folder in folders if folder)
         return variables | {name: fill_in(value, values) for name, value in self.recipe.variables.items()}

@@ -4,18 +4,24 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
+
 from gpuenv.base.errors import InputError
 from gpuenv.base.files import read_if_possible
 from gpuenv.base.text import command_line
 from gpuenv.compat import Capability, CudaVersion
+from gpuenv.data.toolchains import library_requirements
 from gpuenv.environment.discovery import Environment, torch_facts
 
 _HEADERS_THAT_CHECK_THE_STANDARD = ("ATen/ATen.h", "c10/util/C++17.h", "torch/csrc/api/include/torch/all.h")
 
 
 class TorchBuild(NamedTuple):
+    """What a package is compiled against: a torch and the wheels of NVIDIA beside it, or those alone."""
+
     folder: Path
     version: str
+    """Empty for a package that does not use torch."""
     cuda: CudaVersion | None
     identity: tuple[object, ...]
     """Differs between any two builds that an extension could tell apart."""
@@ -23,6 +29,13 @@ class TorchBuild(NamedTuple):
     """17 for C++17."""
     accepted_architectures: frozenset[Capability]
     needs_pkg_resources: bool
+    libraries: tuple[str, ...] = ()
+    """In place of torch: NVIDIA's projects that the package links."""
+
+    def __str__(self) -> str:
+        if self.version:
+            return f"torch {self.version}"
+        return f"CUDA {self.cuda.major}" if self.cuda else "the system's libraries"
 
     @property
     def nvidia_folders(self) -> list[Path]:
@@ -37,6 +50,15 @@ def nvidia_folders(site: Path) -> list[Path]:
     return sorted(
         path for path in (site / "nvidia").glob("*") if path.is_dir() and path.name != "__pycache__"
     )
+
+
+def without_torch(env: Environment, cuda: CudaVersion | None, libraries: tuple[str, ...]) -> TorchBuild:
+    """Return what a package that links only CUDA's `libraries` is compiled against."""
+    site = next((site for site in env.site_dirs if (site / "nvidia").is_dir()), env.own_site_dirs[0])
+    installed = env.distributions()
+    names = [Requirement(line).name for line in library_requirements(libraries, cuda)] if cuda else []
+    identity = tuple((name, installed[name].version) for name in names if name in installed)
+    return TorchBuild(site / "torch", "", cuda, identity, 11, frozenset(), False, libraries)
 
 
 def find_torch(env: Environment) -> TorchBuild:

@@ -97,7 +97,7 @@ def _check_symbols(
     if details := _unsupplied(missing, [*torch_libraries, *runtimes, *paths]):
         raise _failure(
             spec,
-            f"it needs symbols that torch {spec.torch.version} and its CUDA runtime lack",
+            f"it needs symbols that {spec.torch} and its CUDA runtime lack",
             details,
             "check that it does not set _GLIBCXX_USE_CXX11_ABI or use another torch's headers, "
             "and that it supports this torch",

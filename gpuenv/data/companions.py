@@ -18,6 +18,7 @@ from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
 from gpuenv.compat import Capability, CudaVersion
 from gpuenv.data.tables import read_toml
+from gpuenv.data.toolchains import library_projects
 from gpuenv.settings.config import load_config
 
 T = TypeVar("T")
@@ -88,6 +89,8 @@ class Companion:
     also_requires: tuple[str, ...] = ()
     """What it needs and does not declare."""
     needs_cuda: bool = False
+    cuda_libraries: tuple[str, ...] = ()
+    """For a source that compiles without torch: NVIDIA's projects whose libraries its CUDA build links."""
     compiles_on_first_use: bool = False
     optional_for: tuple[str, ...] = ()
     """The packages that depend on it and work without it. It then counts only once it is enabled."""
@@ -107,7 +110,8 @@ class Companion:
     def uses_torch(self) -> bool:
         """Whether it needs torch, or has wheels or sources that are chosen or compiled for one."""
         needs_torch = any(Requirement(line).name == "torch" for line in self.also_requires)
-        return needs_torch or bool(self.on_torch_index or self.index or self.git or self.sdist)
+        compiles_against_torch = bool(self.git or self.sdist) and not self.cuda_libraries
+        return needs_torch or compiles_against_torch or bool(self.on_torch_index or self.index)
 
     @property
     def names(self) -> list[str]:
@@ -222,6 +226,11 @@ def _check_template(template: str) -> None:
             raise ValueError(f"{{{name}}} is not one of {listing(sorted(PLACEHOLDERS))}")
 
 
+def _check_cuda_library(name: str) -> None:
+    if name not in (known := library_projects()):
+        raise ValueError(f"{name} is not one of {listing(known)}")
+
+
 def _rules(table: _Table) -> dict[str, Any]:
     values: dict[str, Any] = {key: table.take(key, str) for key in ("ref", "avoid")}
     values |= {key: table.take(key, bool) for key in ("pure", "only_when_asked")}
@@ -288,6 +297,7 @@ def _companion(name: str, table: _Table) -> Companion:
         absent_from_pypi=bool(table.take("absent_from_pypi", bool)),
         also_requires=table.texts("also_requires", Requirement),
         needs_cuda=bool(table.take("needs_cuda", bool)),
+        cuda_libraries=table.texts("cuda_libraries", _check_cuda_library),
         compiles_on_first_use=bool(table.take("compiles_on_first_use", bool)),
         optional_for=tuple(map(canonicalize_name, table.texts("optional_for"))),
         libraries_extra=table.take("libraries_extra", str),

@@ -20,6 +20,7 @@ _METADATA_KEYS = ("source", "aliases", "when")
 _KINDS: dict[str, type] = {
     "variables": dict,
     "arguments": list,
+    "cmake_arguments": list,
     "requires": list,
     "libraries": list,
     "nvcc_flags": list,
@@ -51,6 +52,7 @@ class Recipe:
 
     variables: Mapping[str, str] = field(default_factory=dict)
     arguments: list[str] = field(default_factory=list)
+    cmake_arguments: list[str] = field(default_factory=list)
     requires: list[str] = field(default_factory=list)
     libraries: list[str] = field(default_factory=list)
     nvcc_flags: list[str] = field(default_factory=list)

@@ -1,6 +1,7 @@
 """The compilers that can be fetched, from `index_cache/toolchains.toml`, and their providers' URLs."""
 
 import os
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from packaging.version import Version
@@ -70,6 +71,16 @@ def toolkit_sources(cuda: CudaVersion) -> list[ToolkitSource]:
             if version.major == cuda.major
         ]
     return found
+
+
+def library_projects() -> list[str]:
+    return ["nvidia-cuda-runtime", *table()["math_headers"].values()]
+
+
+def library_requirements(projects: Iterable[str], cuda: CudaVersion) -> list[str]:
+    """Return requirements for NVIDIA's wheels of these projects; none for a CUDA that has no wheels."""
+    row = table()["math_releases"].get(str(cuda.major))
+    return [f"{name}{row['suffix']}{row.get(name, '')}" for name in projects] if row else []
 
 
 def max_gcc(cuda: CudaVersion) -> int:

@@ -201,7 +201,7 @@ def built_wheels(
         env = _preview_venv(changes, env, staged_site, folder)
     for package in changes.install:
         if package.source == "build":
-            wheel = build(package, env, plan.target, client).wheel
+            wheel = build(package, env, plan.target, client, plan.variant).wheel
             location = Location("wheel", wheel.absolute().as_uri())
             yield Package(package.name, WheelName.parse(wheel.name).version, location=location)
 
@@ -211,8 +211,8 @@ def _preview_venv(changes: Changes, env: Environment, staged_site: Path, folder:
     preview = make_bare_venv(env, folder)
     site = preview.own_site_dirs[0]
     shutil.copytree(staged_site, site, copy_function=_link, dirs_exist_ok=True)
-    if "torch" in changes.names:
-        # torch finds NVIDIA's libraries relative to itself, so those that stay must lie beside it.
+    if "torch" in changes.names or (site / "nvidia").is_dir():
+        # A package finds NVIDIA's libraries relative to itself, so those that stay must lie beside it.
         for kept in (changes.before[package.name] for package in changes.keep):
             inside = f"{kept.root}{os.sep}"
             paths = [path for path in kept.recorded() if path.startswith(inside) and os.path.isfile(path)]

@@ -12,7 +12,8 @@ from gpuenv.base.store import work_folder
 from gpuenv.builder.core import Built
 from gpuenv.builder.core import build as build_package
 from gpuenv.builder.print_env import BuildVariables, settings_for
-from gpuenv.builder.torch_build import find_torch
+from gpuenv.builder.spec import cuda_libraries_of
+from gpuenv.builder.torch_build import find_torch, without_torch
 from gpuenv.compat import Support, runtime_support
 from gpuenv.environment.discovery import Environment, find_environment
 from gpuenv.index.client import IndexClient
@@ -88,16 +89,27 @@ def _build_into(
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
     from gpuenv.resolver.restrictions import restricted
+    from gpuenv.resolver.sources import source_package, variant_for
 
-    torch, constraints = find_torch(env), client.settings.restrictions.constraints
-    if req.location:
-        package = Package(_name_of(req, client) or "", "", "build", location=req.location, hashes=req.hashes)
+    name, constraints = _name_of(req, client) or "", client.settings.restrictions.constraints
+    variant = None
+    if libraries := cuda_libraries_of(name):
+        installed = env.distributions().get("torch")
+        variant = installed.variant if installed else None
+        if not (variant and variant.cuda):
+            variant = variant_for(req, target.on(target.platforms[0]), IndexRepository(client))
+        torch = without_torch(env, variant.cuda, libraries)
     else:
-        from gpuenv.resolver.sources import source_package
-
+        torch = find_torch(env)
+    if req.location:
+        listed_as = name if libraries else None
+        package = Package(name, "", "build", location=req.location, hashes=req.hashes, companion=listed_as)
+    else:
         limits = (limit.specifier for limit in constraints if limit.name == req.name and not limit.marker)
         specifier = ",".join(filter(None, [req.specifier, *limits]))
-        package = source_package(req._replace(specifier=specifier), torch.version, IndexRepository(client))
+        package = source_package(
+            req._replace(specifier=specifier), torch.version or "0", IndexRepository(client)
+        )
     request = Request((req,), constraints)
     (package,) = restricted(
         [replace(package, requested=True)], target.on(target.platforms[0]), IndexRepository(client), request
@@ -106,9 +118,9 @@ def _build_into(
     for driver in stated:
         if driver and torch.cuda and runtime_support(driver, torch.cuda) is Support.NONE:
             client.reporter.warn(
-                f"torch {torch.version} cannot run on {driver}, so neither can this wheel; "
+                f"{torch} cannot run on {driver}, so neither can this wheel; "
                 "`gpuenv install` chooses a torch that does"
             )
-    built = build_package(package, env, target, client)
+    built = build_package(package, env, target, client, variant)
     _copy_wheel(built.wheel, folder)
     return built._replace(wheel=folder.absolute() / built.wheel.name)

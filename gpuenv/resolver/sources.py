@@ -7,13 +7,26 @@ from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
 from gpuenv.base.text import listing
+from gpuenv.compat import Variant
 from gpuenv.data.companions import Companion, admits
 from gpuenv.model.plan import Package
-from gpuenv.model.request import InstallRequirement
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
-from gpuenv.resolver.classify import identified
+from gpuenv.resolver.classify import classify, identified
 from gpuenv.resolver.context import Context, split_local
+from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.repository import Repository
+
+
+def variant_for(req: InstallRequirement, target: Target, repository: Repository) -> Variant:
+    """Return the variant that the resolver would compile a package for, where no torch decides it."""
+    policy = Policy(Context(repository), target)
+    query = classify(policy.context, policy.target_python, Request((req,))).query
+    if (stack := policy.choose(query)) is None:
+        raise NoSolutionError(
+            f"{req} cannot be compiled for this target", hints=[f"`gpuenv resolve {req.name}` says why"]
+        )
+    return stack.variant
 
 
 def source_package(req: InstallRequirement, torch_version: str, repository: Repository) -> Package:

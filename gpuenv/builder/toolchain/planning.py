@@ -113,7 +113,7 @@ def _no_nvcc(cuda: CudaVersion, gpus: Iterable[Capability], recipe: Recipe, name
             for provider in {source.provider for source in toolchains.toolkit_sources(cuda)}
         ]
     return NoSolutionError(
-        f"{name} must be compiled with {wanted}, like torch, and there is no such nvcc here",
+        f"{name} must be compiled with {wanted}, and there is no such nvcc here",
         details=details,
         hints=hints,
     )

@@ -188,13 +188,12 @@ def provide_gcc(major: int, client: IndexClient) -> Gcc:
 
 def provide_math(projects: Sequence[str], cuda: CudaVersion, client: IndexClient) -> Path:
     """Return a folder like site-packages with the wheels of cuBLAS and the other math libraries."""
-    row = toolchains.table()["math_releases"].get(str(cuda.major))
-    if row is None:
+    requirements = toolchains.library_requirements(projects, cuda)
+    if not requirements:
         raise ToolError(
             f"torch's headers need those of {listing(projects)}, and this CUDA {cuda} toolkit lacks them",
             hints=[f"install the whole CUDA {cuda} toolkit, and set CUDA_HOME to it"],
         )
-    requirements = [f"{name}{row['suffix']}{row.get(name, '')}" for name in projects]
     return _provide(
         store.entry_path("toolchains", f"cuda-{cuda.major}-math", [requirements, this_platform()]),
         listing(projects),
@@ -205,7 +204,7 @@ def provide_math(projects: Sequence[str], cuda: CudaVersion, client: IndexClient
 
 
 def add_cuda_libraries(toolchain: Toolchain, torch: TorchBuild, client: IndexClient) -> None:
-    """Add cuBLAS and the other math libraries that torch's headers include, and a driver stub."""
+    """Add the math libraries that torch's headers include, or that a build without it links, and a stub."""
     if toolchain.cuda is None or toolchain.gcc is None:
         return
     toolchain.nvidia_folders += torch.nvidia_folders
@@ -213,9 +212,10 @@ def add_cuda_libraries(toolchain: Toolchain, torch: TorchBuild, client: IndexCli
     missing = {
         header: project
         for header, project in toolchains.table()["math_headers"].items()
+        if torch.version or project in torch.libraries
         if not any((folder / header).is_file() for folder in folders)
     }
-    if any(header in missing for header in _ALWAYS_INCLUDED):
+    if any(header in _ALWAYS_INCLUDED or project in torch.libraries for header, project in missing.items()):
         site = provide_math(list(missing.values()), toolchain.cuda.version, client)
         toolchain.nvidia_folders += nvidia_folders(site)
     has_stub = any((folder / "stubs" / "libcuda.so").exists() for folder in toolchain.cuda.library_dirs)

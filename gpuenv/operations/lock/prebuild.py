@@ -41,7 +41,7 @@ def fill_with_builds(plan: Plan, folder: Path, client: IndexClient) -> None:
         new_venv(work / "venv", python, client.settings, client.reporter) as env,
         installing(from_wheelhouse(_without_builds(here), folder), env, client),
     ):
-        built = [build(as_copy(package), env, here.target, client).wheel for package in builds]
+        built = [build(as_copy(package), env, here.target, client, here.variant).wheel for package in builds]
     fill_wheelhouse(plan, folder, client, built)
 
 

@@ -12,12 +12,12 @@ from packaging.specifiers import SpecifierSet
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
-from gpuenv.compat import Cause, Runs, Verdict
+from gpuenv.compat import Cause, Runs, Variant, Verdict
 from gpuenv.compat.pairing import BuildFacts, BuildTag, Rejection, pairs_with
 from gpuenv.data.companions import admits
+from gpuenv.data.toolchains import library_requirements
 from gpuenv.data.torch_tables import platforms_of
 from gpuenv.model.binaries import DamagedFileError, Linkage
-from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile
 from gpuenv.model.locations import file_at, location_of
 from gpuenv.model.request import Location
@@ -54,7 +54,7 @@ class CompanionFinder:
     def uses_torch(self, release: Release) -> bool:
         """Return whether a release needs torch, even if its metadata omits it."""
         companion, location = release.companion, release.location
-        is_source = location is not None and location.kind != "wheel"
+        is_source = location is not None and location.kind != "wheel" and not companion.cuda_libraries
         return is_source or companion.uses_torch or companion.name in self.linked_to_torch
 
     def fit(self, release: Release, base: Base, *, prebuilt: bool, strict: bool) -> Selection | Rejection:
@@ -136,11 +136,12 @@ class CompanionFinder:
                 best = result
             if best and not best.compromises:
                 break
+        can_compile = bool(base.torch or release.companion.cuda_libraries) and not prebuilt
         if strict and release.companion.compiles_on_first_use and self.devices:
             rejections.append(Rejection("gpu", f"{release} compiles on first use, so it cannot be checked"))
-        elif base.torch and not prebuilt and (best is None or _worst_cost(best) <= Cost.JIT):
+        elif can_compile and (best is None or _worst_cost(best) <= Cost.JIT):
             # Compiling is better than a wheel that may not run.
-            built = self._from_source(release, base.torch)
+            built = self._from_source(release, base)
             if isinstance(built, Selection):
                 best = built
             elif built.aspect != "source" or not rejections:
@@ -275,11 +276,11 @@ class CompanionFinder:
                 raise
             return Linkage()  # reading its code fails the same way, which makes the verdict `unknown`
 
-    def _from_source(self, release: Release, torch: Build) -> Selection | Rejection:
-        companion = release.companion
+    def _from_source(self, release: Release, base: Base) -> Selection | Rejection:
+        companion, torch, cuda = release.companion, base.torch, base.variant.cuda
         found = self._source(release)
         if found is None:
-            return self._no_wheel(release, Base.of(torch))
+            return self._no_wheel(release, base)
         location, sdist = found
         if not location.editable and (rejection := self._forbidden(release, companion.name, sdist)):
             return rejection
@@ -287,33 +288,39 @@ class CompanionFinder:
             return Rejection(
                 "python", f"{release} needs Python {sdist.requires_python}, not {self.target_python.version}"
             )
-        requires = self._requirements(release, self._source_requires(release, location), None)
+        lines = self._source_requires(release, location)
+        if cuda and self.target_python.platform.is_linux:
+            lines += tuple(library_requirements(companion.cuda_libraries, cuda))
+        requires = self._requirements(release, lines, None)
         source = BuildFacts(str(release), needs=split_local(_limit_on_torch(requires))[0])
-        if rejection := pairs_with(source, self.framework.facts(torch)):
+        if torch and (rejection := pairs_with(source, self.framework.facts(torch))):
             return rejection
         selection = Selection(
             companion.name, companion.name, release.version, str(release.version or ""), requires=requires
         )
-        selection = with_support(replace(selection, extras=release.extras), release, torch)
+        selection = replace(selection, extras=release.extras)
+        if torch:
+            selection = with_support(selection, release, torch)
+        if companion.cuda_libraries and cuda is None:  # its own defaults are right, such as Metal on a Mac
+            reason = "compiled by the installer, without CUDA"
+            return replace(selection, file=sdist, location=None if sdist else location, reason=reason)
         if rules_for(release).pure or companion.compiles_on_first_use:
             selection = replace(
                 selection, file=sdist, location=None if sdist else location, reason="installs as Python"
             )
             if companion.compiles_on_first_use:
-                return compiling_on_first_use(selection, Base.of(torch), self.devices)
+                return compiling_on_first_use(selection, base, self.devices)
             return selection
-        return self._compiled(selection, release, torch, location, is_sdist=sdist is not None)
+        return self._compiled(selection, release, base.variant, location, is_sdist=sdist is not None)
 
     def _compiled(
-        self, selection: Selection, release: Release, torch: Build, location: Location, *, is_sdist: bool
+        self, selection: Selection, release: Release, variant: Variant, location: Location, *, is_sdist: bool
     ) -> Selection | Rejection:
-        cuda = torch.variant.cuda
+        cuda = variant.cuda
         if cuda and not self.devices:
             return Rejection("gpu", f"{release} must be compiled, and no GPU was named to compile it for")
-        if cuda is None and torch.variant != "cpu":
-            return Rejection(
-                "cuda", f"{release} must be compiled, and gpuenv does not compile for {torch.variant}"
-            )
+        if cuda is None and variant != "cpu":
+            return Rejection("cuda", f"{release} must be compiled, and gpuenv does not compile for {variant}")
         capabilities = sorted({device.capability for device in self.devices}) if cuda else []
         ref = f" at {location.ref}" if location.ref else ""
         origin = "its sdist" if is_sdist else redact(location.url) + ref

@@ -13,10 +13,10 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from gpuenv.base.errors import InputError
+from gpuenv.binaries.abi import is_library_name
 from gpuenv.binaries.reader import (
     exported_among,
     exported_symbols,
-    is_library_name,
     read_library,
     undefined_symbols,
 )

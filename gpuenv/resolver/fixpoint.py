@@ -93,12 +93,16 @@ class Solver:
         self.rejected: dict[tuple[str, Version | None], str] = {}
         self.excluded: dict[str, list[str]] = {}
         self.held_back: dict[str, list[Constraint]] = {}
+        self.needed: dict[str, list[Constraint]] = {}
+        """By requested ordinary package: what its newest release needs of the stack."""
         self.waived: set[Constraint] = set()
         """Limits that a package only checks on import, and that nothing could meet."""
         self.averted: list[Issue] = []
         """Known issues between ordinary packages, whose limits uv is given."""
         self.departed: set[str] = set()
         self.oscillating: set[str] = set()
+        self.kept: list[Constraint] = []
+        """Lower bounds at the releases of the requested companions, as last chosen."""
         self.tree: Tree = {}
         self.first_failure: UvFailure | None = None
 
@@ -175,6 +179,8 @@ class Solver:
         if not query.required:
             return None
         if stack := self.policy.choose(query):
+            asked = (stack.selections[c.name] for c in query.required if not (c.parent or c.in_framework))
+            self.kept = [Constraint(s.name, SpecifierSet(f">={s.version}")) for s in asked if s.version]
             return stack
         raise Conflict(self, replace(query, rejected={}), self.first_failure if self.rejected else None)
 
@@ -209,7 +215,9 @@ class Solver:
         if blamed and self._resolves_without_stack(job, classified):
             for version in (blamed[0].version, *self._clashing_alike(blamed[0], selections, query)):
                 self.rejected[blamed[0].name, version] = " ".join(failure.details[:1])
-            self.limits.pop(blamed[0].name, None)
+            # The limits that came with this release's dependencies must not rule out its older ones.
+            asked = {req.name for req in classified.ordinary}
+            self.limits = {name: limits for name, limits in self.limits.items() if name in asked}
             return
         for name, constraints in self.held_back.items():
             if name in failure.names:
@@ -256,6 +264,8 @@ class Solver:
                 name: constraints for name, constraints in self.limits.items() if name not in adopted
             }
             return True
+        if self._exclude_hollow(found, classified):
+            return True
         for selection in stack.selections.values() if stack else ():
             if selection.name in TORCH.members:
                 continue
@@ -280,12 +290,45 @@ class Solver:
             self.limits = limits | found
             return loosened
         for name in sorted(found, key=lambda name: self._priority(name, found[name], classified)):
-            if self.policy.can_meet(self._query(classified, {**limits, name: found[name]})):
+            if self._can_meet(name, found[name], classified, limits):
                 limits[name] = found[name]
             elif not self._waive(name, found[name], classified, limits):
                 self._hold_back(name, found[name], classified, limits, stack)
         self.limits = limits
         return True
+
+    def _exclude_hollow(self, found: Mapping[str, list[Constraint]], classified: Classified) -> bool:
+        """Exclude each requested package's release that escapes a newer one's limits by declaring none."""
+        hollow = False
+        for name in {req.name for req in classified.ordinary if req.name and not req.location}:
+            if name not in self.tree or self.context.stack_name(name):
+                continue
+            if required := [c for c in found.get(name, ()) if c.required]:
+                self.needed.setdefault(name, required)
+            elif name in self.needed and not self.lowest:
+                self.excluded.setdefault(name, []).append(self.tree[name].version)
+                self.held_back.setdefault(name, self.needed[name])
+                hollow = True
+        return hollow
+
+    def _can_meet(
+        self,
+        name: str,
+        constraints: list[Constraint],
+        classified: Classified,
+        limits: Mapping[str, list[Constraint]],
+    ) -> bool:
+        """Return whether some stack meets a package's constraints as well as the other `limits`.
+
+        A need for a newer torch may not send a requested companion back to a release that says less of torch.
+        """
+        floors = [c.floor() for c in constraints if c.in_framework and c.floor().specifier]
+        gives_way = (
+            floors and self.kept and not (self._is_fixed(name, classified) or self.context.stack_name(name))
+        )
+        if gives_way and not self.policy.can_meet(self._query(classified, {name: [*floors, *self.kept]})):
+            return False
+        return self.policy.can_meet(self._query(classified, {**limits, name: constraints}))
 
     def _waive(
         self,
@@ -298,8 +341,7 @@ class Solver:
         checked = {constraint for constraint in constraints if constraint.effect}
         floors = [constraint.floor() if constraint in checked else constraint for constraint in constraints]
         if not checked or not (
-            self._is_fixed(name, classified)
-            or self.policy.can_meet(self._query(classified, {**limits, name: floors}))
+            self._is_fixed(name, classified) or self._can_meet(name, floors, classified, limits)
         ):
             return False
         bearable = {c for c in checked if c.effect and not classified.query.refuses(c.effect)}
@@ -359,7 +401,7 @@ class Solver:
             raise Conflict(self, self._query(classified, {**limits, name: constraints}))
 
         def fits(older: list[Constraint]) -> bool:
-            return self.policy.can_meet(self._query(classified, {**limits, name: older}))
+            return self._can_meet(name, older, classified, limits)
 
         allowed = classified.query.ordinary.get(name, SpecifierSet())
         self.excluded.setdefault(name, []).extend(

@@ -266,7 +266,21 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         for position, release in enumerate(found):
             if position % _METADATA_LOOKAHEAD == 1:
                 self.companions.prefetch(islice(found, position, position + _METADATA_LOOKAHEAD))
-            yield release
+            if release.version == admitted[0] or not self._is_hollow(release, admitted[0]):
+                yield release
+
+    def _is_hollow(self, release: Release, newest: Version) -> bool:
+        """Return whether a pure wheel declares no need of the stack, although the newest release does."""
+        wheel = self.companions.sample_wheel(release)
+        if wheel is None or not wheel.wheel_name.is_pure or self._declares_stack(release):
+            return False
+        return self._declares_stack(release._replace(version=newest))
+
+    def _declares_stack(self, release: Release) -> bool:
+        wheel = self.companions.sample_wheel(release)
+        lines = self.context.repository.metadata(wheel).requires_dist if wheel else ()
+        requires = self.companions.target_python.applicable(release.companion.name, lines, release.extras)
+        return any(self.context.stack_name(each.name) for each in requires)
 
     def _until(self, name: str, versions: list[Version]) -> Iterator[Version]:
         """Drop the versions released after the cut-off. An undated one is dropped if an older one is."""

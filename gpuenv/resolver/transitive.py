@@ -210,8 +210,12 @@ class Dependents:
     def unfit_versions(
         self, name: str, node: Node, allowed: SpecifierSet, fits: Callable[[list[Constraint]], bool]
     ) -> Iterator[str]:
-        """Yield `node`'s version and the older ones, until one has constraints that can be satisfied."""
+        """Yield `node`'s version and the older ones, until one has constraints that can be satisfied.
+
+        If `node` depends on the stack, a release that does not say so has only left its needs out.
+        """
         yield node.version
+        needs_stack = any(self.context.stack_name(each.name) for each in self.requires.get(name, ()))
         older = [
             (version, files[0])
             for version, files in files_by_version(self.context, self.target_python, name).items()
@@ -231,6 +235,6 @@ class Dependents:
             declared = self.context.constraints_in(
                 self._declared(name, file, node), Parent(name, str(version))
             )
-            if fits([*declared, *floors]):
+            if (declared or not needs_stack) and fits([*declared, *floors]):
                 return
             yield str(version)

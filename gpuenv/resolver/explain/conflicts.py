@@ -81,12 +81,13 @@ class Reasons:
         companion = self.policy.context.companions.find(name)
         assert companion
         if not releases:
+            limits = dict.fromkeys(str(c) for c in constraints if c.specifier or c.local)
             known = listing(companion.tagged_versions)
             details = [f"gpuenv knows the releases {known}"] if known else []
             if companion.unrelated_on_pypi:
                 details.append(f"`{name}` on PyPI is {companion.unrelated_on_pypi}, and is never used")
-            return Reason(f"no release of {name} meets {listing(constraints)}", tuple(details))
-        others = [str(c) for c in framework_constraints if c.specifier or c.local]
+            return Reason(f"no release of {name} meets {listing(limits or [name])}", tuple(details))
+        others = dict.fromkeys(str(c) for c in framework_constraints if c.specifier or c.local)
         beside = f"with {listing(others)} " if others else ""
         message = f"no release of {subject} works {beside}on {self._target()}"
         reasons = [

@@ -102,8 +102,8 @@ class FrameworkReasons:
         ]
         released = [build for build in everything if all_admit(constraints, build.version)]
         if not released:
-            if len([constraint for constraint in constraints if constraint.specifier]) > 1:
-                return Reason(f"no release of {name} meets {listing(constraints)} at once")
+            if len(limits := _fewest_limits(constraints, everything)) > 1:
+                return Reason(f"no release of {name} meets {listing(limits)} at once")
             versions = sorted({build.version for build in everything if not build.version.is_prerelease})
             known = (
                 f"its releases there go from {versions[0]} to {versions[-1]}"
@@ -239,6 +239,16 @@ def subject_of(name: str, constraints: Sequence[Constraint]) -> str:
     """Format a package's constraints as one requirement, such as `torch>=2,<3`."""
     limits = (str(constraint._replace(distribution=None))[len(name) :] for constraint in constraints)
     return name + ",".join(dict.fromkeys(filter(None, limits)))
+
+
+def _fewest_limits(constraints: Sequence[Constraint], builds: Sequence[Build]) -> list[Constraint]:
+    """Reduce constraints that admit none of `builds` to those that it takes to rule them all out."""
+    limits = [constraint for constraint in constraints if constraint.specifier]
+    for limit in list(limits):
+        rest = [other for other in limits if other is not limit]
+        if not any(all_admit(rest, build.version) for build in builds):
+            limits = rest
+    return limits
 
 
 def _span(builds: Sequence[Build]) -> str:

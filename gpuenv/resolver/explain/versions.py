@@ -161,7 +161,7 @@ class VersionExplainer:
             long_behind = is_long_behind(*days)
             if long_behind or name in asked:
                 gap = f", more than 12 months behind {latest}" if long_behind else ""
-                limits = [c for c in constraints if c.specifier] or constraints
+                limits = dict.fromkeys(map(str, [c for c in constraints if c.specifier] or constraints))
                 cause = f"{constraints[0].parent} needs {listing(limits)}"
                 yield Diagnostic.warning("held-back", f"{name} is held at {node.version}{gap}: {cause}")
 

@@ -89,6 +89,7 @@ def load_page(transport: Transport, url: str, *, quick: bool = False, refresh: b
     try:
         headers = {"Accept": ACCEPT, **(cached.validators if cached else {})}
         reply = transport.fetch(url, headers, limit=MAX_PAGE_BYTES, quick=quick, is_whole=shows_its_end)
+        login = transport.credentials.to_send(url)
         blocked = reply.status == 403 and (login is not None or not faults.means_missing(reply.body))
         # A rejected password must not let in a public package of the same name.
         is_rejected = blocked and login is not None and not faults.means_missing(reply.body)

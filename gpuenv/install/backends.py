@@ -8,6 +8,7 @@ import re
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -26,6 +27,8 @@ from gpuenv.model.dependencies import allows, parse_version
 from gpuenv.model.plan import Package
 from gpuenv.model.tags import wheel_tag_ranks
 from gpuenv.model.target import Platform, PythonVersion
+from gpuenv.net.faults import WITHOUT_TORCH_INDEX
+from gpuenv.net.logins import with_stored_logins
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import pip_environment, run_uv
 from gpuenv.settings.uv_output import (
@@ -87,7 +90,25 @@ class Backend(ABC):
         for hashed in (True, False):
             group = [replace(p, marker=None, extras=()) for p in packages if bool(hashes_of(p)) == hashed]
             if group:
-                self._stage_group(group, ["--require-hashes"] if hashed else [])
+                self._stage_from_either_host(group, ["--require-hashes"] if hashed else [])
+
+    def _stage_from_either_host(self, packages: list[Package], hash_options: list[str]) -> None:
+        """Stage packages, from PyTorch's index itself if they are on PyTorch's file host and that fails."""
+        move = self._client.settings.on_torch_index
+        moved = [
+            replace(p, location=p.location and p.location._replace(url=move(p.location.url)))
+            for p in packages
+        ]
+        if moved == packages:
+            return self._stage_group(packages, hash_options)
+        with suppress(NetworkError):
+            return self._stage_group(packages, hash_options)
+        self._client.reporter.status("Trying again, with PyTorch's wheels from the host of its index")
+        try:
+            self._stage_group(moved, hash_options)
+        except NetworkError as error:
+            error.hints.append(WITHOUT_TORCH_INDEX)
+            raise
 
     @abstractmethod
     def _stage_group(self, packages: Sequence[Package], hash_options: list[str]) -> None: ...
@@ -233,7 +254,7 @@ class _Pip(Backend):
         lines = (re.sub(r"^\S+ @ (?=\S+\.whl\b)", "", line) for line in requirement_lines(packages))
         command.append(f"--requirement={_write_pins(lines, self._stage)}")
         # Whether a system Python may be changed was settled before.
-        variables = pip_environment(_settings_for(packages, self._client.settings))
+        variables = pip_environment(with_stored_logins(_settings_for(packages, self._client.settings)))
         variables["PIP_BREAK_SYSTEM_PACKAGES"] = "1"
         variables.pop("PYTHONPATH", None)
         output, reporter = [], self._client.reporter

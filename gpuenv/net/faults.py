@@ -7,8 +7,10 @@ from gpuenv.base.text import printable, redact
 
 TRY_AGAIN = "check the network and any proxy (HTTPS_PROXY), then try again"
 TRUST_AUTHORITY = "for a private certificate authority, name its PEM file in SSL_CERT_FILE or PIP_CERT"
+WITHOUT_TORCH_INDEX = "or name a mirror with `--torch-index`; `--torch-index none` uses PyPI's builds only"
 _STATUS_HINTS = {
-    401: "give the index's password in ~/.netrc, or put `USER:PASSWORD@` before the host in its URL",
+    401: "give the index's password to `uv auth login` or in ~/.netrc, or put "
+    "`USER:PASSWORD@` before the host in its URL",
     403: "check the address, your password for it, and whether a firewall blocks its host",
     404: "check the address; if an index listed it, run `gpuenv cache refresh`",
     407: "the proxy wants a password: put `USER:PASSWORD@` before its host in HTTPS_PROXY",

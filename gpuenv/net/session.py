@@ -83,7 +83,7 @@ class Session(requests.Session):
         """Give a request its own host's login. requests would send netrc's default entry to any host."""
         prepared_request.url = self._credentials.adopt(prepared_request.url)
         prepared_request.headers.pop("Authorization", None)
-        if login := self._credentials.login(prepared_request.url):
+        if login := self._credentials.to_send(prepared_request.url):
             prepared_request.prepare_auth((login.user.encode(), login.password.encode()))
 
     def rebuild_proxies(self, prepared_request: Any, proxies: Any) -> Any:

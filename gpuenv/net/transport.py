@@ -8,14 +8,14 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future, wait
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.tasks import Once, submit
 from gpuenv.base.text import redact
-from gpuenv.base.urls import origin
+from gpuenv.base.urls import origin, split_login
 from gpuenv.net import faults
 from gpuenv.net.faults import FetchError, TimedOutError, TransientError, UnreachableError, size_text
 from gpuenv.settings.credentials import Credentials
@@ -133,6 +133,7 @@ class Transport:
         self._traffic_lock = threading.Lock()
         self._slots = threading.Semaphore(MAX_PARALLEL_REQUESTS)
         self._unreachable: dict[tuple[str, str, int], FetchError] = {}
+        self._torch_files_fail = False
 
     def report_degraded(self, message: str) -> None:
         """Warn of a fault that was worked around, and may have changed the answer."""
@@ -199,6 +200,51 @@ class Transport:
         """Make one try, following redirects. Raises TransientError for a status that is worth another."""
         if self.settings.offline:
             raise faults.offline_error(url)
+        with ExitStack() as stack:
+            yield self._from_either_host(
+                url, lambda at: stack.enter_context(self._request(at, headers, quick))
+            )
+
+    def _from_either_host(self, url: str, send: Callable[[str], Response]) -> Response:
+        """Send a request, to PyTorch's index itself if it is for PyTorch's file host and that fails."""
+        second = self.settings.on_torch_index(url)
+        if second == url:
+            return send(url)
+        if not self._torch_files_fail:
+            with suppress(FetchError):
+                if (response := send(url)).status not in (401, 403):
+                    return response
+            self._torch_files_fail = True
+            self.reporter.detail(f"{origin(url)[1]} fails, so its files are taken from {origin(second)[1]}")
+        try:
+            if (response := send(second)).status in (401, 403):
+                raise faults.status_error(second, response.status)
+        except FetchError as error:
+            error.details.append(f"{origin(url)[1]}, which the index links to, has failed too")
+            error.hints.append(faults.WITHOUT_TORCH_INDEX)
+            raise
+        return response
+
+    def _find_login(self, url: str, status: int) -> None:
+        """Look for a stored password after a refusal. Some indexes hide their projects behind 403 or 404."""
+        given, settings = self.credentials.login(url), self.settings
+        if given and given.password:
+            return
+        named = (settings.index_url, *settings.extra_index_urls, *(r.page for r in settings.package_indexes))
+        roots = (f"{split_login(index)[0].rstrip('/')}/" for index in named if index)
+        service = max(filter(url.startswith, roots), key=len, default=None)
+        if service is None and status != 401:
+            return
+        from gpuenv.net.logins import stored_login
+
+        service = service or f"{url.partition('?')[0].rpartition('/')[0]}/"
+        if login := self._once(
+            ("login", service), stored_login, service, given.user if given else "", settings
+        ):
+            self.credentials.add_stored(service, login)
+
+    @contextmanager
+    def _request(self, url: str, headers: Mapping[str, str], quick: bool) -> Iterator[Response]:
         session = self._once("session", self._connect, url)
         from gpuenv.net.session import Deadline
 
@@ -216,9 +262,19 @@ class Transport:
                 finish(Response(answer.url, answer.raw, deadline.answer))
 
         address = self.credentials.adopt(url)
-        with nullcontext() if quick else self._slots:
-            answer = session.open(address, headers, deadline, skip_redirect_body)
-        response = Response(answer.url if answer.history else address, answer.raw, deadline.answer)
+
+        def send() -> Response:
+            with nullcontext() if quick else self._slots:
+                answer = session.open(address, headers, deadline, skip_redirect_body)
+            return Response(answer.url if answer.history else address, answer.raw, deadline.answer)
+
+        sent = self.credentials.to_send(address)
+        response = send()
+        if response.status in (401, 403, 404):
+            self._find_login(response.url, response.status)
+            if self.credentials.to_send(response.url) not in (sent, self.credentials.login(response.url)):
+                finish(response)
+                response = send()
         try:
             error = faults.status_error(url, response.status) if response.status >= 400 else None
             if isinstance(error, TransientError):

@@ -28,6 +28,7 @@ def _shared_folders(first: str, second: str) -> int:
 class Credentials:
     def __init__(self, settings: IndexSettings) -> None:
         self._logins: dict[tuple[str, str, int], dict[str, Login]] = {}
+        self._stored: dict[tuple[str, str, int], dict[str, Login]] = {}
         named = (
             settings.index_url,
             *settings.extra_index_urls,
@@ -46,6 +47,17 @@ class Credentials:
             key = origin(bare)
             self._logins[key] = self._logins.get(key, {}) | {bare: login}
         return bare
+
+    def add_stored(self, url: str, login: Login) -> None:
+        """Remember a login from uv's store or the keyring, for the host of `url`."""
+        self._stored[origin(url)] = self._stored.get(origin(url), {}) | {url: login}
+
+    def to_send(self, url: str) -> Login | None:
+        """Return the login that a request carries: one given with its password, else a stored one."""
+        given, stored = self.login(url), self._stored.get(origin(url))
+        if stored and not (given and given.password):
+            return stored[max(stored, key=lambda address: _shared_folders(address, url))]
+        return given
 
     def login(self, url: str) -> Login | None:
         """Return the login of the most similar URL with the same origin, else the netrc file's."""

@@ -99,6 +99,7 @@ def load_index_settings(
         trusted_hosts=tuple(
             dict.fromkeys(host for layer in layers for host in layer.get("trusted-host", ()))
         ),
+        keyring=_first(layers, "keyring-provider") in ("subprocess", "import"),
         timeout=_number(layers, "timeout", _DEFAULTS.timeout, lowest=0.01),
         retries=int(_number(layers, "retries", _DEFAULTS.retries, lowest=0)),
         notes=tuple(notes),

@@ -16,10 +16,11 @@ Settings = dict[str, Any]
 _PIP_ALIASES = {"default-timeout": "timeout", "pypi-url": "index-url"}
 _PIP_KEYS = (
     *("index-url", "extra-index-url", "find-links", "no-index", "trusted-host"),
-    *("cert", "client-cert", "proxy", "timeout", "retries"),
+    *("cert", "client-cert", "proxy", "timeout", "retries", "keyring-provider"),
 )
 _UV_VARIABLES = {
     "UV_INDEX_STRATEGY": "index-strategy",
+    "UV_KEYRING_PROVIDER": "keyring-provider",
     "UV_HTTP_TIMEOUT": "timeout",
     "UV_HTTP_RETRIES": "retries",
     "SSL_CLIENT_CERT": "client-cert",
@@ -28,6 +29,7 @@ _UV_KEYS = {
     "no-index": ("no-index", bool),
     "offline": ("offline", bool),
     "index-strategy": ("index-strategy", str),
+    "keyring-provider": ("keyring-provider", str),
     "allow-insecure-host": ("trusted-host", list),
     "http-proxy": ("proxy", str),
     "https-proxy": ("proxy", str),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -11,11 +12,14 @@ from typing import NamedTuple
 from packaging.markers import Marker
 
 from gpuenv.base.errors import ToolError
+from gpuenv.base.urls import is_local, split_login
 from gpuenv.model.restrictions import Restrictions
 from gpuenv.model.target_python import TargetPython
 
 _CACHE_KIND, _MAX_AGE_SECONDS = "default-index", 24 * 3600
 TORCH_INDEX = "https://download.pytorch.org/whl"
+TORCH_FILES = "https://download-r2.pytorch.org/whl"
+"""Where that index's pages send for the wheels. The index serves the same files itself."""
 
 
 @lru_cache
@@ -70,6 +74,8 @@ class IndexSettings:
     client_cert: str | None = None
     proxy: str | None = None
     trusted_hosts: tuple[str, ...] = ()
+    keyring: bool = False
+    """Whether pip or uv was told to ask the `keyring` command for passwords."""
     first_index: bool = False
     """uv's rule: the first index that has a project supplies it. Otherwise pip's: the best of all."""
     timeout: float = 30
@@ -77,6 +83,13 @@ class IndexSettings:
     restrictions: Restrictions = field(default_factory=Restrictions)
     notes: tuple[str, ...] = ()
     """Settings that were set aside; the client warns of them."""
+
+    def on_torch_index(self, url: str) -> str:
+        """Return the address that a file of PyTorch's file host has on `torch_index`; any other as it is."""
+        if self.torch_index and url.startswith(f"{TORCH_FILES}/") and not is_local(self.torch_index):
+            root = re.sub(r"/(nightly|test)$", "", split_login(self.torch_index)[0].rstrip("/"))
+            return root + url.removeprefix(TORCH_FILES)
+        return url
 
 
 def routes_for(settings: IndexSettings, target_python: TargetPython) -> dict[str, PackageIndex]:

@@ -182,6 +182,8 @@ def _source_settings(settings: IndexSettings, user_settings: dict[str, Any]) -> 
         "offline": settings.offline,
         "allow-insecure-host": list(settings.trusted_hosts),
     }
+    if settings.keyring:
+        values["keyring-provider"] = "subprocess"
     # pip and our own client trust the system's certificates; uv does so only when told.
     has_store = sys.platform != "linux" or any(map(os.path.exists, _SYSTEM_BUNDLES))
     if has_store and not settings.cert and not user_settings.keys() & {"native-tls", "system-certs"}:

@@ -19,7 +19,7 @@ MAX_EXPANSION = 100
 EXPANSION_FLOOR = 256 * 2**20
 
 _BLOCK = 2**18
-_FIRST_BLOCKS_CACHED, _LAST_BLOCKS_CACHED, _BLOCKS_PER_CHECKPOINT = 32, 128, 32
+_FIRST_BLOCKS_CACHED, _LAST_BLOCKS_CACHED, _BLOCKS_PER_CHECKPOINT = 32, 48, 32
 _LOCAL_HEADER = Struct("<4s22xHH")  # signature, lengths of the name and of the extra field
 _USUAL_EXTRA_BYTES = 128
 _ENCRYPTED = 1
@@ -128,6 +128,8 @@ class Member:
 
     def close(self) -> None:
         self._blocks.close()
+        self._first.clear()
+        self._latest.clear()
 
     def _block(self, number: int) -> bytes:
         if block := self._first.get(number) or self._latest.get(number):

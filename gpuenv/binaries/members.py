@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from dataclasses import replace
 
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.binaries import abi, elf, fatbin, pe
@@ -13,7 +14,7 @@ from gpuenv.binaries.facts import notable_files
 from gpuenv.binaries.reader import parse_library
 from gpuenv.binaries.records import Measurement
 from gpuenv.binaries.verdict import BULK_UNITS, is_specialised
-from gpuenv.binaries.wheel import Wheel
+from gpuenv.binaries.wheel import Wheel, parse_whole
 from gpuenv.compat import GpuCode
 from gpuenv.data.roles import Units, listed_role
 from gpuenv.model.binaries import Library, Linkage, Unit
@@ -21,7 +22,7 @@ from gpuenv.model.binaries import Library, Linkage, Unit
 _SMALL_BYTES = 4 * 2**20
 _FIRST_REQUEST_FOR_LINKS, _FIRST_REQUEST_FOR_CODE = 2**17, 2**24
 
-_PEEK_ABOVE = 2**19
+_TORCH_LIBRARY = re.compile(rb"\0lib(?:torch|c10)")
 _GLIBC = re.compile(rb"\0(GLIBC_[\d.]+)(?=\0)")
 _SYMBOLS_WITHIN = 8 * 2**20
 _SONAME = re.compile(rb"\0(lib[\w.+-]+\.so[\d.]*)(?=\0)")
@@ -40,12 +41,8 @@ def is_small(wheel: Wheel) -> bool:
 def measure(wheel: Wheel, reporter: Reporter = SILENT) -> Measurement:
     """Read all that is recorded about a wheel. A large library is read only if it may hold GPU code."""
     paths = _relevant_paths(wheel)
-    large = [] if is_small(wheel) else [path for path in paths if wheel.packed_size([path]) > _PEEK_ABOVE]
-    peeked = wheel.read(large, _peek_host_code, first_request=_FIRST_REQUEST_FOR_LINKS)
-    found = {library.path: library for library in peeked if library.needed}
-    rest = wheel.read([path for path in paths if path not in found], reporter=reporter)
-    found.update((library.path, library) for library in rest)
-    libraries = [found[path] for path in paths]
+    first_request = 0 if is_small(wheel) else _FIRST_REQUEST_FOR_LINKS
+    libraries = wheel.read(paths, _parse_if_gpu_code, first_request=first_request, reporter=reporter)
     return Measurement(linkage_of(libraries, wheel.paths), libraries, notable_files(wheel.sizes))
 
 
@@ -75,54 +72,57 @@ def peek_links(path: str, content: Content) -> Library:
     The table that says where an ELF file's symbols are comes after the code. But GNU ld writes the symbols,
     then their names, at the very start. A file laid out in another way is read to its end.
     """
-    if content[0:2] != pe.MAGIC and (tables := _leading_tables(content)):
-        return _from_tables(path, *tables)
+    start, strings = _leading_strings(content)
+    if symbols := _symbols_before(content, start, len(strings)):
+        offsets = {at for at, info, section in symbols if not section and info >> 4 == elf.GLOBAL}
+        torch_abi, cxx11_abi = abi.torch_abi(elf.names_at(strings, offsets))
+        return replace(_links_in(path, strings), torch_abi=torch_abi, cxx11_abi=cxx11_abi)
     return parse_library(path, content, gpu_code=False)
 
 
-def _peek_host_code(path: str, content: Content) -> Library:
-    """Return the links of a library whose first bytes rule out GPU code; else an empty `Library`.
+def _parse_if_gpu_code(path: str, content: Content) -> Library:
+    """Read a library to its end, unless the names at its start rule out GPU code.
 
-    Kernels are registered through the CUDA runtime, which is either linked or built in. Built in, it needs
-    `dlopen` for the driver, and `mkfifo`. auditwheel can leave stale names in front, but not stale symbols.
+    Kernels are registered through the CUDA runtime, which is either linked or built in. Built in, it
+    imports `dlopen` and `mkfifo`.
     """
-    if content[0:4] != elf.MAGIC or not (tables := _leading_tables(content)):
-        return Library(path)
-    strings = tables[1]
-    has_runtime = b"__cudaRegister" in strings or (b"dlopen\0" in strings and b"mkfifo\0" in strings)
-    library = _from_tables(path, *tables)
-    return Library(path) if has_runtime or any(map(abi.is_cuda_library, library.needed)) else library
+    strings = _leading_strings(content)[1]
+    # The constants, too, can name libc.
+    if b"\0__cxa_finalize\0" in strings and b"__cudaRegister" not in strings:
+        library = _links_in(path, strings)
+        has_runtime = b"dlopen\0" in strings and b"mkfifo\0" in strings
+        if not has_runtime and not any(map(abi.is_cuda_library, library.needed)):
+            return peek_links(path, content) if _TORCH_LIBRARY.search(strings) else library
+    return parse_whole(path, content)
 
 
-def _from_tables(path: str, symbols: list[tuple[int, int, int]], strings: bytes) -> Library:
-    offsets = {at for at, info, section in symbols if not section and info >> 4 == elf.GLOBAL}
-    torch_abi, cxx11_abi = abi.torch_abi(elf.names_at(strings, offsets))
-    return Library(
-        path,
-        needed=tuple(name.decode() for name in _SONAME.findall(strings)),
-        versions=frozenset(name.decode() for name in _GLIBC.findall(strings)),
-        torch_abi=torch_abi,
-        cxx11_abi=cxx11_abi,
-    )
+def _links_in(path: str, strings: bytes) -> Library:
+    needed, versions = (map(bytes.decode, pattern.findall(strings)) for pattern in (_SONAME, _GLIBC))
+    return Library(path, needed=tuple(needed), versions=frozenset(versions))
 
 
-def _leading_tables(content: Content) -> tuple[list[tuple[int, int, int]], bytes] | None:
-    """Return the symbol and string tables at the start of an ELF file, if they are there."""
-    known = content.find(b"\0libc.so.6\0", 0, _SYMBOLS_WITHIN)
+def _leading_strings(content: Content) -> tuple[int, bytes]:
+    """Return the offset and bytes of the table of names, if an ELF file has it at its start."""
+    known = content.find(b"\0libc.so.6\0", 0, _SYMBOLS_WITHIN) if content[0:4] == elf.MAGIC else -1
     end = content.find(b"\0\0", known, known + _SYMBOLS_WITHIN) if known >= 0 else -1
     if end < 0:
-        return None
-    head = content[0 : end + 1]
-    # Names are never empty, and the last symbol's size ends in zeros.
-    position = start = head.rfind(b"\0\0", 0, known + 1) + 1
+        return 0, b""
+    # Names are never empty, and what comes before them ends in zeros.
+    start = content[0 : known + 1].rfind(b"\0\0") + 1
+    return start, content[start : end + 1]
+
+
+def _symbols_before(content: Content, start: int, names_size: int) -> list[tuple[int, int, int]]:
+    """Return the table of symbols that ends at `start`, if there is one."""
+    head, position = content[0:start], start
     symbols: list[tuple[int, int, int]] = []
     while (position := position - elf.SYMBOL.size) >= 0 and start % 8 == 0:
         if not any(head[position : position + elf.SYMBOL.size]):
-            return (symbols, head[start:]) if symbols else None
+            return symbols
         symbols.append(elf.SYMBOL.unpack_from(head, position))
-        if symbols[-1][0] > end - start or symbols[-1][1] >> 4 not in (0, 1, 2, 10):
+        if symbols[-1][0] >= names_size or symbols[-1][1] >> 4 not in (0, 1, 2, 10):
             break
-    return None
+    return []
 
 
 def peek_bulk(path: str, content: Content) -> Library:

@@ -17,9 +17,9 @@ from gpuenv.model.binaries import Library
 Parser = Callable[[str, Content], Library]
 
 _READERS = 8
-_SMALL_BYTES = 2 * 2**20
-_LARGE_READERS = threading.Semaphore(3)  # in the whole process, since each holds up to 40 MiB
-_ONE_REQUEST_BYTES = 8 * 2**20
+_SMALL_BYTES = _RUN_BYTES = 4 * 2**20
+# These bound the memory of the whole process. A reader of a large library holds up to 25 MiB.
+_LARGE_READERS, _ALL_READERS = threading.Semaphore(4), threading.Semaphore(_READERS)
 _CHUNK = 2**18
 
 
@@ -50,42 +50,59 @@ class Wheel:
         reporter: Reporter = SILENT,
     ) -> list[Library]:
         """Parse these members. A parser that stops early gives the size of its `first_request`."""
-        largest_first = sorted(paths, key=lambda path: -self.packed_size([path]))
-        source = self._stream if first_request else self._gathered(paths)
         total = self.packed_size(paths)
-        shown = reporter if total > _ONE_REQUEST_BYTES and reporter.interactive else SILENT
+        shown = reporter if total > 2 * _RUN_BYTES and reporter.interactive else SILENT
 
-        def stream(start: int, end: int) -> Iterator[bytes]:
-            for chunk in source(start, end):
+        def counted(start: int, end: int) -> Iterator[bytes]:
+            for chunk in self._stream(start, end):
                 advance(len(chunk))
                 yield chunk
 
-        def read_one(path: str) -> Library:
+        def read_one(path: str, stream: Stream) -> Library:
             with (
-                _LARGE_READERS if self.sizes[path] > _SMALL_BYTES else nullcontext(),
                 errors_naming(f"{path} in {self.name}"),
                 closing(Member(stream, self._members[path], self.size, first_request)) as content,
             ):
                 return parse(path, content) if is_binary(content) else Library(path)
 
+        def read_run(run: list[str]) -> list[Library]:
+            is_large = max(self.sizes[path] for path in run) > _SMALL_BYTES
+            with _LARGE_READERS if is_large else nullcontext(), _ALL_READERS:
+                stream = _prefetched(counted, *self._span(run)) if len(run) > 1 else counted
+                return [read_one(path, stream) for path in run]
+
+        runs = self._runs(paths, min(4 * first_request or _RUN_BYTES, _RUN_BYTES))
         with shown.progress(f"Reading {self.name}", total) as advance:
-            libraries = dict(zip(largest_first, in_parallel(read_one, largest_first, _READERS), strict=True))
+            done = in_parallel(read_run, sorted(runs, key=self.packed_size, reverse=True), _READERS)
+        libraries = {library.path: library for run in done for library in run}
         return [libraries[path] for path in paths]
 
-    def _gathered(self, paths: Sequence[str]) -> Stream:
-        """Return a stream that fetches the libraries in one request, if they are small and close together."""
-        spans = [member_span(self._members[path], self.size) for path in paths]
-        first, last = min((start for start, _ in spans), default=0), max((end for _, end in spans), default=0)
-        if len(paths) < 2 or last - first > _ONE_REQUEST_BYTES:
-            return self._stream
-        data = b"".join(self._stream(first, last))
+    def _span(self, run: Sequence[str]) -> tuple[int, int]:
+        first, last = (member_span(self._members[path], self.size) for path in (run[0], run[-1]))
+        return first[0], last[1]
 
-        def stream(start: int, end: int) -> Iterator[bytes]:
-            if not first <= start <= end <= last:
-                return self._stream(start, end)
-            return (data[at - first : min(at + _CHUNK, end) - first] for at in range(start, end, _CHUNK))
+    def _runs(self, paths: Sequence[str], largest: int) -> list[list[str]]:
+        """Group members of up to `largest` bytes that lie close together, to fetch each group at once."""
+        runs: list[list[str]] = []
+        for path in sorted(paths, key=lambda path: self._members[path].header_offset):
+            if runs and all(self.packed_size([one]) <= largest for one in (runs[-1][-1], path)):
+                start, end = self._span([runs[-1][0], path])
+                if end - start <= _RUN_BYTES:
+                    runs[-1].append(path)
+                    continue
+            runs.append([path])
+        return runs
 
-        return stream
+
+def _prefetched(source: Stream, first: int, last: int) -> Stream:
+    data = b"".join(source(first, last))
+
+    def stream(start: int, end: int) -> Iterator[bytes]:
+        if not first <= start <= end <= last:
+            return source(start, end)
+        return (data[at - first : min(at + _CHUNK, end) - first] for at in range(start, end, _CHUNK))
+
+    return stream
 
 
 def read_wheel_file(path: Path | str, reporter: Reporter = SILENT) -> list[Library]:

@@ -16,7 +16,8 @@ _TORCH_C = ("aoti_torch_", "torch_")
 _OLD_STRING = re.compile(r"(?:RK?|[EPOS_bilm])Ss(?:[A-Z]|[bilm]*$)")
 
 _CUDA_LIBRARY = re.compile(
-    r"(?:lib)?(cudart|cublas(?:Lt)?|cufftw?|curand|cusolver(?:Mg)?|cusparse(?:Lt)?|cudnn\w*?|cupti|cufile|cutensor"
+    r"(?:lib|(?=.*\.dll))"
+    r"(cudart|cublas(?:Lt)?|cufftw?|curand|cusolver(?:Mg)?|cusparse(?:Lt)?|cudnn\w*?|cupti|cufile|cutensor"
     r"|nvrtc|nvvm|nvJitLink|nvjpeg|nvToolsExt|nvshmem_host|nvinfer\w*?|nvonnxparser|nccl|npp[a-z]+)"
     r"(?:\.so(?:\.(\d+)[\d.]*)?|(?:64)?_(\d+)(?:_\d+)?\.dll)",
     re.IGNORECASE,

@@ -21,6 +21,7 @@ from gpuenv.environment.venvs import make_bare_venv
 from gpuenv.index.client import IndexClient
 from gpuenv.install.backends import Backend, choose_installer, make_backend
 from gpuenv.install.breakage import Break, find_breakage, overwritten_libraries
+from gpuenv.install.glibc import require_fitting, too_new, with_fitting_files
 from gpuenv.install.mending import mend, needs_mending
 from gpuenv.model.diagnostics import Diagnostic, messages
 from gpuenv.model.links import WheelName
@@ -46,6 +47,9 @@ def preview(
 ) -> Changes:
     """Return what `installing` would do, and what that would break."""
     changes = find_changes(plan, env, reinstall=reinstall, remove=remove)
+    kept = (changes.before[package.name] for package in changes.keep)
+    if unfit := too_new((old for old in kept if env.owns(old) and not vendor_of(old)), plan.target):
+        changes = find_changes(plan, env, reinstall=[*reinstall, *unfit], remove=remove)
     if changes.replaces_torch and not replace_vendor and vendor_of(changes.before["torch"]):
         raise vendor_refusal(changes.before["torch"], "this would replace the installed torch")
     _require_unshadowed(changes, env)
@@ -154,7 +158,8 @@ def _stage(
         check_buildable(replace(plan, packages=(*kept, *plan.packages)), client, env)
 
     def stage(packages: list[Package]) -> None:
-        backend.stage(packages)
+        backend.stage(with_fitting_files(packages, plan.target, client))
+        require_fitting(scan(_staged_sites(env, backend)), plan.target)
         if needs_mending(plan.target):  # at once, since a build imports the staged torch
             mend(scan(_staged_sites(env, backend)), client.reporter)
 

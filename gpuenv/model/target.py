@@ -100,6 +100,12 @@ class Target:
         return min((machine.glibc for machine in self.machines if machine.glibc), default=None)
 
     @cached_property
+    def stated_glibc(self) -> tuple[int, int] | None:
+        """The oldest glibc that is not merely assumed."""
+        known = (machine.glibc for machine in self.machines if "glibc" not in machine.assumed)
+        return min(filter(None, known), default=None)
+
+    @cached_property
     def newest_glibc(self) -> tuple[int, int] | None:
         stated = (machine.glibc for machine in self.machines if machine.glibc)
         return self.uncapped_glibc or max(stated, default=None)

@@ -64,8 +64,8 @@ def local_glibc() -> tuple[int, ...]:
 
 def stated_glibc(target: Target) -> tuple[int, int] | None:
     """Return the target's oldest glibc, if it is known to be older than this machine's."""
-    known = (machine.glibc for machine in target.machines if machine.glibc and "glibc" not in machine.assumed)
-    return min((glibc for glibc in known if glibc < local_glibc()), default=None)
+    glibc = target.stated_glibc
+    return glibc if glibc and glibc < local_glibc() else None
 
 
 def _gcc_choices(

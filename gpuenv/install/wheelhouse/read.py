@@ -87,12 +87,12 @@ class _Finder:
         if location:
             files = [file for file in files if file.filename == file_name(location.url)]
         hashes = hashes_of(package)
-        files = best_first(files, package.version, self._plan.target)
-        fitting = [file for file in files if file.filename not in self._record]
+        files = [file for file in files if file.filename not in self._record]
+        fitting = best_first(files, package.version, self._plan.target)
         known = [value for value in hashes if value in self._pinned]
         for file in fitting:
             # uv wants every hash on a URL pin to match. Reading gigabytes to find the one is the last resort.
-            matching = known if len(known) == len(fitting) == 1 or not hashes else [_hash_of(file)]
+            matching = known if len(known) == len(files) == 1 or not hashes else [_hash_of(file)]
             if set(matching) <= set(hashes):
                 here = Location("wheel" if file.is_wheel else "sdist", file.url)
                 return replace(package, location=here, hashes=tuple(matching), files=())

@@ -4,10 +4,12 @@ from functools import cache
 
 from gpuenv.data.tables import read_table
 
+NO_GPU_CODE = "no_gpu_code.csv"
+
 
 @cache
 def _projects() -> frozenset[str]:
-    return frozenset(row["project"] for row in read_table("no_gpu_code.csv"))
+    return frozenset(row["project"] for row in read_table(NO_GPU_CODE))
 
 
 def has_no_gpu_code(name: str) -> bool:

@@ -19,7 +19,8 @@ from gpuenv.data.torch_tables import PAIRS
 from gpuenv.index.client import IndexClient
 from gpuenv.index.torch_index import TorchIndex
 from gpuenv.refresh.job import RefreshJob
-from gpuenv.refresh.kernels import refresh_companions, refresh_kernels
+from gpuenv.refresh.kernels import refresh_kernels
+from gpuenv.refresh.projects import refresh_projects
 from gpuenv.refresh.tables import COLUMNS
 from gpuenv.refresh.wheels import refresh_pypi, refresh_torch_index
 from gpuenv.settings.model import TORCH_INDEX, IndexSettings
@@ -75,7 +76,7 @@ def _refresh(options: argparse.Namespace) -> RefreshJob:
     if job.covers("torch"):
         refresh_kernels(job, index, everything=options.measure)
     if options.companions is not None:
-        refresh_companions(job, options.companions)
+        refresh_projects(job, options.companions)
     job.unchecked += client.degraded_fetches
     return job
 

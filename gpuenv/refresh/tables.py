@@ -11,6 +11,7 @@ from pathlib import Path
 
 from gpuenv.base.files import write_atomic
 from gpuenv.data import torch_tables
+from gpuenv.data.measured import NO_GPU_CODE
 from gpuenv.data.torch_tables import IndexWheel, PypiWheel
 from gpuenv.model.links import Metadata, WheelName
 
@@ -21,6 +22,7 @@ COLUMNS = {
     torch_tables.PYPI_REQUIRES: "project version key requires_python confidence source requires_dist",
     torch_tables.INDEX_WHEELS: "project version folders tagged build platform_tag pythons confidence source",
     torch_tables.KERNELS: "torch variant platform sass ptx partial confidence source note",
+    NO_GPU_CODE: "project releases",
 }
 
 

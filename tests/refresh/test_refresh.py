@@ -1,18 +1,22 @@
 """`python -m gpuenv.refresh`, on a copy of the tables and against the loopback indexes."""
 
+import random
 import re
 import shutil
 
 import pytest
+from packaging.requirements import Requirement
 
-from gpuenv.binaries.records import MeasuredWheels
+from gpuenv.binaries.records import MEASURED_DIR, MeasuredWheels
 from gpuenv.compat import CudaVersion, GpuCode
 from gpuenv.data import torch_tables
-from gpuenv.data.tables import DATA_DIR
+from gpuenv.data.measured import NO_GPU_CODE
+from gpuenv.data.tables import DATA_DIR, read_table, read_toml
 from gpuenv.data.torch_tables import Tables
 from gpuenv.model.target import Platform
 from gpuenv.refresh.__main__ import main
-from gpuenv.refresh.tables import COLUMNS
+from gpuenv.refresh.projects import PROJECTS
+from gpuenv.refresh.tables import COLUMNS, write_table
 from tests.support.elf import make_library
 from tests.support.servers import serve, status
 from tests.support.wheels import make_wheel
@@ -178,7 +182,7 @@ def test_companions_are_measured_from_each_platforms_newest_release_on(indexes, 
     indexes.add(*companion_wheel("1.3rc1", "9.0"))
     for version in ("0.9", "1.0"):
         indexes.add(*companion_wheel(version, "9.0", LINUX.replace("x86_64", "aarch64")))
-    assert companions()[1] == {
+    assert companions("de-mo")[1] == {
         "1.0 aarch64": "9.0",
         "1.0 x86_64": "7.0",
         "1.1 x86_64": "7.5",
@@ -192,3 +196,36 @@ def test_what_cannot_be_measured_is_named_and_the_rest_is_written(indexes, compa
     indexes.add(*companion_wheel("1.1", "7.5"))
     assert companions("absent", "de-mo>=1") == (3, {"1.1 x86_64": "7.5"})
     assert re.findall(r"not checked: ([\w.]+(?:-1\.0)?)", capsys.readouterr().err) == ["absent", "de_mo-1.0"]
+
+
+def test_one_wheel_stands_for_other_pythons_only_if_it_has_their_size(indexes, folder, companions, capsys):
+    for python in ("cp311", "cp312"):
+        indexes.add(*companion_wheel("1.0", "7.0", LINUX.replace("cp312", python)))
+    files = {"a.so": make_library("8.0"), "noise": random.Random(0).randbytes(4000)}
+    indexes.add(*make_wheel("de-mo", "1.0", tag=LINUX.replace("cp312", "cp313"), files=files))
+    assert companions("de-mo")[0] == 0
+    assert "de-mo wheels measured: 2" in capsys.readouterr().out
+    shipped = MeasuredWheels(folder / "measured_wheels")
+    codes = [str(shipped.find(file).libraries[0].code) for file in shipped.files("de-mo")]
+    assert codes == ["7.0", "7.0", "8.0"]
+
+
+def test_a_project_is_without_gpu_code_until_a_release_shows_some(indexes, folder, companions, capsys):
+    def row():
+        return [row["releases"] for row in Tables(folder).rows(NO_GPU_CODE) if row["project"] == "blis"]
+
+    write_table(folder, NO_GPU_CODE, [])
+    for version in ("90.0", "91.0", "92.0.0", "92.0.1", "100.0"):
+        indexes.add(*make_wheel("blis", version, tag=LINUX, files={"a.so": make_library()}))
+    assert (companions("blis")[0], row()) == (0, ["91.0 92.0.1 100.0"])
+
+    indexes.add(*make_wheel("blis", "101.0", tag=LINUX, files={"a.so": make_library("8.0")}))
+    assert (companions("blis")[0], row()) == (3, [])
+    assert "uses the GPU" in capsys.readouterr().err
+
+
+def test_all_shipped_measurements_are_of_listed_projects():
+    table = read_toml(PROJECTS)
+    recorded = {Requirement(text).name for text in table["recorded"]}
+    assert {path.stem for path in MEASURED_DIR.glob("*.json")} <= recorded
+    assert {row["project"] for row in read_table(NO_GPU_CODE)} <= set(table["without_gpu_code"]) - recorded

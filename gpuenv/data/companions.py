@@ -16,7 +16,7 @@ from packaging.version import Version
 
 from gpuenv.base.errors import InputError
 from gpuenv.base.text import listing
-from gpuenv.compat import Capability, CudaVersion
+from gpuenv.compat import Capability, CudaVersion, Variant
 from gpuenv.data.tables import read_toml
 from gpuenv.data.toolchains import library_projects
 from gpuenv.settings.config import load_config
@@ -25,6 +25,7 @@ T = TypeVar("T")
 PLACEHOLDERS = frozenset(
     {
         *("name", "version", "variant", "cuda", "cuda_major", "python_digits", "cpu", "pypi_tags"),
+        "gpu_folder",
         *("torch", "torch_digits", "torch_series", "torch_series_digits", "cxx11_abi"),
     }
 )
@@ -46,6 +47,12 @@ class Rules(NamedTuple):
     max_capability: Capability | None = None
     requires: tuple[str, ...] | None = None
     """The dependencies of its source; None to read them from the source."""
+    also_requires: tuple[str, ...] = ()
+    """What this release needs and does not declare, beside what every release does."""
+    files: tuple[str, ...] = ()
+    """Further templates for its wheels on the companion's index, where they break the usual pattern."""
+    variants: tuple[str, ...] = ()
+    """The CUDA variants that name its wheels there. Each serves any torch of its CUDA major."""
     avoid: str | None = None
     pure: bool = False
     only_when_asked: bool = False
@@ -184,7 +191,7 @@ class _Table:
         if not isinstance(values, Mapping):
             raise self.error("must be a table")
         self.rest = dict(values)
-        self.known: list[str] = []
+        self.known: dict[str, None] = {}
 
     def error(self, problem: str) -> InputError:
         return InputError(
@@ -193,7 +200,7 @@ class _Table:
         )
 
     def take(self, key: str, kind: type[T], check: Callable[[Any], object] | None = None) -> T | None:
-        self.known.append(key)
+        self.known[key] = None
         value = self.rest.pop(key, None)
         if value is None:
             return None
@@ -231,6 +238,13 @@ def _check_cuda_library(name: str) -> None:
         raise ValueError(f"{name} is not one of {listing(known)}")
 
 
+def _cuda_of(name: str) -> CudaVersion:
+    variant = Variant.named(name)
+    if variant is None or variant.cuda is None:
+        raise ValueError(f"`{name}` is not a CUDA variant, such as cu126")
+    return variant.cuda
+
+
 def _rules(table: _Table) -> dict[str, Any]:
     values: dict[str, Any] = {key: table.take(key, str) for key in ("ref", "avoid")}
     values |= {key: table.take(key, bool) for key in ("pure", "only_when_asked")}
@@ -240,8 +254,15 @@ def _rules(table: _Table) -> dict[str, Any]:
     for key in ("min_capability", "max_capability"):
         text = table.take(key, str, Capability.parse)
         values[key] = Capability.parse(text) if text else None
-    requires = table.take("requires", list, Requirement)
-    values["requires"] = None if requires is None else tuple(requires)
+    lists = {
+        "requires": Requirement,
+        "also_requires": Requirement,
+        "files": _check_template,
+        "variants": _cuda_of,
+    }
+    for key, check in lists.items():
+        items = table.take(key, list, check)
+        values[key] = None if items is None else tuple(items)
     return {key: value for key, value in values.items() if value is not None}
 
 

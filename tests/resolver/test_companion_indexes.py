@@ -35,12 +35,14 @@ def host(tmp_path, monkeypatch, make):
         "kaolin",
         "dgl",
         "vllm",
+        "mamba-ssm",
+        "causal-conv1d",
     )
     Path("gpuenv.toml").write_text("[mirrors]\n" + "".join(f'{name} = "{url}/{name}"\n' for name in names))
     monkeypatch.delenv("GPUENV_COMPANION_INDEXES")
 
-    def add(index, page, name, version, **options):
-        filename, data = make(name, version, tag=CP312, **options)
+    def add(index, page, name, version, tag=CP312, **options):
+        filename, data = make(name, version, tag=tag, **options)
         page = root / index / page
         page.parent.mkdir(parents=True, exist_ok=True)
         folder = page.parent / ("" if page.name == "-" else page.stem)
@@ -129,9 +131,72 @@ def test_a_page_that_mixes_builds_is_sorted_by_local_tag(host, publish, resolve)
 
 
 def test_releases_that_only_the_index_lists(host, resolve):
-    host("pyg", "torch-2.13.0+cu130.html", "pyg-lib", "0.7.0+pt213cu130", code="8.0", cudart=13)
+    host("pyg", "torch-2.13.0+cu130.html", "pyg-lib", "0.9.0+pt213cu130", code="8.0", cudart=13)
 
-    assert resolve("pyg-lib", **A100).versions["pyg-lib"] == "0.7.0+pt213cu130"
+    assert resolve("pyg-lib", **A100).versions["pyg-lib"] == "0.9.0+pt213cu130"
+
+
+def test_a_patch_release_of_torch_gets_the_wheels_of_its_series(host, resolve):
+    host("pyg", "torch-2.14.0+cu130.html", "pyg-lib", "0.9.0+pt214cu130", code="8.0", cudart=13)
+
+    assert resolve("pyg-lib", "torch==2.14.1", **A100).versions["pyg-lib"] == "0.9.0+pt214cu130"
+
+
+@pytest.mark.parametrize(
+    ("name", "tag", "version", "torch"),
+    [
+        ("flash-attn", "v2.6.3", "2.6.3+cu123torch2.4cxx11abiFALSE", "2.4.1"),
+        ("mamba-ssm", "v2.2.2", "2.2.2+cu122torch2.4cxx11abiFALSE", "2.4.1"),
+        ("causal-conv1d", "v1.6.1.post4", "1.6.1+cu12torch2.8cxx11abiTRUE", "2.8.0"),
+    ],
+)
+def test_an_asset_with_its_builders_cuda_or_another_tag(name, tag, version, torch, host, publish, resolve):
+    release = version.partition("+")[0]
+    publish(name, release, sdist={})
+    for needed in ("einops", "packaging", "ninja"):
+        publish(needed, "1")
+    host(name, f"{tag}/-", name, version, code="8.0", cudart=12)
+
+    result = resolve(f"{name}=={release}", f"torch=={torch}", **A100)
+
+    assert (result.versions[name], result.versions["torch"]) == (version, torch)
+
+
+@pytest.mark.parametrize(
+    ("version", "torch", "on_pypi", "asset", "cudart", "options"),
+    [
+        ("0.20.0+cu129", "2.11.0", ["cp38-abi3-manylinux_2_35"], "cp38-abi3-manylinux_2_31", 13, []),
+        (
+            "0.5.4+cu118",
+            "2.4.0",
+            ["cp311-cp311-manylinux1", "cp312-cp312-manylinux1", "cp39-cp39-manylinux1"],
+            "cp312-cp312-manylinux1",
+            12,
+            ["--variant=cu118"],
+        ),
+    ],
+)
+def test_vllm_for_another_cuda(version, torch, on_pypi, asset, cudart, options, host, publish, resolve):
+    release, facts = version.partition("+")[0], {"code": "8.0", "requires": [f"torch=={torch}"]}
+    for tag in on_pypi:
+        publish("vllm", release, tag=f"{tag}_x86_64", cudart=cudart, **facts)
+    host("vllm", f"v{release}/-", "vllm", version, tag=f"{asset}_x86_64", cudart=cudart - 1, **facts)
+
+    result = resolve(f"vllm=={release}", *options, gpus=["A100"], driver="570", glibc="2.35")
+
+    assert result.versions["vllm"] == version
+
+
+def test_a_release_brings_what_it_imports_without_declaring(host, resolve):
+    host("kaolin", "torch-2.8.0_cu128.html", "kaolin", "0.18.0", code="8.0", cudart=12)
+
+    assert resolve("kaolin==0.18.0", "torch==2.8.0", **A100).versions["torchvision"] == "0.23.0"
+
+
+def test_dgl_for_the_cpu_is_in_no_variants_folder(host, resolve):
+    host("dgl", "torch-2.4/repo.html", "dgl", "2.4.0")
+
+    assert resolve("dgl", "torch==2.4.0", gpus=["none"]).versions["dgl"] == "2.4.0"
 
 
 def test_a_third_party_is_used_only_when_named(host, publish, resolve):
@@ -183,6 +248,7 @@ def test_a_lab_adds_a_companion(host, resolve):
     [
         ('min_capabilty = "7.0"', "unknown key `min_capabilty`"),
         ("min_capability = 7.0", "not a string"),
+        ('variants = ["12.2"]', "not a CUDA variant"),
         ('tested = "two"', "bad `tested`"),
         ('index = { root = "x", pages = ["{torch.__class__}"] }', "bad `pages`"),
     ],

@@ -14,8 +14,8 @@ from packaging.version import Version
 from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
-from gpuenv.compat import CudaVersion
-from gpuenv.data.companions import Companion, WheelIndex, third_party_indexes
+from gpuenv.compat import CudaVersion, Variant
+from gpuenv.data.companions import Companion, Rules, WheelIndex, third_party_indexes
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.builds import Build
 from gpuenv.model.links import DistFile, WheelName
@@ -153,7 +153,8 @@ class CompanionFiles:
             if torch is None or distribution not in (None, companion.name):
                 break
             endings = tuple(
-                _comparable(self._fill(local, companion, version, torch)) for local in index.local
+                _comparable(self._fill(local, companion, version, torch, torch.variant))
+                for local in index.local
             )
             for page in self._start(index, companion, version, torch):
                 yield [
@@ -224,28 +225,38 @@ class CompanionFiles:
     ) -> list[Future[list[DistFile]]]:
         settings = self.repository.settings
         root = settings.mirrors.get(companion.name, "").rstrip("/") if index is companion.index else ""
-        templates = index.pages + (index.files if self.catalog.platform.is_linux else ())
+        rules = companion.rules(version) if version and index is companion.index else Rules()
+        templates = index.pages + (rules.files + index.files if self.catalog.platform.is_linux else ())
+        paths = (
+            self._fill(template, companion, version, torch, variant)
+            for variant in _serving(torch.variant, rules.variants)
+            for template in templates
+        )
         lookups = []
-        for template in templates:
-            url = f"{root or self._root(index)}/{quote(self._fill(template, companion, version, torch))}"
+        for path in dict.fromkeys(paths):
+            url = f"{root or self._root(index)}/{quote(path)}"
             if (url, companion.name) not in self._lookups:
                 self._lookups[url, companion.name] = submit(self._look_up, url, companion.name)
             lookups.append(self._lookups[url, companion.name])
         return lookups
 
-    def _fill(self, template: str, companion: Companion, version: Version | None, torch: Build) -> str:
-        cuda = torch.variant.cuda
+    def _fill(
+        self, template: str, companion: Companion, version: Version | None, torch: Build, variant: Variant
+    ) -> str:
+        cuda, python = variant.cuda, f"{self.python.major}{self.python.minor}"
         cpu = "aarch64" if self.catalog.platform is Platform.LINUX_AARCH64 else "x86_64"
         namesakes = self.user_files(companion, version) if version and "{pypi_tags}" in template else []
-        tags = (f.wheel_name.tags for f in namesakes if f.is_wheel and cpu in f.filename)
+        fitting = re.compile(rf"(cp{python}-|.*-(abi3|none)-).*linux.*_{cpu}")
+        tags = filter(fitting.fullmatch, (f.wheel_name.tags for f in namesakes if f.is_wheel))
         series = f"{torch.version.major}.{torch.version.minor}"
         return template.format(
             name=companion.name,
             version=version,
-            variant=torch.variant,
+            variant=variant,
+            gpu_folder="" if variant == "cpu" else f"{variant}/",
             cuda=cuda,
             cuda_major=cuda and cuda.major,
-            python_digits=f"{self.python.major}{self.python.minor}",
+            python_digits=python,
             cpu=cpu,
             pypi_tags=next(tags, "none-none-none"),
             torch=torch.version.base_version,
@@ -274,6 +285,12 @@ class CompanionFiles:
         if size is None:
             return []
         return [DistFile(filename, redact(url), WheelName.parse(filename).version, size=size or None)]
+
+
+def _serving(variant: Variant, published: Iterable[str]) -> list[Variant]:
+    """Return a torch's variant, then the `published` ones of the same CUDA major."""
+    major = variant.cuda and variant.cuda.major
+    return [variant, *(v for v in map(Variant, published) if v.cuda and v.cuda.major == major)]
 
 
 def _comparable(local: str) -> str:

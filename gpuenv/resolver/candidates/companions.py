@@ -375,9 +375,8 @@ class CompanionFinder:
     ) -> tuple[Requirement, ...]:
         name = release.companion.name
         distribution = wheel.wheel_name.distribution if wheel else name
-        found = self.target_python.applicable(
-            distribution, (*lines, *release.companion.also_requires), release.extras
-        )
+        undeclared = (*release.companion.also_requires, *rules_for(release).also_requires)
+        found = self.target_python.applicable(distribution, (*lines, *undeclared), release.extras)
         return tuple({str(r): r for r in found if self.context.stack_name(r.name) != name}.values())
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from dataclasses import replace
+from itertools import accumulate
 
 from gpuenv.base.reporting import SILENT, Reporter
 from gpuenv.binaries import abi, elf, fatbin, pe
@@ -16,10 +17,10 @@ from gpuenv.binaries.records import Measurement
 from gpuenv.binaries.verdict import BULK_UNITS, is_specialised
 from gpuenv.binaries.wheel import Wheel, parse_whole
 from gpuenv.compat import GpuCode
-from gpuenv.data.roles import Units, listed_role
+from gpuenv.data.roles import Units, arch_family, listed_role
 from gpuenv.model.binaries import Library, Linkage, Unit
 
-_SMALL_BYTES = 4 * 2**20
+_SMALL_BYTES, _SAMPLE_BYTES, _LARGE_BYTES = 4 * 2**20, 12 * 2**20, 64 * 2**20
 _FIRST_REQUEST_FOR_LINKS, _FIRST_REQUEST_FOR_CODE = 2**17, 2**24
 
 _TORCH_LIBRARY = re.compile(rb"\0lib(?:torch|c10)")
@@ -36,6 +37,23 @@ def _relevant_paths(wheel: Wheel) -> list[str]:
 def is_small(wheel: Wheel) -> bool:
     """Return whether reading all of the wheel's libraries now is cheaper than a second visit."""
     return wheel.packed_size(_relevant_paths(wheel)) <= _SMALL_BYTES
+
+
+def is_large(wheel: Wheel) -> bool:
+    return wheel.packed_size(_relevant_paths(wheel)) > _LARGE_BYTES
+
+
+def read_sample(wheel: Wheel) -> Measurement:
+    """Read the smallest libraries, and keep those whose failure would be the whole package's."""
+    paths = sorted(essential_paths(wheel.paths), key=lambda path: wheel.packed_size([path]))
+    totals = accumulate(wheel.packed_size([path]) for path in paths)
+    smallest = [path for path, total in zip(paths, totals, strict=True) if total <= _SAMPLE_BYTES]
+    libraries = [
+        library
+        for library in wheel.read(smallest)
+        if not (arch_family(library.path, library) or all(map(is_specialised, library.kernels)))
+    ]
+    return Measurement(linkage_of(libraries, wheel.paths), libraries, notable_files(wheel.sizes))
 
 
 def measure(wheel: Wheel, reporter: Reporter = SILENT) -> Measurement:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from enum import IntEnum
+from enum import Enum
 from typing import TYPE_CHECKING
 
 from gpuenv._version import __version__
@@ -14,12 +14,13 @@ from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError, PermanentNetworkError
 from gpuenv.base.tasks import Once, in_parallel
 from gpuenv.base.text import listing
-from gpuenv.base.urls import is_local
+from gpuenv.base.urls import is_local, local_path
 from gpuenv.binaries import records
 from gpuenv.binaries.content import GarbledError
 from gpuenv.binaries.facts import package_facts
 from gpuenv.binaries.records import Measurement
-from gpuenv.compat import CudaVersion, Device
+from gpuenv.binaries.verdict import judge_package
+from gpuenv.compat import CudaVersion, Device, Runs
 from gpuenv.compat.environment import PackageFacts
 from gpuenv.data.measured import has_no_gpu_code
 from gpuenv.index.client import IndexClient
@@ -50,12 +51,22 @@ def open_wheel(client: IndexClient, url: str, name: str, size: int | None = None
         raise NetworkError(error.message, hints=[hint]) from error
 
 
-class Depth(IntEnum):
-    """How much of a wheel is read. Each depth tells all that the lesser ones do."""
+class Depth(Enum):
+    """How much of a wheel is read."""
 
-    FILES = 1
-    LINKS = 2
-    CODE = 3
+    FILES = "files"
+    LINKS = "links"
+    SAMPLE = "sample"
+    """The smallest libraries of a large wheel, which may be enough to rule it out."""
+    CODE = "code"
+
+
+_ANSWERED_BY = {
+    Depth.FILES: (Depth.FILES, Depth.CODE, Depth.LINKS),
+    Depth.LINKS: (Depth.CODE, Depth.LINKS),
+    Depth.SAMPLE: (Depth.CODE, Depth.SAMPLE),
+    Depth.CODE: (Depth.CODE,),
+}
 
 
 class WheelReader:
@@ -70,12 +81,21 @@ class WheelReader:
     def linkage(self, file: DistFile) -> Linkage:
         return self.measurement(file, Depth.LINKS).linkage
 
-    def libraries(self, name: str, file: DistFile) -> list[Library]:
-        """Return the libraries with kernels, as far as `judge_package` needs them."""
-        return [library for library in self.measurement(file).libraries if library.kernels]
+    def libraries(self, name: str, file: DistFile, devices: Sequence[Device] = ()) -> list[Library]:
+        """Return the libraries with kernels, as far as `judge_package` needs them for these devices."""
+        found = self._enough(file, Depth.SAMPLE if devices and name != "torch" else Depth.CODE, devices)
+        return [library for library in found.libraries if library.kernels]
 
     def measurement(self, file: DistFile, depth: Depth = Depth.CODE) -> Measurement:
         return self._stored(file, depth) or self._once((file.url, depth), self._read, file, depth)
+
+    def _enough(self, file: DistFile, depth: Depth, devices: Sequence[Device]) -> Measurement:
+        """Read to `depth`; past a sample unless it runs on none of the devices."""
+        found = self.measurement(file, depth)
+        if depth is not Depth.SAMPLE or self._stored(file, Depth.CODE) is found:
+            return found
+        verdicts = (judge_package(file.filename, found.libraries, device) for device in devices)
+        return found if all(verdict.runs is Runs.NO for verdict in verdicts) else self.measurement(file)
 
     def facts(
         self, wheels: Mapping[str, DistFile], devices: Sequence[Device], torch_cuda: CudaVersion | None
@@ -89,7 +109,7 @@ class WheelReader:
         def facts_of(name: str) -> PackageFacts:
             file = wheels[name]
             try:
-                linkage, libraries, files = self.measurement(file, depths[name])
+                linkage, libraries, files = self._enough(file, depths[name], devices)
             except (NetworkError, DamagedFileError) as error:
                 if not (self._client.settings.offline or isinstance(error, _LASTING_ERRORS)):
                     self._client.report_degraded(f"{file.filename} was not checked: {error.message}")
@@ -98,7 +118,7 @@ class WheelReader:
             return found if files else replace(found, links=frozenset(linkage.unbundled))
 
         new = [name for name, file in wheels.items() if not self._stored(file, depths[name])]
-        slow = [name for name in new if depths[name] is Depth.CODE and not is_local(wheels[name].url)]
+        slow = [name for name in new if depths[name] is Depth.SAMPLE and not is_local(wheels[name].url)]
         if slow and not self._client.settings.offline:
             self._client.reporter.status(f"Reading the libraries of {listing(slow)}")
         read = dict(zip(new, in_parallel(facts_of, new, _WHEELS_AT_ONCE), strict=True))
@@ -119,17 +139,18 @@ class WheelReader:
 
     def known(self, file: DistFile) -> bool:
         """Return whether a wheel's linkage and libraries are available without the network."""
-        return is_local(file.url) or self._stored(file, Depth.CODE) is not None
+        return is_local(file.url) or self._stored(file, Depth.SAMPLE) is not None
 
-    def _stored(self, file: DistFile, least: Depth) -> Measurement | None:
-        if found := self._results.get((file.url, least)) or self.shipped.find(file):
-            return self._results.setdefault((file.url, least), found)
-        for depth in range(Depth.CODE, least - 1, -1):
-            found = self._results.get((file.url, Depth(depth)))
-            if not found and (key := _cache_key(depth, file)) and (row := cache.load(CACHE_KIND, key)):
-                found = records.decode(row)
-            if found:
-                return self._results.setdefault((file.url, least), found)
+    def _stored(self, file: DistFile, wanted: Depth) -> Measurement | None:
+        depths = _ANSWERED_BY[wanted]
+        for depth in depths:
+            if found := self._results.get((file.url, depth)):
+                return found
+        if found := self.shipped.find(file):
+            return self._results.setdefault((file.url, Depth.CODE), found)
+        for depth in depths:
+            if row := cache.load(CACHE_KIND, _cache_key(depth, file)):
+                return self._results.setdefault((file.url, depth), records.decode(row))
         return None
 
     def _read(self, file: DistFile, depth: Depth) -> Measurement:
@@ -140,13 +161,14 @@ class WheelReader:
                 found = members.read_files(wheel)
             elif depth is Depth.CODE and file.filename.startswith("torch-"):
                 found = members.read_torch_kernels(wheel)
-            elif depth is Depth.CODE or members.is_small(wheel):
-                found, depth = members.measure(wheel, self._client.reporter), Depth.CODE
-            else:
+            elif depth is Depth.LINKS and not members.is_small(wheel):
                 found = members.read_links(wheel)
+            elif depth is Depth.SAMPLE and members.is_large(wheel):
+                found = members.read_sample(wheel)
+            else:
+                found, depth = members.measure(wheel, self._client.reporter), Depth.CODE
         row = records.encode(found)
-        if key := _cache_key(depth, file):
-            cache.store(CACHE_KIND, key, row)
+        cache.store(CACHE_KIND, _cache_key(depth, file), row)
         return self._results.setdefault((file.url, depth), records.decode(row))
 
 
@@ -156,11 +178,14 @@ def _depth_for(name: str, file: DistFile, devices: Sequence[Device]) -> Depth:
         return Depth.LINKS if file.wheel_name.platform.startswith("linux_") else Depth.FILES
     if name == "torch" or (name.startswith("nvidia-") and not devices):
         return Depth.FILES
-    return Depth.CODE if devices else Depth.LINKS
+    return Depth.SAMPLE if devices else Depth.LINKS
 
 
-def _cache_key(depth: int, file: DistFile) -> str | None:
+def _cache_key(depth: Depth, file: DistFile) -> str:
     """Return the cache key. It includes gpuenv's version, whose data decides what is read."""
+    identity: object = file.sha256 or (file.url, file.size, file.upload_time)
     if is_local(file.url):
-        return None  # it can change at any time
-    return f"{__version__} {depth:d} {file.sha256 or (file.url, file.size, file.upload_time)}"
+        with suppress(OSError):  # reading it reports the error
+            stat = local_path(file.url).stat()
+            identity = (file.url, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+    return f"{__version__} {depth.value} {identity}"

@@ -87,7 +87,8 @@ class IndexRepository:
 
         if not self._reader.known(file):
             self.reporter.status(f"Reading the GPU code in {file.filename}")
-        libraries = self._reader.libraries(name, file)
+        devices = list(devices)
+        libraries = self._reader.libraries(name, file, devices)
         if not any(library.kernels for library in libraries):
             return None
         return {d: judge_package(name, libraries, d, torch_cuda, version=file.version) for d in devices}

@@ -6,7 +6,9 @@ import pytest
 
 from gpuenv.base.cache import cache_dir
 from gpuenv.base.errors import NetworkError
+from gpuenv.binaries import members
 from gpuenv.binaries.records import MeasuredWheels, Measurement
+from gpuenv.compat import Capability, Device
 from gpuenv.index.client import IndexClient
 from gpuenv.index.remote_wheels import WheelReader
 from gpuenv.model.binaries import DamagedFileError, Linkage
@@ -195,3 +197,66 @@ def test_a_shipped_measurement_needs_more_than_the_name():
     assert not shipped.find(file._replace(sha256="0" * 64))
     assert not shipped.find(file._replace(sha256=None, size=None))
     assert not shipped.find(file._replace(filename="../../etc/passwd"))
+
+
+PASCAL, AMPERE = (Device.of(Capability.parse(name)) for name in ("6.1", "8.0"))
+
+
+def facts(server, file, *devices, **options):
+    return WheelReader(connect(server, **options)).facts({"demo": file}, devices, None)["demo"]
+
+
+def test_facts_about_a_wheel_and_from_the_cache(server):
+    names = b"\0libcublas.so.12\0libnccl.so.2\0libnvrtc.so\0cannot find libcufft.so.11\0"
+    files = {
+        "demo/__init__.py": "#" * 999,
+        "nvidia/__init__.py": "\n",
+        "tests/__init__.py": "#" * 999,
+        "demo/_C.cpython-311-x86_64-linux-gnu.so": make_library(
+            "8.0", needed=["libcudart.so.12"], glibc="2.32", rodata=NOISE[: 2**20 - 500] + names * 99
+        ),
+        "demo/nvrtc.so": make_library(glibc="2.17", rodata=b"\0libcudnn.so.9\0"),
+        "demo/lib/libcurand.so.10": make_library(),
+    }
+    file = publish(server, files, tag="cp311-cp311-linux_x86_64")
+    found = facts(server, file, PASCAL, AMPERE)
+    assert [verdict.runs for verdict in found.verdicts.values()] == ["no", "native"]
+    assert (found.cuda, found.glibc) == ((12, 0), (2, 32))
+    assert (found.links, found.opens) == ({"libcudart.so.12"}, {"libcublas.so.12"})
+    assert found.provides == {"libcurand.so.10"}
+    assert found.files == {"demo/__init__.py", "demo/_C.so", "demo/nvrtc.so", "demo/lib/libcurand.so.10"}
+    assert facts(server, file, PASCAL, AMPERE, offline=True) == found
+
+
+@pytest.mark.parametrize(
+    ("imports", "is_read"),
+    [(["dlopen"], False), (["dlopen", "mkfifo"], True), (["__cudaRegisterFatBinary"], True)],
+)
+def test_a_large_library_is_read_only_if_it_can_register_kernels(server, imports, is_read):
+    library = make_library("8.0", undefined=["__cxa_finalize", *imports], glibc="2.34", rodata=NOISE)
+    found = facts(server, publish(server, {"demo/_C.so": library}), AMPERE)
+    assert (bool(found.verdicts), sent(server) > 2**20, found.glibc) == (is_read, is_read, (2, 34))
+
+
+def test_a_small_library_can_refuse_a_large_wheel_but_not_accept_it(server, monkeypatch):
+    monkeypatch.setattr(members, "_LARGE_BYTES", 2**20)
+    monkeypatch.setattr(members, "_SAMPLE_BYTES", 2**20)
+    files = {"a.so": make_library("8.0"), "b.so": make_library("9.0", rodata=NOISE)}
+    file = publish(server, {**files, "a_sm90.so": make_library("9.0")})
+    assert facts(server, file, PASCAL).verdicts[PASCAL].library == "a.so"
+    assert sent(server) < 2**20
+    assert facts(server, file, PASCAL, offline=True).verdicts[PASCAL].library == "a.so"
+    assert facts(server, file, AMPERE).verdicts[AMPERE].library == "b.so"
+
+
+def test_a_project_without_gpu_code_costs_only_its_list_of_files(server, monkeypatch):
+    monkeypatch.setattr("gpuenv.index.remote_wheels.has_no_gpu_code", "demo".__eq__)
+    file = publish(server, {"demo/a.so": make_library(rodata=NOISE)})
+    assert facts(server, file, AMPERE).files == {"demo/a.so"}
+    assert len(server.requests) == 1
+
+
+def test_a_wheel_that_cannot_be_read_says_why(server):
+    file = publish(server, {"a.so": make_library("8.0")[:400]})
+    assert "ends before" in facts(server, file, AMPERE).unread
+    assert facts(server, file, AMPERE, offline=True).unread

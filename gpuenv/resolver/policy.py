@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from datetime import timedelta
 
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
 from gpuenv.base.tasks import submit
 from gpuenv.compat.variants import ANY
+from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.target import Target
+from gpuenv.resolver.candidates.companion_rules import rules_for
 from gpuenv.resolver.candidates.companions import CompanionFinder
 from gpuenv.resolver.candidates.followers import with_requirements
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.model import Compromise, Query, Stack
+from gpuenv.resolver.model import Compromise, Constraint, Query, Release, Selection, Stack
 from gpuenv.resolver.provider import Provider, exactly
 
-WORTH_NOT_COMPILING = timedelta(days=365)
+WORTH_GOING_BACK = timedelta(days=365)
 
 
 class Policy:
@@ -57,7 +62,7 @@ class Policy:
         stack = flawless.run()
         if stack is None and flawless.refused:
             stack = self._least_compromising(query)
-        return stack and self._with_less_compiling(stack, query)
+        return stack and self._with_less_compiling(self._with_newer_cuda(stack, query), query)
 
     def _least_compromising(self, query: Query) -> Stack | None:
         """Return the stack with the mildest compromises, by trying to forbid each in turn, worst first."""
@@ -74,31 +79,69 @@ class Policy:
     def _search_without(self, worst: Compromise, query: Query, unavoidable: set[Compromise]) -> Stack | None:
         return self.search(query, lambda made: made <= worst and made not in unavoidable).run()
 
+    def _with_newer_cuda(self, stack: Stack, query: Query) -> Stack:
+        """Take a companion's name for a newer CUDA if that frees torch, though its releases lag."""
+        for name, selection in stack.selections.items():
+            if stack.torch and (lagging := self._lagging_release(selection, stack)):
+                others = _same_releases(s for s in stack.selections.values() if s.name != name)
+                newer = Constraint("torch", SpecifierSet(f">{stack.torch.version}"), required=False)
+                attempt = replace(
+                    query, constraints=(*query.constraints, *others, exactly(name, lagging), newer)
+                )
+                stack = self._no_worse(attempt, stack).run() or stack
+        return stack
+
+    def _lagging_release(self, selection: Selection, stack: Stack) -> Version | None:
+        """Return the latest release under a name for a newer CUDA major, if it is up to a year older."""
+        companion, cuda = self.context.companions.find(selection.name), stack.variant.cuda
+        if not (companion and companion.distributions and cuda and selection.version):
+            return None
+        files = self.companions.files
+        names = {name for name, made in companion.distributions.items() if made and made.major > cuda.major}
+        for version in files.versions(companion, []):
+            if not version.is_prerelease and any(
+                file.is_wheel and file.wheel_name.project in names
+                for file in files.user_files(companion, version)
+            ):
+                day, latest = (files.released(companion, v) for v in (version, selection.version))
+                is_recent = day and latest and latest - day <= WORTH_GOING_BACK
+                return version if version < selection.version and is_recent else None
+        return None
+
+    def _no_worse(self, query: Query, stack: Stack) -> Provider:
+        allowed = stack.compromises
+        return self.search(query, lambda made: made not in allowed)
+
     def _with_less_compiling(self, stack: Stack, query: Query) -> Stack:
-        """Replace source builds with wheels of the same release, going back up to a year in torch."""
+        """Replace source builds with wheels of the same release, going back up to a year in torch.
+
+        There is no such limit if the torch is newer than the package's own project supports.
+        """
         compiled = [selection for selection in stack.selections.values() if selection.source == "build"]
         released = compiled and stack.torch and self.catalog.released("torch", stack.torch.version)
-        if not released:
+        if not (released and stack.torch):
             return stack
-        same = [
-            exactly(s.name, s.version)
-            for s in stack.selections.values()
-            if s.version and s.name not in TORCH.members
-        ]
+        supported = all(self._is_tested(selection, stack.torch.version) for selection in compiled)
         query = replace(
-            query, constraints=(*query.constraints, *same), torch_since=released - WORTH_NOT_COMPILING
+            query,
+            constraints=(*query.constraints, *_same_releases(stack.selections.values())),
+            torch_since=released - WORTH_GOING_BACK if supported else None,
         )
-        allowed = stack.compromises
-        torches = list(self.search(query, lambda made: made not in allowed).torches(query.on_framework))
+        first = stack
+        torches = list(self._no_worse(query, first).torches(query.on_framework))
         given = {constraint.name for constraint in query.constraints if constraint.location}
         for selection in compiled:
             if (companion := self.context.companions.find(selection.name)) and selection.name not in given:
                 self.companions.files.prefetch_offers(companion, selection.version, torches)
         for selection in compiled:
             attempt = replace(query, prebuilt=query.prebuilt | {selection.name})
-            if better := self.search(attempt, lambda made: made not in allowed).run():
+            if better := self._no_worse(attempt, first).run():
                 stack, query = better, attempt
         return stack
+
+    def _is_tested(self, selection: Selection, torch: Version) -> bool:
+        companion = self.context.companions.find(selection.name)
+        return not companion or admits(rules_for(Release(companion, selection.version)).tested, torch)
 
     def complete(self, stack: Stack) -> Stack:
         pending = {
@@ -122,3 +165,7 @@ class Policy:
         }
         self.framework.corrections.update(wrong)
         return bool(wrong)
+
+
+def _same_releases(selections: Iterable[Selection]) -> list[Constraint]:
+    return [exactly(s.name, s.version) for s in selections if s.version and s.name not in TORCH.members]

@@ -42,14 +42,13 @@ def with_advice(
 
 
 def with_support(selection: Selection, release: Release, torch: Build) -> Selection:
-    """Add the compromise of a torch that the release was not tested with."""
+    """Add the compromise of a torch that the release is not known to work, or to compile, with."""
     rules = rules_for(release)
     found = {}
-    if not admits(rules.tested, torch.version):
-        found[Cost.UNTESTED] = (
-            f"{selection} is known to work with torch{rules.tested}, not with {torch.version}"
-        )
-        if not admits(rules.likely, torch.version):
+    known = rules.likely or rules.tested
+    if not (admits(rules.tested, torch.version) or admits(known, torch.version)):
+        found[Cost.UNTESTED] = f"{selection} is known to work with torch{known}, not with {torch.version}"
+        if rules.likely:
             found[Cost.NEVER_COMPILED] = ""
     return replace(selection, compromises={**selection.compromises, **found})
 

@@ -70,10 +70,6 @@ class IndexRepository:
     def has_library_per_torch(self, file: DistFile) -> bool:
         return self._reader.has_library_per_torch(file)
 
-    def is_measured(self, file: DistFile) -> bool:
-        """Return whether the shipped data describes a wheel, so that it need not be read."""
-        return self._reader.shipped.find(file) is not None
-
     def facts(
         self, wheels: Mapping[str, DistFile], devices: Sequence[Device], torch_cuda: CudaVersion | None
     ) -> dict[str, PackageFacts]:

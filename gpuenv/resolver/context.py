@@ -1,4 +1,4 @@
-"""State shared by all attempts of one run: the companions, the deadline and the download budget."""
+"""State shared by all attempts of one run: the companions and the deadline."""
 
 from __future__ import annotations
 
@@ -14,13 +14,11 @@ from gpuenv.base.errors import GpuenvError
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH
 from gpuenv.model.builds import Releases
-from gpuenv.model.links import DistFile
 from gpuenv.model.target import Platform, PythonVersion, Target
 from gpuenv.resolver.candidates.companion_files import CompanionFiles
 from gpuenv.resolver.model import Constraint, Parent
 from gpuenv.resolver.repository import Repository
 
-LARGE_WHEEL_BYTES = 150 * 2**20
 MOST_LARGE_READS = 3
 
 
@@ -36,7 +34,6 @@ class Context:
         """When the search for hints is abandoned."""
         self.unread: set[str] = set()
         """The packages with releases that `may_read` passed over."""
-        self._large_reads: dict[str, set[str]] = {}
         self._files: dict[tuple[Platform, PythonVersion], CompanionFiles] = {}
 
     @property
@@ -46,21 +43,6 @@ class Context:
     def check_deadline(self) -> None:
         if self.is_late:
             raise GpuenvError("the time for side questions is up")
-
-    def is_costly(self, file: DistFile) -> bool:
-        large = (file.size or 0) >= LARGE_WHEEL_BYTES
-        return large and not file.url.startswith("file:") and not self.repository.is_measured(file)
-
-    def may_read(self, name: str, file: DistFile) -> bool:
-        """Return whether to read a wheel. Only a few large ones per package are, so a search stays cheap."""
-        if not self.is_costly(file):
-            return True
-        read = self._large_reads.setdefault(name, set())
-        if len(read) < MOST_LARGE_READS:
-            read.add(file.url)
-        if file.url not in read:
-            self.unread.add(name)
-        return file.url in read
 
     def files(self, target: Target) -> CompanionFiles:
         key = target.platform, target.python

@@ -328,8 +328,6 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         declared = self.companions.declared(release) if query.ordinary else ()
         if rejection := clash(release, declared, query.ordinary):
             return rejection
-        if not self._allows(self.companions.presumed(release)):
-            return Rejection("source", f"{release} is large, and was not read")
         selection = self.companions.fit(
             release, base, prebuilt=release.companion.name in query.prebuilt, strict=query.strict
         )

@@ -127,35 +127,18 @@ def test_a_wheel_file_is_held_to_its_code(resolve, make):
     assert "does not run on A100" in result.err
 
 
-def publish_large_wheels(publish, monkeypatch, newer_code):
-    monkeypatch.setattr("gpuenv.resolver.context.LARGE_WHEEL_BYTES", 1)
+@pytest.mark.parametrize("newer_code", ["9.0", "7.0 ptx7.0 cuda12.1"])
+def test_as_many_releases_are_read_as_it_takes(resolve, publish, newer_code):
     for minor in range(10, 16):
         code = "8.0" if minor == 10 else newer_code
         publish("vllm", f"0.{minor}", code=code, cudart=12, requires=["torch==2.4.1"])
 
-
-def test_a_search_through_large_wheels_is_bounded(resolve, publish, monkeypatch):
-    publish_large_wheels(publish, monkeypatch, "9.0")
-
-    first, second = resolve("vllm", **A100), resolve("vllm", **A100)
-
-    assert "only 3 of the large wheels of vllm were read" in first.json["error"]["message"]
-    assert second.json == first.json
-    assert resolve("vllm==0.10", **A100).json["gpus"][0]["runs"] == "native"
-
-
-def test_large_older_wheels_are_not_read_to_avoid_ptx(resolve, publish, monkeypatch):
-    publish_large_wheels(publish, monkeypatch, "7.0 ptx7.0 cuda12.1")
-
     result = resolve("vllm", **A100)
 
-    assert (result.versions["vllm"], result.json["gpus"][0]["runs"]) == ("0.15", "jit")
-    assert "large wheels" not in result.err
-    assert resolve("vllm<0.11", **A100).json["gpus"][0]["runs"] == "native"
+    assert (result.versions["vllm"], result.json["gpus"][0]["runs"]) == ("0.10", "native")
 
 
-def test_releases_that_clash_alike_are_not_read(resolve, publish, monkeypatch):
-    monkeypatch.setattr("gpuenv.resolver.context.LARGE_WHEEL_BYTES", 1)
+def test_releases_that_clash_alike_are_passed_over(resolve, publish):
     publish("vllm", "0.7", code="8.0", cudart=12, requires=["torch==2.4.1", "numpy<2", "cupy-cuda12x"])
     for major in range(13, 19):
         numpy = "numpy" if major == 13 else "numpy>=2"

@@ -33,7 +33,7 @@ from gpuenv.resolver.candidates.companion_rules import (
 from gpuenv.resolver.candidates.framework import FrameworkFinder
 from gpuenv.resolver.candidates.verdicts import is_unreadable, measured_verdicts, refusal, with_verdicts
 from gpuenv.resolver.context import Context, split_local
-from gpuenv.resolver.model import Base, Compromise, Cost, Release, Selection
+from gpuenv.resolver.model import Base, Cost, Release, Selection
 
 
 class CompanionFinder:
@@ -47,7 +47,6 @@ class CompanionFinder:
         self._fits: dict[tuple[Any, ...], Selection | Rejection] = {}
         self._declared: dict[Release, tuple[Requirement, ...]] = {}
         self._prefetched: set[Release] = set()
-        self._with_ptx: dict[str, Selection] = {}
         self.linked_to_torch: set[str] = set()
         """The companions with a wheel that proved to need torch, although nothing had said so."""
 
@@ -61,19 +60,8 @@ class CompanionFinder:
         key = (release, base.torch.file.url if base.torch else base.variant, prebuilt, strict)
         if key not in self._fits:
             self.context.check_deadline()
-            self._fits[key] = selection = self._fit(release, base, prebuilt, strict)
-            if isinstance(selection, Selection) and selection.version and Cost.JIT in selection.compromises:
-                self._with_ptx.setdefault(selection.name, selection)
+            self._fits[key] = self._fit(release, base, prebuilt, strict)
         return self._fits[key]
-
-    def presumed(self, release: Release) -> set[Compromise]:
-        """Return the PTX compromises assumed for a large, unread wheel because a newer release has them."""
-        newer = self._with_ptx.get(release.companion.name)
-        if not (newer and newer.version and release.version and release.version < newer.version):
-            return set()
-        wheel = self.sample_wheel(release)
-        costly = wheel is not None and self.context.is_costly(wheel)
-        return {made for made in newer.made if costly and made.cost is Cost.JIT}
 
     def declared(self, release: Release) -> tuple[Requirement, ...]:
         """Return a release's dependencies, read from one representative file."""
@@ -197,8 +185,6 @@ class CompanionFinder:
         selection, cuda = self.match_wheel(release, offer, base), base.variant.cuda
         if isinstance(selection, Rejection) or cuda is None or not self.devices:
             return selection
-        if not self.context.may_read(selection.name, offer.file):
-            return Rejection("source", f"{selection} is large, and was not read")
         verdicts, evidence = measured_verdicts(self.context, selection.name, offer.file, self.devices, cuda)
         selection = with_verdicts(selection, verdicts, evidence)
         if release.companion.compiles_on_first_use and not verdicts:

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks.environments import report
 from benchmarks.environments.cases import MACHINES, read_requests
-from benchmarks.environments.evidence import Examiner, added_files, has_loader_errors
+from benchmarks.environments.evidence import Examiner, has_loader_errors
 from benchmarks.environments.store import Store, digest
 from benchmarks.environments.tools import InstallError, Tools, only_pypi
 
@@ -26,7 +26,6 @@ class Run:
     def __init__(self, cache, tools, jobs):
         self._cache, self._tools = cache, tools
         self._examiner = Examiner(cache, tools.cuobjdump())
-        # The paths repeat so that bytecode is reused.
         self._venvs = queue.SimpleQueue()
         for number in range(jobs):
             self._venvs.put(cache / f"venv{number}")
@@ -38,17 +37,14 @@ class Run:
         """Returns the evidence on an answer, which is installed unless its pins have been examined."""
         store = self._examined(request)
         known = store.get(answer.pins)
-        # gpuenv may add files that make libraries load, so there it has to install again.
+        # `gpuenv install` may name a variable that makes the libraries load.
         if known and (tool == "uv" or not has_loader_errors(known)):
             return known
         venv = self._venvs.get()
         try:
-            self._tools.install(tool, request, machine, answer, venv)
-            additions = added_files(venv)
-            key = [answer.pins, additions, answer.variables] if additions or answer.variables else answer.pins
-            return store.get(key) or store.put(
-                key, self._examiner.examine(venv, request.code, answer.variables)
-            )
+            variables = self._tools.install(tool, request, machine, answer, venv)
+            key = [answer.pins, variables] if variables else answer.pins
+            return store.get(key) or store.put(key, self._examiner.examine(venv, request.code, variables))
         finally:
             shutil.rmtree(venv, ignore_errors=True)
             self._venvs.put(venv)

@@ -18,10 +18,11 @@ _LIBRARY = re.compile(r"\.so(\.\d+)*$")
 _OPENED = re.compile(rb"lib(?:cublas|cudnn|cudart)\.so\.\d+")
 # NVIDIA's libraries take minutes to list. These two are what every framework calls first.
 _NVIDIA_SAMPLE = re.compile(r"/lib(cublas|cudnn_ops|cudnn_ops_infer)\.so\.\d+$")
-# No network, and no CUDA toolkit to lend its libraries.
+# No network, and no CUDA toolkit to lend its libraries. Each venv is seen at one path, to share bytecode.
 _ISOLATED = [
     *("unshare", "--map-root-user", "--net", "--mount", "--pid", "--mount-proc", "--kill-child", "sh", "-c"),
-    'for d in /usr/local/cuda*; do [ ! -d "$d" ] || mount -t tmpfs none "$d" || exit; done; "$@"',
+    'for d in /usr/local/cuda*; do [ ! -d "$d" ] || mount -t tmpfs none "$d" || exit; done; '
+    'mount --bind "$1" "$2" && shift 2 && "$@"',
     "sh",
 ]
 
@@ -78,21 +79,6 @@ def _recorded_libraries(site):
     return versions, owners
 
 
-def added_files(venv):
-    """Returns the start-up files and links that no wheel brought, with their content."""
-    site = venv / _SITE
-    recorded = "".join(
-        record.read_text() for record in site.glob("*.dist-info/RECORD") if "gpuenv" not in record.parent.name
-    )
-    files = [
-        path for path in site.glob("*.p[ty]*") if path.is_file() and not path.name.startswith("_virtualenv")
-    ]
-    added = {
-        path.name: path.read_text().replace(str(venv), "") for path in files if path.name not in recorded
-    }
-    return added | dict.fromkeys(_output("find", site, "-type", "l", "-printf", "%P\\n").splitlines(), "link")
-
-
 def has_loader_errors(evidence):
     failed = any(load["error"] or load["missing"] for load in evidence["loads"].values())
     return failed or ".so" in evidence["traceback"]
@@ -127,11 +113,13 @@ class Examiner:
                     found[path] = {"package": package, **facts}
         return found
 
-    def _probe(self, venv, site, code, libraries, variables, torch):
+    def _probe(self, venv, code, libraries, variables, torch):
+        seen = self._cache / "venv"
+        seen.mkdir(exist_ok=True)
         with tempfile.TemporaryDirectory() as home:
             job = {
                 "code": code,
-                "site": str(site),
+                "site": str(seen / _SITE),
                 "driver": _stand_in_driver(Path(home), libraries.values()),
                 "libraries": {path: (facts["opens"], facts["run_path"]) for path, facts in libraries.items()},
             }
@@ -139,12 +127,20 @@ class Examiner:
             path.write_text(json.dumps(job))
             env = {
                 "HOME": home,
-                "PATH": f"{venv}/bin:{os.defpath}",
+                "PATH": f"{seen}/bin:{os.defpath}",
                 # Compiling torch's modules takes several times as long as importing them.
                 "PYTHONPYCACHEPREFIX": self._cache / "bytecode" / digest(torch),
-                **dict(variables),
+                **{name: value.replace("$VENV", str(seen)) for name, value in variables.items()},
             }
-            command = [*_ISOLATED, venv / "bin/python", "-P", Path(__file__).with_name("_probe.py"), path]
+            command = [
+                *_ISOLATED,
+                venv,
+                seen,
+                seen / "bin/python",
+                "-P",
+                Path(__file__).with_name("_probe.py"),
+                path,
+            ]
             done = subprocess.run(command, env=env, cwd=home, capture_output=True, timeout=IMPORT_SECONDS)
             result = json.loads(path.read_text())
         if "loads" in result:
@@ -164,5 +160,5 @@ class Examiner:
             "versions": versions,
             "overwritten": {path: sorted(by) for path, by in owners.items() if len(set(by.values())) > 1},
             "libraries": libraries,
-            **self._probe(venv, site, code, loaded, variables, versions.get("torch")),
+            **self._probe(venv, code, loaded, variables, versions.get("torch")),
         }

@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import subprocess
+import threading
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -25,8 +26,6 @@ class Answer(NamedTuple):
     """gpuenv's verdict on the GPU, or one of "installs" (uv), "refused" and "crashed"."""
     pins: tuple = ()
     message: str = ""
-    variables: tuple = ()
-    """The names and values that the tool tells the user to set."""
 
     @property
     def compiled(self):
@@ -61,6 +60,8 @@ def only_pypi():
 class Tools:
     def __init__(self, cache, variables):
         self._cache = cache
+        # Two installs at once would each download and keep a copy of the same wheels.
+        self._installing = threading.Lock()
         self._env = os.environ | variables | {"GPUENV_CACHE_DIR": str(cache / "gpuenv")}
         self._python = self._run(UV, "python", "find", "--system", PYTHON, check=True).stdout.strip()
 
@@ -106,12 +107,22 @@ class Tools:
         return Answer(plan["gpus"][0]["runs"] or "unchecked", pins)
 
     def install(self, tool, request, machine, answer, venv):
-        """Installs the answer into a new venv."""
+        """Installs the answer into a new venv, and returns the variables that the tool says to set."""
         self._run(UV, "venv", "--clear", "--python", self._python, venv, check=True)
         if tool == "uv":
             command = [UV, "pip", "install", "--no-deps", *answer.pins, *UV_OPTIONS]
         else:
-            command = [GPUENV, "install", "--no-verify", *request.text.split(), *machine.gpuenv_options()]
-        done = self._run(*command, "--python", venv / "bin/python")
+            command = [
+                GPUENV,
+                "install",
+                "--no-verify",
+                "--json",
+                *request.text.split(),
+                *machine.gpuenv_options(),
+            ]
+        with self._installing:
+            done = self._run(*command, "--python", venv / "bin/python")
         if done.returncode:
             raise InstallError(_line(done.stderr[-300:]))
+        variables = json.loads(done.stdout or "{}").get("variables") or {}
+        return {name: value.replace(str(venv), "$VENV") for name, value in variables.items()}

@@ -8,7 +8,15 @@ from typing import TYPE_CHECKING
 
 from gpuenv.base.errors import BrokenDriverError
 from gpuenv.base.text import listing
-from gpuenv.doctor.checks import CheckContext, extensions, gpu_code, system, torch_libraries, versions
+from gpuenv.doctor.checks import (
+    CheckContext,
+    cuda_libraries,
+    extensions,
+    gpu_code,
+    system,
+    torch_libraries,
+    versions,
+)
 from gpuenv.doctor.fixes import with_fix
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.discovery import Environment
@@ -24,14 +32,15 @@ _CHECKS = (
     gpu_code.check_variant,
     gpu_code.check_other_vendors,
     gpu_code.check_torch_kernels,
-    versions.check_overwritten,
+    cuda_libraries.check_overwritten,
     torch_libraries.check_torch_libraries,
     torch_libraries.check_driver_library,
     versions.check_runtime_pins,
-    gpu_code.check_cudnn_kernels,
     versions.check_pairs,
     extensions.check_extensions,
     gpu_code.check_other_kernels,
+    cuda_libraries.check_provided,
+    cuda_libraries.check_library_path,
     versions.check_known_issues,
     system.check_glibc,
     system.check_libstdcxx,
@@ -52,7 +61,8 @@ class Report:
     def summary(self) -> str:
         """What was checked, and how."""
         inventory, gpus = self.context.inventory, self.context.target.gpus
-        names = [inventory.torch_name if name == "torch" else name for name in inventory.stack]
+        checked = [*inventory.stack, *self.context.users.frameworks]
+        names = [inventory.torch_name if name == "torch" else name for name in checked]
         subject = listing(names) or f"{inventory.env.prefix}, which has no torch"
         read = f"{subject}{f' for {listing(gpus)}' if gpus else ''}"
         return f"{read}. {self.verification.summary}" if self.verification else f"{read}; nothing was run"
@@ -118,5 +128,5 @@ def examine(
         remedy = Remedy(other_python=True)
         problems = [p._replace(remedy=remedy) if p.remedy.moves_stack else p for p in problems]
     words = ["--python", str(env.executable)] if options is None else list(options)
-    problems = [with_fix(problem, context.inventory, words) for problem in problems]
+    problems = [with_fix(problem, context.users, words) for problem in problems]
     return Report(problems, warnings, context, words, verification)

@@ -9,9 +9,11 @@ from gpuenv.base.text import command_line
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.doctor.inventory import Inventory
+from gpuenv.doctor.users import GpuUsers, is_cuda_wheel
 from gpuenv.environment.distributions import Installed
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.locations import location_text
+from gpuenv.model.request import InstallRequirement
 
 _NEW_VENV = ".venv-gpuenv"
 # `install` keeps what its name and version say is right, so these need `doctor --fix`.
@@ -41,9 +43,20 @@ def needs_its_source(problem: Diagnostic, inventory: Inventory) -> bool:
     return package is not None and problem.remedy.moves_stack and has_lost_source(package)
 
 
-def _requirement(name: str, inventory: Inventory) -> str:
-    source = inventory.packages[name].source if name in inventory.packages else None
-    return f"{name} @ {location_text(source)}" if source else name_to_request(name)
+def requirement_for(name: str, users: GpuUsers) -> InstallRequirement:
+    """Return the requirement that installs a package again: from its source, and with its extras for CUDA."""
+    package = users.inventory.packages.get(name)
+    if package is None:
+        return InstallRequirement(name)
+    extras = () if name in TORCH.members else users.extras(name)
+    return InstallRequirement(
+        name if package.source else name_to_request(name), extras=extras, location=package.source
+    )
+
+
+def _requirement(name: str, users: GpuUsers) -> str:
+    req = requirement_for(name, users)
+    return f"{req} @ {location_text(req.location)}" if req.location else str(req)
 
 
 def _needs_doctor(problem: Diagnostic) -> bool:
@@ -75,14 +88,15 @@ def _without(options: Sequence[str], *flags: str) -> list[str]:
     return [word for before, word in pairs if word not in flags and before not in flags]
 
 
-def with_fix(problem: Diagnostic, inventory: Inventory, options: Sequence[str]) -> Diagnostic:
+def with_fix(problem: Diagnostic, users: GpuUsers, options: Sequence[str]) -> Diagnostic:
     """Return the problem with the command that carries out its remedy."""
+    inventory = users.inventory
     package, message, remedy = problem.package, problem.message, problem.remedy
     if remedy.manual:
         return problem._replace(fix=remedy.manual)
     if remedy.mend:
         return problem._replace(fix=command_line(["gpuenv", "doctor", "--fix", *options]))
-    members = stack_members(inventory, [problem])
+    members = stack_members(users, [problem])
     where = [*options, "--system"] if inventory.env.is_shared else options
     if needs_its_source(problem, inventory):
         message += f". {package} came from a file or folder, not an index, so name its source to compile it"
@@ -91,7 +105,7 @@ def with_fix(problem: Diagnostic, inventory: Inventory, options: Sequence[str]) 
         message += f". {reason}; the fix makes a new environment"
         if remedy.other_python:
             options = _without(options, "--python", "--python-version")
-        requirements = [_requirement(name, inventory) for name in members]
+        requirements = [_requirement(name, users) for name in members]
         command = ["install", *requirements, "--venv", _NEW_VENV, *options]
     elif remedy.requirement:
         command = ["install", remedy.requirement, *where]
@@ -100,7 +114,7 @@ def with_fix(problem: Diagnostic, inventory: Inventory, options: Sequence[str]) 
     else:
         run = ["--run"] if problem.from_run else []
         command = ["doctor", *run, "--fix", *options]
-        if _is_unknown(problem, inventory):
+        if _is_unknown(problem, inventory) and package not in users.frameworks:
             message += (
                 f". gpuenv knows no builds of {package}, so the fix can only try its newest release; "
                 "to compile it for this stack, give `gpuenv install` its folder or git URL"
@@ -128,14 +142,39 @@ def has_lost_source(package: Installed) -> bool:
     return not package.source and (bool(package.direct_url) or package.info.suffix != ".dist-info")
 
 
-def stack_members(inventory: Inventory, problems: Iterable[Diagnostic]) -> list[str]:
-    """Return the names of torch, the compiled packages around it, and the packages at fault."""
-    at_fault = {problem.package for problem in problems if problem.remedy.moves_stack}
+def stack_members(users: GpuUsers, problems: Iterable[Diagnostic], *, whole: bool = True) -> list[str]:
+    """Return the names of torch and the packages at fault. `whole` adds all that share torch's CUDA.
+
+    A package that came as another's dependency, as JAX's plugin does, is asked for through that one.
+    """
+    inventory = users.inventory
+    problems = [problem for problem in problems if problem.remedy.moves_stack]
+    named = (name for problem in problems for name in (problem.package, *problem.remedy.remove) if name)
+    at_fault = {users.cuda_wheels[name] for name in named if name in users.cuda_wheels}
+    at_fault.update(problem.package for problem in problems if problem.package)
     tied = {*TORCH.members, *(package.name for package in inventory.extensions)}
-    compiled = {name for name in inventory.packages if is_catalogued(name) and inventory.paths(name)}
-    names = [name for name in inventory.packages if name != "torch" and name in tied | compiled | at_fault]
+    wanted = set(at_fault)
+    if whole:
+        compiled = (name for name in inventory.packages if is_catalogued(name) and inventory.paths(name))
+        wanted.update(tied, compiled, users.frameworks)
+    subjects = wanted.intersection([*users.frameworks, *at_fault.intersection(users.names)])
+    subjects -= set(TORCH.members)
+    parents: set[str] = set()
+    while more := {
+        name for name in users.dependents(subjects) if name not in parents and _is_from_index(name, inventory)
+    }:
+        parents |= more
+        subjects |= more.intersection(users.frameworks)
+    brought = {name for parent in parents for name in users.brings(parent) if name != parent}
+    wanted = (wanted | parents) - brought.intersection(users.frameworks)
+    names = [name for name in inventory.packages if name != "torch" and name in wanted]
     with_torch = inventory.torch is not None or any(name in tied for name in names)
     others = [
-        name for name in names if not is_gpu_runtime(name) and not has_lost_source(inventory.packages[name])
+        name for name in names if not is_cuda_wheel(name) and not has_lost_source(inventory.packages[name])
     ]
     return ["torch", *others] if with_torch else others
+
+
+def _is_from_index(name: str, inventory: Inventory) -> bool:
+    package = inventory.packages[name]
+    return not (package.source or has_lost_source(package))

@@ -178,6 +178,9 @@ class Inventory:
         """Return the paths where packages installed a library of this name, even if it is gone."""
         return self._by_filename.get(filename, [])
 
+    def owners_of(self, filename: str) -> list[str]:
+        return list(filter(None, map(self.owner, self.recorded_as(filename))))
+
     def _read(self, path: str) -> Library | None:
         # The kernels of NVIDIA's libraries take long to list, and only their links are wanted.
         owner = self.owner(path)

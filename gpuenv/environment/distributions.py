@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 _MAY_BE_LIBRARY = re.compile(r"\.(so|dll|pyd|dylib)(\.\d+)*\b")
 LIBRARY = re.compile(_MAY_BE_LIBRARY.pattern + "$")
+_TOP_MODULE = re.compile(r"\n(\w+/__init__\.py,[^\r\n]*)")
 _PACKAGE_MANAGERS = {"conda": "conda", "debian": "the system", "rpm": "the system", "spack": "Spack"}
 
 
@@ -145,14 +146,17 @@ class Installed:
             return []
         return [os.path.normpath(f"{base}{os.sep}{name}") for name in names if name]
 
+    @cached_property
+    def notable_sizes(self) -> dict[str, int]:
+        """The recorded sizes of its libraries and top-level `__init__.py` files, by path from `root`."""
+        text = read_if_possible(self.info / "RECORD")
+        lines = [*filter(_MAY_BE_LIBRARY.search, text.splitlines()), *_TOP_MODULE.findall(f"\n{text}")]
+        return {row[0]: int(row[2]) for row in csv.reader(lines) if len(row) == 3 and row[2].isdecimal()}
+
     def library_sizes(self) -> dict[str, int]:
         """Return the size that each of its shared libraries had when it was installed."""
-        lines = filter(_MAY_BE_LIBRARY.search, read_if_possible(self.info / "RECORD").splitlines())
-        return {
-            os.path.normpath(self.root / row[0]): int(row[2])
-            for row in csv.reader(lines)
-            if len(row) == 3 and row[2].isdecimal() and LIBRARY.search(row[0])
-        }
+        sizes = self.notable_sizes.items()
+        return {os.path.normpath(self.root / path): size for path, size in sizes if LIBRARY.search(path)}
 
     def has_changed(self, path: Path) -> bool:
         """Return whether a file's content differs from what its installer recorded."""

@@ -19,6 +19,8 @@ class Remedy(NamedTuple):
     remove: tuple[str, ...] = ()
     manual: str | None = None
     """A command that only the user can run, as it changes their shell or their system."""
+    library_path: tuple[str, ...] = ()
+    """The folders that `manual` puts at the front of LD_LIBRARY_PATH."""
     other_python: bool = False
     """Whether no torch for this Python runs on the target, so that it takes a new environment."""
     mend: bool = False

@@ -4,21 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 
 from gpuenv.base.errors import NoSolutionError
 from gpuenv.base.reporting import Reporter, Unwrapped
 from gpuenv.base.text import listing
+from gpuenv.compat import CudaVersion
+from gpuenv.compat.cuda import judge_toolkit
+from gpuenv.compat.packages import CUDA_MAJORS, with_major
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import is_gpu_runtime
+from gpuenv.data.tables import toolkits
 from gpuenv.doctor.examine import Report
 from gpuenv.doctor.fixes import (
     is_catalogued,
     name_to_request,
     needs_its_source,
+    requirement_for,
     stack_members,
     why_left_alone,
 )
 from gpuenv.doctor.inventory import Inventory
+from gpuenv.doctor.users import GpuUsers, offered_extras
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import mentions
 from gpuenv.environment.discovery import Environment
@@ -59,24 +66,22 @@ def _pin_installed(inventory: Inventory, name: str) -> InstallRequirement:
     return InstallRequirement(name, f"=={public_version(inventory.packages[name].version)}")
 
 
-def _requests(inventory: Inventory, findings: Sequence[Diagnostic], *, strict: bool) -> Iterator[Request]:
+def _requests(users: GpuUsers, findings: Sequence[Diagnostic], *, strict: bool) -> Iterator[Request]:
     """Yield the requests to try, the least disruptive first: keep torch as it is, then let it change."""
+    inventory = users.inventory
     constraints = tuple(parse_requirement(f.remedy.requirement) for f in findings if f.remedy.requirement)
     broken = {finding.package for finding in findings if finding.remedy.moves_stack}
     if not broken:
         yield Request(constraints)
         return
-    members = stack_members(inventory, findings)
 
-    def reqs(names: Sequence[str]) -> Iterator[InstallRequirement]:
-        for name in names:
-            source = inventory.packages[name].source if name in inventory.packages else None
-            yield InstallRequirement(name if source else name_to_request(name), location=source)
+    def reqs(*, whole: bool) -> list[InstallRequirement]:
+        return [requirement_for(name, users) for name in stack_members(users, findings, whole=whole)]
 
     keeps_torch = not any(f.package == "torch" and f.code in _CHOICE_OF_TORCH for f in findings)
     if inventory.torch and keeps_torch:
         # What works beside this torch stays out of the request, so that nothing is rebuilt for no reason.
-        broken_reqs = reqs([name for name in members if name in broken and name != "torch"])
+        broken_reqs = [req for req in reqs(whole=False) if req.name != "torch"]
         variant = None if inventory.vendor else inventory.variant
         torch = InstallRequirement("torch") if inventory.vendor else _pin_installed(inventory, "torch")
         yield Request((torch, *broken_reqs, *constraints), variant=variant, strict=strict)
@@ -85,14 +90,51 @@ def _requests(inventory: Inventory, findings: Sequence[Diagnostic], *, strict: b
         is_other_vendor = inventory.torch_cuda is None and inventory.variant != "cpu"
         is_unsuited = any((f.package, f.code) == ("torch", "variant-mismatch") for f in findings)
         variant = inventory.variant if is_other_vendor and not is_unsuited else None
-        yield Request((*reqs(members), *constraints), variant=variant, strict=strict)
+        yield Request((*reqs(whole=True), *constraints), variant=variant, strict=strict)
 
 
-def _removable(inventory: Inventory, findings: Sequence[Diagnostic]) -> frozenset[str]:
-    """Return the packages to remove, except those that another package may need."""
-    names = {name for finding in findings for name in finding.remedy.remove}
-    users = [package for name, package in inventory.packages.items() if not is_gpu_runtime(name)]
-    return frozenset(names.difference(*map(mentions, users)))
+def _for_other_cudas(requests: Sequence[Request], report: Report) -> Iterator[Request]:
+    """Yield the requests with extras such as `jax[cuda13]` changed to each CUDA that the target can run."""
+    packages, devices = report.context.inventory.packages, report.context.target.devices
+    majors = [
+        major
+        for major in CUDA_MAJORS
+        if not any(judge_toolkit(toolkits(), CudaVersion(major, 0), device) for device in devices)
+    ]
+
+    def changed(req: InstallRequirement, major: int) -> InstallRequirement:
+        extras = tuple(with_major(extra, major) for extra in req.extras)
+        offered = offered_extras(packages[req.name]) if req.name and req.name in packages else []
+        return req._replace(extras=extras) if set(extras) <= set(offered) else req
+
+    for request, major in product(requests, majors):
+        requirements = tuple(changed(req, major) for req in request.requirements)
+        if requirements != request.requirements:
+            yield replace(request, requirements=requirements)
+
+
+def _for_torch_alone(
+    requests: Sequence[Request], findings: Sequence[Diagnostic], users: GpuUsers
+) -> Iterator[Request]:
+    """Yield the requests without sound frameworks that gpuenv does not know: they may be on no index."""
+    unknown = {name for name in users.frameworks if not is_catalogued(name)}
+    if unknown.isdisjoint(finding.package for finding in findings):
+        for request in requests:
+            requirements = tuple(req for req in request.requirements if req.name not in unknown)
+            if requirements and requirements != request.requirements:
+                yield replace(request, requirements=requirements)
+
+
+def _removable(users: GpuUsers, findings: Sequence[Diagnostic], plan: Plan) -> frozenset[str]:
+    """Return the overwriters, and the GPU packages that the plan does without, unless another needs them."""
+    inventory, planned = users.inventory, {package.name for package in plan.packages}
+    parents = (name for name in stack_members(users, findings) if name in planned and name != "torch")
+    brought = (each for name in parents if name in inventory.packages for each in users.brings(name))
+    names = set(filter(users.is_for_gpu, brought)) - inventory.torch_dependencies - {"torch"}
+    names = names.union(*(finding.remedy.remove for finding in findings)) - planned
+    staying = [p for p in inventory.packages.values() if p.name not in planned | names]
+    needed = (mentions(package) for package in staying if not is_gpu_runtime(package.name))
+    return frozenset(names.difference(*needed))
 
 
 def _plan(request: Request, report: Report, client: IndexClient, stale: set[str]) -> Plan:
@@ -160,12 +202,25 @@ def _plan_repair(report: Report, client: IndexClient) -> Repair | None:
     if not findings:
         return None
     reinstall = frozenset(name for finding in findings for name in finding.remedy.reinstall)
-    remove = _removable(inventory, findings)
+    users = report.context.users
+    overwriters = {name for finding in findings for name in finding.remedy.remove}
     # Nothing says which release of an unknown package fits, so the newest is the one worth trying.
-    stale = {name for name in reinstall if not is_catalogued(name) and not is_gpu_runtime(name)}
-    plan = _first_acceptable_plan(
-        list(_requests(inventory, findings, strict=report.context.strict)), report, client, stale
-    )
+    stale = {name for name in reinstall if not (is_catalogued(name) or is_gpu_runtime(name))}
+    stale = stale.difference(users.frameworks, (f.package for f in findings if f.remedy.remove))
+    requests = list(_requests(users, findings, strict=report.context.strict))
+    try:
+        plan = _first_acceptable_plan(requests, report, client, stale)
+    except NoSolutionError as error:
+        if not (
+            others := [*_for_other_cudas(requests, report), *_for_torch_alone(requests, findings, users)]
+        ):
+            raise
+        try:
+            plan = _first_acceptable_plan(others, report, client, stale)
+        except NoSolutionError:
+            raise error from None
+    remove = _removable(users, findings, plan)
+    reinstall |= overwriters  # one that stays loses its files with the package that it overwrote
     planned = {name_to_request(package.name) for package in plan.packages if package.in_stack}
     remove |= {name for name in inventory.packages if name_to_request(name) in planned - {name}}
     changes = preview(plan, inventory.env, reinstall=reinstall, remove=remove)

@@ -270,7 +270,7 @@ def test_a_fix_can_be_stopped_at_any_step(site, gpuenv, doctor, tmp_path_factory
 def test_a_stopped_fix_that_moved_no_version_says_that_it_was_made(site, doctor, indexes):
     add_torch_with_cudnn(site, indexes)
     site.add("nvidia-cudnn-cu13", "9.13.0.50", {CUDNN: make_library(rodata=b"for CUDA 13")})
-    site.add("other", "1.0", requires=["nvidia-cudnn-cu13"])  # so that it is not removed
+    site.add("other", "1.0", requires=["nvidia-cudnn-cu13; extra == 'all'"])  # so that it is not removed
     doctor("--fix", "--yes")  # which also adds what torch depends on
     site.add("nvidia-cudnn-cu13", "9.13.0.50", {CUDNN: make_library(rodata=b"for CUDA 13")})
     before = versions(site.env)

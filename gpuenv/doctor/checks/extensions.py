@@ -32,8 +32,11 @@ _MAIN_TORCH_LIBRARIES = ("c10.", "torch_cpu.", "torch_python.", "c10_cuda.", "to
 _ADD_TO_LIBRARY_PATH = Remedy(manual="export LD_LIBRARY_PATH=FOLDER_OF_THAT_LIBRARY:$LD_LIBRARY_PATH")
 
 
-def _may_be_preloaded(inventory: Inventory, package: Installed, library: Library, name: str) -> bool:
+def _may_be_preloaded(context: CheckContext, package: Installed, library: Library, name: str) -> bool:
     """Return whether a package may open the library `name` by path, which the loader's rules do not show."""
+    inventory = context.inventory
+    if package.name in context.users.frameworks and context.finder.in_toolkit(name):
+        return True  # `check_library_path` says how to reach it
     for path in filter(os.path.exists, inventory.recorded_as(name)):
         owner = inventory.owner(path) or ""
         if owner in (package.name, "torch") or not (is_cuda_library(name) and links_torch(library)):
@@ -124,7 +127,7 @@ def _load_problem(context: CheckContext, package: Installed, library: Library) -
             for each in process.open(library.path)
             if not DRIVER_LIBRARY.match(each.name)
             and each.name not in torch_lacks
-            and not _may_be_preloaded(inventory, package, library, each.name)
+            and not _may_be_preloaded(context, package, library, each.name)
         ]
         scope = [each.path for each in process.tree(library.path)[1:]]
     elif inventory.variant == "cpu" and any(map(TORCH_CUDA_LIBRARY.match, library.needed)):

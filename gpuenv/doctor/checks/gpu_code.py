@@ -2,18 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from gpuenv.base.text import command_line, listing
-from gpuenv.binaries.abi import cuda_major_of, essential_paths, is_cuda_library
-from gpuenv.binaries.verdict import judge_package
-from gpuenv.compat import Cause, CudaVersion, Device, Runs, Support, Verdict, judge, runtime_support
-from gpuenv.compat.cuda import oldest_driver
-from gpuenv.data.tables import toolkits
+from gpuenv.compat import Cause, Device, Runs, Verdict
 from gpuenv.doctor.checks import CheckContext, Results
-from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for, table_code
-from gpuenv.model.binaries import Library
-from gpuenv.model.dependencies import allows
+from gpuenv.doctor.torch_builds import advice_on, nearest_build, newest_for
 from gpuenv.model.diagnostics import Diagnostic, Remedy
 
 _WORDING = {
@@ -22,7 +16,6 @@ _WORDING = {
     Runs.JIT: "runs only by compiling PTX at start-up on",
     Runs.UNKNOWN: "could not be judged for",
 }
-_CUDNN_CORE = ("libcudnn_ops.", "libcudnn_ops_infer.")
 
 
 def _cannot_run(context: CheckContext, code: str, name: str, cause: str) -> Diagnostic:
@@ -78,40 +71,8 @@ def check_other_vendors(context: CheckContext) -> Results:
         yield problem if context.strict else problem.as_warning()
 
 
-def _driver_too_old(
-    context: CheckContext, name: str, cuda: CudaVersion, *, whole_major: bool = False
-) -> Diagnostic | None:
-    """Return a problem if any of the target's drivers is too old for `cuda`."""
-    behind = [
-        (device.gpu, device.driver)
-        for device in context.target.devices
-        if device.driver and runtime_support(device.driver, cuda) is Support.NONE
-    ]
-    if not behind:
-        return None
-    driver = behind[0][1]
-    needed = oldest_driver(toolkits(), cuda, windows=driver.windows)
-    cause = (
-        f"{context.inventory.title(name)} is built for CUDA {cuda.major if whole_major else cuda}, "
-        f"which needs driver {needed} or newer; the target has {context.describe(driver)}"
-    )
-    return _cannot_run(context, "driver-too-old", name, cause)._replace(gpus=tuple(gpu for gpu, _ in behind))
-
-
 def _remedy(name: str) -> Remedy:
     return Remedy() if name == "torch" else Remedy(reinstall=(name,))
-
-
-def _judge(
-    context: CheckContext, name: str, libraries: Sequence[Library], *, driver_reported: bool
-) -> Results:
-    """Report a package's verdicts. A driver that is already reported as too old is left out of them."""
-    cuda, version = context.inventory.torch_cuda, context.inventory.packages[name].version
-    verdicts = {
-        d: judge_package(name, libraries, d.without_driver() if driver_reported else d, cuda, version=version)
-        for d in context.target.devices
-    }
-    return _report(context, name, verdicts)
 
 
 def _report(context: CheckContext, name: str, verdicts: Mapping[Device, Verdict]) -> Results:
@@ -127,92 +88,29 @@ def _report(context: CheckContext, name: str, verdicts: Mapping[Device, Verdict]
             where += f" with {context.describe(devices[0].driver)}"
         cause = f"{context.inventory.title(name)} {_WORDING[runs]} {where}: {verdict.reason}"
         if runs is Runs.NO:
-            yield _cannot_run(context, code, name, cause)._replace(gpus=gpus)
+            yield context.excused(_cannot_run(context, code, name, cause)._replace(gpus=gpus))
         elif runs.is_refused(strict=context.strict):
             yield Diagnostic(code, name, cause, remedy=_remedy(name))
         else:
             yield Diagnostic.warning("not-native", cause, name)
 
 
-def _with_gpu_code(libraries: Sequence[Library]) -> list[Library]:
-    """Return the libraries to judge, without bundled CUDA libraries, which choose kernels at run time."""
-    if not any(library.kernels for library in libraries):
-        return []
-    return [library for library in libraries if not is_cuda_library(library.filename)]
-
-
-def _torch_libraries(context: CheckContext) -> list[Library]:
-    """Return torch's libraries with GPU code. conda and Linux distributions keep them outside the package."""
-    inventory = context.inventory
-    libraries = inventory.libraries("torch")
-    if context.torch_import and not any(library.kernels for library in libraries):
-        loaded = [each.path for each in context.torch_import.in_use.loaded]
-        libraries = list(inventory.with_kernels(path for path in loaded if "libtorch_cuda" in path))
-    return _with_gpu_code(libraries)
-
-
-def _judge_by_table(context: CheckContext, cuda: CudaVersion, *, driver_reported: bool) -> Results:
-    """Report where the published build cannot run, for a torch whose own code was not found."""
-    inventory, version = context.inventory, context.inventory.torch_version
-    code = table_code(version, cuda, context.platform) if version and not inventory.vendor else None
-    refused = {}
-    for device in context.target.devices:
-        verdict = code and judge(code, device.without_driver() if driver_reported else device)
-        if verdict and verdict.runs is Runs.NO:
-            refused[device] = verdict._replace(reason=f"the published build {verdict.reason}")
-    unread = f"found no GPU code in the files of {inventory.torch_name}"
-    if refused:
-        yield from _report(context, "torch", refused)
-    elif context.strict:
-        yield Diagnostic("no-kernel", "torch", unread, remedy=Remedy(reinstall=("torch",)))
-    else:
-        yield Diagnostic.warning("not-checked", f"{unread}, so its kernels were not judged")
-
-
 def check_torch_kernels(context: CheckContext) -> Results:
-    cuda = context.inventory.torch_cuda
-    if cuda is None or not context.target.devices:
-        return
-    too_old = _driver_too_old(context, "torch", cuda)
-    if too_old:
-        yield too_old
-    if libraries := _torch_libraries(context):
-        yield from _judge(context, "torch", libraries, driver_reported=too_old is not None)
-    else:
-        yield from _judge_by_table(context, cuda, driver_reported=too_old is not None)
-
-
-def _cuda_majors(libraries: Sequence[Library]) -> set[int]:
-    """Return the major versions of the CUDA libraries that a package cannot load without."""
-    needs = {lib.path: set(filter(None, map(cuda_major_of, lib.needed))) for lib in libraries}
-    if not any(needs.values()):
-        return set()
-    return {major for path in essential_paths(needs) for major in needs[path]}
+    return _report(context, "torch", context.judgement.verdicts.get("torch", {}))
 
 
 def check_other_kernels(context: CheckContext) -> Results:
-    inventory = context.inventory
-    if not context.target.devices:
-        return
-    for package in inventory.others():
-        libraries = inventory.libraries(package.name)
-        majors = _cuda_majors(libraries)
-        too_old = None
-        if len(majors) == 1:
-            too_old = _driver_too_old(context, package.name, CudaVersion(majors.pop(), 0), whole_major=True)
-            if too_old:
-                yield too_old
-        if own := _with_gpu_code(libraries):
-            yield from _judge(context, package.name, own, driver_reported=too_old is not None)
-
-
-def check_cudnn_kernels(context: CheckContext) -> Results:
-    """Check the kernels of a cuDNN other than the one that torch pins: it may have dropped some GPUs."""
-    inventory = context.inventory
-    if inventory.torch is None or not context.target.devices:
-        return
-    for name in sorted(inventory.torch_dependencies & inventory.packages.keys()):
-        pin = inventory.requirement(inventory.torch, name) if name.startswith("nvidia-cudnn") else None
-        if pin and not allows(pin.specifier, inventory.packages[name].version):
-            core = [lib.path for lib in inventory.libraries(name) if lib.filename.startswith(_CUDNN_CORE)]
-            yield from _judge(context, name, list(inventory.with_kernels(core)), driver_reported=True)
+    """Report the other verdicts. A part of CUDA is not blamed where its user, or another part, fails too."""
+    verdicts, wheels = context.judgement.verdicts, context.users.cuda_wheels
+    failed = {
+        (name, device, verdict.cause)
+        for name in verdicts
+        for device, verdict in verdicts[name].items()
+        if verdict.runs is Runs.NO
+    }
+    for name in sorted(verdicts.keys() - {"torch"}, key=lambda name: (name in wheels, name)):
+        own = dict(verdicts[name])
+        if user := wheels.get(name):
+            own = {d: v for d, v in own.items() if v.runs is Runs.NO and (user, d, v.cause) not in failed}
+            failed.update((user, d, v.cause) for d, v in own.items() if v.cause is Cause.DRIVER)
+        yield from _report(context, name, own)

@@ -8,12 +8,14 @@ import shutil
 
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import CudaVersion
+from gpuenv.compat.environment import Rule
 from gpuenv.data.companions import load_companions
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.data.tables import toolkits
 from gpuenv.doctor.checks import CheckContext, Results
 from gpuenv.doctor.inventory import alternatives
 from gpuenv.doctor.loader import ALLOW_EXECUTABLE_STACK, EXECUTABLE_STACK_TUNABLE, library_path_setting
+from gpuenv.doctor.toolkit import cuda_home
 from gpuenv.doctor.torch_import import start_python
 from gpuenv.environment.distributions import can_mend
 from gpuenv.environment.transaction import is_interrupted
@@ -46,6 +48,7 @@ def check_glibc(context: CheckContext) -> Results:
         return
     assumed = all("glibc" in machine.assumed for machine in context.target.machines if machine.glibc == glibc)
     admitted = {tag for tag in platform_tags(context.platform, glibc) if tag.startswith("manylinux")}
+    refused = [fault.packages[0] for fault in context.judgement.faults if fault.rule is Rule.GLIBC]
     in_use = [each.library for each in context.torch_import.in_use.loaded]
     for name, package in inventory.packages.items():
         if is_gpu_runtime(name) and "triton" not in name:  # these hold plugins that are rarely loaded
@@ -56,7 +59,8 @@ def check_glibc(context: CheckContext) -> Results:
         if library is None or library.glibc is None or library.glibc <= glibc:
             continue
         tags = {tag for tags in package.platform_tags for tag in tags.split(".")}
-        if name != "torch" and package not in inventory.extensions and tags & admitted:
+        # A wheel's tag is believed, as the library may be a plugin, unless GPU code or torch needs it.
+        if name not in {*inventory.stack, *refused} and tags & admitted:
             continue
         cause = "{} needs glibc {}.{} for {}, and the target has {}.{}".format(
             inventory.title(name), *library.glibc, library.filename, *glibc
@@ -127,14 +131,6 @@ def _linked(libraries: list[Library]) -> list[Library]:
     return [lib for lib in libraries if lib.filename in needed or not lib.filename.startswith("lib")]
 
 
-def _find_nvcc() -> str | None:
-    """Return the nvcc that torch's extension builder would run."""
-    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    if home:
-        return shutil.which("nvcc", path=os.path.join(home, "bin"))
-    return shutil.which("nvcc") or shutil.which("nvcc", path="/usr/local/cuda/bin")
-
-
 def _nvcc_version(nvcc: str) -> CudaVersion | None:
     from gpuenv.base import process
 
@@ -146,16 +142,12 @@ def _nvcc_version(nvcc: str) -> CudaVersion | None:
     return CudaVersion.parse(release[1]) if release else None
 
 
-def _compiles_on_first_use(name: str) -> bool:
-    companion = load_companions().find(name)
-    return companion is not None and companion.compiles_on_first_use
-
-
 def check_nvcc(context: CheckContext) -> Results:
     """Check nvcc, if a package will run it."""
     torch_cuda = context.inventory.torch_cuda
-    users = list(filter(_compiles_on_first_use, context.inventory.packages))
-    nvcc = _find_nvcc() if torch_cuda and users else None
+    find = load_companions().find
+    users = [name for name in context.inventory.packages if (row := find(name)) and row.compiles_on_first_use]
+    nvcc = shutil.which("nvcc", path=os.path.join(cuda_home(), "bin")) if torch_cuda and users else None
     version = _nvcc_version(nvcc) if nvcc else None
     if version is None or torch_cuda is None:
         return

@@ -25,7 +25,6 @@ from gpuenv.model.diagnostics import Diagnostic, Remedy
 from gpuenv.model.variants import public_version
 
 _NUMPY_2_MODULE = b"numpy._core._multiarray_umath"
-_NAMED_FOR_GPU = re.compile(r"-(?:gpu|cu(?:da)?\d+x?)$")
 
 
 def _is_compiled(inventory: Inventory, package: Installed) -> bool:
@@ -91,44 +90,6 @@ def check_runtime_pins(context: CheckContext) -> Results:
             changed.append(f"{pin.name} {package.version} (not {pin.specifier})")
     if changed:
         yield Diagnostic.warning("untested", f"{inventory.torch_name} was not tested with {listing(changed)}")
-
-
-def _overlaps(inventory: Inventory) -> dict[tuple[str, str], str]:
-    """Map each pair (overwritten package, overwriting package) to a library that both installed."""
-    claims: dict[str, dict[str, int]] = {}
-    for name, package in inventory.packages.items():
-        base = f"{name}-"
-        if (
-            is_gpu_runtime(name)
-            or _NAMED_FOR_GPU.search(name)
-            or any(other.startswith(base) and _NAMED_FOR_GPU.search(other) for other in inventory.packages)
-        ):
-            for path, size in package.library_sizes().items():
-                claims.setdefault(path, {})[name] = size
-    found: dict[tuple[str, str], str] = {}
-    for path, sizes in claims.items():
-        if len(sizes) > 1 and os.path.isfile(path):
-            on_disk = os.path.getsize(path)
-            winner = next((name for name, size in sizes.items() if size == on_disk), None)
-            for loser, size in sizes.items():
-                if winner and size != on_disk:
-                    found.setdefault((loser, winner), os.path.basename(path))
-    return found
-
-
-def check_overwritten(context: CheckContext) -> Results:
-    """Report packages that overwrote each other's files, as cuDNN's for cu12 and cu13 do."""
-    inventory = context.inventory
-    overlaps = _overlaps(inventory)
-    for (loser, winner), filename in overlaps.items():
-        cause = f"{inventory.title(winner)} overwrote {filename} of {inventory.title(loser)}"
-        if loser in inventory.torch_dependencies:
-            remedy = Remedy(reinstall=(loser,), remove=(winner,))
-            cause += f", which {inventory.torch_name} needs"
-            yield Diagnostic("variant-mismatch", loser, cause, remedy=remedy)
-        elif (winner, loser) not in overlaps or winner not in inventory.torch_dependencies:
-            cause += "; uninstalling either one deletes the other's files too"
-            yield Diagnostic.warning("overwritten", cause)
 
 
 def _file_contains(path: str, text: bytes) -> bool:

@@ -36,6 +36,7 @@ class Outcome:
 
     def to_json(self) -> dict[str, Any]:
         prefix = self.destination.prefix
+        folders = dict.fromkeys(folder for each in self.warnings for folder in each.remedy.library_path)
         return self.plan.to_json() | {
             "warnings": messages([*self.plan.warnings, *self.changes.warnings, *self.warnings]),
             "environment": prefix and str(prefix),
@@ -43,6 +44,7 @@ class Outcome:
             "changes": self.changes.to_json(),
             "rolled_back": self.rolled_back,
             "pip_command": self.pip_command,
+            "variables": {"LD_LIBRARY_PATH": ":".join(folders)} if folders else {},
             "verified": self.verification and self.verification.to_json(),
             "problems": [problem.to_json() for problem in self.problems],
         }
@@ -79,6 +81,9 @@ def check_install(
         report = examine(env, plan.target)
     planned = {package.name for package in plan.packages}
     found = [p for p in report.problems if p.code != "cpu-build" or plan.variant != "cpu"]
+    # The install is whole without the variable, which only the user's shell can set.
+    unset = [problem for problem in found if problem.remedy.library_path]
+    found = [problem for problem in found if problem not in unset]
     explained = {problem.package for problem in found}
     from_run = [problem for problem in verification.problems if problem.package not in explained]
     found += from_run
@@ -97,6 +102,7 @@ def check_install(
     warnings = [
         *verification.warnings,
         *report.warnings,
+        *(p._replace(message=f"{p.message}: {p.fix}").as_warning() for p in unset),
         *(Diagnostic.warning("other-problem", f"{p.message}; fix: {p.fix}") for p in others),
     ]
     problems = tuple(problem for problem in found if problem not in others)

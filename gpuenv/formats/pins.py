@@ -116,7 +116,10 @@ def package_records(packages: Iterable[Package], start: Path) -> list[dict[str, 
                 "version": package.version,
                 "source": package.source != "wheel" and package.source,
                 "from": (package.source == "build" or unnamed) and _source_text(package, start),
-                "hashes": package.source == "build" and not from_source and " ".join(hashes_of(package)),
+                # A source's URL carries its hash, and a path cannot.
+                "hashes": package.source == "build"
+                and (unnamed or not from_source)
+                and " ".join(hashes_of(package)),
                 "marker": package.marker,
                 "evidence": package.in_stack and package.evidence,
                 "companion": package.companion,

@@ -6,6 +6,8 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+from packaging.version import Version
+
 from gpuenv.base.errors import InputError, ToolError
 from gpuenv.base.reporting import Reporter
 from gpuenv.base.store import work_folder
@@ -14,7 +16,7 @@ from gpuenv.builder.core import build as build_package
 from gpuenv.builder.print_env import BuildVariables, settings_for
 from gpuenv.builder.spec import cuda_libraries_of
 from gpuenv.builder.torch_build import find_torch, without_torch
-from gpuenv.compat import Support, runtime_support
+from gpuenv.compat import CudaVersion, Support, Variant, runtime_support
 from gpuenv.environment.discovery import Environment, find_environment
 from gpuenv.index.client import IndexClient
 from gpuenv.model.locations import is_project
@@ -76,6 +78,26 @@ def _copy_wheel(wheel: Path, folder: Path) -> None:
         ) from error
 
 
+def _variant_without_torch(
+    req: InstallRequirement, env: Environment, target: Target, client: IndexClient
+) -> Variant:
+    """Return the variant for a package that links only CUDA: one whose libraries `env` has, if it has any."""
+    from gpuenv.resolver.sources import variant_for
+
+    installed = env.distributions()
+    if "torch" in installed and (variant := installed["torch"].variant) and variant.cuda:
+        return variant
+    best = variant_for(req, target.on(target.platforms[0]), IndexRepository(client))
+    runtimes = [
+        CudaVersion(*Version(each.version).release[:2])
+        for name, each in installed.items()
+        if name.startswith("nvidia-cuda-runtime")
+    ]
+    if best.cuda is None or not runtimes or any(cuda.major == best.cuda.major for cuda in runtimes):
+        return best
+    return Variant.of_cuda(max(runtimes))
+
+
 def _build_into(
     folder: Path, req: InstallRequirement, env: Environment, target: Target, client: IndexClient
 ) -> Built:
@@ -89,15 +111,12 @@ def _build_into(
     if not (existing.is_dir() and os.access(existing, os.W_OK)):
         raise InputError(f"cannot write a wheel into {folder}", hints=["name another folder with `-o DIR`"])
     from gpuenv.resolver.restrictions import restricted
-    from gpuenv.resolver.sources import source_package, variant_for
+    from gpuenv.resolver.sources import source_package
 
     name, constraints = _name_of(req, client) or "", client.settings.restrictions.constraints
     variant = None
     if libraries := cuda_libraries_of(name):
-        installed = env.distributions().get("torch")
-        variant = installed.variant if installed else None
-        if not (variant and variant.cuda):
-            variant = variant_for(req, target.on(target.platforms[0]), IndexRepository(client))
+        variant = _variant_without_torch(req, env, target, client)
         torch = without_torch(env, variant.cuda, libraries)
     else:
         torch = find_torch(env)

@@ -68,3 +68,8 @@ def test_a_cmake_project_is_built_for_the_gpus_and_loads_the_wheels_cublas(gpuen
     assert f"{site}/nvidia/cu13/lib/libcublas.so.13" in loaded
     assert "Requires-Dist: nvidia-cublas==13.*" in (site / "tiny-1.0.dist-info/METADATA").read_text()
     assert gpuenv("build", "tiny", "--python", "env", *target, "--json").json["cached"]
+    assert gpuenv("lock", "tiny", *target, "-o", "lock.txt", "--wheelhouse", "wheels").code == 0
+    offline = ["--wheelhouse", "wheels", "--offline", *target[:6]]
+    result = gpuenv("install", "-r", "lock.txt", "--venv", "other", *offline)
+    assert result.code == 0, result.err
+    subprocess.run([tmp_path / "other/bin/python", "-c", "import tiny"], check=True)

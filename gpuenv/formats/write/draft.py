@@ -156,7 +156,7 @@ class Draft(NamedTuple):
         )
         return [
             f"{tool} will not install {listing(self.build_names)}: that takes compiling "
-            "against this torch. Afterwards, run:",
+            "for these GPUs. Afterwards, run:",
             *(f"  {command_line(['gpuenv', 'build', source, *options])}" for source in sources),
             "  pip install --no-deps wheels/*.whl",
         ]

@@ -32,5 +32,5 @@ def command(
         result.warnings,
         output,
         when_clean=f"No problems found in {stack}: {gpus}" if stack and gpus else "No problems found",
-        extra={"gpus": [verdict.to_json() for verdict in result.gpus]},
+        extra={"gpus": [verdict.to_json() for verdict in result.gpus], "unchecked": result.unchecked},
     )

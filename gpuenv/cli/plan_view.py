@@ -6,7 +6,7 @@ from gpuenv.base.reporting import Reporter
 from gpuenv.cli.output import print_table, say
 from gpuenv.compat import Runs
 from gpuenv.model.fleet import describe_group, group_machines
-from gpuenv.model.plan import Plan
+from gpuenv.model.plan import Package, Plan
 from gpuenv.model.tags import platform_marker
 
 _GROUPS_SHOWN = 40
@@ -26,14 +26,22 @@ def show_plan(plan: Plan, reporter: Reporter) -> None:
         label="Stack",
     )
     say()
-    shown = [package for package in plan.packages if package.in_stack or package.requested]
-    shown = shown if len(shown) <= 12 else [package for package in shown if package.in_stack]
+    shown = [package for package in plan.packages if _is_notable(package) or package.requested]
+    shown = shown if len(shown) <= 12 else list(filter(_is_notable, shown))
     rows = [
-        [p.name, p.version, p.source, p.evidence if p.in_stack else "", _platform(plan, p.marker) + p.reason]
+        [
+            p.name,
+            p.version,
+            p.source,
+            p.evidence if p.in_stack or p.runs else "",
+            str(Runs.worst(p.runs.values())) if p.runs else "",
+            _platform(plan, p.marker) + p.reason,
+        ]
         for p in shown
     ]
     why = "why" if any(row[-1] for row in rows) else ""  # a lock gives no reasons
-    print_table([["package", "version", "source", "evidence", why], *rows], indent="  ")
+    runs = "runs" if any(package.runs for package in shown) else ""
+    print_table([["package", "version", "source", "evidence", runs, why], *rows], indent="  ")
     if rest := len(plan.packages) - len(shown):
         say(f"  and {rest} more (`--json` lists them)")
     say()
@@ -41,12 +49,20 @@ def show_plan(plan: Plan, reporter: Reporter) -> None:
         _show_fleet(plan)
     elif plan.gpus:
         driver = target.machines[0].driver
-        for gpu, runs in plan.gpus:
-            say(f"{runs} on {gpu}" + (f", {driver}" if driver else ""), label="Runs")
+        for gpu, verdict in plan.gpus:
+            say(f"{verdict} on {gpu}" + (f", {driver}" if driver else ""), label="Runs")
+    if plan.unchecked:
+        say(", ".join(plan.unchecked), label="Unchecked")
     if plan.oldest_driver:
         say(plan.oldest_driver, label="Oldest driver")
     for note in plan.notes:
         say(note.message, label="Note")
+
+
+def _is_notable(package: Package) -> bool:
+    """Return whether a package has a row of its own. NVIDIA's many libraries have one only for a reason."""
+    is_routine = package.name.startswith(("nvidia-", "cuda-")) and set(package.runs.values()) == {Runs.NATIVE}
+    return bool(package.in_stack or package.reason or (package.runs and not is_routine))
 
 
 def _platform(plan: Plan, marker: str | None) -> str:
@@ -63,7 +79,9 @@ def _summary(names: list[str], runs: list[str]) -> str:
 
 
 def _show_fleet(plan: Plan) -> None:
-    names = list(dict.fromkeys(package.name for package in plan.packages if package.runs))
+    names = list(
+        dict.fromkeys(package.name for package in plan.packages if package.runs and _is_notable(package))
+    )
     groups = group_machines(plan.target.machines)
     rows, per_package = [], len(names) <= _PACKAGE_COLUMNS
     for group in groups[:_GROUPS_SHOWN]:

@@ -98,6 +98,7 @@ def judge_environment(
     verdicts = {package.name: _verdicts(package, devices, toolkits) for package in packages}
     provided = {name.lower() for name in system_libraries}
     provided.update(name.lower() for package in packages for name in package.provides)
+    provided |= {f"lib{library_stem(name)}.so" for name in provided}  # a name without a version takes any
     has_triton = any(package.name in _TRITON_PACKAGES for package in packages)
     faults: list[Fault] = []
     for package in packages:

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from packaging.requirements import Requirement
 
 from gpuenv.compat.environment import library_stem
-from gpuenv.compat.versions import CudaVersion
+from gpuenv.compat.versions import Capability, CudaVersion
 
 CUDA_MAJORS = (13, 12, 11)
 """Those for which NVIDIA publishes its libraries as wheels, newest first."""
@@ -74,6 +74,12 @@ def _required_major(requirement: Requirement) -> int | None:
     return admitted.pop() if len(admitted) == 1 else None
 
 
+def lowest_capability(name: str, version: str) -> Capability | None:
+    """Return the oldest GPU that one of NVIDIA's libraries supports, if it dropped some before CUDA did."""
+    release = tuple(map(int, re.findall(r"\d+", version)))
+    return Capability(7, 5) if name == "nvidia-cudnn-cu12" and release >= (9, 11) else None
+
+
 def is_triton_only(lines: Iterable[str]) -> bool:
     """Return whether a pure wheel's `Requires-Dist` lines ask for Triton on every platform.
 
@@ -103,6 +109,12 @@ def provider_of(filename: str, major: int) -> str | None:
     number = numbers[CUDA_MAJORS.index(major)] if numbers else number
     name = f"nvidia-{project}-cu{major}" if is_suffixed else f"nvidia-{project}"
     return f"{name}=={number}.*" if number else name
+
+
+def is_provided(filename: str, versions: Mapping[str, str]) -> bool:
+    """Return whether the wheel that NVIDIA publishes a library in is among these packages, by its name."""
+    providers = map(Requirement, filter(None, (provider_of(filename, major) for major in CUDA_MAJORS)))
+    return any(each.name in versions and each.specifier.contains(versions[each.name]) for each in providers)
 
 
 def _major_of_library(filename: str) -> int | None:

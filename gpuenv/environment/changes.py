@@ -9,6 +9,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from gpuenv.compat import Variant
+from gpuenv.compat.packages import stands_in_for
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.environment.dependencies import closure, mentions
 from gpuenv.environment.discovery import Environment
@@ -73,6 +74,12 @@ def find_changes(
     )
     if torch and old_torch and torch_stays and old_torch.version != torch.version:
         packages = without_torchs_own(packages, closure(old_torch, before, env))
+    # Of two packages with one module, such as onnxruntime and onnxruntime-gpu, the one for the GPU stays.
+    staying = before.keys() - set(remove)
+    packages = [p for p in packages if p.requested or not any(stands_in_for(n, p.name) for n in staying)]
+    names = {package.name for package in packages}
+    twins = {old: new for old in before.keys() - names for new in names if stands_in_for(new, old)}
+    reinstall, remove = {*reinstall, *twins.values()}, {*remove, *twins}
     install, keep = [], []
     for package in packages:
         old = before.get(package.name)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from packaging.requirements import Requirement
 
+from gpuenv.compat.packages import stands_in_for
 from gpuenv.data.known_issues import Effect, Setting, judge
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import requirements_of
@@ -57,7 +58,7 @@ def unmet_requirements(changes: Changes, plan: Plan, env: Environment) -> Iterat
             if old and not allows(requirement.specifier, old.version):
                 continue
             needing = f"{other.name} {other.version} needs {name}{requirement.specifier}"
-            if name in changes.remove:
+            if name in changes.remove and not any(stands_in_for(new, name) for new in new_versions):
                 yield Break(other.name, f"{needing}, which is being removed", requirement)
             elif name in new_versions and not allows(requirement.specifier, new_versions[name]):
                 yield Break(other.name, f"{needing}, but {name} becomes {new_versions[name]}", requirement)

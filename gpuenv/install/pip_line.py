@@ -22,12 +22,11 @@ from gpuenv.settings.tools import uv_executable
 
 def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
     """Return a pip command for a plan, without source builds or what pip would pull in by itself."""
+    is_exact = any(package.replaces for package in plan.packages)  # pip would bring back what is replaced
     named = [
         package
         for package in plan.packages
-        if package.source == "wheel"
-        and (package.requested or not is_gpu_runtime(package.name))
-        and (package.requested or package.in_stack or package.reason or package.location)
+        if package.source == "wheel" and (is_exact or _must_be_named(package))
     ]
     words: list[str] = []
     indexes = list(settings.extra_index_urls)
@@ -42,7 +41,14 @@ def pip_command(plan: Plan, settings: IndexSettings) -> str | None:
     if not words:
         return None
     words += _index_arguments(replace(settings, extra_index_urls=tuple(dict.fromkeys(indexes))))
-    return command_line(["pip", "install", *map(redact, words)])
+    options = ["--no-deps"] if is_exact else []
+    return command_line(["pip", "install", *options, *map(redact, words)])
+
+
+def _must_be_named(package: Package) -> bool:
+    if package.requested or (package.reason and not package.in_stack):
+        return True
+    return not is_gpu_runtime(package.name) and bool(package.in_stack or package.location)
 
 
 def _index_arguments(settings: IndexSettings) -> list[str]:

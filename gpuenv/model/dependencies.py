@@ -11,6 +11,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import InvalidVersion, Version
 
+from gpuenv.compat.packages import stands_in_for
+
 _EXTRA = re.compile(r"""\bextra *== *['"]([\w.-]+)""")
 _LOOSE_LINE = re.compile(r"\s*([\w.-]+\s*(?:\[[^]]*\])?)([^;]*)(.*)")
 _LOOSE_LIMIT = re.compile(r"(~=|[=!]=|[<>]=?)[\s~]*v?(\d\w*(?:\.\w+)*)(\.?\*)?")
@@ -41,6 +43,11 @@ def expand(
                 if requirement.name == name:
                     wanted += set(map(canonicalize_name, requirement.extras)).difference(wanted)
     return tuple(found[line] for line in lines if line in found and found[line].name != name)
+
+
+def extras_in(lines: Iterable[str]) -> list[str]:
+    """Return the extras that require something."""
+    return list(dict.fromkeys(canonicalize_name(extra) for line in lines for extra in _EXTRA.findall(line)))
 
 
 def _applying(line: str, extra: str, environment: Mapping[str, str]) -> Requirement | None:
@@ -106,14 +113,14 @@ def reachable(
 
 def unmet(requirements: Iterable[tuple[str, Requirement]], versions: Mapping[str, str]) -> list[Unmet]:
     """Return those of the (package, requirement) pairs that these versions do not satisfy."""
-    return list(
-        dict.fromkeys(
-            Unmet(name, requirement, versions.get(requirement.name))
-            for name, requirement in requirements
-            if requirement.name not in versions
-            or not allows(requirement.specifier, versions[requirement.name])
-        )
-    )
+    broken = []
+    for name, requirement in requirements:
+        found = versions.get(requirement.name)
+        if found is None:
+            found = next((versions[each] for each in versions if stands_in_for(each, requirement.name)), None)
+        if found is None or not allows(requirement.specifier, found):
+            broken.append(Unmet(name, requirement, found))
+    return list(dict.fromkeys(broken))
 
 
 def parse_version(text: str) -> Version | None:

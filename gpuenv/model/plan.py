@@ -40,6 +40,8 @@ class Package:
     """The name of its entry in the companions' data."""
     extras: tuple[str, ...] = ()
     """The extras that anything in the plan asks of it."""
+    replaces: str | None = None
+    """The package that others require and that is left out, because this one has its module."""
     runs: Mapping[Device, Runs] = field(default_factory=dict, compare=False)
     """How its GPU code runs on each of the target's devices; empty where it has none."""
 
@@ -68,6 +70,11 @@ class Plan:
     notes: tuple[Diagnostic, ...] = ()
     """Reasons and advice that are not warnings."""
 
+    @property
+    def unchecked(self) -> list[str]:
+        """The packages that may hold GPU code and could not be judged."""
+        return list(dict.fromkeys(p.name for p in self.packages if Runs.UNKNOWN in p.runs.values()))
+
     def package(self, name: str) -> Package | None:
         return next((package for package in self.packages if package.name == name), None)
 
@@ -80,9 +87,11 @@ class Plan:
                 {"name": p.name, "version": p.version, "source": p.source, "evidence": p.evidence}
                 | ({"marker": p.marker} if p.marker else {})
                 | ({"reason": p.reason} if p.reason else {})
+                | ({"runs": Runs.worst(p.runs.values()).value} if p.runs else {})
                 for p in self.packages
             ],
             "gpus": [verdict.to_json() for verdict in self.gpus],
+            "unchecked": self.unchecked,
             "warnings": messages(self.warnings),
             "notes": messages(self.notes),
         }

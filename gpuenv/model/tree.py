@@ -1,6 +1,6 @@
 """The input to `uv pip compile`, and the dependency tree that it returns."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -37,6 +37,15 @@ class Node(NamedTuple):
 
 
 Tree = dict[str, Node]
+
+
+def ancestors(tree: Tree, names: Iterable[str]) -> list[str]:
+    """Return the packages that bring these in, nearest first."""
+    found = list(dict.fromkeys(names))
+    given = len(found)
+    for name in found:  # grows while it is walked
+        found += [p for p in (tree[name].parents if name in tree else ()) if p in tree and p not in found]
+    return found[given:]
 
 
 class Compiled(NamedTuple):

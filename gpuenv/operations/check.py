@@ -55,13 +55,17 @@ def check(
             "no-gpu", "the target has no NVIDIA GPU; name the ones to check with `--gpu` or `--machine`"
         )
     elif not result.stack and not result.problems:
-        result.warn("nothing-to-check", f"{path} pins no torch and no known GPU package")
+        result.warn("nothing-to-check", f"{path} pins no package with GPU code")
     for gpu, runs in result.gpus:
         if runs is not Runs.NO and runs.is_refused(strict=strict):
             message = f"on {gpu} the verdict is `{runs}`, and `--strict` accepts only `native`"
             result.fail("no-kernel", None, message, "lock again with `--strict`")
     return CheckResult(
-        _unique(result.problems), _unique(result.warnings), _unique(result.gpus), _unique(result.stack)
+        _unique(result.problems),
+        _unique(result.warnings),
+        _unique(result.gpus),
+        _unique(result.stack),
+        _unique(result.unchecked),
     )
 
 
@@ -88,6 +92,8 @@ def _judge(
         if p.source != "bundled" and (p.in_stack or p.companion or p.name in TORCH.members)
     )
     result.stack += [f"{package.name} {package.version}".strip() for package in judged]
+    result.stack += findings.stack
+    result.unchecked += findings.unchecked
 
 
 def _check_foreign(

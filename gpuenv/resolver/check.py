@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.compat import Device, Runs, Variant, Verdict
+from gpuenv.compat.environment import Rule
 from gpuenv.compat.pairing import Aspect, BuildFacts, BuildTag, Rejection, pairs_with
 from gpuenv.compat.variants import ANY, UNREAD
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
@@ -38,6 +39,7 @@ from gpuenv.resolver.model import Base, Constraint, Query, Release, describe
 from gpuenv.resolver.plan import gpu_verdicts, other_gpu_verdicts
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.repository import Repository
+from gpuenv.resolver.survey import Survey
 from gpuenv.resolver.transitive import issues_of
 from gpuenv.settings.model import TORCH_INDEX
 
@@ -61,6 +63,8 @@ class CheckResult:
     gpus: list[GpuVerdict] = field(default_factory=list)
     stack: list[str] = field(default_factory=list)
     """The name and version of the GPU packages that were judged."""
+    unchecked: list[str] = field(default_factory=list)
+    """The packages that may hold GPU code and could not be judged."""
 
     def fail(self, code: str, package: str | None, message: str, fix: str) -> None:
         self.problems.append(Diagnostic(code, package, message, fix))
@@ -97,6 +101,9 @@ class _Check:
         self.result = CheckResult()
         self.runs: list[dict[Device, Runs]] = []
         self.builds: dict[str, Build] = {}
+        self.wheels: dict[str, tuple[DistFile]] = {}
+        """By package of the stack: its wheel, if that is within reach."""
+        self.own_runs: dict[str, dict[Device, Runs]] = {}
 
     def run(self, whole: bool) -> CheckResult:
         torch = self._build(self.packages["torch"]) if "torch" in self.packages else None
@@ -118,6 +125,8 @@ class _Check:
                 if not self.context.settings.offline:
                     raise
                 self._unknown(package, error.message)
+        if not self.result.problems:
+            self._environment(torch, whole)
         if whole and not self.result.problems:
             self._requirements()
         gpus = gpu_verdicts(self.target, self.runs) if self.runs else ()
@@ -129,7 +138,28 @@ class _Check:
                 "unknown-gpu-code",
                 f"whether torch {label} runs is unknown: gpuenv reads only NVIDIA's GPU code",
             )
-        return CheckResult(self.result.problems, list(dict.fromkeys(self.result.warnings)), list(gpus))
+        return replace(self.result, warnings=list(dict.fromkeys(self.result.warnings)), gpus=list(gpus))
+
+    def _environment(self, torch: Build | None, whole: bool) -> None:
+        """Judge the ordinary packages, and whether all fit together."""
+        packages = [
+            replace(package, in_stack=True, files=self.wheels.get(name, ()), runs=self.own_runs.get(name, {}))
+            if self.context.stack_name(name)
+            else replace(package, in_stack=False)
+            for name, package in self.packages.items()
+        ]
+        findings = Survey(self.policy, torch.variant.cuda if torch else None).judge(packages)
+        if not whole:  # what is missing may well come with a dependency
+            findings = findings.without(Rule.LIBRARY, Rule.TRITON)
+        for fault in findings.judgement.faults:
+            if not findings.is_tolerable(fault):
+                self.result.fail(fault.rule.value, fault.packages[0], fault.message, _LOCK_AGAIN)
+        self.result.warnings += findings.warnings()
+        self.result.stack += [str(findings.facts[name]) for name in findings.runs if not is_gpu_runtime(name)]
+        self.result.unchecked += [
+            name for name, runs in findings.runs.items() if Runs.UNKNOWN in runs.values()
+        ]
+        self.runs += findings.runs.values()
 
     def _requirements(self) -> None:
         packages = list(self.packages.values())
@@ -163,6 +193,8 @@ class _Check:
 
     def _torch(self, torch: Build) -> None:
         verdicts = self.framework.verdicts(torch)[0]
+        if torch.listed and not self._is_turned_off(self.packages["torch"].location):
+            self.wheels["torch"] = (torch.file,)
         self._report("torch", describe(torch), verdicts, "cpu-build" if torch.variant == "cpu" else None)
         setting = self.framework.setting._replace(cuda=torch.variant.cuda)
         for issue in judge("torch", torch.version, setting, beside=self.versions):
@@ -261,6 +293,7 @@ class _Check:
         self, package: Package, release: Release, wheel: DistFile, torch: Build | None
     ) -> None:
         companion, location = release.companion, package.location
+        self.wheels[package.name] = (wheel,)
         if torch:
             offer = Offer(wheel, location and "the lock", made_for_torch=bool(location and package.in_stack))
             result = self.policy.companions.match_wheel(release, offer, Base.of(torch))
@@ -358,11 +391,15 @@ class _Check:
             "unknown-gpu-code", f"whether {package.name} {package.version} runs is unknown: {reason}"
         )
         self.runs.append(dict.fromkeys(self.target.devices, Runs.UNKNOWN))
+        self.result.unchecked.append(package.name)
 
     def _report(
         self, name: str, label: str, verdicts: Mapping[Device, Verdict], code: str | None = None
     ) -> None:
-        self.runs.append({device: verdict.runs for device, verdict in verdicts.items()})
+        self.own_runs[name] = {device: verdict.runs for device, verdict in verdicts.items()}
+        self.runs.append(self.own_runs[name])
+        if Runs.UNKNOWN in self.own_runs[name].values():
+            self.result.unchecked.append(name)
         for device, verdict in verdicts.items():
             if verdict.runs is Runs.NO:
                 kind = code or verdict.cause.value

@@ -16,7 +16,8 @@ from gpuenv.model.request import Request
 from gpuenv.model.target import PythonVersion, Target
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
+from gpuenv.resolver.environment import solve
+from gpuenv.resolver.fixpoint import Conflict, Solution
 from gpuenv.resolver.model import ANY_VERSION, Cost, Query, Relaxed, Stack
 from gpuenv.resolver.plan import make_plan
 from gpuenv.resolver.policy import Policy
@@ -103,7 +104,7 @@ class Resolution:
         policy = Policy(self.context, target)
         check_request(self.context, policy.target_python, self.request)
         try:
-            Solver(policy, self.request).solve(stack_is_enough=True)
+            solve(policy, self.request, stack_is_enough=True)
         except Conflict as conflict:
             # Each machine's own limits may differ, so only what the user asked for binds them all.
             asked = tuple(
@@ -122,13 +123,13 @@ class Resolution:
     ) -> tuple[list[Solution], Version | None]:
         """Return a solution for each platform, and the torch version that they were asked to share."""
 
-        def solve(version: Version | None) -> list[Solution]:
+        def solve_all(version: Version | None) -> list[Solution]:
             preferred = _preferring(version, request)
-            return [Solver(policy, preferred, hashes=self.for_download).solve() for policy in policies]
+            return [solve(policy, preferred, hashes=self.for_download) for policy in policies]
 
-        solutions = solve(torch)
+        solutions = solve_all(torch)
         versions = {each.stack.torch.version for each in solutions if each.stack and each.stack.torch}
-        return (solve(min(versions)), min(versions)) if len(versions) > 1 else (solutions, torch)
+        return (solve_all(min(versions)), min(versions)) if len(versions) > 1 else (solutions, torch)
 
     def _relaxed(self, policies: Sequence[Policy], request: Request, conflict: Conflict) -> Relaxed:
         from gpuenv.resolver.relax import relax
@@ -236,7 +237,7 @@ def usable_pythons(request: Request, target: Target, repository: Repository) -> 
         try:
             query = classify(context, policy.target_python, request).query
             if not query.required:
-                solution = Solver(policy, request).solve(stack_is_enough=True)
+                solution = solve(policy, request, stack_is_enough=True)
                 query = solution.query
         except (Conflict, NoSolutionError):
             continue

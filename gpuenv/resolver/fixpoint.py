@@ -8,17 +8,19 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
 from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
+from gpuenv.compat.environment import Fault
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue, judge
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Request
-from gpuenv.model.tree import Compiled, CompileInput, Tree, requirement_line
+from gpuenv.model.tree import Compiled, CompileInput, Stub, Tree, requirement_line
 from gpuenv.resolver.candidates.followers import (
     FollowerFinder,
     clash,
@@ -28,6 +30,7 @@ from gpuenv.resolver.candidates.followers import (
 )
 from gpuenv.resolver.classify import Classified, adopt, classify
 from gpuenv.resolver.model import (
+    Amendments,
     Constraint,
     Parent,
     Query,
@@ -39,18 +42,29 @@ from gpuenv.resolver.model import (
 )
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import Dependents
-from gpuenv.resolver.uv_input import compile_input
+from gpuenv.resolver.uv_input import compile_input, triton_for_windows, without_stand_ins
 from gpuenv.settings.uv_output import UvFailure
+
+if TYPE_CHECKING:
+    from gpuenv.resolver.survey import Findings
 
 MAX_ROUNDS = 80
 
 
 class Conflict(Exception):
-    """Raised when the stack's `query` is unsatisfiable, or when uv fails with `failure`."""
+    """Raised when the stack's `query` is unsatisfiable, uv fails with `failure`, or nothing mends `fault`."""
 
-    def __init__(self, solver: Solver, query: Query, failure: UvFailure | None = None) -> None:
-        self.policy = solver.policy
-        self.tree = solver.tree
+    def __init__(
+        self,
+        policy: Policy,
+        tree: Tree,
+        query: Query,
+        failure: UvFailure | None = None,
+        fault: Fault | None = None,
+    ) -> None:
+        self.policy = policy
+        self.tree = tree
+        self.fault = fault
         self.query = query
         self.failure = failure
 
@@ -71,6 +85,11 @@ class Solution:
     requires: Mapping[str, tuple[Requirement, ...]] = field(default_factory=dict)
     """By ordinary package that depends on the stack: all its requirements."""
     missing_extras: frozenset[tuple[str, str]] = frozenset()
+    amendments: Amendments = field(default_factory=Amendments)
+    left_out: frozenset[str] = frozenset()
+    """The packages that are required, and that others stand in for."""
+    findings: Findings | None = None
+    """The judgement on the whole tree, once it has been made."""
 
     @property
     def is_partial(self) -> bool:
@@ -79,14 +98,15 @@ class Solution:
 
 class Solver:
     def __init__(
-        self, policy: Policy, request: Request, *, hashes: bool = False, lowest: bool = False
+        self, policy: Policy, request: Request, amendments: Amendments, *, hashes: bool, lowest: bool
     ) -> None:
         """With `lowest`, each ordinary package that is asked for gets its oldest admitted release."""
         self.lowest = lowest
         self.policy = policy
         self.context = policy.context
         self.target_python = policy.target_python
-        self.request = request
+        self.request = amendments.applied_to(request)
+        self.amendments = amendments
         self.hashes = hashes
         self.dependents = Dependents(self.context, self.target_python)
         self.limits: dict[str, list[Constraint]] = {}
@@ -138,7 +158,7 @@ class Solver:
                 )
                 issues = self._torch_issues(query, stack)
                 return Solution(classified, query, stack, None, warnings=(warning,), issues=issues)
-            self.tree = compiled.tree
+            self.tree = without_stand_ins(compiled.tree, self._stand_ins(stack))
             if not self._learn_from_tree(job, classified, stack):
                 issues = self._issues(job, stack)
                 if self._learn_from_issues(issues, query):
@@ -158,6 +178,8 @@ class Solver:
                     issues,
                     requires,
                     compiled.missing_extras,
+                    self.amendments,
+                    frozenset(compiled.tree.keys() - self.tree.keys()),
                 )
         raise unsettled(MAX_ROUNDS, self.first_failure.details if self.first_failure else ())
 
@@ -173,6 +195,7 @@ class Solver:
             classified.query,
             constraints=(*classified.query.constraints, *learnt),
             rejected=dict(self.rejected),
+            cuda_major=self.amendments.cuda_major,
         )
 
     def _choose(self, query: Query) -> Stack | None:
@@ -182,11 +205,15 @@ class Solver:
             asked = (stack.selections[c.name] for c in query.required if not (c.parent or c.in_framework))
             self.kept = [Constraint(s.name, SpecifierSet(f">={s.version}")) for s in asked if s.version]
             return stack
-        raise Conflict(self, replace(query, rejected={}), self.first_failure if self.rejected else None)
+        raise Conflict(
+            self.policy, self.tree, replace(query, rejected={}), self.first_failure if self.rejected else None
+        )
 
     def _job(self, classified: Classified, query: Query, stack: Stack | None) -> CompileInput:
         """Return uv's input, with the limits that earlier rounds have learnt."""
         job = compile_input(self.context, self.target_python, self.request, classified, query, stack)
+        stand_ins = self._stand_ins(stack)
+        job = replace(job, stubs={**job.stubs, **stand_ins}, binding=job.binding.union(stand_ins))
         limits = [str(issue.needs) for issue in self.averted]
         limits += [name + ",".join(f"!={v}" for v in versions) for name, versions in self.excluded.items()]
         # A limit that the search let the user's pin overrule is left out.
@@ -198,6 +225,9 @@ class Solver:
         ]
         options = (*job.options, "--resolution=lowest-direct") if self.lowest else job.options
         return replace(job, constraints=(*job.constraints, *limits), options=options, hashes=self.hashes)
+
+    def _stand_ins(self, stack: Stack | None) -> dict[str, Stub]:
+        return {**triton_for_windows(self.policy.target, self.request, stack), **self.amendments.stand_ins}
 
     def _learn_from_failure(
         self, failure: UvFailure, job: CompileInput, classified: Classified, query: Query, stack: Stack | None
@@ -221,11 +251,13 @@ class Solver:
             return
         for name, constraints in self.held_back.items():
             if name in failure.names:
-                raise Conflict(self, self._query(classified, {**self.limits, name: constraints}))
+                raise Conflict(
+                    self.policy, self.tree, self._query(classified, {**self.limits, name: constraints})
+                )
         causes = [issue for issue in self.averted if issue.needs and issue.needs.name in failure.names]
         failure.details[:0] = [str(issue._replace(found=None)) for issue in causes]
         failure.names.update(issue.package for issue in causes)
-        raise Conflict(self, query, failure)
+        raise Conflict(self.policy, self.tree, query, failure)
 
     def _clashing_alike(
         self, selection: Selection, selections: list[Selection], query: Query
@@ -346,7 +378,7 @@ class Solver:
             return False
         bearable = {c for c in checked if c.effect and not classified.query.refuses(c.effect)}
         if not bearable:
-            raise Conflict(self, self._query(classified, {**limits, name: constraints}))
+            raise Conflict(self.policy, self.tree, self._query(classified, {**limits, name: constraints}))
         self.waived |= bearable
         return True
 
@@ -398,7 +430,7 @@ class Solver:
             self.rejected[name, stack.selections[name].version] = f"it needs {constraints[0]}"
             return
         if self._is_fixed(name, classified):
-            raise Conflict(self, self._query(classified, {**limits, name: constraints}))
+            raise Conflict(self.policy, self.tree, self._query(classified, {**limits, name: constraints}))
 
         def fits(older: list[Constraint]) -> bool:
             return self._can_meet(name, older, classified, limits)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from enum import IntEnum
 from typing import Literal, NamedTuple
@@ -19,9 +19,11 @@ from gpuenv.data.companions import Companion
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
 from gpuenv.model.builds import Build
+from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.plan import Evidence
 from gpuenv.model.request import InstallRequirement, Location, Request
+from gpuenv.model.tree import Stub
 from gpuenv.model.variants import public_version
 
 ANY_VERSION = SpecifierSet()
@@ -151,6 +153,8 @@ class Query:
     """The user's limits on ordinary packages, which the stack's own dependencies must allow."""
     variant: Variant | None = None
     file_variant: Variant | None = None
+    cuda_major: int | None = None
+    """The CUDA that packages outside the stack need it to share."""
     preferred: Mapping[str, str] = field(default_factory=dict)
     preferred_variant: Variant | None = None
     rejected: Mapping[tuple[str, Version | None], str] = field(default_factory=dict)
@@ -255,6 +259,35 @@ class Stack:
 
     def __str__(self) -> str:
         return describe(self.torch) if self.torch else listing(self.selections.values())
+
+
+@dataclass(frozen=True)
+class Amendments:
+    """What gpuenv adds to a request, so that all the packages run and fit together."""
+
+    requirements: tuple[InstallRequirement, ...] = ()
+    limits: tuple[InstallRequirement, ...] = ()
+    cuda_major: int | None = None
+    stand_ins: Mapping[str, Stub] = field(default_factory=dict)
+    """By package that is left out, because another has its module: what uv is shown in its place."""
+    reasons: Mapping[str, str] = field(default_factory=dict)
+    """By package that was added or limited."""
+    notes: tuple[Diagnostic, ...] = ()
+
+    def adding(self, requirements: Iterable[InstallRequirement], reason: str) -> Amendments:
+        added = tuple(requirements)
+        reasons = {**self.reasons, **{str(req.name): reason for req in added}}
+        return replace(self, requirements=(*self.requirements, *added), reasons=reasons)
+
+    def limiting(self, limit: InstallRequirement, reason: str) -> Amendments:
+        return replace(self, limits=(*self.limits, limit), reasons={**self.reasons, str(limit.name): reason})
+
+    def noting(self, note: Diagnostic) -> Amendments:
+        return replace(self, notes=(*self.notes, note))
+
+    def applied_to(self, request: Request) -> Request:
+        requirements = (*request.requirements, *self.requirements)
+        return replace(request, requirements=requirements, constraints=(*request.constraints, *self.limits))
 
 
 class Relaxed(NamedTuple):

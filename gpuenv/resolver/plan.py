@@ -8,6 +8,7 @@ from dataclasses import replace
 from gpuenv.base.text import listing
 from gpuenv.compat import CudaVersion, Device, Runs, Variant
 from gpuenv.compat.cuda import oldest_driver
+from gpuenv.compat.packages import stands_in_for
 from gpuenv.data.companions import admits
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect
@@ -61,14 +62,16 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
         # A stack name that was not selected is there only because an override ignores markers.
         if name not in taken and not policy.context.stack_name(name)
     ]
+    packages = [_with_findings(package, solution) for package in packages]
     if tree is not None:
         insist_on_complete(
             packages, {**solution.requires, **{s.distribution: s.requires for s in selections}}
         )
-    cuda = stack and stack.variant.cuda
+    cudas = [stack.variant.cuda if stack else None, solution.findings.cuda if solution.findings else None]
+    cuda = max(filter(None, cudas), default=None)
     unmended = [issue for issue in solution.issues if issue.effect is not Effect.MENDABLE]
     runs = [package.runs for package in packages] + issue_verdicts(unmended, target.devices)
-    gpus = gpu_verdicts(target, runs) if stack else ()
+    gpus = gpu_verdicts(target, runs) if stack or any(runs) else ()
     if stack and gpus and not any(package.runs for package in packages):
         warnings.append(
             Diagnostic.warning(
@@ -84,8 +87,26 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
         gpus=gpus or other_gpu_verdicts(target, stack.variant if stack else None),
         oldest_driver=_oldest_driver(target, cuda, needs_ptx) if cuda else None,
         warnings=tuple(dict.fromkeys(warnings)),
-        notes=tuple(explainer.notes()),
+        notes=(*explainer.notes(), *solution.amendments.notes),
     )
+
+
+def _with_findings(package: Package, solution: Solution) -> Package:
+    """Add the verdicts that come from judging the whole tree, and the reason for an amendment."""
+    found = solution.findings.runs.get(package.name, {}) if solution.findings else {}
+    runs = {
+        d: Runs.worst([found.get(d, Runs.NATIVE), package.runs.get(d, Runs.NATIVE)])
+        for d in (*package.runs, *found)
+    }
+    reason = solution.amendments.reasons.get(package.name, package.reason)
+    evidence = (
+        "measured"
+        if runs and not package.in_stack and Runs.UNKNOWN not in runs.values()
+        else package.evidence
+    )
+    replaces = next((name for name in solution.left_out if stands_in_for(package.name, name)), None)
+    reason = reason or (f"in place of {replaces}" if replaces else "")
+    return replace(package, runs=runs, reason=reason, evidence=evidence, replaces=replaces)
 
 
 def _stack_package(selection: Selection, node: Node | None, is_companion: bool) -> Package:

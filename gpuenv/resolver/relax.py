@@ -10,12 +10,15 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from gpuenv.base.errors import NoSolutionError
+from gpuenv.compat.environment import Rule
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.model.request import InstallRequirement, Request
+from gpuenv.model.tree import ancestors
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.context import split_local
+from gpuenv.resolver.environment import solve
 from gpuenv.resolver.explain.conflicts import minimal_core
-from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
+from gpuenv.resolver.fixpoint import Conflict, Solution
 from gpuenv.resolver.model import Compromise, Constraint, Cost, Query, Relaxed, Stack, highest_named
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.transitive import files_by_version
@@ -31,7 +34,7 @@ def solve_on_each(
 ) -> Solution | Conflict:
     """Return the first conflict on any platform, or else the first platform's solution."""
     try:
-        solutions = [Solver(each, request, lowest=lowest).solve(stack_is_enough=True) for each in policies]
+        solutions = [solve(each, request, lowest=lowest, stack_is_enough=True) for each in policies]
     except Conflict as conflict:
         return conflict
     return solutions[0]
@@ -143,6 +146,10 @@ class Relaxer:
         pinned = self._pinned_names()
         if conflict.failure:
             return {self._key(req) for req in self.pins if req.name in conflict.failure.names}
+        if conflict.fault:
+            at_fault = conflict.fault.packages
+            names = {*at_fault, *ancestors(conflict.tree, at_fault)}
+            return pinned & (names | {"torch"} if conflict.fault.rule is Rule.OVERWRITE else names)
         core = minimal_core(conflict.policy, conflict.query)
         names = {*core.ordinary, *(constraint.source for constraint in core.constraints)}
         waiting = [name for name in names if name not in pinned]

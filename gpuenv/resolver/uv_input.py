@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 from datetime import datetime
 
 from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
+from gpuenv.data.torch_tables import shipped_tables
 from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.restrictions import ALL
+from gpuenv.model.target import Platform, Target
 from gpuenv.model.target_python import TargetPython
-from gpuenv.model.tree import CompileInput, Stub, requirement_line
+from gpuenv.model.tree import CompileInput, Stub, Tree, requirement_line
 from gpuenv.resolver.classify import Classified
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Query, Selection, Stack, is_pin
@@ -84,6 +87,32 @@ def _options(
         pins |= {canonicalize_name(r.name) for s in selections for r in s.requires if is_pin(r.specifier)}
         options += [f"--exclude-newer-package={name}={configured(name) or 'false'}" for name in sorted(pins)]
     return tuple(options)
+
+
+def triton_for_windows(target: Target, request: Request, stack: Stack | None) -> dict[str, Stub]:
+    """Return a stand-in for triton, which has no wheel for Windows: triton-windows, in torch's series."""
+    is_given = any(req.name == "triton" and req.location for req in request.requirements)
+    if target.platform is not Platform.WINDOWS_X86_64 or not target.devices or is_given:
+        return {}
+    tables, torch = shipped_tables(), stack.torch if stack else None
+    wheel = torch and tables.reference_wheel("torch", torch.version.public)
+    for line in tables.metadata(wheel).requires_dist if wheel else ():
+        if pin := re.match(r"triton\W+((\d+\.\d+)[\d.]*)", line):
+            return {"triton": Stub(pin[1], (f"triton-windows=={pin[2]}.*",))}
+    return {"triton": Stub("99", ("triton-windows",))}
+
+
+def without_stand_ins(tree: Tree, names: Collection[str]) -> Tree:
+    """Return uv's tree without these packages. What they require passes to their parents."""
+
+    def parents(name: str) -> list[str]:
+        return [p for each in tree[name].parents for p in (parents(each) if each in names else [each])]
+
+    return {
+        name: node._replace(parents=tuple(dict.fromkeys(parents(name))))
+        for name, node in tree.items()
+        if name not in names
+    }
 
 
 def still_wanted(pins: Iterable[InstallRequirement], stack: Stack | None) -> list[str]:

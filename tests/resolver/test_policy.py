@@ -15,7 +15,8 @@ from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.context import Context
-from gpuenv.resolver.fixpoint import Conflict, Solver
+from gpuenv.resolver.environment import solve
+from gpuenv.resolver.fixpoint import Conflict
 from gpuenv.resolver.policy import Policy
 from gpuenv.settings.model import IndexSettings
 
@@ -96,11 +97,9 @@ def test_the_choice_is_the_best_that_runs(seed, indexes):
 
         chooser = Policy(context, Target(machines, PythonVersion(3, python)))
         try:
-            torch = (
-                Solver(chooser, Request((InstallRequirement("torch", specifier),)))
-                .solve(stack_is_enough=True)
-                .stack.torch
-            )
+            torch = solve(
+                chooser, Request((InstallRequirement("torch", specifier),)), stack_is_enough=True
+            ).stack.torch
             chosen = torch.version, torch.variant
         except Conflict:
             chosen = None

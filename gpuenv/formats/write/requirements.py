@@ -26,9 +26,10 @@ _DOCKER_FOLDER = "/app"
 _DOCKER_LOCK = "gpuenv-requirements.txt"
 
 
-def _left_out_but_needed(packages: Sequence[Package]) -> list[Package]:
+def _left_out_but_needed(packages: Sequence[Package]) -> list[str]:
     installed = {package.name for package in installable(packages)}
-    return [p for p in packages if p.source != "wheel" and installed.intersection(p.required_by)]
+    compiled = [p.name for p in packages if p.source != "wheel" and installed.intersection(p.required_by)]
+    return [*compiled, *(package.replaces for package in packages if package.replaces)]
 
 
 def _options(draft: Draft) -> list[str]:
@@ -45,7 +46,7 @@ def _pip_advice(draft: Draft, tool: str) -> list[str]:
             "so the hashes are comments that only `gpuenv install` checks"
         )
     if needed := _left_out_but_needed(packages):
-        notes.append(f"{tool} needs `--no-deps`, or it looks for {listing(p.name for p in needed)} itself")
+        notes.append(f"{tool} needs `--no-deps`, or it looks for {listing(needed)} itself")
     for note in notes:
         draft.client.reporter.warn(f"in the lock, {note}")
     return [*(f"{note}." for note in notes), *draft.build_advice(tool)]

@@ -157,7 +157,7 @@ class _Editor:
             python = f"python_version == '{target.python.major}.{target.python.minor}'"
             for platform in sorted(target.platforms):
                 self._append("environments", f"{platform_marker(platform)} and {python}")
-        stack = [p for p in installable(packages) if p.in_stack or p.name in _LIMITED_BY_TORCH]
+        stack = [p for p in installable(packages) if p.in_stack or p.reason or p.name in _LIMITED_BY_TORCH]
         excluded = self._excluded_names(packages, declared)
         for package in stack:
             self._pin(package, declared)
@@ -191,7 +191,10 @@ class _Editor:
             for r in declared
             if r.name not in present and (companion := companions.find(r.name)) and companion.name in chosen
         )
-        return sorted({*renamed, *(package.name for package in packages if package.source != "wheel")})
+        replaced = (package.replaces for package in packages if package.replaces)
+        return sorted(
+            {*renamed, *replaced, *(package.name for package in packages if package.source != "wheel")}
+        )
 
     def _pin(self, package: Package, declared: Sequence[Requirement]) -> None:
         if package.location and package.location.kind != "wheel":
@@ -296,8 +299,12 @@ class _Editor:
         declared = self._declared_names()
         undeclaring = {p.name for p in packages if (c := companions.find(p.name)) and c.also_requires}
         for package in installable(packages):
-            unseen = set(package.required_by) <= {*excluded, *undeclaring}
-            if package.name not in declared and (unseen or package.name in self.edits.get("sources", ())):
+            unseen = package.replaces or set(package.required_by) <= {*excluded, *undeclaring}
+            asked = {extra for each in self._declared() if each.name == package.name for extra in each.extras}
+            if package.requested and package.reason and not asked.issuperset(package.extras):
+                with_extras = f"{package.name}[{','.join(package.extras)}]"
+                self._append("dependencies", _with_marker(with_extras, package.marker))
+            elif package.name not in declared and (unseen or package.name in self.edits.get("sources", ())):
                 self._append("dependencies", _with_marker(package.name, package.marker))
 
     def _add_indexes(self, settings: IndexSettings) -> None:

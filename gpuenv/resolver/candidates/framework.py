@@ -252,6 +252,8 @@ def _tag(build: Build) -> str:
 
 def is_wanted(variant: Variant, query: Query, devices: Sequence[Device]) -> bool:
     """Return whether a variant is a candidate: the forced one, any CUDA one or, without a GPU, others."""
+    if query.cuda_major and variant.version[:1] != (query.cuda_major,):
+        return False
     if query.variant:
         return variant == query.variant
     others = (CPU, query.file_variant, query.preferred_variant)

@@ -11,18 +11,22 @@ from gpuenv.base.errors import GpuenvError, NoSolutionError
 from gpuenv.base.text import command_line, listing
 from gpuenv.compat import DriverVersion, Gpu
 from gpuenv.compat.drivers import has_dropped
+from gpuenv.compat.environment import Rule
+from gpuenv.compat.packages import CUDA_MAJORS, with_major
 from gpuenv.data.tables import toolkits
 from gpuenv.model.diagnostics import messages
 from gpuenv.model.fleet import describe_group, group_machines
-from gpuenv.model.request import Request
+from gpuenv.model.request import InstallRequirement, Request
 from gpuenv.model.target import Machine, Platform, PythonVersion, Target
+from gpuenv.model.tree import Tree, ancestors
 from gpuenv.resolver.candidates.verdicts import costs
 from gpuenv.resolver.context import Context
+from gpuenv.resolver.environment import solve
 from gpuenv.resolver.explain.conflicts import Reasons, minimal_core
 from gpuenv.resolver.explain.framework_conflicts import Reason
 from gpuenv.resolver.explain.warnings import unread_warnings
-from gpuenv.resolver.fixpoint import Conflict, Solution, Solver
-from gpuenv.resolver.model import Constraint, Cost, Relaxed, Stack
+from gpuenv.resolver.fixpoint import Conflict, Solution
+from gpuenv.resolver.model import Cost, Relaxed, Stack
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.relax import relax, solve_on_each
 from gpuenv.settings.model import TORCH_INDEX
@@ -44,7 +48,7 @@ _CAVEATS = {
 def attempt(context: Context, request: Request, target: Target) -> Solution | None:
     """Solve for a hint, returning None on any failure."""
     try:
-        return Solver(Policy(context, target), request).solve(stack_is_enough=True)
+        return solve(Policy(context, target), request, stack_is_enough=True)
     except (Conflict, GpuenvError):
         return None
 
@@ -54,21 +58,27 @@ def refuse(
 ) -> NoSolutionError:
     """Return the error for a conflict on one of the platforms, each of which has a policy."""
     policy = conflict.policy
-    constraints: Sequence[Constraint] = ()
-    if conflict.failure:
+    blamed: Sequence[str] = ()
+    if fault := conflict.fault:
+        blamed = [*fault.packages, *ancestors(conflict.tree, fault.packages)]
+        reason = Reason(fault.message, _how_it_came(conflict.tree, fault.packages))
+    elif conflict.failure:
         details = tuple(conflict.failure.details)
         reason = Reason(
             "the requirements cannot all be met", details, about_python=conflict.failure.about_python
         )
     else:
         core = minimal_core(policy, conflict.query)
-        constraints, reason = core.constraints, Reasons(policy, core).explain()
+        blamed, reason = (
+            [constraint.source for constraint in core.constraints],
+            Reasons(policy, core).explain(),
+        )
     policy.context.repository.reporter.detail(f"looking for fixes, since {reason.message}")
     checked = Hints(policies, request, conflict, command, options)
     policy.context.deadline = time.monotonic() + HINT_SECONDS
     hints = list(checked.all(reason))
     if not hints:
-        without = [*checked.under_wsl(), *checked.leaving_out(constraints)]
+        without = [*checked.under_wsl(), *checked.leaving_out(blamed)]
         hints = [*(checked.pins_and_python() if reason.about_python else ()), *without]
     if policy.context.is_late:
         hints.append(
@@ -85,6 +95,16 @@ def refuse(
         details=(*reason.details, *messages(assumed), *caveats, *messages(unread_warnings(policy.context))),
         hints=hints or ["no one change of a pin, the driver or Python was found to help"],
     )
+
+
+def _how_it_came(tree: Tree, names: Sequence[str]) -> tuple[str, ...]:
+    """Return which packages bring these in."""
+    lines = []
+    for name in names:
+        roots = [each for each in ancestors(tree, [name]) if not set(tree[each].parents) & set(tree)]
+        if roots := roots or ancestors(tree, [name])[:1]:
+            lines.append(f"{name} comes with {listing(f'{root} {tree[root].version}' for root in roots)}")
+    return tuple(lines)
 
 
 class Hints:
@@ -105,9 +125,10 @@ class Hints:
         self.command, self.options = command, options
 
     def all(self, reason: Reason) -> Iterator[str]:
-        only_framework = not self.conflict.failure and all(
+        only_framework = not (self.conflict.failure or self.conflict.fault) and all(
             c.in_framework for c in self.conflict.query.constraints
         )
+        yield from self._other_cuda()
         yield from self._by_mending()
         # These take one solve each, and other pins can take many: they come first if the time runs out.
         quick = list(self._options())
@@ -126,6 +147,22 @@ class Hints:
         if only_framework:
             yield from self._torch_index()
 
+    def _other_cuda(self) -> Iterator[str]:
+        """Yield the request with names and extras for another CUDA: `jax[cuda12]` for `jax[cuda13]`."""
+        for major in CUDA_MAJORS if self.conflict.fault else ():
+            reqs = tuple(_for_major(req, major) for req in self.request.requirements)
+            changed = [new for new, old in zip(reqs, self.request.requirements, strict=True) if new != old]
+            solution = changed and attempt(
+                self.context, replace(self.request, requirements=reqs), self.target
+            )
+            if not solution or any((r.name, e) in solution.missing_extras for r in changed for e in r.extras):
+                continue
+            if any(req.origin or req.location or req.marker for req in reqs):
+                yield f"this works: ask for {listing(f'`{req}`' for req in changed)} instead"
+            else:
+                yield f"this works: {command_line(['gpuenv', self.command, *map(str, reqs), *self.options])}"
+            return
+
     def _by_mending(self) -> Iterator[str]:
         if self.request.mends or self.conflict.failure:
             return
@@ -137,9 +174,9 @@ class Hints:
     def _is_assumed(self, fact: str) -> bool:
         return all(fact in machine.assumed for machine in self.target.machines)
 
-    def leaving_out(self, core: Sequence[Constraint]) -> Iterator[str]:
+    def leaving_out(self, names: Sequence[str]) -> Iterator[str]:
         reqs = self.request.requirements
-        for name in dict.fromkeys(constraint.source for constraint in core):
+        for name in dict.fromkeys(names):
             rest = tuple(r for r in reqs if name not in (r.name, self.context.stack_name(r.name or "")))
             if not rest or rest == reqs:
                 continue
@@ -261,9 +298,12 @@ class Hints:
         value = self.context.repository.visible_devices_without(gpus)
         return f": set CUDA_VISIBLE_DEVICES={value}, here and when you run" if value else ""
 
+    def _may_help(self, *rules: Rule) -> bool:
+        return self.conflict.fault is None or self.conflict.fault.rule in rules
+
     def _driver(self) -> Iterator[tuple[str, str]]:
         drivers = [device.driver for device in self.target.devices if device.driver]
-        if not drivers:
+        if not (drivers and self._may_help(Rule.DRIVER, Rule.OVERWRITE)):
             return
         windows, oldest = drivers[0].windows, min(driver.cuda for driver in drivers)
         newer = [toolkit for toolkit in toolkits() if toolkit.version > oldest]
@@ -276,7 +316,7 @@ class Hints:
                 return
 
     def _glibc(self) -> Iterator[tuple[str, str]]:
-        have = self.target.glibc
+        have = self.target.glibc if self._may_help(Rule.GLIBC) else None
         for glibc in ((2, minor) for minor in _GLIBCS if have and minor > have[1]):
             machines = tuple(replace(m, glibc=max(m.glibc or glibc, glibc)) for m in self.target.machines)
             if stack := self._gives(replace(self.target, machines=machines)):
@@ -302,6 +342,14 @@ class Hints:
             stack = solution.stack if solution else None
             if stack and any(s.build and s.location for s in stack.selections.values()):
                 yield f"by gpuenv's data, {stack} runs: it is on PyTorch's index (`--torch-index`)"
+
+
+def _for_major(req: InstallRequirement, major: int) -> InstallRequirement:
+    if req.location or not req.name:
+        return req
+    return req._replace(
+        name=with_major(req.name, major), extras=tuple(with_major(e, major) for e in req.extras)
+    )
 
 
 def _outcome(solution: Solution | None) -> str | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import partial
 
 from packaging.specifiers import SpecifierSet
 
@@ -63,11 +62,7 @@ class Explainer:
             yield from self._runtime_pins(stack)
             yield from self._selections(stack)
             yield from self.versions.behind(stack, far=True)
-        elif self.target.devices:
-            yield Diagnostic.warning(
-                "no-torch",
-                "nothing here declares a need for torch, so no GPU was checked; add torch if it is needed",
-            )
+        yield from self._environment()
 
     def notes(self) -> Iterator[Diagnostic]:
         stack = self.solution.stack
@@ -187,36 +182,25 @@ class Explainer:
                 if not repeats and (warning := verdict_warning(label, device, verdict)):
                     yield warning
             yield from selection_warnings(selection)
-            yield from self._missing_libraries(selection, stack)
             if selection.file and selection.file.yanked:
                 yield Diagnostic.warning("yanked", f"{selection} was yanked from its index")
         for issue in self.solution.issues:
             yield issue_warning(issue, stack.torch, self.target.devices)
 
-    def _missing_libraries(self, selection: Selection, stack: Stack) -> Iterator[Diagnostic]:
-        """Warn if a package needs CUDA libraries that no wheel supplies, as with an older torch."""
-        companion, tree = self.policy.context.companions.find(selection.name), self.solution.tree
-        extra = companion and companion.libraries_extra
-        if tree is None or not (selection.unbundled or extra) or not stack.variant.cuda:
+    def _environment(self) -> Iterator[Diagnostic]:
+        solution, findings = self.solution, self.solution.findings
+        if findings is None:
             return
-        has_torch = any(other.name == "torch" for other in self.selections)
-        if has_torch and stack.torch and stack.torch.version >= TORCH.shares_libraries_from:
-            return
-        if not any(name.startswith(("nvidia-cuda-runtime", "nvidia-cuda-nvrtc")) for name in tree):
-            missing = listing(selection.unbundled) or "CUDA's libraries"
-            has_extra = extra and self._has_extra(selection, extra)
-            other = f", or ask for `{selection.name}[{extra}]`" if has_extra else ""
+        yield from findings.warnings()
+        for name, stub in solution.amendments.stand_ins.items():
             yield Diagnostic.warning(
-                "missing-library",
-                f"{selection} needs {missing}, which no wheel supplies: load a CUDA toolkit{other}",
+                "stand-in",
+                f"{name} is left out, since it would overwrite {stub.requires[0]}",
             )
-
-    def _has_extra(self, selection: Selection, extras: str) -> bool:
-        lines = (
-            self.policy.context.repository.metadata(selection.file).requires_dist if selection.file else ()
-        )
-        applicable = partial(self.policy.target_python.applicable, selection.distribution, lines)
-        return len(applicable(extras.split(","))) > len(applicable())
+        if self.target.devices and not (solution.stack or findings.runs):
+            yield Diagnostic.warning(
+                "no-torch", "nothing here has GPU code, so no GPU was checked; add torch if it is needed"
+            )
 
     def _third_parties(self, stack: Stack) -> Iterator[Diagnostic]:
         settings = self.policy.context.settings

@@ -1,0 +1,279 @@
+"""Gather the facts of every package in a plan or a lock, and judge them together."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from packaging.requirements import Requirement
+
+from gpuenv.base.errors import NetworkError
+from gpuenv.base.tasks import in_parallel
+from gpuenv.compat import CudaVersion, Device, Runs, Verdict
+from gpuenv.compat.environment import Fault, Judgement, PackageFacts, Rule, judge_environment, library_stem
+from gpuenv.compat.packages import (
+    declared_cuda,
+    is_named_for_cuda,
+    is_provided,
+    is_triton_only,
+    lowest_capability,
+)
+from gpuenv.data.frameworks import TORCH, is_gpu_runtime
+from gpuenv.data.tables import toolkits
+from gpuenv.model.binaries import DamagedFileError
+from gpuenv.model.dependencies import parse_version
+from gpuenv.model.diagnostics import Diagnostic
+from gpuenv.model.links import DistFile
+from gpuenv.model.locations import file_at, location_of
+from gpuenv.model.plan import Package
+from gpuenv.resolver.candidates.verdicts import is_unreadable, verdict_warning
+from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.transitive import files_by_version
+
+_AT_ONCE = 16
+_SMALL_PURE_WHEEL = 2**20
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The judgement on a set of packages, with what it rests on."""
+
+    packages: Mapping[str, Package]
+    facts: Mapping[str, PackageFacts]
+    judgement: Judgement
+    devices: Sequence[Device]
+
+    def is_tolerable(self, fault: Fault) -> bool:
+        """Return whether the environment may work in spite of a fault."""
+        if fault.rule is Rule.LIBRARY and not self._has_other_version(fault):  # a system toolkit may have it
+            return True
+        return all(self._is_accessory(name, set()) for name in fault.packages)
+
+    def _has_other_version(self, fault: Fault) -> bool:
+        """Return whether a library is missing although a wheel provides it in another version."""
+        provided = {library_stem(library) for facts in self.facts.values() for library in facts.provides}
+        return any(library_stem(library) in provided for library in fault.libraries)
+
+    def without(self, *rules: Rule) -> Findings:
+        faults = tuple(fault for fault in self.judgement.faults if fault.rule not in rules)
+        return replace(self, judgement=self.judgement._replace(faults=faults))
+
+    def _is_accessory(self, name: str, seen: set[str]) -> bool:
+        """Return whether a package is there only for stack members that have kernels of their own."""
+        package = self.packages[name]
+        parents = [self.packages[p] for p in package.required_by if p in self.packages and p not in seen]
+        if package.requested or not package.required_by:
+            return False
+        return all(
+            (parent.in_stack and parent.runs) or self._is_accessory(parent.name, {*seen, name})
+            for parent in parents
+        )
+
+    @cached_property
+    def runs(self) -> dict[str, dict[Device, Runs]]:
+        """Each package's verdicts, with the faults that it has."""
+        found = {name: {d: v.runs for d, v in each.items()} for name, each in self.judgement.verdicts.items()}
+        for fault in self.judgement.faults:
+            runs = Runs.NO
+            if self.is_tolerable(fault):
+                runs = Runs.PARTIAL if fault.devices else Runs.UNKNOWN
+            for name in fault.packages:
+                found.setdefault(name, {}).update(dict.fromkeys(fault.devices or self.devices, runs))
+        return found
+
+    @property
+    def cuda(self) -> CudaVersion | None:
+        """The newest CUDA that a package needs, of those that run."""
+        failing = {name for fault in self.judgement.faults if fault.devices for name in fault.packages}
+        return max((f.cuda for f in self.facts.values() if f.cuda and f.name not in failing), default=None)
+
+    def warnings(self) -> Iterator[Diagnostic]:
+        """Yield a warning for each tolerable fault, and for each other verdict that is not `native`."""
+        for fault in filter(self.is_tolerable, self.judgement.faults):
+            is_library = fault.rule is Rule.LIBRARY
+            advice = "load a CUDA toolkit that has it" if is_library else "what uses that part will fail"
+            yield Diagnostic.warning(fault.rule.value, f"{fault.message}; {advice}", fault.packages[0])
+        for name, verdicts in self.judgement.verdicts.items():
+            for device, verdict in verdicts.items():
+                warning = verdict_warning(str(self.facts[name]), device, verdict)
+                if warning and verdict.runs is not Runs.NO:
+                    yield warning
+
+
+class Survey:
+    """Reads packages for one target, beside a torch of one CUDA or without torch."""
+
+    def __init__(self, policy: Policy, torch_cuda: CudaVersion | None) -> None:
+        self.context = policy.context
+        self.repository = policy.context.repository
+        self.target_python = policy.target_python
+        self.target = policy.target
+        self.devices = policy.target.devices
+        self.torch_cuda = torch_cuda
+
+    def judge(self, packages: Sequence[Package]) -> Findings:
+        """Judge the packages together. The stack's own GPU code is left out: the search has judged it."""
+        by_name = {package.name: package for package in packages if package.source != "bundled"}
+        parents = {p for each in packages if _hints_at_gpu(each.name) for p in each.required_by}
+        passive = [package for package in by_name.values() if self._is_passive(package)]
+        active = [package for package in by_name.values() if package not in passive]
+        read = in_parallel(lambda each: self._facts(each, each.name in parents), active, _AT_ONCE)
+        facts = {each.name: each for each in read}
+        facts |= {package.name: PackageFacts(package.name, package.version) for package in passive}
+        users = [each for each in read if each.uses_gpu or (each.files and by_name[each.name].in_stack)]
+        lacks_library = any(fault.rule is Rule.LIBRARY for fault in self._judgement(facts.values()).faults)
+        needed = [package for package in passive if self._matters(package.name, users, lacks_library)]
+        facts |= {each.name: each for each in in_parallel(self._contents, needed, _AT_ONCE)}
+        return Findings(by_name, facts, self._judgement(facts.values()), self.devices)
+
+    def _judgement(self, facts: Collection[PackageFacts]) -> Judgement:
+        versions = {each.name: each.version for each in facts}
+        wanted = {library for each in facts for library in (*each.links, *each.opens)}
+        judgement = judge_environment(
+            list(facts),
+            self.devices,
+            toolkits(),
+            glibc=self.target.glibc,
+            system_libraries=[library for library in wanted if is_provided(library, versions)],
+        )
+        on_gpu = {each.name for each in facts if each.uses_gpu or self.context.stack_name(each.name)}
+        # CPU packages that share a module, as OpenCV's editions do, are left as pip leaves them.
+        faults = (f for f in judgement.faults if f.rule is not Rule.OVERWRITE or on_gpu & set(f.packages))
+        return judgement._replace(faults=tuple(faults))
+
+    def _is_passive(self, package: Package) -> bool:
+        """Return whether a package cannot be at fault by itself, so that it is read only for another."""
+        name = package.name
+        if name in TORCH.members:
+            return True
+        if self.torch_cuda and is_gpu_runtime(name):  # torch's verdict covers its own libraries
+            cuda = declared_cuda(name, package.version)
+            return cuda is None or cuda.major == self.torch_cuda.major
+        return not (package.location or package.in_stack) and self.repository.holds_no_gpu_code(name)
+
+    @staticmethod
+    def _matters(name: str, users: Sequence[PackageFacts], lacks_library: bool) -> bool:
+        """Return whether a passive package may provide a missing library, or overwrite one of `users`."""
+        if name in TORCH.members:  # on Windows, and in old releases, torch carries CUDA's libraries itself
+            return name == "torch" and lacks_library
+        if name.startswith("nvidia-"):
+            return lacks_library or any(_family(user.name) == _family(name) for user in users)
+        return any(user.name.partition("-")[0] == name.partition("-")[0] for user in users)
+
+    def _contents(self, package: Package) -> PackageFacts:
+        """Return only the files that a package writes and the libraries that it provides."""
+        facts = PackageFacts(package.name, package.version)
+        try:
+            wheel = self.wheel(package)
+            read = self._read(package.name, wheel, ()) if wheel else facts
+        except (DamagedFileError, NetworkError) as error:
+            if not is_unreadable(error, self.context):
+                raise
+            return facts
+        return replace(facts, provides=read.provides, files=read.files)
+
+    def _facts(self, package: Package, has_gpu_dependency: bool) -> PackageFacts:
+        name = package.name
+        facts = PackageFacts(name, package.version)
+        if not (self.devices or package.location) or package.source == "build":
+            return facts
+        try:
+            wheel = self.wheel(package)
+            if wheel is None:
+                return facts if package.in_stack else self._of_source(package)
+            if package.in_stack:
+                return self._of_stack_member(package, wheel)
+            if has_gpu_dependency or _hints_at_gpu(name):
+                facts = self.declared(name, wheel, package.extras)
+            return self.measured(facts, wheel)
+        except (DamagedFileError, NetworkError) as error:
+            if not is_unreadable(error, self.context):
+                raise
+            return replace(facts, cuda=declared_cuda(name, facts.version), unread=error.message)
+
+    def _of_source(self, package: Package) -> PackageFacts:
+        facts = PackageFacts(package.name, package.version, cuda=declared_cuda(package.name, package.version))
+        file = self._file(package)
+        location = package.location or (file and location_of(file))
+        if location is None:
+            return replace(facts, unread="no index in use lists it")
+        if facts.cuda or self.repository.source_info(location).has_gpu_code:
+            return replace(facts, unread="it is compiled or fetched as it is installed")
+        return facts
+
+    def _of_stack_member(self, package: Package, wheel: DistFile) -> PackageFacts:
+        read = self._read(package.name, wheel, ())
+        facts = PackageFacts(package.name, package.version, files=read.files, glibc=read.glibc)
+        if self.repository.linkage(wheel).torch_abi:  # it uses the libraries that torch has loaded
+            return facts
+        companion, opens = self.context.companions.find(package.name), read.opens
+        if (
+            companion and companion.libraries_extra and not (read.links or opens)
+        ):  # its Python code opens them
+            opens = frozenset({"libnvrtc.so"})
+        return replace(facts, links=read.links, opens=opens, provides=read.provides)
+
+    def declared(self, name: str, wheel: DistFile, extras: Sequence[str]) -> PackageFacts:
+        """Return what a wheel's name and metadata say."""
+        if is_named_for_cuda(name):
+            lowest = lowest_capability(name, wheel.version)
+            dropped = Verdict(Runs.NO, f"it has no code for GPUs below {lowest}")
+            verdicts = {device: dropped for device in self.devices if lowest and device.capability < lowest}
+            return PackageFacts(name, wheel.version, verdicts, declared_cuda(name, wheel.version))
+        lines = self.repository.metadata(wheel).requires_dist
+        cuda = declared_cuda(name, wheel.version, self.requirements(name, wheel, extras))
+        triton_only = wheel.wheel_name.is_pure and is_triton_only(lines)
+        return PackageFacts(name, wheel.version, cuda=cuda, triton_only=triton_only)
+
+    def requirements(self, name: str, wheel: DistFile, extras: Sequence[str]) -> tuple[Requirement, ...]:
+        return self.target_python.applicable(name, self.repository.metadata(wheel).requires_dist, extras)
+
+    def measured(self, declared: PackageFacts, wheel: DistFile) -> PackageFacts:
+        """Add what a wheel's files hold, unless its metadata has ruled it out already."""
+        name = declared.name
+        is_small = (wheel.size or 0) < _SMALL_PURE_WHEEL and not wheel.url.startswith("file:")
+        if (wheel.wheel_name.is_pure and is_small) or self.faults_alone(declared):
+            return declared
+        is_library = name.startswith("nvidia-") and is_gpu_runtime(name)
+        # NVIDIA's libraries support the GPUs that their CUDA does, or serve features that check the GPU.
+        devices = () if is_library else self.devices
+        read = self._read(name, wheel, devices)
+        if is_gpu_runtime(name):  # NVIDIA's wheels declare what they need, and open much that they do not
+            read = replace(read, links=frozenset(), opens=frozenset())
+        return replace(read, cuda=read.cuda or declared.cuda, triton_only=declared.triton_only)
+
+    def _read(self, name: str, wheel: DistFile, devices: Sequence[Device]) -> PackageFacts:
+        return self.repository.facts({name: wheel}, devices, self.torch_cuda)[name]
+
+    def faults_alone(self, facts: PackageFacts) -> list[Fault]:
+        """Return the faults of a package that no other package can mend."""
+        faults = judge_environment([facts], self.devices, toolkits(), glibc=self.target.glibc).faults
+        return [fault for fault in faults if fault.rule not in (Rule.LIBRARY, Rule.TRITON)]
+
+    def wheel(self, package: Package) -> DistFile | None:
+        if package.files:
+            return package.files[0] if package.files[0].is_wheel else None
+        if package.in_stack:  # its wheel, if it has one, is out of reach
+            return None
+        if package.location:
+            return file_at(package.location, package.name) if package.location.kind == "wheel" else None
+        file = self._file(package)
+        return file if file and file.is_wheel else None
+
+    def _file(self, package: Package) -> DistFile | None:
+        """Return the file that an installer would take from the index."""
+        version = None if package.location else parse_version(package.version)
+        files = (
+            files_by_version(self.context, self.target_python, package.name).get(version) if version else None
+        )
+        return files[0] if files else None
+
+
+def _hints_at_gpu(name: str) -> bool:
+    return is_named_for_cuda(name) or name in ("triton", "triton-windows")
+
+
+def _family(name: str) -> str:
+    return re.sub(r"-cu\d+$", "", name)

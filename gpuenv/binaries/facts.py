@@ -72,8 +72,15 @@ def package_facts(
         links=frozenset(linkage.unbundled),
         opens=opens,
         files=frozenset(_SITE_FOLDER.sub("", path) for path in files),
+        needs_torch=_needs_torch(loaded),
         glibc=max(filter(None, (library.glibc for library in loaded)), default=None),
     )
+
+
+def _needs_torch(libraries: Iterable[Library]) -> bool:
+    """Return whether most of the GPU code links to torch. A package with a plug-in for torch does not."""
+    copies = [(sum(unit.copies for unit in one.kernels), one.torch_abi) for one in libraries]
+    return 2 * sum(count for count, abi in copies if abi) > sum(count for count, _ in copies)
 
 
 def _opened(libraries: Iterable[Library], present: Collection[str]) -> frozenset[str]:

@@ -260,3 +260,9 @@ def test_a_wheel_that_cannot_be_read_says_why(server):
     file = publish(server, {"a.so": make_library("8.0")[:400]})
     assert "ends before" in facts(server, file, AMPERE).unread
     assert facts(server, file, AMPERE, offline=True).unread
+
+
+@pytest.mark.parametrize(("own_units", "expected"), [(1, True), (3, False)])
+def test_a_package_needs_torch_if_most_of_its_kernels_do(server, own_units, expected):
+    files = {"a.so": make_library(*["8.0"] * own_units), "b.so": make_library("8.0", "8.0", undefined=[CXX])}
+    assert facts(server, publish(server, files), AMPERE).needs_torch is expected

@@ -5,10 +5,9 @@ It needs Linux, Python 3.12, unshare, readelf, a C compiler, and about 60 GB for
 
 import argparse
 import os
-import queue
-import shutil
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -23,12 +22,9 @@ TOOLS = ("gpuenv", "uv")
 
 
 class Run:
-    def __init__(self, cache, tools, jobs):
+    def __init__(self, cache, tools):
         self._cache, self._tools = cache, tools
         self._examiner = Examiner(cache, tools.cuobjdump())
-        self._venvs = queue.SimpleQueue()
-        for number in range(jobs):
-            self._venvs.put(cache / f"venv{number}")
 
     def _examined(self, request):
         return Store(self._cache / "environments" / digest([request.text, request.code]))
@@ -40,14 +36,11 @@ class Run:
         # `gpuenv install` may name a variable that makes the libraries load.
         if known and (tool == "uv" or not has_loader_errors(known)):
             return known
-        venv = self._venvs.get()
-        try:
+        with tempfile.TemporaryDirectory(dir=self._cache) as folder:
+            venv = Path(folder)
             variables = self._tools.install(tool, request, machine, answer, venv)
             key = [answer.pins, variables] if variables else answer.pins
             return store.get(key) or store.put(key, self._examiner.examine(venv, request.code, variables))
-        finally:
-            shutil.rmtree(venv, ignore_errors=True)
-            self._venvs.put(venv)
 
     def _answers(self, tool, request):
         if tool == "uv":
@@ -102,7 +95,7 @@ def main():
     options.cache.mkdir(parents=True, exist_ok=True)
     with only_pypi() as variables, ThreadPoolExecutor(options.jobs) as pool:
         cache = options.cache.resolve()
-        run = Run(cache, Tools(cache, variables), options.jobs)
+        run = Run(cache, Tools(cache, variables))
         tools = [options.tool] if options.tool else TOOLS
         rows = [
             row for found in pool.map(lambda request: run.rows(request, tools), requests) for row in found

@@ -140,3 +140,14 @@ def test_a_windows_wheel_holds_what_its_linux_twin_does(client, tmp_path):
     assert reader.libraries("xformers", windows)[0].units == reader.libraries("xformers", linux)[0].units
     assert reader.linkage(windows)[:2] == reader.linkage(linux)[:2] == (12, "stable")
     assert reader.linkage(find(client, "xformers", "0.0.30", "win_amd64"))[:2] == (12, "cxx")
+
+
+@pytest.mark.parametrize(("platform", "name"), [(LINUX, "libcublas.so.12"), ("win_amd64", "cublas64_12.dll")])
+def test_ctranslate2_opens_cublas_whether_it_is_read_remotely_or_installed(client, tmp_path, platform, name):
+    file = find(client, "ctranslate2", "4.6.0", platform)
+    reader = WheelReader(client, MeasuredWheels(tmp_path))
+    remote = reader.facts({"ctranslate2": file}, [Device.of(Capability(8, 0))], None)["ctranslate2"]
+    assert (remote.opens, remote.cuda.major) == ({name}, 12)
+    [library] = [library for library in reader.libraries("ctranslate2", file) if library.mentions]
+    with client.open(file.url) as stream, zipfile.ZipFile(stream) as wheel:
+        assert read_library(wheel.extract(library.path, tmp_path)).mentions == library.mentions

@@ -23,6 +23,7 @@ from gpuenv.model.binaries import Library, Linkage, Unit
 _SMALL_BYTES, _SAMPLE_BYTES, _LARGE_BYTES = 4 * 2**20, 12 * 2**20, 64 * 2**20
 _FIRST_REQUEST_FOR_LINKS, _FIRST_REQUEST_FOR_CODE = 2**17, 2**24
 
+_REACHES_CUDA = re.compile(rb"__cudaRegister|dlm?open\0")
 _TORCH_LIBRARY = re.compile(rb"\0lib(?:torch|c10)")
 _GLIBC = re.compile(rb"\0(GLIBC_[\d.]+)(?=\0)")
 _SYMBOLS_WITHIN = 8 * 2**20
@@ -101,15 +102,14 @@ def peek_links(path: str, content: Content) -> Library:
 def _parse_if_gpu_code(path: str, content: Content) -> Library:
     """Read a library to its end, unless the names at its start rule out GPU code.
 
-    Kernels are registered through the CUDA runtime, which is either linked or built in. Built in, it
-    imports `dlopen` and `mkfifo`.
+    Kernels are registered through the CUDA runtime. A library either imports it, or needs `dlopen`:
+    for the driver if the runtime is built in, or for the runtime itself, as XLA does.
     """
     strings = _leading_strings(content)[1]
     # The constants, too, can name libc.
-    if b"\0__cxa_finalize\0" in strings and b"__cudaRegister" not in strings:
+    if b"\0__cxa_finalize\0" in strings and not _REACHES_CUDA.search(strings):
         library = _links_in(path, strings)
-        has_runtime = b"dlopen\0" in strings and b"mkfifo\0" in strings
-        if not has_runtime and not any(map(abi.is_cuda_library, library.needed)):
+        if not any(map(abi.is_cuda_library, library.needed)):
             return peek_links(path, content) if _TORCH_LIBRARY.search(strings) else library
     return parse_whole(path, content)
 

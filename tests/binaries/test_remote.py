@@ -230,7 +230,7 @@ def test_facts_about_a_wheel_and_from_the_cache(server):
 
 @pytest.mark.parametrize(
     ("imports", "is_read"),
-    [(["dlopen"], False), (["dlopen", "mkfifo"], True), (["__cudaRegisterFatBinary"], True)],
+    [(["malloc"], False), (["dlopen"], True), (["__cudaRegisterFatBinary"], True)],
 )
 def test_a_large_library_is_read_only_if_it_can_register_kernels(server, imports, is_read):
     library = make_library("8.0", undefined=["__cxa_finalize", *imports], glibc="2.34", rodata=NOISE)

@@ -82,7 +82,9 @@ def _judge_libraries(libraries: list[Library], device: Device) -> Iterator[Verdi
 
     for library in general:
         yield _judge(library, device)
-    for library in specialised:
+    if specialised and not general:
+        yield best(_judge(library, device) for library in specialised)
+    for library in specialised if general else ():
         code = widest(library.kernels).code
         has_fallback = any(covers(widest(other.kernels).code, code) for other in general)
         yield from _for_package(
@@ -181,6 +183,14 @@ def judge_units(library: Library, units: Units | None, device: Device) -> Verdic
             ]
         return worst([deciding, *(verdict._replace(runs=Runs.PARTIAL) for verdict in failed)])
     general = [unit.code for unit in kernels if not is_specialised(unit)]
+    if not general:  # code for the features of particular GPUs is always chosen at run time
+        chosen = best(verdicts.values())
+        can_compile = any("nvrtc" in name for name in (*library.needed, *library.mentions))
+        if can_compile and (chosen.runs, chosen.cause) == (Runs.NO, Cause.CODE):
+            return chosen._replace(
+                runs=Runs.UNKNOWN, reason=f"{chosen.reason}, but may compile some as it runs"
+            )
+        return chosen
     for unit, verdict in verdicts.items():
         if (
             verdict.runs is Runs.NO

@@ -40,6 +40,8 @@ CASES = {
     "a unit without kernels": ({"a.so": ["9.0", "7.5 empty"]}, "9.0:native 7.5:no"),
     "a Hopper-only unit": ({"a.so": [GENERAL, "9.0a"]}, "7.0:no 8.0:partial 9.0:native"),
     "a Hopper-only unit with nothing in its place": ({"a.so": ["8.0", "9.0a"]}, "8.0:no 9.0:no"),
+    "nothing but special units": ({"a.so": ["9.0a", "10.0a"]}, "8.0:no 9.0:native 10.0:native"),
+    "nothing but special libraries": ({"a.so": ["9.0a"], "b.so": ["10.0f"]}, "8.0:no 9.0:native 10.0:native"),
     "units for each architecture": (
         {"a.so": ["7.5", "8.0", "9.0a"] * 4},
         "7.0:no 8.6:partial 9.0:partial 10.0:no",
@@ -193,6 +195,11 @@ def test_real_wheels_as_measured(project, version, driver, cuda, expected):
     assert files
     for file in files:
         expect(shipped.find(file).libraries, expected, driver, cuda, version=version)
+
+
+def test_special_kernels_beside_a_compiler_do_not_rule_out_other_gpus():
+    library = parse_library("a.so", make_library("9.0a", needed=["libnvrtc.so.12"]))
+    expect([library], "8.0:unknown 9.0:native")
 
 
 def test_bitsandbytes_of_unknown_version_beside_a_cuda_that_it_lacks():

@@ -8,6 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
+from packaging.version import Version
+
+from gpuenv.base.urls import file_name
 from gpuenv.compat import Variant
 from gpuenv.compat.packages import stands_in_for
 from gpuenv.data.frameworks import is_gpu_runtime
@@ -157,11 +160,17 @@ def _is_same_build(package: Package, old: Installed, plan: Plan, torch_stays: bo
         # PyPI's build of a follower can serve a torch of another variant; the plan knows when.
         unchanged = torch_stays and labels == {""} and package.location is None and not old.direct_url
         return old.variant == variant or (unchanged and old.variant[:4] == (variant or "")[:4])
-    if parse_version(package.version) != parse_version(old.version):
+    if parse_version(package.version) not in (parse_version(old.version), _version_in_file_name(old)):
         return False
     if labels != {""} or _came_from(package, old):
         return True
     return not old.library_sizes() or (torch_stays and package.location is None and not old.direct_url)
+
+
+def _version_in_file_name(old: Installed) -> Version | None:
+    """Return the version of the wheel that `old` came from. Some get their local tag by being renamed."""
+    name = file_name(old.direct_url.url) if old.direct_url else ""
+    return parse_version(name.split("-")[1]) if name.endswith(".whl") and "-" in name else None
 
 
 def _came_from(package: Package, old: Installed) -> bool:

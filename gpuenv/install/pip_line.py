@@ -59,9 +59,10 @@ def _index_arguments(settings: IndexSettings) -> list[str]:
 def _variant_index(package: Package, settings: IndexSettings) -> str | None:
     """Return the folder of PyTorch's index that has it, if its local version makes pip look there."""
     root = f"{redact(settings.torch_index).rstrip('/')}/" if settings.torch_index else None
-    if not (root and package.location and package.location.url.startswith(root)):
+    url = settings.on_torch_index(package.location.url) if package.location else ""
+    if not (root and url.startswith(root)):
         return None
-    folder = package.location.url.removeprefix(root).rpartition("/")[0]
+    folder = url.removeprefix(root).rpartition("/")[0]
     is_labelled = f"+{folder.rpartition('/')[2]}" in unquote(package.version)
     return f"{root}{folder}" if folder and is_labelled else None
 

@@ -173,7 +173,7 @@ class Resolution:
             return plan
         from gpuenv.resolver.hashes import Pinner
 
-        return Pinner(self.context, plan, with_files=self.with_files).pinned()
+        return Pinner(self.context, plan, with_files=self.with_files, for_install=self.request.mends).pinned()
 
     def _unreachable(self, policy: Policy, solution: Solution) -> NetworkError:
         from gpuenv.resolver.explain.hints import attempt

@@ -9,6 +9,7 @@ from packaging.version import Version
 from gpuenv.base.errors import NetworkError, NoSolutionError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing
+from gpuenv.base.urls import is_local
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.locations import file_at, location_of
@@ -21,13 +22,14 @@ from gpuenv.settings.model import routes_for
 
 
 class Pinner:
-    def __init__(self, context: Context, plan: Plan, *, with_files: bool) -> None:
+    def __init__(self, context: Context, plan: Plan, *, with_files: bool, for_install: bool) -> None:
         self.context = context
         self.repository = context.repository
         self.target_python = TargetPython(plan.target)
         self.routes = routes_for(self.repository.settings, self.target_python)
         self.plan = plan
         self.with_files = with_files
+        self.for_install = for_install
         self.warnings: list[Diagnostic] = []
 
     def pinned(self) -> Plan:
@@ -59,12 +61,17 @@ class Pinner:
             f for f in files if not (package.hashes and f.sha256) or f"sha256:{f.sha256}" in package.hashes
         ]
         # One file is enough to install, and each without a listed hash costs a download.
-        files = [
-            f._replace(sha256=self.repository.sha256(f)) for n, f in enumerate(files) if f.sha256 or n == 0
-        ]
+        files = [self._hashed(package, f) for n, f in enumerate(files) if f.sha256 or n == 0]
         if redirected and files and files[0].is_wheel:
             return self._pin_file(replace(package, location=location_of(files[0])), files[0])
-        return replace(package, files=tuple(files), hashes=package.hashes or tuple(sorted(map(_hash, files))))
+        hashes = tuple(sorted(map(_hash, files))) if all(f.sha256 for f in files) else ()
+        return replace(package, files=tuple(files), hashes=package.hashes or hashes)
+
+    def _hashed(self, package: Package, file: DistFile) -> DistFile:
+        """Add a file's hash, unless an install would fetch the file only to check it against itself."""
+        if self.for_install and not (package.hashes or is_local(file.url)):
+            return file
+        return file._replace(sha256=self.repository.sha256(file))
 
     def _pin_routed(self, package: Package) -> Package:
         """Pin a package from an explicit index by URL, so that the index supplies nothing else."""
@@ -84,11 +91,15 @@ class Pinner:
 
     def _pin_file(self, package: Package, file: DistFile) -> Package:
         """Pin a package to the hash of the one file that was judged."""
-        file = file._replace(sha256=self.repository.sha256(file))
+        file = self._hashed(package, file)
         _verify_hash(package, file.filename, _hash(file))
         location = package.location or (location_of(file) if self._is_shadowed(package, file) else None)
-        location = location and location._replace(sha256=file.sha256)
-        return replace(package, location=location, files=(file,), hashes=(_hash(file),))
+        # To uv's cache, a URL with a hash added is another file than the one that it has just resolved.
+        if location and (not self.for_install or package.in_stack or is_local(location.url)):
+            location = location._replace(sha256=file.sha256)
+        return replace(
+            package, location=location, files=(file,), hashes=(_hash(file),) if file.sha256 else ()
+        )
 
     def _is_shadowed(self, package: Package, file: DistFile) -> bool:
         """Return whether `name==version` would prefer a build with a local tag on the user's indexes."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Sequence
 
 from packaging.requirements import Requirement
@@ -13,11 +14,12 @@ from gpuenv.base.errors import GpuenvError, NetworkError
 from gpuenv.binaries import members
 from gpuenv.binaries.facts import package_facts
 from gpuenv.binaries.records import MEASURED_DIR, MeasuredWheels, Measurement
+from gpuenv.compat.packages import is_named_for_cuda
 from gpuenv.data.measured import NO_GPU_CODE
 from gpuenv.data.tables import read_toml
 from gpuenv.data.torch_tables import platforms_of
 from gpuenv.index.remote_wheels import open_wheel
-from gpuenv.model.links import DistFile
+from gpuenv.model.links import DistFile, Metadata
 from gpuenv.model.target import Platform
 from gpuenv.refresh.job import RefreshJob
 from gpuenv.refresh.tables import natural, write_table
@@ -29,13 +31,13 @@ _SERIES_WITHOUT_GPU_CODE = 3
 
 
 def _releases(files: Iterable[DistFile], platform: Platform) -> dict[Version, list[DistFile]]:
-    """Return the native CPython wheels that an installer would choose unasked, newest release first."""
+    """Return the wheels for CPython that an installer would choose unasked, newest release first."""
     releases: dict[Version, list[DistFile]] = {}
     for file in files:
         if not file.is_wheel or file.yanked or Version(file.version).is_prerelease:
             continue
         name = file.wheel_name
-        if name.python.startswith(("cp", "py")) and platforms_of(name.platform) == {platform}:
+        if name.python.startswith(("cp", "py")) and platform in platforms_of(name.platform):
             releases.setdefault(Version(file.version), []).append(file)
     return dict(sorted(releases.items(), reverse=True))
 
@@ -60,13 +62,9 @@ def _measure(job: RefreshJob, file: DistFile) -> tuple[DistFile, Measurement] | 
 
 
 def _listed(job: RefreshJob, name: str) -> list[DistFile]:
-    try:
-        files = job.client.project(name)
-    except NetworkError as error:
-        job.unchecked.append(f"{name}: {error.message}")
-        return []
+    files = job.client.project(name)
     if not any(file.is_wheel for file in files):
-        job.unchecked.append(f"{name}: the index lists no wheels")
+        raise NetworkError("the index lists no wheels")
     return files
 
 
@@ -76,7 +74,7 @@ def record_project(
     """Record the wheels of `versions`; by default from the newest recorded release on, or else the latest."""
     shipped = MeasuredWheels(job.folder / MEASURED_DIR.name)
     rows = {file.filename: (file, found) for file in shipped.files(name) if (found := shipped.find(file))}
-    listed = _listed(job, name)
+    listed = [file for file in _listed(job, name) if file.is_wheel and not file.wheel_name.is_pure]
     wanted: list[DistFile] = []
     for platform in platforms:
         releases = _releases(listed, platform)
@@ -98,7 +96,10 @@ def record_project(
     job.count(len(read), f"{name} wheels measured")
 
 
-def _uses_gpu(name: str, file: DistFile, found: Measurement) -> bool:
+def _uses_gpu(name: str, file: DistFile, found: Measurement, metadata: Metadata) -> bool:
+    required = (re.split(r"[^\w.-]", line)[0] for line in metadata.requires_dist if "extra" not in line)
+    if any(each.startswith("triton") or is_named_for_cuda(each) for each in map(canonicalize_name, required)):
+        return True
     facts = package_facts(name, file.version, found.libraries, found.files, devices=())
     has_kernels = any(library.kernels for library in found.libraries)
     return bool(has_kernels or facts.cuda or facts.provides or facts.links or facts.opens)
@@ -114,8 +115,10 @@ def confirm_no_gpu_code(job: RefreshJob, name: str) -> None:
     for file in list(series.values())[:_SERIES_WITHOUT_GPU_CODE]:
         if (file.version in measured and not job.reread) or not (result := _measure(job, file)):
             continue
-        if _uses_gpu(name, *result):
-            job.unchecked.append(f"{file.filename} uses the GPU; move {name} to `recorded` in {PROJECTS}")
+        if _uses_gpu(name, *result, job.client.metadata(file)):
+            job.unchecked.append(
+                f"{file.filename} uses the GPU; take it out of `without_gpu_code` in {PROJECTS}"
+            )
             rows.pop(name, None)
             break
         measured.add(file.version)
@@ -129,7 +132,10 @@ def refresh_projects(job: RefreshJob, projects: Sequence[Requirement]) -> None:
     table = read_toml(PROJECTS)
     for project in projects or map(Requirement, [*table["recorded"], *table["without_gpu_code"]]):
         name = canonicalize_name(project.name)
-        if name in table["without_gpu_code"]:
-            confirm_no_gpu_code(job, name)
-        else:
-            record_project(job, name, project.specifier)
+        try:
+            if name in table["without_gpu_code"]:
+                confirm_no_gpu_code(job, name)
+            else:
+                record_project(job, name, project.specifier)
+        except NetworkError as error:
+            job.unchecked.append(f"{name}: {error.message}")

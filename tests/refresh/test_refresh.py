@@ -210,7 +210,10 @@ def test_one_wheel_stands_for_other_pythons_only_if_it_has_their_size(indexes, f
     assert codes == ["7.0", "7.0", "8.0"]
 
 
-def test_a_project_is_without_gpu_code_until_a_release_shows_some(indexes, folder, companions, capsys):
+@pytest.mark.parametrize(
+    "use", [{"tag": LINUX, "files": {"a.so": make_library("8.0")}}, {"requires": ["nvidia_cublas_cu12>=12"]}]
+)
+def test_a_project_is_without_gpu_code_until_a_release_uses_one(indexes, folder, companions, capsys, use):
     def row():
         return [row["releases"] for row in Tables(folder).rows(NO_GPU_CODE) if row["project"] == "blis"]
 
@@ -219,7 +222,7 @@ def test_a_project_is_without_gpu_code_until_a_release_shows_some(indexes, folde
         indexes.add(*make_wheel("blis", version, tag=LINUX, files={"a.so": make_library()}))
     assert (companions("blis")[0], row()) == (0, ["91.0 92.0.1 100.0"])
 
-    indexes.add(*make_wheel("blis", "101.0", tag=LINUX, files={"a.so": make_library("8.0")}))
+    indexes.add(*make_wheel("blis", "101.0", **use))
     assert (companions("blis")[0], row()) == (3, [])
     assert "uses the GPU" in capsys.readouterr().err
 

@@ -73,6 +73,7 @@ def package_facts(
         opens=opens,
         files=frozenset(_SITE_FOLDER.sub("", path) for path in files),
         needs_torch=_needs_torch(loaded),
+        finds_wheels=any("nvidia/" in folder for one in loaded for folder in (*one.rpath, *one.runpath)),
         glibc=max(filter(None, (library.glibc for library in loaded)), default=None),
     )
 

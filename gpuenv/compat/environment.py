@@ -42,6 +42,8 @@ class PackageFacts:
     """Whether its kernels are all written in Triton, with nothing to fall back on."""
     needs_torch: bool = False
     """Whether its main library is compiled against torch."""
+    finds_wheels: bool = False
+    """Whether its RPATH leads to the libraries in NVIDIA's wheels."""
     unread: str | None = None
     """Why it could not be read, if it may hold GPU code."""
 

@@ -25,7 +25,13 @@ def exception_for(requires: Iterable[str], *, beside_torch: bool) -> str | None:
     return None
 
 
+def folder_of(wheel: str) -> str:
+    """Return where in site-packages one of NVIDIA's wheels puts its libraries. CUDA 13's share one."""
+    match = re.fullmatch(r"nvidia-(.+)-cu\d+", wheel)
+    return f"nvidia/{match[1].replace('-', '_')}/lib" if match else "nvidia/cu13/lib"
+
+
 def describe(package: str, libraries: Sequence[str], exception: str | None) -> str:
     """Return the sentence that says why the variable is needed."""
     unless = f", unless {exception}" if exception else ""
-    return f"{package} cannot find the installed {listing(libraries)} without LD_LIBRARY_PATH{unless}"
+    return f"{package} needs LD_LIBRARY_PATH to find {listing(libraries)}{unless}"

@@ -40,6 +40,7 @@ _CHECKS = (
     extensions.check_extensions,
     gpu_code.check_other_kernels,
     cuda_libraries.check_provided,
+    cuda_libraries.check_extras,
     cuda_libraries.check_library_path,
     versions.check_known_issues,
     system.check_glibc,

@@ -69,9 +69,12 @@ def _of_cuda_wheel(inventory: Inventory, name: str, devices: Sequence[Device]) -
     """Return the facts of one of NVIDIA's wheels. Listing kernels is slow, so only required ones are read."""
     roles = {path: listed_role(path) for path in inventory.paths(name) if devices and is_cuda_wheel(name)}
     required = [path for path, role in roles.items() if role and role.necessity is Necessity.REQUIRED]
-    facts = _read(inventory, name, list(inventory.with_kernels(required)), devices)
+    # NVIDIA's libraries run on every driver of their CUDA major, however their code is packed.
+    gpus = [device.without_driver() for device in devices]
+    facts = _read(inventory, name, list(inventory.with_kernels(required)), gpus)
+    verdicts = {d: facts.verdicts[d.without_driver()] for d in devices if facts.verdicts}
     cuda = declared_cuda(name, facts.version) or facts.cuda
-    return replace(facts, cuda=cuda, links=frozenset(), opens=frozenset())
+    return replace(facts, verdicts=verdicts, cuda=cuda, links=frozenset(), opens=frozenset())
 
 
 def _of_torch(inventory: Inventory, imported: TorchImport | None, target: Target) -> PackageFacts:

@@ -156,7 +156,8 @@ def stack_members(users: GpuUsers, problems: Iterable[Diagnostic], *, whole: boo
     wanted = set(at_fault)
     if whole:
         compiled = (name for name in inventory.packages if is_catalogued(name) and inventory.paths(name))
-        wanted.update(tied, compiled, users.frameworks)
+        # Without torch, what links to it and is not at fault has only a plug-in for it.
+        wanted.update(tied if inventory.torch else (), compiled, users.frameworks)
     subjects = wanted.intersection([*users.frameworks, *at_fault.intersection(users.names)])
     subjects -= set(TORCH.members)
     parents: set[str] = set()

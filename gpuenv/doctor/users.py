@@ -12,7 +12,7 @@ from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.environment.dependencies import requirements_of
 from gpuenv.environment.distributions import Installed
-from gpuenv.model.dependencies import reachable
+from gpuenv.model.dependencies import extras_in, reachable
 
 _NVIDIA_WHEEL = re.compile(r"nvidia[-_]|cuda[-_](?:toolkit|bindings|python)")
 
@@ -79,13 +79,13 @@ class GpuUsers:
     def extras(self, name: str) -> tuple[str, ...]:
         """Return the extras for CUDA that a package seems to be installed with. No installer records them."""
         packages = self.inventory.packages
-        offered = offered_extras(packages[name])
+        offered = extras_in(packages[name].requires)
         closures = {extra: self.closure(name, [extra]) for extra in offered if _is_for_cuda(extra)}
         chosen, covered = [], self.closure(name) if closures else set()
         # Of `cuda`, `cuda12` and `cuda12-local`, the second says the most.
         for extra in sorted(closures, key=lambda e: (-len(closures[e]), major_in_name(e) is None)):
             added = closures[extra] - covered
-            if added and added <= packages.keys():
+            if added - self.inventory.torch_dependencies and added <= packages.keys():
                 chosen.append(extra)
                 covered |= added
         return tuple(chosen)
@@ -117,9 +117,5 @@ class GpuUsers:
         return found
 
 
-def offered_extras(package: Installed) -> list[str]:
-    return list(dict.fromkeys(re.findall(r"""extra *== *['"]([\w.-]+)""", " ".join(package.requires))))
-
-
 def _is_for_cuda(extra: str) -> bool:
-    return re.search(r"cuda|cudnn|ctk|gpu|cu\d", extra) is not None
+    return re.search(r"cuda|cudnn|^ctk|gpu|cu\d", extra) is not None

@@ -25,7 +25,7 @@ from gpuenv.doctor.fixes import (
     why_left_alone,
 )
 from gpuenv.doctor.inventory import Inventory
-from gpuenv.doctor.users import GpuUsers, offered_extras
+from gpuenv.doctor.users import GpuUsers
 from gpuenv.environment.changes import Changes
 from gpuenv.environment.dependencies import mentions
 from gpuenv.environment.discovery import Environment
@@ -35,6 +35,7 @@ from gpuenv.index.client import IndexClient
 from gpuenv.install.installer import installing, preview
 from gpuenv.install.mending import mend
 from gpuenv.install.pip_line import undo_commands
+from gpuenv.model.dependencies import extras_in
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.plan import Package, Plan
 from gpuenv.model.request import InstallRequirement, Request
@@ -104,7 +105,7 @@ def _for_other_cudas(requests: Sequence[Request], report: Report) -> Iterator[Re
 
     def changed(req: InstallRequirement, major: int) -> InstallRequirement:
         extras = tuple(with_major(extra, major) for extra in req.extras)
-        offered = offered_extras(packages[req.name]) if req.name and req.name in packages else []
+        offered = extras_in(packages[req.name].requires) if req.name and req.name in packages else []
         return req._replace(extras=extras) if set(extras) <= set(offered) else req
 
     for request, major in product(requests, majors):

@@ -109,3 +109,11 @@ def test_the_real_glibc_of_gpu_code_overrules_its_tag(site, doctor):
         "ops", "1.0", {"ops/_C.so": make_library("8.0", glibc="2.32")}, tag="py3-none-manylinux_2_28_x86_64"
     )
     assert doctor(glibc="2.28").found == [("glibc", "ops")]
+
+
+def test_a_package_without_its_extra_for_cuda(site, doctor):
+    requires = ["nvidia-cublas-cu11; extra == 'with-cuda'"]
+    site.add("arrays-cuda11-plugin", "1.0", {"plugin/core.so": make_library("8.0")}, requires=requires)
+    assert '=> gpuenv install "arrays-cuda11-plugin[with-cuda]==1.0"' in doctor().only
+    site.add("nvidia-cublas-cu11", "11.11", {"nvidia/cublas/lib/libcublas.so.11": make_library()})
+    assert doctor().found == []

@@ -6,12 +6,17 @@ import os
 from collections.abc import Iterator, Sequence
 from itertools import permutations
 
-from gpuenv.compat import library_path
+from gpuenv.compat import CudaVersion, library_path
+from gpuenv.compat.cuda import judge_toolkit
 from gpuenv.compat.environment import Rule, library_stem
-from gpuenv.compat.packages import stands_in_for
+from gpuenv.compat.packages import major_in_name, stands_in_for
+from gpuenv.data.tables import toolkits
 from gpuenv.doctor.checks import CheckContext, Results
 from gpuenv.doctor.inventory import Inventory
 from gpuenv.doctor.loader import Process, library_path_setting
+from gpuenv.environment.dependencies import requirements_of
+from gpuenv.environment.distributions import Installed
+from gpuenv.model.dependencies import extras_in
 from gpuenv.model.diagnostics import Diagnostic, Remedy
 
 
@@ -24,12 +29,46 @@ def check_provided(context: CheckContext) -> Results:
             yield context.excused(Diagnostic(fault.rule.value, name, fault.message))
 
 
+def check_extras(context: CheckContext) -> Results:
+    """Report a package without the libraries of its extra for CUDA, whose names only its code would show."""
+    inventory, finder = context.inventory, context.finder
+    for name in context.users.frameworks if context.target.devices else ():
+        facts, package = context.facts[name], inventory.packages[name]
+        offers = {} if facts.links or facts.opens else _offered_libraries(package, context)
+        if not offers or any(finder.installed(each) or finder.is_on_path(each, name) for each in offers):
+            continue
+        filename = next(iter(offers))
+        cause = f"{inventory.title(name)} cannot use the GPU: no package or toolkit provides {filename}"
+        remedy = Remedy(requirement=f"{name}[{offers[filename]}]=={package.version}")
+        problem = Diagnostic("missing-library", name, cause, remedy=remedy, outside=True)
+        advice = problem._replace(message=f"{cause}; ask for `{name}[{offers[filename]}]`").as_warning()
+        yield problem if "cuda" in name else advice  # TensorFlow is often there for its CPU code alone
+
+
+def _offered_libraries(package: Installed, context: CheckContext) -> dict[str, str]:
+    """Return the cuBLAS or NVVM that a package's extras bring, each with an extra, one that runs first."""
+    devices, cuda = context.target.devices, context.inventory.torch_cuda
+
+    def is_unsuited(extra: str) -> bool:
+        major = major_in_name(extra) or 0
+        cannot_run = major and any(judge_toolkit(toolkits(), CudaVersion(major, 0), d) for d in devices)
+        return bool(cannot_run or (major and cuda and cuda.major != major))
+
+    offers: dict[str, str] = {}
+    for extra in sorted(extras_in(package.requires), key=is_unsuited) if context.torch_import else ():
+        for wheel in requirements_of(package, context.inventory.env, [extra]):
+            if wheel.name.startswith("nvidia-cublas"):
+                offers.setdefault(f"libcublas.so.{major_in_name(wheel.name)}", extra)
+            elif wheel.name == "cuda-toolkit" and not wheel.extras.isdisjoint({"nvcc", "nvvm"}):
+                offers.setdefault("libnvvm.so.4", extra)
+    return offers
+
+
 def _off_the_path(context: CheckContext, name: str) -> dict[str, str]:
     """Return, by file name, the paths of the installed libraries that a package needs and would not find."""
     inventory, finder, facts = context.inventory, context.finder, context.facts[name]
     requires = inventory.packages[name].requires
-    run_path = (folder for each in inventory.libraries(name) for folder in (*each.rpath, *each.runpath))
-    knows_wheels = any("nvidia/" in folder for folder in run_path) or library_path.finds_wheels(requires)
+    knows_wheels = facts.finds_wheels or library_path.finds_wheels(requires)
     knows_toolkit = "cuda-pathfinder" in context.users.closure(name)
     needed = sorted(facts.links | facts.opens)
     # NVVM is never on the path, so whatever uses it looks for it.

@@ -31,7 +31,6 @@ class IndexRepository:
     def __init__(self, client: IndexClient) -> None:
         self._client = client
         self._catalogs: dict[Platform, Catalog] = {}
-        self._sources: dict[Location, SourceInfo] = {}
         self.settings = client.settings
         self.reporter = client.reporter
         self.degraded_fetches = client.degraded_fetches
@@ -92,9 +91,7 @@ class IndexRepository:
     def source_info(self, location: Location) -> SourceInfo:
         from gpuenv.sources.fetch import describe_source
 
-        if location not in self._sources:
-            self._sources[location] = describe_source(location, self._client)
-        return self._sources[location]
+        return self._client.once(("source", location), describe_source, location, self._client)
 
     def pin_location(self, location: Location) -> Location:
         from gpuenv.sources.fetch import pin_location

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import cached_property
-from itertools import islice, tee
+from itertools import chain, islice, tee
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
@@ -124,7 +124,9 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         excluded = set(incompatibilities.get(identifier, ()))
         if identifier != _BASE:
             return lambda: (
-                r for r in self.releases(identifier, constraints) if r not in excluded and self._is_viable(r)
+                r
+                for r in self.releases(identifier, constraints)
+                if r not in excluded and self._is_viable(r) and not self.is_hollow(r, constraints)
             )
         chosen = {constraint.release.companion.name for constraint in constraints if constraint.release}
         # Looking ahead to the companions still to be pinned spares resolvelib nearly all backtracking.
@@ -266,21 +268,14 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         for position, release in enumerate(found):
             if position % _METADATA_LOOKAHEAD == 1:
                 self.companions.prefetch(islice(found, position, position + _METADATA_LOOKAHEAD))
-            if release.version == admitted[0] or not self._is_hollow(release, admitted[0]):
-                yield release
+            yield release
 
-    def _is_hollow(self, release: Release, newest: Version) -> bool:
-        """Return whether a pure wheel declares no need of the stack, although the newest release does."""
-        wheel = self.companions.sample_wheel(release)
-        if wheel is None or not wheel.wheel_name.is_pure or self._declares_stack(release):
-            return False
-        return self._declares_stack(release._replace(version=newest))
-
-    def _declares_stack(self, release: Release) -> bool:
-        wheel = self.companions.sample_wheel(release)
-        lines = self.context.repository.metadata(wheel).requires_dist if wheel else ()
-        requires = self.companions.target_python.applicable(release.companion.name, lines, release.extras)
-        return any(self.context.stack_name(each.name) for each in requires)
+    def is_hollow(self, release: Release, constraints: Sequence[Constraint]) -> bool:
+        """Return whether a release omits the need of the stack that the newest admitted one declares."""
+        newest = next(self.releases(release.companion.name, constraints))
+        return (
+            release != newest and self.companions.is_silent(release) and self.companions.names_stack(newest)
+        )
 
     def _until(self, name: str, versions: list[Version]) -> Iterator[Version]:
         """Drop the versions released after the cut-off. An undated one is dropped if an older one is."""
@@ -334,6 +329,9 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         if isinstance(selection, Rejection):
             return selection
         compromises = {**selection.compromises, **self._moved(release)}
+        # Where the verdicts are not to blame, the doubt is only about which torch the wheel was compiled for.
+        if compromises.get(Cost.UNKNOWN) and base.torch and self._pinned_together(release, base.torch):
+            del compromises[Cost.UNKNOWN]
         if release.preferred_name not in (None, selection.distribution):
             compromises[Cost.NOT_THE_FILES_VARIANT] = (
                 f"{release.preferred_name} does not fit here, so {selection} replaces it"
@@ -341,6 +339,15 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         return clash(selection, selection.requires, query.ordinary) or replace(
             selection, compromises=compromises
         )
+
+    def _pinned_together(self, release: Release, torch: Build) -> bool:
+        """Return whether some package pins both this release and this torch, which shows that they fit."""
+        pins = [
+            c for c in chain(self.query.constraints, *self._dependencies.values()) if c.parent and c.pinned
+        ]
+        on_torch = {c.parent for c in constraints_on("torch", pins) if c.admits(torch.version)}
+        on_release = constraints_on(release.companion.name, pins)
+        return any(c.parent in on_torch and c.admits(release.version) for c in on_release)
 
     def _moved(self, release: Release) -> dict[Cost, str]:
         preferred = self.query.preferred

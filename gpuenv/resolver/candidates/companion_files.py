@@ -52,6 +52,11 @@ def upload_date(file: DistFile) -> date | None:
         return None
 
 
+def is_quick_to_read(sdist: DistFile | None) -> bool:
+    """Return whether an sdist is small enough to fetch before it is known to be needed."""
+    return bool(sdist and sdist.size and sdist.size < 4 * 2**20)
+
+
 def nearest_distribution(companion: Companion, cuda: CudaVersion | None) -> list[str]:
     """Return the distribution names for a CUDA version: exact, then older, then newer ones of its major."""
     if not companion.distributions:

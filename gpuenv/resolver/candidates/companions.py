@@ -22,7 +22,7 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.locations import file_at, location_of
 from gpuenv.model.request import Location
 from gpuenv.model.target import Target
-from gpuenv.resolver.candidates.companion_files import Offer
+from gpuenv.resolver.candidates.companion_files import Offer, is_quick_to_read
 from gpuenv.resolver.candidates.companion_rules import (
     compiling_on_first_use,
     judge_cxx_abi,
@@ -75,6 +75,27 @@ class CompanionFinder:
                 self._prefetched.add(release)
                 if wheel := self.sample_wheel(release):
                     submit(self.context.repository.metadata, wheel)
+                elif (found := self._source(release)) and is_quick_to_read(found[1]):
+                    submit(self._source_requires, release, found[0])
+
+    def is_silent(self, release: Release) -> bool:
+        """Return whether a release is a pure wheel that names nothing of the stack, or names no needs."""
+        if wheel := self.sample_wheel(release):
+            return wheel.wheel_name.is_pure and not self.names_stack(release)
+        return rules_for(release).requires is None and self._stated(release) == ()
+
+    def names_stack(self, release: Release) -> bool:
+        """Return whether a release's own metadata depends on a package of the stack."""
+        lines = self._stated(release) or ()
+        requires = self.target_python.applicable(release.companion.name, lines, release.extras)
+        return any(self.context.stack_name(each.name) for each in requires)
+
+    def _stated(self, release: Release) -> tuple[str, ...] | None:
+        """Return the requirements in a release's wheel or sdist on the package index, if it has one."""
+        if wheel := self.sample_wheel(release):
+            return self.context.repository.metadata(wheel).requires_dist
+        location, sdist = self._source(release) or (None, None)
+        return self._source_requires(release, location) if sdist else None
 
     def _read_declared(self, release: Release) -> tuple[Requirement, ...]:
         rules = rules_for(release)

@@ -91,7 +91,10 @@ class Reasons:
         beside = f"with {listing(others)} " if others else ""
         message = f"no release of {subject} works {beside}on {self._target()}"
         reasons = [
-            self.release(release, framework_constraints) for release in islice(releases, _RELEASES_TRIED)
+            Reason("", (f"{release} does not declare its dependencies",), kind="hollow")
+            if self.search.is_hollow(release, constraints)
+            else self.release(release, framework_constraints)
+            for release in islice(releases, _RELEASES_TRIED)
         ]
         first_of_kind: dict[str, Reason] = {}
         for reason in reasons:

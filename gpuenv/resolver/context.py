@@ -19,8 +19,6 @@ from gpuenv.resolver.candidates.companion_files import CompanionFiles
 from gpuenv.resolver.model import Constraint, Parent
 from gpuenv.resolver.repository import Repository
 
-MOST_LARGE_READS = 3
-
 
 class Context:
     def __init__(self, repository: Repository) -> None:
@@ -32,8 +30,6 @@ class Context:
         """By Python, platform and glibc: each project's builds that can be installed there."""
         self.deadline = math.inf
         """When the search for hints is abandoned."""
-        self.unread: set[str] = set()
-        """The packages with releases that `may_read` passed over."""
         self._files: dict[tuple[Platform, PythonVersion], CompanionFiles] = {}
 
     @property

@@ -291,12 +291,17 @@ class Solver:
             name: [c for c in constraints if c not in self.waived]
             for name, constraints in self.dependents.constraints(self.tree, job).items()
         }
+        # If its metadata rules a requested release out, no wheel of its tree is worth reading.
+        asked = {req.name: found[req.name] for req in classified.ordinary if req.name and req.name in found}
+        on_torch = ([c for c in each if c.in_framework and c.required] for each in asked.values())
+        if all(self.policy.can_meet(self._query(classified, {"": each})) for each in on_torch):
+            self.dependents.adopt_compiled()
         if adopted := {name for name in found if self.context.stack_name(name)}:
             self.limits = {
                 name: constraints for name, constraints in self.limits.items() if name not in adopted
             }
             return True
-        if self._exclude_hollow(found, classified):
+        if not self.lowest and self._exclude_hollow(found, classified):
             return True
         for selection in stack.selections.values() if stack else ():
             if selection.name in TORCH.members:
@@ -337,8 +342,8 @@ class Solver:
                 continue
             if required := [c for c in found.get(name, ()) if c.required]:
                 self.needed.setdefault(name, required)
-            elif name in self.needed and not self.lowest:
-                self.excluded.setdefault(name, []).append(self.tree[name].version)
+            elif name in self.needed and (versions := self.dependents.hollow_versions(name, self.tree[name])):
+                self.excluded.setdefault(name, []).extend(versions)
                 self.held_back.setdefault(name, self.needed[name])
                 hollow = True
         return hollow
@@ -406,13 +411,12 @@ class Solver:
             issues += judge("torch", stack.torch.version, setting, beside=versions)
         return tuple(issues)
 
-    def _priority(
-        self, name: str, constraints: list[Constraint], classified: Classified
-    ) -> tuple[bool, bool, bool]:
-        """Sort key: pinned packages first, then those with an upper bound, which older releases keep."""
+    def _priority(self, name: str, constraints: list[Constraint], classified: Classified) -> tuple[bool, ...]:
+        """Sort key: pinned packages, those with an upper bound (which older releases keep), the requested."""
         capped = any(part.operator in ("<", "<=", "==", "~=") for c in constraints for part in c.specifier)
         only_checked = not any(c.required for c in constraints)  # these give way to any dependency
-        return only_checked, not self._is_fixed(name, classified), not capped
+        asked = any(req.name == name for req in classified.ordinary)
+        return only_checked, not self._is_fixed(name, classified), not capped, not asked
 
     def _is_fixed(self, name: str, classified: Classified) -> bool:
         node = self.tree.get(name)
@@ -439,7 +443,10 @@ class Solver:
         self.excluded.setdefault(name, []).extend(
             self.dependents.unfit_versions(name, self.tree[name], allowed, fits)
         )
-        self.held_back.setdefault(name, constraints)
+        first = self.held_back.setdefault(name, constraints)
+        is_asked = any(req.name == name for req in classified.ordinary)
+        if is_asked and not self.dependents.has_release(name, allowed, self.excluded[name]):
+            raise Conflict(self.policy, self.tree, self._query(classified, {**limits, name: first}))
 
 
 def _meets(stack: Stack | None, constraint: Constraint) -> bool:

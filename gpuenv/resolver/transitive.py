@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import Future
 from dataclasses import replace
 
 from packaging.requirements import Requirement
@@ -20,6 +21,7 @@ from gpuenv.model.locations import file_at, location_of
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.target_python import TargetPython
 from gpuenv.model.tree import CompileInput, Node, Tree, requirement_line
+from gpuenv.resolver.candidates.companion_files import is_quick_to_read
 from gpuenv.resolver.classify import adopt
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.model import Constraint, Parent
@@ -89,6 +91,8 @@ class Dependents:
         self._unchecked: dict[tuple[str, str], Diagnostic] = {}
         self.requires: dict[str, tuple[Requirement, ...]] = {}
         """By package of the latest tree whose wheel was read."""
+        self._wheels: list[tuple[str, Node, DistFile]] = []
+        """Those of the latest tree that depend on the stack."""
 
     def warnings(self, tree: Tree) -> list[Diagnostic]:
         return [
@@ -96,8 +100,8 @@ class Dependents:
         ]
 
     def constraints(self, tree: Tree, job: CompileInput) -> dict[str, list[Constraint]]:
-        """Return each ordinary package's constraints, adopting any that is compiled against torch."""
-        self.requires = {}
+        """Return each ordinary package's constraints, adopting any source that is compiled against torch."""
+        self.requires, self._wheels = {}, []
         children: dict[str, list[str]] = {}
         for name in filter(self.context.stack_name, tree):
             for parent in tree[name].parents:
@@ -117,6 +121,13 @@ class Dependents:
             if checked := [constraint for constraint in constraints if constraint.name in tree]:
                 found[name] = [*found.get(name, ()), *checked]
         return found
+
+    def adopt_compiled(self) -> None:
+        """Read the latest tree's wheels that depend on the stack, and adopt those compiled against it."""
+        pending = {wheel[0]: submit(self._links_to_torch, *wheel) for wheel in self._wheels}
+        for name in sorted(pending):
+            if pending[name].result():
+                adopt(self.context, name)
 
     def issues(self, tree: Tree, job: CompileInput, versions: Mapping[str, str]) -> Iterator[Issue]:
         """Yield the known issues of the ordinary packages, beside those `versions`."""
@@ -144,8 +155,8 @@ class Dependents:
         if file and file.is_wheel:
             if not children and not file.wheel_name.is_pure:
                 adopt(context, name, needs_torch=False)
-            elif self._links_to_torch(name, node, file):
-                adopt(context, name)
+            else:
+                self._wheels.append((name, node, file))
             self.requires[name] = self._declared(name, file, node)
             return context.constraints_in(self.requires[name], parent)
         if source := location or (file and location_of(file)):
@@ -212,29 +223,53 @@ class Dependents:
     ) -> Iterator[str]:
         """Yield `node`'s version and the older ones, until one has constraints that can be satisfied.
 
-        If `node` depends on the stack, a release that does not say so has only left its needs out.
+        If `node` depends on the stack, a pure wheel that does not say so has only left its needs out.
         """
         yield node.version
         needs_stack = any(self.context.stack_name(each.name) for each in self.requires.get(name, ()))
+        releases = files_by_version(self.context, self.target_python, name)
         older = [
             (version, files[0])
-            for version, files in files_by_version(self.context, self.target_python, name).items()
+            for version, files in releases.items()
             if version < Version(node.version)
             and allowed.contains(version, prereleases=False)
             and not files[0].yanked
         ]
-        repository = self.context.repository
+        lookahead: dict[Version, Future[tuple[Requirement, ...] | None]] = {}
         for position, (version, file) in enumerate(older):
             if position % _LOOKAHEAD == 0:
-                for _, coming in older[position : position + _LOOKAHEAD]:
-                    if coming.is_wheel:
-                        submit(repository.metadata, coming)
-            if not file.is_wheel:
+                coming = older[position : position + _LOOKAHEAD]
+                lookahead = {v: submit(self._stated, name, each, node) for v, each in coming}
+            if (stated := lookahead[version].result()) is None:
                 return
             floors = map(Constraint.floor, checked_on_import(self.context, self.target_python, name, file))
-            declared = self.context.constraints_in(
-                self._declared(name, file, node), Parent(name, str(version))
-            )
-            if (declared or not needs_stack) and fits([*declared, *floors]):
+            declared = self.context.constraints_in(stated, Parent(name, str(version)))
+            is_hollow = needs_stack and not declared and file.wheel_name.is_pure
+            if not is_hollow and fits([*declared, *floors]):
                 return
             yield str(version)
+        if not Version(node.version).is_prerelease:  # uv would turn to them, now that nothing else is left
+            yield from (str(version) for version in releases if version.is_prerelease)
+
+    def hollow_versions(self, name: str, node: Node) -> list[str]:
+        """Return `node`'s version and all older ones, unless it is a compiled wheel, which can be read."""
+        file = self._file(name, node)
+        if file is None or (file.is_wheel and not file.wheel_name.is_pure):
+            return []
+        versions = files_by_version(self.context, self.target_python, name)
+        return [str(version) for version in versions if version <= Version(node.version)]
+
+    def has_release(self, name: str, allowed: SpecifierSet, excluded: Collection[str]) -> bool:
+        releases = files_by_version(self.context, self.target_python, name)
+        left = (v for v, files in releases.items() if str(v) not in excluded and not files[0].yanked)
+        return any(allowed.contains(version, prereleases=True) for version in left)
+
+    def _stated(self, name: str, file: DistFile, node: Node) -> tuple[Requirement, ...] | None:
+        """Return a file's requirements, or None for an sdist that is large or leaves them to its setup.py."""
+        if file.is_wheel:
+            return self._declared(name, file, node)
+        if not is_quick_to_read(file):
+            return None
+        lines = self.context.repository.source_info(location_of(file)).requires
+        stated = self.target_python.applicable(name, lines, node.extras)
+        return stated if any(self.context.stack_name(each.name) for each in stated) else None

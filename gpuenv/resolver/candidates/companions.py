@@ -13,6 +13,7 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import Cause, Runs, Variant, Verdict
+from gpuenv.compat.packages import declared_cuda
 from gpuenv.compat.pairing import BuildFacts, BuildTag, Rejection, pairs_with
 from gpuenv.data.companions import admits
 from gpuenv.data.toolchains import library_requirements
@@ -245,7 +246,8 @@ class CompanionFinder:
         requires = self._requirements(release, metadata.requires_dist, file)
         if torch is None and any(each.name == "torch" for each in requires):
             self.linked_to_torch.add(release.companion.name)
-        if rejection := pairs_with(BuildFacts(label, needs=_limit_on_torch(requires)), framework):
+        declared = BuildFacts(label, _cuda_of_runtime(requires), needs=_limit_on_torch(requires))
+        if rejection := pairs_with(declared, framework):
             return rejection
         selection = Selection(
             release.companion.name,
@@ -389,6 +391,12 @@ class CompanionFinder:
 
 def _limit_on_torch(requires: Iterable[Requirement]) -> SpecifierSet:
     return SpecifierSet(part for each in requires if each.name == "torch" for part in each.specifier)
+
+
+def _cuda_of_runtime(requires: Iterable[Requirement]) -> BuildTag:
+    """Return the CUDA major of the runtime that a wheel requires, which spares reading its libraries."""
+    cuda = declared_cuda("", "", (each for each in requires if each.name.startswith("nvidia-cuda-runtime")))
+    return BuildTag("cuda", (cuda.major,)) if cuda else BuildTag()
 
 
 def _worst_cost(selection: Selection) -> int:

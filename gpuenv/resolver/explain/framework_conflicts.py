@@ -16,7 +16,16 @@ from gpuenv.model.builds import Build
 from gpuenv.model.fleet import describe_group
 from gpuenv.resolver.candidates.framework import carries_tag
 from gpuenv.resolver.candidates.verdicts import refusal
-from gpuenv.resolver.model import Constraint, Query, all_admit, constraints_on, describe, given_location
+from gpuenv.resolver.model import (
+    Constraint,
+    Query,
+    all_admit,
+    constraints_on,
+    describe,
+    given_location,
+    highest_named,
+    is_pin,
+)
 from gpuenv.resolver.policy import Policy
 
 
@@ -237,6 +246,8 @@ class FrameworkReasons:
 
 def subject_of(name: str, constraints: Sequence[Constraint]) -> str:
     """Format a package's constraints as one requirement, such as `torch>=2,<3`."""
+    pin = highest_named(part for c in constraints if is_pin(c.specifier) for part in c.specifier)
+    constraints = [c for c in constraints if pin is None or c.pinned or not c.admits(pin)]
     limits = (str(constraint._replace(distribution=None))[len(name) :] for constraint in constraints)
     return name + ",".join(dict.fromkeys(filter(None, limits)))
 

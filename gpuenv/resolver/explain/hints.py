@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 
 from gpuenv.base.errors import GpuenvError, NoSolutionError
 from gpuenv.base.text import command_line, listing
@@ -24,7 +25,6 @@ from gpuenv.resolver.context import Context
 from gpuenv.resolver.environment import solve
 from gpuenv.resolver.explain.conflicts import Reasons, minimal_core
 from gpuenv.resolver.explain.framework_conflicts import Reason
-from gpuenv.resolver.explain.warnings import unread_warnings
 from gpuenv.resolver.fixpoint import Conflict, Solution
 from gpuenv.resolver.model import Cost, Relaxed, Stack
 from gpuenv.resolver.policy import Policy
@@ -92,7 +92,7 @@ def refuse(
     assumed = [note for note in policy.target.notes if note.code == "assumed"]
     return NoSolutionError(
         reason.message,
-        details=(*reason.details, *messages(assumed), *caveats, *messages(unread_warnings(policy.context))),
+        details=(*reason.details, *messages(assumed), *caveats),
         hints=hints or ["no one change of a pin, the driver or Python was found to help"],
     )
 
@@ -309,6 +309,9 @@ class Hints:
         newer = [toolkit for toolkit in toolkits() if toolkit.version > oldest]
         # PTX needs the toolkit's own driver; everything else, only the first of its major.
         steps = {t.oldest_driver(windows=windows, in_full=full) for t in newer for full in (False, True)}
+        newest = reduce(with_driver, sorted(steps), self.target)
+        if newest == self.target or not self._gives(newest):  # one solve instead of one for each driver
+            return
         for version in sorted(steps):
             target = with_driver(self.target, version)
             if target != self.target and (stack := self._gives(target)):

@@ -14,7 +14,6 @@ from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform
 from gpuenv.resolver.candidates.verdicts import issue_warning, verdict_warning
 from gpuenv.resolver.classify import variant_in_tag
-from gpuenv.resolver.context import MOST_LARGE_READS, Context
 from gpuenv.resolver.explain.versions import VersionExplainer, is_long_behind
 from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.model import Constraint, Selection, Stack
@@ -27,16 +26,6 @@ def selection_warnings(selection: Selection) -> Iterator[Diagnostic]:
         yield Diagnostic.warning("compromise", message, selection.name)
     for message in selection.warnings:
         yield Diagnostic.warning("advice", message, selection.name)
-
-
-def unread_warnings(context: Context) -> list[Diagnostic]:
-    return [
-        Diagnostic.warning(
-            "unread-wheels",
-            f"only {MOST_LARGE_READS} of the large wheels of {name} were read; pin a release to have it read",
-        )
-        for name in sorted(context.unread)
-    ]
 
 
 class Explainer:
@@ -97,7 +86,6 @@ class Explainer:
                     )
         for message in self.policy.context.repository.degraded_fetches:
             yield Diagnostic.warning("degraded-fetch", message)
-        yield from unread_warnings(self.policy.context)
         for host, error in self.policy.companions.files.unreachable.items():
             yield Diagnostic.warning(
                 "index-unreachable", f"prebuilt wheels on {host} were not considered: {error.message}"

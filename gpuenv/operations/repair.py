@@ -129,7 +129,8 @@ def _for_torch_alone(
 def _removable(users: GpuUsers, findings: Sequence[Diagnostic], plan: Plan) -> frozenset[str]:
     """Return the overwriters, and the GPU packages that the plan does without, unless another needs them."""
     inventory, planned = users.inventory, {package.name for package in plan.packages}
-    parents = (name for name in stack_members(users, findings) if name in planned and name != "torch")
+    asked = {package.name for package in plan.packages if package.requested} - {"torch"}
+    parents = (name for name in stack_members(users, findings) if name in asked)
     brought = (each for name in parents if name in inventory.packages for each in users.brings(name))
     names = set(filter(users.is_for_gpu, brought)) - inventory.torch_dependencies - {"torch"}
     names = names.union(*(finding.remedy.remove for finding in findings)) - planned

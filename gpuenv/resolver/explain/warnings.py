@@ -14,6 +14,7 @@ from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.target import Platform
 from gpuenv.resolver.candidates.verdicts import issue_warning, verdict_warning
 from gpuenv.resolver.classify import variant_in_tag
+from gpuenv.resolver.explain.library_path import library_path_warnings
 from gpuenv.resolver.explain.versions import VersionExplainer, is_long_behind
 from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.model import Constraint, Selection, Stack
@@ -180,6 +181,7 @@ class Explainer:
         if findings is None:
             return
         yield from findings.warnings()
+        yield from library_path_warnings(self.policy, findings)
         for name, stub in solution.amendments.stand_ins.items():
             yield Diagnostic.warning(
                 "stand-in",

@@ -185,7 +185,8 @@ def judge_units(library: Library, units: Units | None, device: Device) -> Verdic
     general = [unit.code for unit in kernels if not is_specialised(unit)]
     if not general:  # code for the features of particular GPUs is always chosen at run time
         chosen = best(verdicts.values())
-        can_compile = any("nvrtc" in name for name in (*library.needed, *library.mentions))
+        # torch's build files link NVRTC into extensions that never call it.
+        can_compile = not library.torch_abi and any("nvrtc" in name for name in library.needed)
         if can_compile and (chosen.runs, chosen.cause) == (Runs.NO, Cause.CODE):
             return chosen._replace(
                 runs=Runs.UNKNOWN, reason=f"{chosen.reason}, but may compile some as it runs"

@@ -13,7 +13,6 @@ from gpuenv._version import __version__
 from gpuenv.base import cache
 from gpuenv.base.errors import NetworkError, PermanentNetworkError
 from gpuenv.base.tasks import Once, in_parallel
-from gpuenv.base.text import listing
 from gpuenv.base.urls import is_local, local_path
 from gpuenv.binaries import records
 from gpuenv.binaries.content import GarbledError
@@ -118,9 +117,6 @@ class WheelReader:
             return found if files else replace(found, links=frozenset(linkage.unbundled))
 
         new = [name for name, file in wheels.items() if not self._stored(file, depths[name])]
-        slow = [name for name in new if depths[name] is Depth.SAMPLE and not is_local(wheels[name].url)]
-        if slow and not self._client.settings.offline:
-            self._client.reporter.status(f"Reading the libraries of {listing(slow)}")
         read = dict(zip(new, in_parallel(facts_of, new, _WHEELS_AT_ONCE), strict=True))
         return {name: read.get(name) or facts_of(name) for name in wheels}
 
@@ -136,10 +132,6 @@ class WheelReader:
             if file.sha256:
                 cache.store("per-torch-libraries", file.sha256, is_multiple)
         return bool(is_multiple)
-
-    def known(self, file: DistFile) -> bool:
-        """Return whether a wheel's linkage and libraries are available without the network."""
-        return is_local(file.url) or self._stored(file, Depth.SAMPLE) is not None
 
     def _stored(self, file: DistFile, wanted: Depth) -> Measurement | None:
         depths = _ANSWERED_BY[wanted]
@@ -157,6 +149,8 @@ class WheelReader:
         from gpuenv.binaries import members
 
         with open_wheel(self._client, file.url, file.filename, file.size) as wheel:
+            if depth in (Depth.SAMPLE, Depth.CODE) and not (members.is_small(wheel) or is_local(file.url)):
+                self._once(file.url, self._client.reporter.status, f"Reading the GPU code in {file.filename}")
             if depth is Depth.FILES:
                 found = members.read_files(wheel)
             elif depth is Depth.CODE and file.filename.startswith("torch-"):

@@ -80,8 +80,6 @@ class IndexRepository:
         """Judge a wheel's GPU code on each device. Return None if it has none."""
         from gpuenv.binaries.verdict import judge_package
 
-        if not self._reader.known(file):
-            self.reporter.status(f"Reading the GPU code in {file.filename}")
         devices = list(devices)
         libraries = self._reader.libraries(name, file, devices)
         if not any(library.kernels for library in libraries):

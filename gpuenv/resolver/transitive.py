@@ -15,6 +15,7 @@ from gpuenv.base.errors import PermanentNetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.data.known_issues import Issue, Setting, has_issues, judge
 from gpuenv.model.binaries import DamagedFileError
+from gpuenv.model.dependencies import parse_version
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.locations import file_at, location_of
@@ -33,13 +34,17 @@ _NAMED_FOR_CUDA = re.compile(r"(?!nvidia-|cuda-).*-(gpu|cu(da)?\d+x?)(-.*)?")
 
 
 def files_by_version(
-    context: Context, target_python: TargetPython, name: str
+    context: Context, target_python: TargetPython, name: str, only: Version | None = None
 ) -> dict[Version, list[DistFile]]:
     """Return a project's files by version, newest first: installable wheels best first, then sdists."""
     found: dict[Version, list[tuple[float, DistFile]]] = {}
     restrictions = context.settings.restrictions
     allows_wheel, allows_source = not restrictions.against_wheel(name), not restrictions.against_source(name)
-    for file in context.repository.project(name):
+    listed = context.repository.project(name)
+    if only:  # ranking every file of a large project is slow
+        labels = {label for label in {file.version for file in listed} if parse_version(label) == only}
+        listed = [file for file in listed if file.version in labels]
+    for file in listed:
         if not (allows_wheel if file.is_wheel else allows_source):
             continue
         rank: float | None = None
@@ -114,10 +119,13 @@ class Dependents:
             name: submit(self._constraints_of, name, tree[name], children[name], job)
             for name in sorted(children)
         }
+        on_import = {
+            name: checked_on_import(self.context, self.target_python, name, file)
+            for name, node in tree.items()
+            if (file := self._file_with_issues(name, node, job))
+        }
         found = {name: future.result() for name, future in pending.items()}
-        for name, node in tree.items():
-            file = self._file_with_issues(name, node, job)
-            constraints = checked_on_import(self.context, self.target_python, name, file) if file else []
+        for name, constraints in on_import.items():
             if checked := [constraint for constraint in constraints if constraint.name in tree]:
                 found[name] = [*found.get(name, ()), *checked]
         return found
@@ -144,7 +152,8 @@ class Dependents:
     def _file(self, name: str, node: Node) -> DistFile | None:
         if node.location:
             return file_at(node.location, name) if node.location.kind == "wheel" else None
-        files = files_by_version(self.context, self.target_python, name).get(Version(node.version))
+        version = Version(node.version)
+        files = files_by_version(self.context, self.target_python, name, version).get(version)
         return files[0] if files else None
 
     def _constraints_of(
@@ -180,7 +189,8 @@ class Dependents:
         )
 
     def _links_to_torch(self, name: str, node: Node, file: DistFile) -> bool:
-        if file.wheel_name.is_pure and (file.size or 0) < 2**20 and not file.url.startswith("file:"):
+        is_plain = (file.size or 0) < 2**20 or self.context.repository.holds_no_gpu_code(name)
+        if file.wheel_name.is_pure and is_plain and not file.url.startswith("file:"):
             return False
         try:
             linkage = self.context.repository.linkage(file)

@@ -133,7 +133,6 @@ def test_of_torch_only_the_start_of_its_own_kernels_is_read(server):
 def test_a_wheel_is_read_once_and_remembered_by_its_hash(server):
     file = publish(server, {"a.so": make_library("8.0 ptx8.0 zstd cuda12.8", rodata=NOISE[: 2**18])})
     reader = WheelReader(connect(server))
-    assert not reader.known(file)
     with ThreadPoolExecutor(8) as pool:
         first, *others = pool.map(lambda _: reader.libraries("demo", file), range(8))
     assert others == [first] * 7
@@ -141,7 +140,6 @@ def test_a_wheel_is_read_once_and_remembered_by_its_hash(server):
 
     later = WheelReader(connect(server, offline=True))
     moved = file._replace(url=f"{server.url}/elsewhere/{file.filename}")
-    assert later.known(moved)
     assert later.libraries("demo", moved) == first
     assert first[0].units[0].code[2:] == ((12, 8), (8, 7), True)
     with pytest.raises(NetworkError):

@@ -150,7 +150,7 @@ def test_clearing_the_cache_does_not_stop_a_resolution(resolve, monkeypatch):
     ],
 )
 def test_the_hint_fits_uvs_failure(stderr, hint):
-    (given,) = uv_compile._error(UvFailure(stderr), blind=False).hints
+    (given,) = uv_compile._error(UvFailure(stderr), cache_only=False).hints
     assert hint in given
 
 

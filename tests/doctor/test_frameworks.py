@@ -4,6 +4,7 @@ import pytest
 
 from tests.doctor.sites import CUDART, cudnn_files, write_files
 from tests.support.elf import make_library
+from tests.support.wheels import make_wheel
 
 CUBLAS = "libcublas.so.12.99"
 
@@ -117,3 +118,15 @@ def test_a_package_without_its_extra_for_cuda(site, doctor):
     assert '=> gpuenv install "arrays-cuda11-plugin[with-cuda]==1.0"' in doctor().only
     site.add("nvidia-cublas-cu11", "11.11", {"nvidia/cublas/lib/libcublas.so.11": make_library()})
     assert doctor().found == []
+
+
+def test_a_fix_moves_a_framework_to_the_extra_that_runs(site, doctor, indexes):
+    requires = [f"arrays-cuda{major}-plugin; extra == 'cuda{major}'" for major in (12, 13)]
+    indexes.add(*make_wheel("arrays", "1.0", requires=requires))
+    for major in (12, 13):
+        indexes.add(*make_wheel(f"arrays-cuda{major}-plugin", "1.0"))
+    site.add("arrays", "1.0", requires=requires)
+    site.add("arrays-cuda13-plugin", "1.0")
+    result = doctor("--fix", "--yes", driver="550")
+    changes = {change["name"]: change["after"] for change in result.json["changes"]}
+    assert (result.found, changes) == ([], {"arrays-cuda12-plugin": "1.0", "arrays-cuda13-plugin": None})

@@ -130,6 +130,22 @@ def test_cu12_and_cu13_packages_overwrite_and_delete_each_others_files(install, 
     assert diagnose(env.prefix, "--fix", "--yes", "--run").found == []
 
 
+@pytest.mark.big
+def test_the_library_path_for_ctranslate2_makes_cublas_load(install, diagnose, gpuenv, monkeypatch):
+    env = install("numpy")
+    target = ["--gpu", "A100", "--driver", "580"]
+    done = gpuenv("install", "ctranslate2", "--json", "--python", env.prefix, *target)
+    folder = done.json["variables"]["LD_LIBRARY_PATH"]
+    loads = "import ctypes, ctranslate2; ctypes.CDLL('libcublas.so.12')"
+    assert done.code == 0
+    assert folder.replace(str(env.prefix.resolve()), "$VIRTUAL_ENV") in " ".join(done.json["warnings"])
+    assert "libcublas.so.12" in error_of(env, loads)
+    assert diagnose(env.prefix).only.endswith(f"=> export LD_LIBRARY_PATH={folder}")
+    monkeypatch.setenv("LD_LIBRARY_PATH", folder)
+    assert error_of(env, loads) is None
+    assert diagnose(env.prefix).found == []
+
+
 SETUP = """
 from setuptools import setup
 from torch.utils.cpp_extension import BuildExtension, CUDAExtension

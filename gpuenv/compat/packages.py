@@ -16,7 +16,7 @@ _UNSUFFIXED_FROM = 13
 _ALWAYS_SUFFIXED = ("cudnn", "cusparselt", "nccl", "nvshmem")
 _CUDA_IN_NAME = re.compile(r"(?:^|-)cu(?:da)?-?(1[0-9])(?:\d|x)?(?:-|$)")
 _VERSIONED_LIKE_CUDA = ("cuda-bindings", "cuda-python", "cuda-toolkit")
-_GPU_TWIN = re.compile(r"(.+)-(?:gpu(?:-cu\w+)?|windows)")
+_GPU_TWIN = re.compile(r"(.+)-gpu(?:-cu\w+)?|(triton)-windows")
 
 # By library: NVIDIA's project, and the library's own major version under CUDA 13, 12 and 11.
 _PROJECTS = {
@@ -90,9 +90,9 @@ def is_triton_only(lines: Iterable[str]) -> bool:
 
 
 def stands_in_for(name: str, wanted: str) -> bool:
-    """Return whether a package has the module of `wanted`, as `onnxruntime-gpu` has `onnxruntime`'s."""
+    """Return whether a package is named as the GPU edition of `wanted`, like `onnxruntime-gpu`."""
     match = _GPU_TWIN.fullmatch(name)
-    return match is not None and match[1] == wanted.removesuffix("-cpu")
+    return match is not None and (match[1] or match[2]) == wanted.removesuffix("-cpu")
 
 
 def provider_of(filename: str, major: int) -> str | None:

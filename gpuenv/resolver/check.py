@@ -148,7 +148,16 @@ class _Check:
             else replace(package, in_stack=False)
             for name, package in self.packages.items()
         ]
+        repository, pins = (
+            self.context.repository,
+            [(p.name, p.version, p.hashes, p.location) for p in packages],
+        )
+        key = repr(("judged", self.target_python.markers, self.target.glibc, bool(self.target.devices), pins))
+        if whole and repository.is_complete_lock(key):
+            return
         findings = Survey(self.policy, torch.variant.cuda if torch else None).judge(packages)
+        if whole and not (findings.runs or findings.judgement.faults):  # so it will be on any other GPU
+            repository.remember_complete_lock(key)
         if not whole:  # what is missing may well come with a dependency
             findings = findings.without(Rule.LIBRARY, Rule.TRITON)
         for fault in findings.judgement.faults:

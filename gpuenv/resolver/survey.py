@@ -205,14 +205,13 @@ class Survey:
 
     def _of_stack_member(self, package: Package, wheel: DistFile) -> PackageFacts:
         read = self._read(package.name, wheel, ())
-        facts = PackageFacts(package.name, package.version, files=read.files, glibc=read.glibc)
+        companion, opens = self.context.companions.find(package.name), read.opens
+        files = read.files or frozenset([f"{companion.module}/__init__.py"] if companion else [])
+        facts = PackageFacts(package.name, package.version, files=files, glibc=read.glibc)
         if self.repository.linkage(wheel).torch_abi:  # it uses the libraries that torch has loaded
             return facts
-        companion, opens = self.context.companions.find(package.name), read.opens
-        if (
-            companion and companion.libraries_extra and not (read.links or opens)
-        ):  # its Python code opens them
-            opens = frozenset({"libnvrtc.so"})
+        if companion and companion.libraries_extra and not (read.links or opens):
+            opens = frozenset({"libnvrtc.so"})  # its Python code opens this one at least
         return replace(facts, links=read.links, opens=opens, provides=read.provides)
 
     def declared(self, name: str, wheel: DistFile, extras: Sequence[str]) -> PackageFacts:

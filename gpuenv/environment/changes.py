@@ -78,10 +78,10 @@ def find_changes(
     if torch and old_torch and torch_stays and old_torch.version != torch.version:
         packages = without_torchs_own(packages, closure(old_torch, before, env))
     # Of two packages with one module, such as onnxruntime and onnxruntime-gpu, the one for the GPU stays.
-    staying = before.keys() - set(remove)
-    packages = [p for p in packages if p.requested or not any(stands_in_for(n, p.name) for n in staying)]
+    staying = [old for name, old in before.items() if name not in remove]
+    packages = [p for p in packages if p.requested or not any(_has_module_of(old, p.name) for old in staying)]
     names = {package.name for package in packages}
-    twins = {old: new for old in before.keys() - names for new in names if stands_in_for(new, old)}
+    twins = {old: new.name for old in before.keys() - names for new in packages if _displaces(new, old)}
     reinstall, remove = {*reinstall, *twins.values()}, {*remove, *twins}
     install, keep = [], []
     for package in packages:
@@ -97,6 +97,17 @@ def find_changes(
         leaving |= _orphans(old_torch, before, planned, env)
     removed = sorted(name for name in leaving - planned if name in before and env.owns(before[name]))
     return Changes(tuple(install), tuple(removed), tuple(keep), before)
+
+
+def _has_module_of(installed: Installed, name: str) -> bool:
+    """Return whether a package is the GPU edition of another, and not an addition to it."""
+    if not stands_in_for(installed.name, name) or name in mentions(installed):
+        return False
+    return name.removesuffix("-cpu").replace("-", "_") in installed.modules
+
+
+def _displaces(package: Package, name: str) -> bool:
+    return package.replaces == name or (bool(package.companion) and stands_in_for(package.name, name))
 
 
 def without_torchs_own(packages: Iterable[Package], needed: Collection[str]) -> list[Package]:

@@ -75,6 +75,14 @@ STACKS = [
     Stack(None, "2.6.0+cu126", "natten==0.17.5+torch260cu126"),
     Stack("torch-mismatch", "2.6.0+cu126", "natten==0.17.5+torch250cu124"),
 ]
+# Packages outside the stack, each with the options of its one library, on an A100 with driver 550.
+ENVIRONMENTS = [
+    (None, {"ops": ("8.0", {})}),
+    ("no-kernel", {"ops": ("9.0", {})}),
+    ("driver-too-old", {"ops": ("8.0", {"cuda": "13.0"})}),
+    ("glibc-too-old", {"ops": ("8.0", {"glibc": "2.38"})}),
+    ("overwritten", {"ops": ("8.0", {}), "ops-nightly": ("8.0 9.0", {})}),
+]
 ERRORS = {
     "no-kernel": "RuntimeError: CUDA error: no kernel image is available for execution on the device",
     "driver-too-old": "RuntimeError: The NVIDIA driver on your system is too old.",
@@ -136,6 +144,39 @@ def test_check_reads_the_code_of_a_follower_for_another_cuda_minor(gpuenv, kerne
     files = {"torchvision/_C.so": make_library(kernels)}
     wheel = write_wheel(Path("wheels"), "torchvision", "0.22.1+cu126", files=files, requires=["torch==2.7.1"])
     assert codes(check(gpuenv, Stack(None, "2.7.1+cu128", f"./{wheel}", gpu="RTX 5090"))) == problems
+
+
+def offer(packages):
+    """Puts each package in a folder of wheels. All have their library at one path."""
+    for name, (code, options) in packages.items():
+        files = {"ops/_C.so": make_library(code, **options)}
+        write_wheel(Path("wheels"), name, "1", tag="cp37-abi3-linux_x86_64", files=files)
+    Path("uv.toml").write_text('no-build = true\nfind-links = ["wheels"]')
+
+
+@pytest.mark.parametrize(("problem", "packages"), ENVIRONMENTS, ids=[str(row[0]) for row in ENVIRONMENTS])
+def test_resolve_and_check_without_torch(gpuenv, problem, packages):
+    offer(packages)
+    Path("pins.txt").write_text("\n".join(f"{name}==1" for name in packages))
+    target = [*Stack(None, "", driver="550").target, *PYTHON, "--json"]
+
+    assert codes(gpuenv("check", "pins.txt", *target)) == {problem} - {None}
+    assert gpuenv("resolve", *packages, *target).code == (1 if problem else 0)
+
+
+def test_a_lock_holds_one_provider_of_a_module_and_passes_check(gpuenv):
+    offer({"ops-gpu": ("8.0", {})})
+    files = {"ops/_C.so": make_library()}
+    write_wheel(Path("wheels"), "ops", "1", tag="cp37-abi3-linux_x86_64", files=files)
+    write_wheel(Path("wheels"), "app", "1", requires=["ops<2"])
+    target = Stack(None, "").target
+
+    locked = gpuenv("lock", "app", "ops-gpu", *target, *PYTHON, "-o", "lock.txt")
+
+    assert re.findall(r"(?m)^[\w-]+(?===)", Path("lock.txt").read_text()) == ["app", "ops-gpu"]
+    assert "`--no-deps`" in locked.err
+    assert codes(gpuenv("check", "lock.txt", *target, "--json")) == set()
+    assert codes(gpuenv("check", "lock.txt", *Stack(None, "", gpu="P40").target, "--json")) == {"no-kernel"}
 
 
 @stacks()

@@ -35,13 +35,14 @@ def resolve(gpuenv, indexes):
     return run
 
 
-def wheel(name, version, code=None, cudart=None, abi="cxx", tag=None, **options):
+def wheel(name, version, code=None, cudart=None, abi="cxx", tag=None, opens="", **options):
     """A pure wheel or, given `code` such as "7.0 8.0", one with a CUDA extension linked to torch."""
     if code is None:
         return make_wheel(name, version, tag=tag or "py3-none-any", **options)
     library = make_library(
         code,
         needed=["libtorch_cpu.so"] * bool(abi) + [f"libcudart.so.{cudart}"] * bool(cudart),
+        rodata=f"\0{opens}\0".encode() if opens else b"",
         undefined={"cxx": [CXX_SYMBOL], "stable": ["aoti_torch_get_dim"], "": []}[abi],
     )
     files = {"torch/lib/libtorch_cuda.so" if name == "torch" else f"{name.replace('-', '_')}/_C.so": library}

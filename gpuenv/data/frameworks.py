@@ -29,7 +29,6 @@ class Framework:
         self.indexed = {name: m.indexed_from for name, m in self.members.items() if m.indexed_from}
         """The members that its index has for each variant, with the first release that the data covers."""
         self.cxx11_abi_from = Version(table["cxx11_abi_from"])
-        self.shares_libraries_from = Version(table["shares_libraries_from"])
         self.runtime_packages = "|".join(table["runtime_packages"])
         self.only_on_its_index = "|".join(table["only_on_its_index"])
         self.variant_pages: list[str] = table["variant_pages"]

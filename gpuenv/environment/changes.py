@@ -103,7 +103,7 @@ def _has_module_of(installed: Installed, name: str) -> bool:
     """Return whether a package is the GPU edition of another, and not an addition to it."""
     if not stands_in_for(installed.name, name) or name in mentions(installed):
         return False
-    return name.removesuffix("-cpu").replace("-", "_") in installed.modules
+    return name.removesuffix("-cpu").replace("-", "_") in installed.modules()
 
 
 def _displaces(package: Package, name: str) -> bool:

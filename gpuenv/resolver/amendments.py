@@ -16,6 +16,7 @@ from gpuenv.compat import CudaVersion
 from gpuenv.compat.cuda import judge_toolkit
 from gpuenv.compat.environment import Fault, PackageFacts, Rule
 from gpuenv.compat.packages import CUDA_MAJORS, declared_cuda, major_in_name, provider_of, stands_in_for
+from gpuenv.compat.variants import CPU
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.tables import toolkits
 from gpuenv.model.dependencies import extras_in, parse_version
@@ -56,7 +57,8 @@ class Amender:
         self.made = solution.amendments
         self.findings = solution.findings
         stack = solution.stack
-        self.stack_cuda = stack.variant.cuda if stack else None
+        variant = stack.variant if stack else solution.query.variant
+        self.stack_cuda = variant.cuda if variant else None
         self.survey = Survey(policy, self.stack_cuda if stack and stack.torch else None)
 
     def against(self, fault: Fault) -> Iterator[Amendments]:
@@ -85,7 +87,8 @@ class Amender:
             if not (name in self.made.reasons or self.context.repository.holds_no_gpu_code(name))
             if not any(_ACCELERATOR_EXTRA.match(extra) for extra in package.extras)
         ]
-        offered = in_parallel(self._extras_of, names if self.policy.target.devices else [], _METADATA_AT_ONCE)
+        wants_cuda = self.policy.target.devices and self.solution.query.variant != CPU
+        offered = in_parallel(self._extras_of, names if wants_cuda else [], _METADATA_AT_ONCE)
         return [name for name, extras in zip(names, offered, strict=False) if any(map(major_in_name, extras))]
 
     def with_cuda_extra(self, name: str) -> Iterator[Amendments]:
@@ -129,7 +132,7 @@ class Amender:
             wanted.add(self.stack_cuda.major)
         if len(wanted) < 2:
             return
-        if self.stack_cuda and self.made.cuda_major is None:
+        if self.stack_cuda and self.solution.stack and self.made.cuda_major is None:
             for major in wanted - {self.stack_cuda.major}:
                 yield replace(self.made, cuda_major=major, reasons=self._why_major(majors, major))
         major = self.stack_cuda.major if self.stack_cuda else min(wanted)

@@ -110,7 +110,8 @@ class Resolution:
             asked = tuple(
                 c._replace(specifier=ANY_VERSION) if c.parent else c for c in conflict.query.constraints
             )
-            for query in (conflict.query, replace(conflict.query, constraints=asked)):
+            queries = (conflict.query, replace(conflict.query, constraints=asked))
+            for query in () if conflict.fault else queries:
                 if parts := fewest_parts(self.context, target, query):
                     return parts
             return [

@@ -151,7 +151,12 @@ class Survey:
         if self.torch_cuda and is_gpu_runtime(name):  # torch's verdict covers its own libraries
             cuda = declared_cuda(name, package.version)
             return cuda is None or cuda.major == self.torch_cuda.major
-        return not (package.location or package.in_stack) and self.repository.holds_no_gpu_code(name)
+        if package.location or package.in_stack or not self.repository.holds_no_gpu_code(name):
+            return False
+        # PyPI takes no wheel whose tag hides the glibc that it needs, but other sources do.
+        settings = self.context.settings
+        wheel = self.wheel(package) if settings.find_links and not settings.offline else None
+        return not (wheel and wheel.wheel_name.platform.startswith("linux_"))
 
     @staticmethod
     def _matters(name: str, users: Sequence[PackageFacts], lacks_library: bool) -> bool:

@@ -63,7 +63,7 @@ class Rule(Enum):
     LIBRARY = "missing-library"
     TRITON = "missing-triton"
     OVERWRITE = "overwritten"
-    GLIBC = "glibc-too-old"
+    GLIBC = "glibc"
 
 
 class Fault(NamedTuple):

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from packaging.requirements import Requirement
 
+from gpuenv.compat.cuda import judge_toolkit
+from gpuenv.compat.drivers import Device, Toolkits
 from gpuenv.compat.environment import library_stem
 from gpuenv.compat.versions import Capability, CudaVersion
 
@@ -36,6 +38,15 @@ _PROJECTS = {
     "nvvm": ("nvvm", None),
 }
 _UNSUFFIXED = {f"nvidia-{project}" for project, _ in _PROJECTS.values() if project not in _ALWAYS_SUFFIXED}
+
+
+def running_majors(devices: Sequence[Device], toolkits: Toolkits) -> list[int]:
+    """Return the CUDA majors that every device runs, newest first."""
+    return [
+        major
+        for major in CUDA_MAJORS
+        if not any(judge_toolkit(toolkits, CudaVersion(major, 0), device) for device in devices)
+    ]
 
 
 def major_in_name(name: str) -> int | None:

@@ -13,9 +13,14 @@ from packaging.version import Version
 
 from gpuenv.base.tasks import in_parallel
 from gpuenv.compat import CudaVersion
-from gpuenv.compat.cuda import judge_toolkit
 from gpuenv.compat.environment import Fault, PackageFacts, Rule
-from gpuenv.compat.packages import CUDA_MAJORS, declared_cuda, major_in_name, provider_of, stands_in_for
+from gpuenv.compat.packages import (
+    declared_cuda,
+    major_in_name,
+    provider_of,
+    running_majors,
+    stands_in_for,
+)
 from gpuenv.compat.variants import CPU
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.tables import toolkits
@@ -34,15 +39,6 @@ from gpuenv.resolver.transitive import files_by_version
 T = TypeVar("T")
 _METADATA_AT_ONCE = 12
 _ACCELERATOR_EXTRA = re.compile(r"cpu|cu\d|cuda|gpu|oneapi|rocm|tpu|xpu")
-
-
-def running_majors(policy: Policy) -> list[int]:
-    """Return the CUDA majors that every device runs, newest first."""
-    return [
-        major
-        for major in CUDA_MAJORS
-        if not any(judge_toolkit(toolkits(), CudaVersion(major, 0), d) for d in policy.target.devices)
-    ]
 
 
 class Amender:
@@ -92,7 +88,9 @@ class Amender:
         return [name for name, extras in zip(names, offered, strict=False) if any(map(major_in_name, extras))]
 
     def with_cuda_extra(self, name: str) -> Iterator[Amendments]:
-        for major in [self.stack_cuda.major] if self.stack_cuda else running_majors(self.policy):
+        for major in (
+            [self.stack_cuda.major] if self.stack_cuda else running_majors(self.survey.devices, toolkits())
+        ):
             yield from self._with_extras(name, major)
 
     def in_step(self) -> Iterator[Amendments]:
@@ -162,8 +160,9 @@ class Amender:
         known = self._cuda_of(package.name) or self.stack_cuda
         faults = self.findings.judgement.faults
         needs = [f.libraries for f in faults if f.rule is Rule.LIBRARY and f.packages == fault.packages]
-        for major in [known.major] if known else running_majors(self.policy):
-            yield from self._with_extras(package.name, major)
+        for major in [known.major] if known else running_majors(self.survey.devices, toolkits()):
+            if not self.survey.torch_cuda:  # an extra's pins on the other libraries may clash with torch's
+                yield from self._with_extras(package.name, major)
             providers = (next(filter(None, (provider_of(n, major) for n in names)), None) for names in needs)
             if added := [parse_requirement(line) for line in dict.fromkeys(filter(None, providers))]:
                 yield self.made.adding(added, f"for {package.name}, which does not declare it")

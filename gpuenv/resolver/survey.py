@@ -19,6 +19,9 @@ from gpuenv.compat.packages import (
     is_provided,
     is_triton_only,
     lowest_capability,
+    major_in_name,
+    running_majors,
+    with_major,
 )
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.tables import toolkits
@@ -34,6 +37,7 @@ from gpuenv.resolver.transitive import files_by_version
 
 _AT_ONCE = 16
 _SMALL_PURE_WHEEL = 2**20
+_TOOLKIT_LIBRARIES = frozenset(f"lib{name}.so" for name in ("cublas", "cudart", "cufft", "curand", "nvrtc"))
 
 
 @dataclass(frozen=True)
@@ -116,6 +120,8 @@ class Survey:
     def judge(self, packages: Sequence[Package]) -> Findings:
         """Judge the packages together. The stack's own GPU code is left out: the search has judged it."""
         by_name = {package.name: package for package in packages if package.source != "bundled"}
+        spare = [name for name, package in by_name.items() if self._is_spare(package, by_name)]
+        by_name = {name: package for name, package in by_name.items() if name not in spare}
         parents = {p for each in packages if _hints_at_gpu(each.name) for p in each.required_by}
         passive = [package for package in by_name.values() if self._is_passive(package)]
         active = [package for package in by_name.values() if package not in passive]
@@ -142,6 +148,15 @@ class Survey:
         # CPU packages that share a module, as OpenCV's editions do, are left as pip leaves them.
         faults = (f for f in judgement.faults if f.rule is not Rule.OVERWRITE or on_gpu & set(f.packages))
         return judgement._replace(faults=tuple(faults))
+
+    def _is_spare(self, package: Package, everyone: Mapping[str, Package]) -> bool:
+        """Return whether a package's parents also bring its edition for the CUDA in use, and load that."""
+        if package.requested or not package.required_by or major_in_name(package.name) is None:
+            return False
+        majors = [self.torch_cuda.major] if self.torch_cuda else running_majors(self.devices, toolkits())
+        editions = (everyone.get(with_major(package.name, major)) for major in majors)
+        used = next(filter(None, editions), package)
+        return used is not package and set(package.required_by) <= set(used.required_by)
 
     def _is_passive(self, package: Package) -> bool:
         """Return whether a package cannot be at fault by itself, so that it is read only for another."""
@@ -215,8 +230,8 @@ class Survey:
         facts = PackageFacts(package.name, package.version, files=files, glibc=read.glibc)
         if self.repository.linkage(wheel).torch_abi:  # it uses the libraries that torch has loaded
             return facts
-        if companion and companion.libraries_extra and not (read.links or opens):
-            opens = frozenset({"libnvrtc.so"})  # its Python code opens this one at least
+        if companion and companion.libraries_extra and not (read.links or opens or self.torch_cuda):
+            opens = _TOOLKIT_LIBRARIES  # its Python code opens them, so its own libraries name none
         return replace(facts, links=read.links, opens=opens, provides=read.provides)
 
     def declared(self, name: str, wheel: DistFile, extras: Sequence[str]) -> PackageFacts:

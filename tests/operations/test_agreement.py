@@ -80,7 +80,7 @@ ENVIRONMENTS = [
     (None, {"ops": ("8.0", {})}),
     ("no-kernel", {"ops": ("9.0", {})}),
     ("driver-too-old", {"ops": ("8.0", {"cuda": "13.0"})}),
-    ("glibc-too-old", {"ops": ("8.0", {"glibc": "2.38"})}),
+    ("glibc", {"ops": ("8.0", {"glibc": "2.38"})}),
     ("overwritten", {"ops": ("8.0", {}), "ops-nightly": ("8.0 9.0", {})}),
 ]
 ERRORS = {

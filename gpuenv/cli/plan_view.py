@@ -32,7 +32,7 @@ def show_plan(plan: Plan, reporter: Reporter) -> None:
         [
             p.name,
             p.version,
-            p.source,
+            p.built_from or p.source,
             p.evidence if p.in_stack or p.runs else "",
             str(Runs.worst(p.runs.values())) if p.runs else "",
             _platform(plan, p.marker) + p.reason,

@@ -41,11 +41,13 @@ from gpuenv.settings.uv_output import (
     UvFailure,
     missing_extras,
     read_log,
+    read_sdists,
     read_tree,
     read_warnings,
 )
 
 RESULT_MAX_AGE_SECONDS = 600
+_OUTPUT_FORMAT = 2
 _WHEEL = "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -66,7 +68,7 @@ class Uv:
         job = replace(job, options=(*options, *job.options))
         routes = routes_for(settings, target_python)
         fields = {**vars(job), "binding": sorted(job.binding)}
-        key = json.dumps([fields, asdict(settings)], sort_keys=True)
+        key = json.dumps([_OUTPUT_FORMAT, fields, asdict(settings)], sort_keys=True)
         # What is on this disk, or behind a git branch, can change at any moment.
         urls = [*settings.find_links, *settings.extra_index_urls, settings.index_url or ""]
         urls += [route.page for route in routes.values()]
@@ -76,8 +78,10 @@ class Uv:
             self._outputs[key] = cached if cached and isinstance(cached, list) else self._run(job, routes)
             if is_cacheable and self._outputs[key] is not cached and not self.client.degraded_fetches:
                 cache.store("resolutions", redact(key), self._outputs[key])
-        output, *warnings = self._outputs[key]
-        return Compiled(read_tree(output, job.stubs), tuple(warnings), missing_extras(warnings))
+        output, sdists, *warnings = self._outputs[key]
+        tree = read_tree(output, job.stubs)
+        tree |= {name: tree[name]._replace(is_sdist=True) for name in sdists.split() if name in tree}
+        return Compiled(tree, tuple(warnings), missing_extras(warnings))
 
     def _restrictions(self, job: CompileInput) -> Restrictions:
         """Return the restrictions for one job. uv checks no hash before it runs a source for its metadata."""
@@ -136,7 +140,7 @@ class Uv:
             raise _error(
                 UvFailure(done.stderr), cache_only=settings.offline and not all(map(is_local, indexes))
             )
-        return [done.stdout, *read_warnings(done.stderr)]
+        return [done.stdout, " ".join(read_sdists(done.stderr)), *read_warnings(done.stderr)]
 
 
 def _index_urls(settings: IndexSettings) -> list[str]:

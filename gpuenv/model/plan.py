@@ -44,6 +44,17 @@ class Package:
     """The package that others require and that is left out, because this one has its module."""
     runs: Mapping[Device, Runs] = field(default_factory=dict, compare=False)
     """How its GPU code runs on each of the target's devices; empty where it has none."""
+    is_sdist: bool = field(default=False, compare=False)
+    """Whether its index has no wheel of it for the target."""
+
+    @property
+    def built_from(self) -> str | None:
+        """`sdist`, `git` or `directory`, for a package that pip or uv must build."""
+        if self.source != "wheel":
+            return None
+        if self.location:
+            return None if self.location.kind == "wheel" else self.location.kind
+        return "sdist" if self.is_sdist or (self.files and not self.files[0].is_wheel) else None
 
 
 class GpuVerdict(NamedTuple):
@@ -85,6 +96,7 @@ class Plan:
             "oldest_driver": self.oldest_driver,
             "packages": [
                 {"name": p.name, "version": p.version, "source": p.source, "evidence": p.evidence}
+                | ({"built_from": p.built_from} if p.built_from else {})
                 | ({"marker": p.marker} if p.marker else {})
                 | ({"reason": p.reason} if p.reason else {})
                 | ({"runs": Runs.worst(p.runs.values()).value} if p.runs else {})

@@ -34,6 +34,8 @@ class Node(NamedTuple):
     extras: tuple[str, ...]
     hashes: tuple[str, ...]
     parents: tuple[str, ...]
+    is_sdist: bool = False
+    """Whether its index has no wheel of it for the target."""
 
 
 Tree = dict[str, Node]

@@ -165,6 +165,7 @@ def _ordinary_package(policy: Policy, name: str, node: Node, reqs: Iterable[Inst
         required_by=node.parents,
         requested=bool(matching),
         extras=node.extras,
+        is_sdist=node.is_sdist,
     )
 
 

@@ -119,6 +119,12 @@ def read_tree(stdout: str, stubs: Collection[str] = ()) -> Tree:
     return tree
 
 
+def read_sdists(stderr: str) -> list[str]:
+    """Return the packages for which uv's last choice, as logged under `UV_LOG`, is an sdist."""
+    chosen = dict(re.findall(r"(?m)^DEBUG Selecting: ([\w.-]+)==\S+ \[\w+\] \((\S+)\)$", stderr))
+    return [name for name, filename in chosen.items() if not filename.endswith(".whl")]
+
+
 def read_warnings(stderr: str) -> list[str]:
     """Return the warnings that the user should see: of yanked releases, and of extras that do not exist."""
     return re.findall(

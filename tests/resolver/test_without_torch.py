@@ -66,3 +66,34 @@ def test_without_a_gpu_only_the_chosen_wheel_is_opened(resolve, indexes):
     }
     assert result.versions == {"cupy-cuda13x": "14.3.0"}
     assert [name for name in opened if "14.3.0" not in name] == []
+
+
+@pytest.mark.parametrize(
+    ("target", "source", "built_from", "library"),
+    [
+        ({"gpus": ["GTX 1080 Ti"], "driver": "535"}, "build", None, "nvidia-cublas-cu12"),
+        ({"gpus": ["RTX 5090"], "driver": "580"}, "build", None, "nvidia-cublas"),
+        ({}, "wheel", "sdist", None),
+    ],
+)
+def test_a_source_that_defaults_to_the_cpu_is_compiled_for_the_gpu(
+    resolve, publish, target, source, built_from, library
+):
+    publish("llama-cpp-python", "0.3.38", sdist={"pyproject.toml": ""})
+    publish("nvidia-cublas", "13.1")
+    publish("nvidia-cuda-runtime", "13.1")
+    packages = {each["name"]: each for each in resolve("llama-cpp-python", **target).json["packages"]}
+    llama = packages["llama-cpp-python"]
+    assert (llama["source"], llama.get("built_from")) == (source, built_from)
+    assert "torch" not in packages
+    assert next((name for name in packages if "cublas" in name), None) == library
+
+
+def test_an_ordinary_sdist_is_told_from_a_wheel(resolve, publish):
+    project = '[project]\nname = "plain"\nversion = "1"\ndependencies = ["filelock"]\n'
+    publish("plain", "1", sdist={"pyproject.toml": project})
+    packages = resolve("plain").json["packages"]
+    assert {p["name"]: (p["source"], p.get("built_from")) for p in packages} == {
+        "plain": ("wheel", "sdist"),
+        "filelock": ("wheel", None),
+    }

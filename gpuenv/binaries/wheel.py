@@ -19,7 +19,7 @@ Parser = Callable[[str, Content], Library]
 _READERS = 8
 _SMALL_BYTES = _RUN_BYTES = 4 * 2**20
 # These bound the memory of the whole process. A reader of a large library holds up to 25 MiB.
-_LARGE_READERS, _ALL_READERS = threading.Semaphore(4), threading.Semaphore(_READERS)
+_LARGE_READERS, _ALL_READERS = threading.Semaphore(3), threading.Semaphore(_READERS)
 _CHUNK = 2**18
 
 

@@ -284,9 +284,9 @@ class Survey:
     def _file(self, package: Package) -> DistFile | None:
         """Return the file that an installer would take from the index."""
         version = None if package.location else parse_version(package.version)
-        files = (
-            files_by_version(self.context, self.target_python, package.name).get(version) if version else None
-        )
+        if version is None:
+            return None
+        files = files_by_version(self.context, self.target_python, package.name, version).get(version)
         return files[0] if files else None
 
 

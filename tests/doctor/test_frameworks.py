@@ -116,6 +116,9 @@ def test_a_package_without_its_extra_for_cuda(site, doctor):
     requires = ["nvidia-cublas-cu11; extra == 'with-cuda'"]
     site.add("arrays-cuda11-plugin", "1.0", {"plugin/core.so": make_library("8.0")}, requires=requires)
     assert '=> gpuenv install "arrays-cuda11-plugin[with-cuda]==1.0"' in doctor().only
+    site.add("server", "1.0", requires=["arrays-cuda11-plugin"])
+    assert doctor().found == []
+    site.add("server", "1.0")
     site.add("nvidia-cublas-cu11", "11.11", {"nvidia/cublas/lib/libcublas.so.11": make_library()})
     assert doctor().found == []
 

@@ -37,6 +37,8 @@ def check_extras(context: CheckContext) -> Results:
         offers = {} if facts.links or facts.opens else _offered_libraries(package, context)
         if not offers or any(finder.installed(each) or finder.is_on_path(each, name) for each in offers):
             continue
+        if any(inventory.requirement(other, name) for other in inventory.others()):
+            continue  # what requires it chose to do without the extra
         filename = next(iter(offers))
         cause = f"{inventory.title(name)} cannot use the GPU: no package or toolkit provides {filename}"
         remedy = Remedy(requirement=f"{name}[{offers[filename]}]=={package.version}")

@@ -15,7 +15,7 @@ from benchmarks.environments import report
 from benchmarks.environments.cases import MACHINES, read_requests
 from benchmarks.environments.evidence import Examiner, has_loader_errors
 from benchmarks.environments.store import Store, digest
-from benchmarks.environments.tools import InstallError, Tools, only_pypi
+from benchmarks.environments.tools import InstallError, NeedsCompilerError, Tools, only_pypi
 
 ON_REQUEST = True
 TOOLS = ("gpuenv", "uv")
@@ -56,6 +56,8 @@ class Run:
             return report.NOT_JUDGED, f"{answer.compiled[0]} would be compiled"
         try:
             evidence = self._evidence(tool, request, machine, answer)
+        except NeedsCompilerError as error:
+            return report.NOT_JUDGED, str(error)
         except InstallError as error:
             return report.FAILED, str(error)
         except (subprocess.SubprocessError, RuntimeError) as error:

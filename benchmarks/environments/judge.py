@@ -6,6 +6,8 @@ from fnmatch import fnmatch
 from typing import NamedTuple
 
 TRITON_CAPABILITY = 70
+# A library with less than this share of the kernels of its package's largest cannot stand for the package.
+MAIN_SHARE = 0.02
 # Packages that work without their own kernels, or that their users call only on GPUs that have code.
 OPTIONAL = ("torchao", "triton", "flashinfer-*", "cuda-*")
 # What the benchmark's machine lacks and a user's may have.
@@ -70,15 +72,19 @@ def _library_fault(path, library, loads, machine):
     return None
 
 
+def _units(library):
+    """Returns the number of compiled source files, for the architecture that has the most."""
+    return max([*library["cubins"].values(), *library["ptx"].values()], default=0)
+
+
 def _by_package(evidence):
-    """Returns the GPU libraries of each package that needs them, those with the most kernels first."""
-    packages = defaultdict(dict)
-    libraries = evidence["libraries"]
-    for path in sorted(libraries, key=lambda path: -sum(libraries[path]["cubins"].values())):
-        package = libraries[path]["package"]
-        has_code = libraries[path]["cubins"] or libraries[path]["ptx"]
-        if has_code and not any(fnmatch(package, pattern) for pattern in OPTIONAL):
-            packages[package][path] = libraries[path]
+    """Returns the main GPU libraries of each package that needs them, the largest first."""
+    packages, largest = defaultdict(dict), {}
+    for path, library in sorted(evidence["libraries"].items(), key=lambda item: -_units(item[1])):
+        package = library["package"]
+        is_main = _units(library) > largest.setdefault(package, _units(library)) * MAIN_SHARE
+        if is_main and not any(fnmatch(package, pattern) for pattern in OPTIONAL):
+            packages[package][path] = library
     return packages
 
 

@@ -13,11 +13,16 @@ from benchmarks._harness import GPUENV, UV
 from benchmarks.environments.cases import PYTHON, UV_OPTIONS
 
 SECONDS = 900
+NO_COMPILER = "no-such-compiler"
 # On PyPI these are only source code with kernels to compile.
 COMPILED = {"cupy", "flash-attn", "llama-cpp-python", "mmcv"}
 
 
 class InstallError(Exception):
+    pass
+
+
+class NeedsCompilerError(InstallError):
     pass
 
 
@@ -47,8 +52,8 @@ def only_pypi():
             "http_proxy": proxy,
             "https_proxy": proxy,
             "no_proxy": "pypi.org,files.pythonhosted.org,127.0.0.1,localhost",
-            "CC": "false",
-            "CXX": "false",
+            "CC": NO_COMPILER,
+            "CXX": NO_COMPILER,
             "GIT_ALLOW_PROTOCOL": "file",
             "GPUENV_COMPANION_INDEXES": "none",
             "GPUENV_CUDA_ARCHIVES": "none",
@@ -122,6 +127,8 @@ class Tools:
             ]
         with self._installing:
             done = self._run(*command, "--python", venv / "bin/python")
+        if done.returncode and NO_COMPILER in done.stderr:
+            raise NeedsCompilerError("a dependency would be compiled")
         if done.returncode:
             raise InstallError(_line(done.stderr[-300:]))
         variables = json.loads(done.stdout or "{}").get("variables") or {}

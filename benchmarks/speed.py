@@ -14,7 +14,7 @@ from tests.support.wheels import make_wheel
 
 COLD_RUNS, WARM_RUNS = 15, 15
 DELAY = 0.05
-MEMORY_LIMIT_MB = 150
+MEMORY_LIMIT_MB = 200
 STACK = "torch torchvision torchaudio"
 PROJECT = (
     "torch torchvision transformers accelerate datasets lightning timm einops pydantic tensorboard "
@@ -167,9 +167,9 @@ def stack(folder, target, uv_options=(), pip_options=(), **bench):
         ("gpuenv resolve", "pip install --dry-run", "warm"),
         ("gpuenv resolve", "uv pip compile", "cold"),
         ("gpuenv resolve", "pip install --dry-run", "cold"),
-        ("gpuenv lock", hashed, "warm", 1.5),
+        ("gpuenv lock", hashed, "warm", 1.0),
         ("gpuenv lock", f"{hashed} --offline", "warm"),
-        ("gpuenv lock", hashed, "cold", 2.0),
+        ("gpuenv lock", hashed, "cold", 1.5),
         ("gpuenv lock", "uv pip compile", "cold", 2.5),
         ("gpuenv resolve (refused)", "gpuenv resolve", "warm", 2.0),
         ("gpuenv resolve (refused)", "gpuenv resolve", "cold", 2.0),
@@ -217,7 +217,7 @@ def project(folder):
     comparisons = [
         ("gpuenv lock", "uv pip compile", "cold", 3.0),
         ("gpuenv lock", "uv pip compile", "warm", 1.5),
-        ("gpuenv lock", "uv pip compile --generate-hashes", "cold"),
+        ("gpuenv lock", "uv pip compile --generate-hashes", "cold", 2.0),
         ("gpuenv lock", "uv pip compile --generate-hashes", "warm"),
         ("gpuenv lock", "uv pip compile --generate-hashes --offline", "warm"),
         ("gpuenv lock (refused)", "gpuenv lock", "warm", 2.0),

@@ -103,11 +103,11 @@ def test_a_plugin_for_torch_in_a_package_that_works_without_only_warns(site, doc
     site.add_torch()
     operators = extension(undefined=[OLD_ABI_ERROR])
     site.add(
-        "open3d", "0.19.0", {"open3d/pybind.so": make_library(), "open3d/open3d_torch_ops.so": operators}
+        "meshes", "0.19.0", {"meshes/pybind.so": make_library(), "meshes/meshes_torch_ops.so": operators}
     )
     result = doctor()
     assert result.found == []
-    assert "open3d_torch_ops.so needs c10::Error" in result.warnings[0]
+    assert "meshes_torch_ops.so needs c10::Error" in result.warnings[0]
 
 
 def test_a_gpu_package_finds_cuda_in_any_wheel_but_must_find_it(site, doctor):

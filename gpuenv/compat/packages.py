@@ -62,6 +62,11 @@ def with_major(name: str, major: int) -> str:
     return f"{name[: match.start(1)]}{major}{name[match.end(1) :]}" if match else name
 
 
+def is_for_local_toolkit(extra: str) -> bool:
+    """Return whether an extra asks for the machine's own CUDA toolkit, as `jax[cuda12-local]` does."""
+    return extra.endswith("-local")
+
+
 def is_named_for_cuda(name: str) -> bool:
     """Return whether a package's name, with its version, gives its CUDA."""
     return name in _VERSIONED_LIKE_CUDA or major_in_name(name) is not None

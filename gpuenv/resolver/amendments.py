@@ -16,6 +16,7 @@ from gpuenv.compat import CudaVersion
 from gpuenv.compat.environment import Fault, PackageFacts, Rule
 from gpuenv.compat.packages import (
     declared_cuda,
+    is_for_local_toolkit,
     major_in_name,
     provider_of,
     running_majors,
@@ -155,8 +156,8 @@ class Amender:
         """Add a package's missing libraries, by its own extra for them or else wheel by wheel."""
         package = self.findings.packages[fault.packages[0]]
         family = [self.findings.packages[name] for name in ancestors(self.tree, [package.name])]
-        if any(extra.endswith("local") for each in (package, *family) for extra in each.extras):
-            return  # as in `jax[cuda12-local]`, the user wants the machine's own toolkit
+        if any(is_for_local_toolkit(extra) for each in (package, *family) for extra in each.extras):
+            return
         known = self._cuda_of(package.name) or self.stack_cuda
         faults = self.findings.judgement.faults
         needs = [f.libraries for f in faults if f.rule is Rule.LIBRARY and f.packages == fault.packages]
@@ -179,6 +180,10 @@ class Amender:
             wanted = [extra for extra in companion.libraries_extra.split(",") if extra in offered]
         else:
             wanted = sorted((extra for extra in offered if major_in_name(extra) == major), key=len)[:1]
+            if not any(
+                map(major_in_name, offered)
+            ):  # tensorflow has one CUDA, and calls its extra `and-cuda`
+                wanted = [extra for extra in offered if extra.endswith("cuda")][:1]
         if not set(wanted) <= set(self.findings.packages[name].extras):
             reason = f"with [{','.join(wanted)}], for CUDA {major}"
             yield self.made.adding([InstallRequirement(name, extras=tuple(wanted))], reason)

@@ -164,8 +164,7 @@ def identified(context: Context, req: InstallRequirement) -> InstallRequirement:
     return req._replace(name=stated or None)
 
 
-def adopt(context: Context, name: str, *, sdist: bool = False, needs_torch: bool = True) -> None:
+def adopt(context: Context, name: str, *, sdist: bool = False) -> None:
     """Treat a package that the data does not list, but that has compiled GPU code, as a companion."""
     if not context.stack_name(name):
-        also = ("torch",) if needs_torch else ()
-        context.companions.add(Companion(name, name.replace("-", "_"), sdist=sdist, also_requires=also))
+        context.companions.add(Companion(name, name.replace("-", "_"), sdist=sdist, also_requires=("torch",)))

@@ -205,8 +205,6 @@ class Selection:
     requires: tuple[Requirement, ...] = ()
     """Those that apply to the target, without markers."""
     extras: frozenset[str] = frozenset()
-    unbundled: tuple[str, ...] = ()
-    """The CUDA libraries that it needs and does not carry; not set where it links to torch."""
     compromises: Mapping[Cost, str] = field(default_factory=dict)
     """Each with the warning that it calls for, if any."""
     warnings: tuple[str, ...] = ()

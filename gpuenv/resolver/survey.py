@@ -15,6 +15,7 @@ from gpuenv.compat import CudaVersion, Device, Runs, Verdict
 from gpuenv.compat.environment import Fault, Judgement, PackageFacts, Rule, judge_environment, library_stem
 from gpuenv.compat.packages import (
     declared_cuda,
+    is_for_local_toolkit,
     is_named_for_cuda,
     is_provided,
     is_triton_only,
@@ -207,7 +208,10 @@ class Survey:
                 return self._of_stack_member(package, wheel)
             if has_gpu_dependency or _hints_at_gpu(name):
                 facts = self.declared(name, wheel, package.extras)
-            return self.measured(facts, wheel)
+            facts = self.measured(facts, wheel)
+            if facts.cuda and any(map(is_for_local_toolkit, package.extras)):
+                return replace(facts, opens=facts.opens or frozenset({"libcudart.so"}))
+            return facts
         except (DamagedFileError, NetworkError) as error:
             if not is_unreadable(error, self.context):
                 raise

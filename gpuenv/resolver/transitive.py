@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
@@ -29,8 +28,6 @@ from gpuenv.resolver.model import Constraint, Parent
 from gpuenv.settings.uv_output import UvFailure
 
 _LOOKAHEAD = 12
-# Such a package is read when it is asked for, although it does not depend on torch.
-_NAMED_FOR_CUDA = re.compile(r"(?!nvidia-|cuda-).*-(gpu|cu(da)?\d+x?)(-.*)?")
 
 
 def files_by_version(
@@ -112,9 +109,6 @@ class Dependents:
             for parent in tree[name].parents:
                 if parent in tree and parent not in job.stubs:
                     children.setdefault(parent, []).append(name)
-        for name in (re.split(r"[^\w.-]", line)[0] for line in job.requirements):
-            if name in tree and name not in job.stubs and _NAMED_FOR_CUDA.fullmatch(name):
-                children.setdefault(name, [])
         pending = {
             name: submit(self._constraints_of, name, tree[name], children[name], job)
             for name in sorted(children)

@@ -275,7 +275,18 @@ class CompanionFinder:
             selection = tied
         elif not offer.made_for_torch and not linkage.torch_abi:
             selection = with_support(selection, release, torch)
-        return selection if linkage.torch_abi else replace(selection, unbundled=linkage.unbundled)
+        return self._against_real_glibc(selection, file) or selection
+
+    def _against_real_glibc(self, selection: Selection, file: DistFile) -> Rejection | None:
+        """Refuse a wheel whose libraries need a newer glibc, which a plain `linux` tag does not say."""
+        have, name = self.target_python.glibc, selection.distribution
+        if not (have and file.wheel_name.platform.startswith("linux_")):
+            return None
+        needed = self.context.repository.facts({name: file}, (), None)[name].glibc
+        if needed is None or needed <= have:
+            return None
+        versions = f"{needed[0]}.{needed[1]}, not {self.target_python.glibc_text}"
+        return Rejection("glibc", f"the wheel of {selection} needs glibc {versions}")
 
     def _linkage(self, file: DistFile) -> Linkage:
         try:

@@ -399,7 +399,8 @@ class _Check:
         self.result.warn(
             "unknown-gpu-code", f"whether {package.name} {package.version} runs is unknown: {reason}"
         )
-        self.runs.append(dict.fromkeys(self.target.devices, Runs.UNKNOWN))
+        self.own_runs[package.name] = dict.fromkeys(self.target.devices, Runs.UNKNOWN)
+        self.runs.append(self.own_runs[package.name])
         self.result.unchecked.append(package.name)
 
     def _report(

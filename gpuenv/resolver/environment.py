@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
-from gpuenv.compat import Runs
 from gpuenv.compat.environment import Fault, Rule
 from gpuenv.data.frameworks import is_gpu_runtime
 from gpuenv.model.diagnostics import Diagnostic
@@ -141,7 +140,7 @@ def _packages(policy: Policy, solution: Solution) -> Iterator[Package]:
                 requested=selection.name in asked,
                 files=(selection.file,) if selection.file else (),
                 location=selection.location,
-                runs={d: v.runs for d, v in selection.verdicts.items() if v.runs is not Runs.UNKNOWN},
+                runs={d: v.runs for d, v in selection.verdicts.items()},
             )
         elif not policy.context.stack_name(name):
             yield package

@@ -93,17 +93,17 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
 
 def _with_findings(package: Package, solution: Solution) -> Package:
     """Add the verdicts that come from judging the whole tree, and the reason for an amendment."""
-    found = solution.findings.runs.get(package.name, {}) if solution.findings else {}
+    if solution.findings is None:
+        return package
+    found = solution.findings.runs.get(package.name, {})
     runs = {
         d: Runs.worst([found.get(d, Runs.NATIVE), package.runs.get(d, Runs.NATIVE)])
         for d in (*package.runs, *found)
     }
     reason = solution.amendments.reasons.get(package.name, package.reason)
-    evidence = (
-        "measured"
-        if runs and not package.in_stack and Runs.UNKNOWN not in runs.values()
-        else package.evidence
-    )
+    evidence = package.evidence
+    if runs and not package.in_stack and Runs.UNKNOWN not in runs.values():
+        evidence = "measured" if solution.findings.facts[package.name].verdicts else "table"
     replaces = next((name for name in solution.left_out if stands_in_for(package.name, name)), None)
     reason = reason or (f"in place of {replaces}" if replaces else "")
     return replace(package, runs=runs, reason=reason, evidence=evidence, replaces=replaces)

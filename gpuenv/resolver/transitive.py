@@ -156,10 +156,7 @@ class Dependents:
         context, parent = self.context, Parent(name, node.version)
         location, file = node.location, self._file(name, node)
         if file and file.is_wheel:
-            if not children and not file.wheel_name.is_pure:
-                adopt(context, name, needs_torch=False)
-            else:
-                self._wheels.append((name, node, file))
+            self._wheels.append((name, node, file))
             self.requires[name] = self._declared(name, file, node)
             return context.constraints_in(self.requires[name], parent)
         if source := location or (file and location_of(file)):

@@ -108,6 +108,6 @@ def test_a_companions_page_in_the_file_is_read(gpuenv, write, server):
 
 def test_a_file_without_gpu_packages_says_so(gpuenv, write):
     result = gpuenv("check", write("r.txt", "tqdm==4.67.1"), "--gpu", "A100", *LINUX)
-    assert (result.code, "pins no torch" in result.err) == (0, True)
+    assert (result.code, "pins no package with GPU code" in result.err) == (0, True)
     assert gpuenv("check", write("r.txt", ""), "--gpu", "A100").code == 2
     assert gpuenv("check", "missing.txt", "--gpu", "A100").code == 2

@@ -38,6 +38,7 @@ def judge_package(
     roles = (listed_role(library.path) for library in compiled)
     if alone and all(role and role.necessity is not Necessity.REQUIRED for role in roles):
         return best(_judge(library, device) for library in compiled)
+    compiled = [one for one in compiled if not ((role := listed_role(one.path)) and role.is_harmless)]
     tags = cuda_tags([library.path for library in compiled])
     families: dict[str, dict[Library, CudaTag]] = {}
     for library in compiled:

@@ -184,6 +184,7 @@ def test_an_unlisted_package_with_a_library_for_each_cuda(paths, cuda, expected)
         ("onnxruntime-gpu", "1.32.0", "580", None, "7.5:native 9.0:native 10.0:no 12.0:native 12.1:no"),
         ("spconv-cu126", "2.3.8", "580", None, "5.2:native 8.9:native 12.0:jit"),
         ("cupy-cuda12x", "14.3.0", "535", None, "3.7:no 5.2:native 9.0:native"),
+        ("nccl-extensions", "0.1.0", "580", "13.0", "8.0:native 12.0:native"),
         ("dgl-cu111", "0.6.1", "455.45", None, "3.5:native 8.6:native"),
     ],
 )

@@ -222,24 +222,24 @@ class Dependents:
     def unfit_versions(
         self, name: str, node: Node, allowed: SpecifierSet, fits: Callable[[list[Constraint]], bool]
     ) -> Iterator[str]:
-        """Yield `node`'s version and the older ones, until one has constraints that can be satisfied.
+        """Yield `node`'s version, then the older and the newer ones, until one's constraints can be met.
 
         If `node` depends on the stack, a pure wheel that does not say so has only left its needs out.
         """
         yield node.version
         needs_stack = any(self.context.stack_name(each.name) for each in self.requires.get(name, ()))
         releases = files_by_version(self.context, self.target_python, name)
-        older = [
+        chosen = Version(node.version)
+        others = [
             (version, files[0])
             for version, files in releases.items()
-            if version < Version(node.version)
-            and allowed.contains(version, prereleases=False)
-            and not files[0].yanked
+            if version != chosen and allowed.contains(version, prereleases=False) and not files[0].yanked
         ]
+        others.sort(key=lambda other: other[0] > chosen)  # uv has passed over the newer ones once already
         lookahead: dict[Version, Future[tuple[Requirement, ...] | None]] = {}
-        for position, (version, file) in enumerate(older):
+        for position, (version, file) in enumerate(others):
             if position % _LOOKAHEAD == 0:
-                coming = older[position : position + _LOOKAHEAD]
+                coming = others[position : position + _LOOKAHEAD]
                 lookahead = {v: submit(self._stated, name, each, node) for v, each in coming}
             if (stated := lookahead[version].result()) is None:
                 return
@@ -249,7 +249,7 @@ class Dependents:
             if not is_hollow and fits([*declared, *floors]):
                 return
             yield str(version)
-        if not Version(node.version).is_prerelease:  # uv would turn to them, now that nothing else is left
+        if not chosen.is_prerelease:  # uv would turn to them, now that nothing else is left
             yield from (str(version) for version in releases if version.is_prerelease)
 
     def hollow_versions(self, name: str, node: Node) -> list[str]:

@@ -330,9 +330,20 @@ class Hints:
     def _python(self) -> Iterator[str]:
         have = self.target.python
         for python in sorted(PYTHONS, key=lambda python: (abs(python.minor - have.minor), -python.minor)):
-            if str(python) != str(have) and (stack := self._gives_everywhere(self.request, python)):
+            if str(python) == str(have) or not self._may_lift_conflict(python):
+                continue
+            if stack := self._gives_everywhere(self.request, python):
                 yield f"Python {python} gets {stack}: add `--python-version {python}`"
                 return
+
+    def _may_lift_conflict(self, python: PythonVersion) -> bool:
+        """Return whether another Python is worth a run of uv: not if the stack's conflict remains on it."""
+        if self.conflict.failure or self.conflict.fault:
+            return True
+        try:
+            return Policy(self.context, replace(self.target, python=python)).can_meet(self.conflict.query)
+        except GpuenvError:
+            return False
 
     def _torch_index(self) -> Iterator[str]:
         settings = self.context.settings

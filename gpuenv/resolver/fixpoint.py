@@ -15,6 +15,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
+from gpuenv.base.tasks import in_parallel
 from gpuenv.compat.environment import Fault
 from gpuenv.data.frameworks import TORCH
 from gpuenv.data.known_issues import Effect, Issue, judge
@@ -29,6 +30,7 @@ from gpuenv.resolver.candidates.followers import (
     prefetch_triton,
 )
 from gpuenv.resolver.classify import Classified, adopt, classify
+from gpuenv.resolver.hollow import omits_its_needs
 from gpuenv.resolver.model import (
     Amendments,
     Constraint,
@@ -49,6 +51,7 @@ if TYPE_CHECKING:
     from gpuenv.resolver.survey import Findings
 
 MAX_ROUNDS = 80
+_AT_ONCE = 16
 
 
 class Conflict(Exception):
@@ -113,8 +116,10 @@ class Solver:
         self.rejected: dict[tuple[str, Version | None], str] = {}
         self.excluded: dict[str, list[str]] = {}
         self.held_back: dict[str, list[Constraint]] = {}
-        self.needed: dict[str, list[Constraint]] = {}
-        """By requested ordinary package: what its newest release needs of the stack."""
+        self.needed: set[str] = set()
+        """The requested ordinary packages that depended on the stack in some round."""
+        self.hollow: dict[str, str] = {}
+        """By requested package: why its old releases are excluded."""
         self.waived: set[Constraint] = set()
         """Limits that a package only checks on import, and that nothing could meet."""
         self.averted: list[Issue] = []
@@ -256,6 +261,7 @@ class Solver:
                 )
         causes = [issue for issue in self.averted if issue.needs and issue.needs.name in failure.names]
         failure.details[:0] = [str(issue._replace(found=None)) for issue in causes]
+        failure.details[:0] = [why for name, why in self.hollow.items() if name in failure.names]
         failure.names.update(issue.package for issue in causes)
         raise Conflict(self.policy, self.tree, query, failure)
 
@@ -336,17 +342,32 @@ class Solver:
 
     def _exclude_hollow(self, found: Mapping[str, list[Constraint]], classified: Classified) -> bool:
         """Exclude each requested package's release that escapes a newer one's limits by declaring none."""
-        hollow = False
-        for name in {req.name for req in classified.ordinary if req.name and not req.location}:
-            if name not in self.tree or self.context.stack_name(name):
-                continue
-            if required := [c for c in found.get(name, ()) if c.required]:
-                self.needed.setdefault(name, required)
-            elif name in self.needed and (versions := self.dependents.hollow_versions(name, self.tree[name])):
+        names = {req.name for req in classified.ordinary if req.name and req.name in self.tree}
+        self.needed |= {name for name in names if any(c.required for c in found.get(name, ()))}
+        silent = [
+            name
+            for name in sorted(names)
+            if not (any(c.required for c in found.get(name, ())) or self.context.stack_name(name))
+            if not self._is_fixed(name, classified)
+        ]
+        hollow = in_parallel(lambda name: self._hollow_versions(name, classified.query), silent, _AT_ONCE)
+        for name, versions in zip(silent, hollow, strict=True):
+            if versions:
                 self.excluded.setdefault(name, []).extend(versions)
-                self.held_back.setdefault(name, self.needed[name])
-                hollow = True
-        return hollow
+                self.hollow[name] = f"{name} {self.tree[name].version} does not declare its dependencies"
+        return any(hollow)
+
+    def _hollow_versions(self, name: str, query: Query) -> list[str]:
+        node, allowed = self.tree[name], query.ordinary.get(name, SpecifierSet())
+        is_free = not (
+            query.until or name in query.preferred or self.context.settings.restrictions.cutoff(name)
+        )
+        may_look = is_free and self.policy.target.devices and not self.context.settings.offline
+        if name in self.needed or (
+            may_look and omits_its_needs(self.context, self.target_python, name, node, allowed)
+        ):
+            return self.dependents.hollow_versions(name, node)
+        return []
 
     def _can_meet(
         self,

@@ -27,7 +27,7 @@ from gpuenv.compat.packages import (
 from gpuenv.data.frameworks import TORCH, is_gpu_runtime
 from gpuenv.data.tables import toolkits
 from gpuenv.model.binaries import DamagedFileError
-from gpuenv.model.dependencies import parse_version
+from gpuenv.model.dependencies import extras_in, parse_version
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.links import DistFile
 from gpuenv.model.locations import file_at, location_of
@@ -208,7 +208,7 @@ class Survey:
                 return self._of_stack_member(package, wheel)
             if has_gpu_dependency or _hints_at_gpu(name):
                 facts = self.declared(name, wheel, package.extras)
-            facts = self.measured(facts, wheel)
+            facts = self._with_optional_libraries(self.measured(facts, wheel), wheel)
             if facts.cuda and any(map(is_for_local_toolkit, package.extras)):
                 return replace(facts, opens=facts.opens or frozenset({"libcudart.so"}))
             return facts
@@ -216,6 +216,21 @@ class Survey:
             if not is_unreadable(error, self.context):
                 raise
             return replace(facts, cuda=declared_cuda(name, facts.version), unread=error.message)
+
+    def _with_optional_libraries(self, facts: PackageFacts, wheel: DistFile) -> PackageFacts:
+        """Take a package with kernels to open the CUDA runtime if an extra brings it, as `and-cuda` does.
+
+        Such a package puts the libraries' names together as it runs, so its files do not show them.
+        """
+        if not facts.verdicts or facts.links or facts.opens or not self.target.platform.is_linux:
+            return facts
+        extras = [e for e in extras_in(self.repository.metadata(wheel).requires_dist) if e.endswith("cuda")]
+        requires = self.requirements(facts.name, wheel, extras) if extras else ()
+        runtime = [each for each in requires if each.name.startswith("nvidia-cuda-runtime")]
+        if cuda := declared_cuda("", "", runtime):
+            number = "11.0" if cuda.major == 11 else cuda.major
+            return replace(facts, cuda=cuda, opens=frozenset({f"libcudart.so.{number}"}))
+        return facts
 
     def _of_source(self, package: Package) -> PackageFacts:
         facts = PackageFacts(package.name, package.version, cuda=declared_cuda(package.name, package.version))

@@ -76,7 +76,8 @@ def test_a_package_without_torch_takes_the_cuda_of_the_installed_one(install, en
 
     changes = install("cupy", *A100, "--no-verify", "--json").json["changes"]
 
-    assert [change["name"] for change in changes] == ["cupy-cuda11x"]
+    names = [change["name"] for change in changes]
+    assert [name for name in names if not name.endswith("-cu11")] == ["cupy-cuda11x"]
 
 
 def test_a_torch_that_does_not_fit_is_replaced_with_its_family(install, env):

@@ -209,6 +209,9 @@ class Survey:
             if has_gpu_dependency or _hints_at_gpu(name):
                 facts = self.declared(name, wheel, package.extras)
             facts = self._with_optional_libraries(self.measured(facts, wheel), wheel)
+            if "gpu" in name.split("-") and not (facts.uses_gpu or facts.unread or wheel.wheel_name.is_pure):
+                unknown = Verdict(Runs.UNKNOWN, "it is named for the GPU, and no GPU code was found in it")
+                return replace(facts, verdicts=dict.fromkeys(self.devices, unknown))
             if facts.cuda and any(map(is_for_local_toolkit, package.extras)):
                 return replace(facts, opens=facts.opens or frozenset({"libcudart.so"}))
             return facts

@@ -6,7 +6,6 @@ import json
 import pytest
 
 from gpuenv.base.errors import NetworkError
-from gpuenv.operations import cache
 from tests.support.servers import JSON_PAGE, status, trickle, without_length
 from tests.support.wheels import make_wheel, metadata_text
 
@@ -52,10 +51,10 @@ def test_a_metadata_file_with_neither_hash_nor_length_gives_way_to_the_wheel(ser
     assert requirements(connect()) == ("a", "b")
 
 
-def test_refreshing_forgets_metadata_that_could_not_be_checked(server, connect, demo):
+def test_refreshing_forgets_metadata_that_could_not_be_checked(server, connect, demo, gpuenv):
     server.fail("*.metadata", status(200, CUT))
     requirements(connect())
-    cache.refresh(connect())
+    assert gpuenv("cache", "refresh", "--index-url", server.index_url).code == 0
     assert requirements(connect()) == ("a", "b")
 
 

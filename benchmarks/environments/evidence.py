@@ -49,7 +49,10 @@ def read_library(cuobjdump, path):
     if "nv_fatbin" not in headers and "nv_relfatbin" not in headers:
         return {}
     command = [cuobjdump, "--list-elf", "--list-ptx", path]
-    listing = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise RuntimeError(f"{path.name}: {done.stderr.strip()}")
+    listing = done.stdout
     ptx = Counter(re.findall(r"\.sm_(\w+)\.ptx$", listing, re.MULTILINE))
     offset, size = re.search(r" \.rodata +\w+ +\w+ (\w+) (\w+)", headers).groups()
     with open(path, "rb") as file:

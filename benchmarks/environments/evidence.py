@@ -133,7 +133,7 @@ class Examiner:
                 "PATH": f"{seen}/bin:{os.defpath}",
                 # Compiling torch's modules takes several times as long as importing them.
                 "PYTHONPYCACHEPREFIX": self._cache / "bytecode" / digest(torch),
-                **{name: value.replace("$VENV", str(seen)) for name, value in variables.items()},
+                **{name: value.replace("$VIRTUAL_ENV", str(seen)) for name, value in variables.items()},
             }
             command = [
                 *_ISOLATED,

@@ -121,7 +121,6 @@ class Tools:
                 GPUENV,
                 "install",
                 "--no-verify",
-                "--json",
                 *request.text.split(),
                 *machine.gpuenv_options(),
             ]
@@ -131,5 +130,6 @@ class Tools:
             raise NeedsCompilerError("a dependency would be compiled")
         if done.returncode:
             raise InstallError(_line(done.stderr[-300:]))
-        variables = json.loads(done.stdout or "{}").get("variables") or {}
-        return {name: value.replace(str(venv), "$VENV") for name, value in variables.items()}
+        # As a user would, take the line to paste from what was printed.
+        exports = re.findall(r'export LD_LIBRARY_PATH="([^"]*?)\$\{LD_LIBRARY_PATH', done.stderr)
+        return {"LD_LIBRARY_PATH": ":".join(exports)} if exports else {}

@@ -9,9 +9,18 @@ TRITON_CAPABILITY = 70
 # A library with less than this share of the kernels of its package's largest cannot stand for the package.
 MAIN_SHARE = 0.02
 # Packages that work without their own kernels, or that their users call only on GPUs that have code.
-OPTIONAL = ("torchao", "triton", "flashinfer-*", "cuda-*")
+OPTIONAL = (
+    "torchao",
+    "triton",
+    "flashinfer-*",
+    "cuda-*",
+    "nccl-extensions",
+    "*flash-mla",
+    "*deep-ep",
+    "*deep-gemm",
+)
 # What the benchmark's machine lacks and a user's may have.
-_ABSENT_HERE = re.compile(r"libcuda\.so|libnvidia-ml\.so|libavutil\.so|Found no NVIDIA driver")
+_ABSENT_HERE = re.compile(r"libcuda\.so|libnvidia-ml\.so|libav\w+\.so|Found no NVIDIA driver")
 _RUNTIME = re.compile(r"lib(?:cudart|cublas|cublasLt)(?:-\w+)?\.so\.(\d+)")
 
 

@@ -329,9 +329,10 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
         if isinstance(selection, Rejection):
             return selection
         compromises = {**selection.compromises, **self._moved(release)}
-        # Where the verdicts are not to blame, the doubt is only about which torch the wheel was compiled for.
-        if compromises.get(Cost.UNKNOWN) and base.torch and self._pinned_together(release, base.torch):
-            del compromises[Cost.UNKNOWN]
+        if compromises and base.torch and self._pinned_together(release, base.torch):
+            compromises.pop(Cost.JIT, None)  # avoiding it would move the package that pins this one
+            if compromises.get(Cost.UNKNOWN):  # with a message, it is a doubt about the wheel's torch
+                del compromises[Cost.UNKNOWN]
         if release.preferred_name not in (None, selection.distribution):
             compromises[Cost.NOT_THE_FILES_VARIANT] = (
                 f"{release.preferred_name} does not fit here, so {selection} replaces it"

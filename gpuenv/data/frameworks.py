@@ -11,7 +11,7 @@ from packaging.version import Version
 from gpuenv.data.tables import read_toml
 
 
-class Member(NamedTuple):
+class FamilyMember(NamedTuple):
     considered_from: Version = Version("0.dev0")
     variants_from: Version | None = None
     indexed_from: Version | None = None
@@ -21,7 +21,7 @@ class Member(NamedTuple):
 class Framework:
     def __init__(self, table: Mapping[str, Any]) -> None:
         self.members = {
-            name: Member(**{key: Version(version) for key, version in versions.items()})
+            name: FamilyMember(**{key: Version(version) for key, version in versions.items()})
             for name, versions in table["members"].items()
         }
         """By name: the framework, then its followers."""

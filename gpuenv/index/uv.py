@@ -37,8 +37,8 @@ from gpuenv.settings.model import IndexSettings, PackageIndex, routes_for
 from gpuenv.settings.tools import run_uv, uv_platform
 from gpuenv.settings.uv_output import (
     UV_LOG,
-    Fault,
     UvFailure,
+    UvFault,
     missing_extras,
     read_log,
     read_sdists,
@@ -155,21 +155,21 @@ def _error(failure: UvFailure, *, cache_only: bool) -> GpuenvError:
     first, faults = failure.message, failure.faults
     if failure.unbuildable:
         return failure
-    if Fault.DISK_FULL in faults:
+    if UvFault.DISK_FULL in faults:
         hint = "free some space there: `uv cache clean` empties uv's cache, and UV_CACHE_DIR moves it"
         return ToolError("uv ran out of disk space", details=[first, *failure.details], hints=[hint])
-    if Fault.NETWORK in faults or (cache_only and Fault.NOT_FOUND in faults):
+    if UvFault.NETWORK in faults or (cache_only and UvFault.NOT_FOUND in faults):
         hint = "check the network and the index settings; with `--offline`, only the cache is used"
         return NetworkError(
             "uv could not reach what the other packages need",
             details=[first, *failure.details],
-            hints=[TRUST_AUTHORITY if Fault.CERTIFICATE in faults else hint],
+            hints=[TRUST_AUTHORITY if UvFault.CERTIFICATE in faults else hint],
         )
-    if faults & {Fault.NO_SOLUTION, Fault.BUILD_FORBIDDEN}:
+    if faults & {UvFault.NO_SOLUTION, UvFault.BUILD_FORBIDDEN}:
         return failure
-    if Fault.DAMAGED_CACHE in faults:
+    if UvFault.DAMAGED_CACHE in faults:
         return ToolError("uv's cache is damaged", details=[first], hints=["run `uv cache clean`"])
-    if Fault.BUILD_FAILED in faults:
+    if UvFault.BUILD_FAILED in faults:
         hints = ["a source package failed to build: pin a release that has a wheel for this Python"]
     else:
         hints = ["run again with `-v` to see what uv was asked"]

@@ -32,39 +32,39 @@ from gpuenv.net.logins import with_stored_logins
 from gpuenv.settings.model import IndexSettings
 from gpuenv.settings.tools import pip_environment, run_uv
 from gpuenv.settings.uv_output import (
-    Fault,
+    UvFault,
     read_install_error,
 )
 
 _MAX_OUTPUT_LINES = 25
 _AGAIN = "run the command again"
-_ERRORS: dict[Fault, tuple[type[GpuenvError], str, str]] = {
-    Fault.DISK_FULL: (
+_ERRORS: dict[UvFault, tuple[type[GpuenvError], str, str]] = {
+    UvFault.DISK_FULL: (
         ToolError,
         "the disk is full",
         "free some space, or move the environment, UV_CACHE_DIR or TMPDIR to a larger disk",
     ),
-    Fault.HASH_MISMATCH: (
+    UvFault.HASH_MISMATCH: (
         NetworkError,
         "a file does not match its hash",
         "check the index and any proxy; if the file was replaced on purpose, lock again",
     ),
-    Fault.BUILD_FAILED: (
+    UvFault.BUILD_FAILED: (
         ToolError,
         "a package without a wheel failed to build",
         "pin a version of it that has a wheel for this Python",
     ),
-    Fault.PERMISSION: (
+    UvFault.PERMISSION: (
         ToolError,
         "a folder cannot be written to",
         "check the permissions of the environment and of UV_CACHE_DIR",
     ),
-    Fault.NOT_FOUND: (
+    UvFault.NOT_FOUND: (
         NetworkError,
         "a package is not available",
         "check the index; without a network, pass `--offline --wheelhouse DIR`",
     ),
-    Fault.NETWORK: (NetworkError, "a download failed", f"check the network and the index, and {_AGAIN}"),
+    UvFault.NETWORK: (NetworkError, "a download failed", f"check the network and the index, and {_AGAIN}"),
 }
 OLDEST_PYTHON_FOR_UV = (3, 8)
 PIP_FOR_PYTHON_36 = Package("pip", "21.3.1")
@@ -147,7 +147,7 @@ def _failure(tool: str, output: str, settings: IndexSettings) -> GpuenvError:
     if fault:
         kind, cause, hint = _ERRORS[fault]
         if kind is NetworkError and _has_only_folders(settings):
-            cause = "a file cannot be read" if fault is Fault.NETWORK else cause
+            cause = "a file cannot be read" if fault is UvFault.NETWORK else cause
             hint = "copy that file into the folder again, or fill the folder anew"
         return kind(f"nothing was installed: {cause}", details=details, hints=[hint])
     hint = f"mend what {tool} reports above, and {_AGAIN}"

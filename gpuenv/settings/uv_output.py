@@ -19,7 +19,7 @@ UV_LOG = {"RUST_LOG": "uv_resolver::resolver=debug,uv_client::cached_client=debu
 """The variable that makes uv log what it asked for and what it passed over."""
 
 
-class Fault(Enum):
+class UvFault(Enum):
     """A kind of failure that uv reports. One run can show several."""
 
     BUILD_FAILED = auto()
@@ -36,24 +36,25 @@ class Fault(Enum):
 
 _DISK_FULL = r"No space left|[Qq]uota exceeded|not enough space|File too large"
 _COMPILE_FAULTS = {
-    Fault.BUILD_FAILED: r"Failed to (?:download and )?build|The build backend returned",
-    Fault.BUILD_FORBIDDEN: r"(Building source distributions (for \S+ )?|Using pre-built wheels )is disabled",
-    Fault.CERTIFICATE: r"invalid peer certificate",
-    Fault.DAMAGED_CACHE: r"deserialize cache entry",
-    Fault.DISK_FULL: _DISK_FULL,
-    Fault.NETWORK: r"Failed to fetch|error sending request|Request failed|could not be queried"
+    UvFault.BUILD_FAILED: r"Failed to (?:download and )?build|The build backend returned",
+    UvFault.BUILD_FORBIDDEN: r"(Building source distributions (for \S+ )?|Using pre-built wheels )"
+    r"is disabled",
+    UvFault.CERTIFICATE: r"invalid peer certificate",
+    UvFault.DAMAGED_CACHE: r"deserialize cache entry",
+    UvFault.DISK_FULL: _DISK_FULL,
+    UvFault.NETWORK: r"Failed to fetch|error sending request|Request failed|could not be queried"
     r"|Git operation failed|network was disabled|Network connectivity is disabled",
-    Fault.NO_SOLUTION: r"(?m)^(error: )?No solution found",
-    Fault.NOT_FOUND: r"no versions? of|was not found|needs to be downloaded",
+    UvFault.NO_SOLUTION: r"(?m)^(error: )?No solution found",
+    UvFault.NOT_FOUND: r"no versions? of|was not found|needs to be downloaded",
 }
 # The most specific fault comes first. pip's words are here too, since either program may install.
 _INSTALL_FAULTS = {
-    Fault.DISK_FULL: _DISK_FULL,
-    Fault.HASH_MISMATCH: r"Hash mismatch|DO NOT MATCH THE HASHES",
-    Fault.BUILD_FAILED: r"Failed to build|subprocess-exited-with-error|Failed building wheel|setup\.py",
-    Fault.PERMISSION: r"Permission denied|Read-only file system|Access is denied",
-    Fault.NOT_FOUND: r"(?i)network.*disabled|was not found in|No matching distribution|no version of",
-    Fault.NETWORK: r"(?i)failed to (download|fetch)|HTTP ?error|connection|timed out|invalid zip|is invalid"
+    UvFault.DISK_FULL: _DISK_FULL,
+    UvFault.HASH_MISMATCH: r"Hash mismatch|DO NOT MATCH THE HASHES",
+    UvFault.BUILD_FAILED: r"Failed to build|subprocess-exited-with-error|Failed building wheel|setup\.py",
+    UvFault.PERMISSION: r"Permission denied|Read-only file system|Access is denied",
+    UvFault.NOT_FOUND: r"(?i)network.*disabled|was not found in|No matching distribution|no version of",
+    UvFault.NETWORK: r"(?i)failed to (download|fetch)|HTTP ?error|connection|timed out|invalid zip|is invalid"
     r"|BadZipFile",
 }
 
@@ -88,7 +89,7 @@ class UvFailure(GpuenvError):
         return re.findall(subject + r"(?:\{[^}]*\})?([<>=!~][\w.*+<>=!~,]*[\w*])", self._explanation)
 
 
-def read_install_error(output: str) -> tuple[Fault | None, list[str]]:
+def read_install_error(output: str) -> tuple[UvFault | None, list[str]]:
     """Return why an installation failed, and the lines from the first error on."""
     lines = [line.rstrip() for line in output.splitlines() if line.strip()]
     lines = lines[next((n for n, line in enumerate(lines) if re.match(r"(?i)\W*error|\s*\xd7", line)), 0) :]

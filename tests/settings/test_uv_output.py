@@ -8,8 +8,8 @@ from gpuenv.settings.model import pypi_url
 from gpuenv.settings.tools import run_uv
 from gpuenv.settings.uv_output import (
     UV_LOG,
-    Fault,
     UvFailure,
+    UvFault,
     missing_extras,
     read_index_url,
     read_install_error,
@@ -70,7 +70,7 @@ def test_warnings_tell_of_yanked_releases_and_missing_extras(uv, server):
 
 def test_a_conflict_names_its_packages_and_their_limits(uv):
     failure = UvFailure(uv("app\nlib==2.0").stderr)
-    assert failure.faults == {Fault.NO_SOLUTION}
+    assert failure.faults == {UvFault.NO_SOLUTION}
     assert failure.names & {"app", "lib", "cython"} == {"app", "lib"}
     assert failure.specifiers("app", "lib") == [">=1,<2"]
 
@@ -91,9 +91,9 @@ def test_whether_a_conflict_is_about_python(uv, server, wheel, about_python):
 @pytest.mark.parametrize(
     ("code", "fault", "unbuildable"),
     [
-        ("raise ModuleNotFoundError(\"No module named 'torch'\")", Fault.BUILD_FAILED, "my-ext"),
-        ("raise SystemExit('no compiler')", Fault.BUILD_FAILED, None),
-        ("raise OSError(28, __import__('os').strerror(28))", Fault.DISK_FULL, None),
+        ("raise ModuleNotFoundError(\"No module named 'torch'\")", UvFault.BUILD_FAILED, "my-ext"),
+        ("raise SystemExit('no compiler')", UvFault.BUILD_FAILED, None),
+        ("raise OSError(28, __import__('os').strerror(28))", UvFault.DISK_FULL, None),
     ],
 )
 def test_a_source_that_fails(uv, tmp_path, code, fault, unbuildable):
@@ -103,15 +103,15 @@ def test_a_source_that_fails(uv, tmp_path, code, fault, unbuildable):
 
 def test_a_build_that_is_forbidden(uv, tmp_path):
     source = project_that_fails(tmp_path / "ext", "")
-    assert Fault.BUILD_FORBIDDEN in UvFailure(uv(source, "--no-build").stderr).faults
+    assert UvFault.BUILD_FORBIDDEN in UvFailure(uv(source, "--no-build").stderr).faults
 
 
 def test_network_faults(uv, certificates):
     with refusing_url() as url:
-        assert UvFailure(uv("app", index_url=url).stderr).faults == {Fault.NETWORK}
-    assert UvFailure(uv("app", offline=True).stderr).faults >= {Fault.NETWORK, Fault.NOT_FOUND}
+        assert UvFailure(uv("app", index_url=url).stderr).faults == {UvFault.NETWORK}
+    assert UvFailure(uv("app", offline=True).stderr).faults >= {UvFault.NETWORK, UvFault.NOT_FOUND}
     with serve(certificates[1]) as secure:
-        assert Fault.CERTIFICATE in UvFailure(uv("app", index_url=secure.index_url).stderr).faults
+        assert UvFault.CERTIFICATE in UvFailure(uv("app", index_url=secure.index_url).stderr).faults
 
 
 def test_a_damaged_cache(uv, tmp_path):
@@ -120,7 +120,7 @@ def test_a_damaged_cache(uv, tmp_path):
     for entry in (tmp_path / "uv").rglob("*.rev"):
         entry.write_text("junk")
     done = uv(wheel, "--target", tmp_path / "again", command=("install", "-r", "-"))
-    assert Fault.DAMAGED_CACHE in UvFailure(done.stderr).faults
+    assert UvFault.DAMAGED_CACHE in UvFailure(done.stderr).faults
 
 
 def test_the_log_tells_what_uv_passed_over_or_waits_for(uv, server):
@@ -138,11 +138,11 @@ def test_why_an_installation_failed(uv, server, tmp_path):
         )
         return read_install_error(done.stderr)[0]
 
-    assert fault(f"lib==1.0 --hash=sha256:{'0' * 64}") is Fault.HASH_MISMATCH
-    assert fault("absent") is Fault.NOT_FOUND
+    assert fault(f"lib==1.0 --hash=sha256:{'0' * 64}") is UvFault.HASH_MISMATCH
+    assert fault("absent") is UvFault.NOT_FOUND
     with refusing_url() as url:
-        assert fault("app", index_url=url) is Fault.NETWORK
-    assert fault(project_that_fails(tmp_path / "ext", "raise SystemExit(1)")) is Fault.BUILD_FAILED
+        assert fault("app", index_url=url) is UvFault.NETWORK
+    assert fault(project_that_fails(tmp_path / "ext", "raise SystemExit(1)")) is UvFault.BUILD_FAILED
 
 
 def test_the_index_that_uv_names(uv, server):

@@ -51,7 +51,7 @@ Explainer = Callable[[LogMatch], Diagnostic | None]
 """Returns a problem, a warning if the log is inconclusive, or None if the match is a false positive."""
 
 
-class Rule(NamedTuple):
+class Matcher(NamedTuple):
     messages: tuple[str, ...]
     explain: Explainer
 
@@ -68,17 +68,17 @@ class Rule(NamedTuple):
                     break
 
 
-def rule(*messages: str) -> Callable[[Explainer], Rule]:
+def rule(*messages: str) -> Callable[[Explainer], Matcher]:
     """Make a rule of a function and its patterns. Each starts with plain text, which is quick to find."""
-    return lambda explain: Rule(messages, explain)
+    return lambda explain: Matcher(messages, explain)
 
 
-def rules_in(module: ModuleType) -> list[Rule]:
+def rules_in(module: ModuleType) -> list[Matcher]:
     """Return the rules that a module defines, in their order."""
-    return [value for value in vars(module).values() if isinstance(value, Rule)]
+    return [value for value in vars(module).values() if isinstance(value, Matcher)]
 
 
-def from_data(entry: LogRule) -> Rule:
+def from_data(entry: LogRule) -> Matcher:
     """Return the rule for an entry of `log_rules.toml`."""
 
     @rule(*entry.patterns)

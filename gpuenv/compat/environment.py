@@ -129,6 +129,9 @@ def _verdicts(package: PackageFacts, devices: Sequence[Device], toolkits: Toolki
             found.append(Verdict(Runs.NATIVE, "the CUDA that it uses runs here"))
         if package.cuda:
             found.insert(0, judge_toolkit(toolkits, package.cuda, device))
+            first = toolkits.first_for(device.capability)
+            if first and package.cuda.major < first.version.major and not package.verdicts:
+                found.append(Verdict(Runs.UNKNOWN, f"CUDA {package.cuda.major} is older than this GPU"))
         if package.triton_only:
             runs = Runs.NATIVE if device.capability >= TRITON_FROM else Runs.NO
             found.append(Verdict(runs, f"its kernels are all Triton's, which needs {TRITON_FROM} or newer"))

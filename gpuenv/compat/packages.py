@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from gpuenv.compat.cuda import judge_toolkit
 from gpuenv.compat.drivers import Device, Toolkits
@@ -86,7 +87,7 @@ def _required_major(requirement: Requirement) -> int | None:
         return major_in_name(requirement.name)
     named = [part.version.removesuffix(".*") for part in requirement.specifier]
     samples = [*named, *(f"{major}.{minor}" for major in CUDA_MAJORS for minor in (0, 99))]
-    admitted = {int(sample.partition(".")[0]) for sample in requirement.specifier.filter(samples)}
+    admitted = {Version(sample).major for sample in requirement.specifier.filter(samples)}
     return admitted.pop() if len(admitted) == 1 else None
 
 

@@ -72,7 +72,7 @@ class Plan:
 
     target: Target
     variant: Variant | None
-    """`cu126`, `cpu`...; None where nothing asked for involves torch."""
+    """`cu126`, `cpu`...; None where nothing asked for involves torch or has kernels for one CUDA."""
     packages: tuple[Package, ...]
     gpus: tuple[GpuVerdict, ...] = ()
     oldest_driver: str | None = None

@@ -32,7 +32,7 @@ from gpuenv.resolver.candidates.verdicts import (
     verdict_warning,
 )
 from gpuenv.resolver.classify import adopt
-from gpuenv.resolver.completeness import lock_problems
+from gpuenv.resolver.completeness import lock_problems, with_parents
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.explain.warnings import selection_warnings
 from gpuenv.resolver.model import Base, Constraint, Query, Release, describe
@@ -155,7 +155,9 @@ class _Check:
         key = repr(("judged", self.target_python.markers, self.target.glibc, bool(self.target.devices), pins))
         if whole and repository.is_complete_lock(key):
             return
-        findings = Survey(self.policy, torch.variant.cuda if torch else None).judge(packages)
+        if whole:
+            packages = with_parents(packages, self.target_python, self._requires_dist)
+        findings = Survey(self.policy, torch.variant.cuda if torch else None).judge(packages, whole=whole)
         if whole and not (findings.runs or findings.judgement.faults):  # so it will be on any other GPU
             repository.remember_complete_lock(key)
         if not whole:  # what is missing may well come with a dependency

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from packaging.requirements import Requirement
 
@@ -48,19 +50,10 @@ def lock_problems(
     )
     if repository.is_complete_lock(key):
         return [], []
-    lines: dict[str, Sequence[str]] = {}
-    unread = []
-    for name, future in {package.name: submit(read, package) for package in packages}.items():
-        try:
-            lines[name] = future.result()
-        except NetworkError as error:
-            repository.reporter.detail(error.message)
-            unread.append(name)
+    edges, unread = _edges(packages, target_python, read)
+    for error in unread.values():
+        repository.reporter.detail(error.message)
     versions = {package.name: package.version for package in packages}
-    edges = reachable(
-        {package.name: package.extras for package in packages},
-        lambda name, extras: target_python.applicable(name, lines.get(name, ()), extras),
-    )
     problems = [
         Diagnostic(
             "conflict" if each.found else "incomplete",
@@ -72,7 +65,43 @@ def lock_problems(
     ]
     if not (problems or unread):
         repository.remember_complete_lock(key)
-    return problems, unread
+    return problems, list(unread)
+
+
+def with_parents(
+    packages: list[Package], target_python: TargetPython, read: Callable[[Package], Sequence[str]]
+) -> list[Package]:
+    """Return a lock's packages with `required_by`, from their metadata where the lock does not record it."""
+    if any(package.required_by for package in packages if package.source == "wheel"):
+        return packages
+    parents = defaultdict(set)
+    for name, requirement in _edges(packages, target_python, read)[0]:
+        if requirement.name != name:
+            parents[requirement.name].add(name)
+    return [
+        replace(package, required_by=tuple(sorted(parents[package.name])), requested=False)
+        if package.name in parents
+        else package
+        for package in packages
+    ]
+
+
+def _edges(
+    packages: Sequence[Package], target_python: TargetPython, read: Callable[[Package], Sequence[str]]
+) -> tuple[list[tuple[str, Requirement]], dict[str, NetworkError]]:
+    """Return (package, requirement) for all that the packages require, and why some could not be `read`."""
+    lines: dict[str, Sequence[str]] = {}
+    unread = {}
+    for name, future in {package.name: submit(read, package) for package in packages}.items():
+        try:
+            lines[name] = future.result()
+        except NetworkError as error:
+            unread[name] = error
+    edges = reachable(
+        {package.name: package.extras for package in packages},
+        lambda name, extras: target_python.applicable(name, lines.get(name, ()), extras),
+    )
+    return list(edges), unread
 
 
 def _describe(broken: Unmet, versions: Mapping[str, str], where: str) -> str:

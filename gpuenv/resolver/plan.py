@@ -20,6 +20,7 @@ from gpuenv.model.request import InstallRequirement, Location
 from gpuenv.model.target import Platform, Target
 from gpuenv.model.tree import Node
 from gpuenv.model.variants import public_version
+from gpuenv.resolver.candidates.framework import running_variants
 from gpuenv.resolver.candidates.verdicts import issue_verdicts
 from gpuenv.resolver.completeness import insist_on_complete
 from gpuenv.resolver.explain.warnings import Explainer
@@ -82,13 +83,24 @@ def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = Non
     needs_ptx = any(Runs.JIT in each.values() for each in runs)
     return Plan(
         target=target,
-        variant=stack.variant if stack else None,
+        variant=stack.variant if stack else _variant_without_stack(solution, target),
         packages=tuple(packages),
         gpus=gpus or other_gpu_verdicts(target, stack.variant if stack else None),
         oldest_driver=_oldest_driver(target, cuda, needs_ptx) if cuda else None,
         warnings=tuple(dict.fromkeys(warnings)),
         notes=(*explainer.notes(), *solution.amendments.notes),
     )
+
+
+def _variant_without_stack(solution: Solution, target: Target) -> Variant | None:
+    """Return the best variant of the CUDA that a requested package's own kernels need, if there is one."""
+    findings = solution.findings
+    if findings is None:
+        return None
+    requested = (facts for name, facts in findings.facts.items() if findings.packages[name].requested)
+    majors = {facts.cuda.major for facts in requested if facts.cuda and facts.verdicts}
+    variants = running_variants(solution.query, target.devices) if majors else ()
+    return next((variant for variant in variants if variant.cuda and variant.cuda.major in majors), None)
 
 
 def _with_findings(package: Package, solution: Solution) -> Package:

@@ -9,7 +9,7 @@ from functools import cached_property
 
 from packaging.requirements import Requirement
 
-from gpuenv.base.errors import NetworkError
+from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.base.tasks import in_parallel
 from gpuenv.compat import CudaVersion, Device, Runs, Verdict
 from gpuenv.compat.environment import Fault, Judgement, PackageFacts, Rule, judge_environment, library_stem
@@ -80,13 +80,16 @@ class Findings:
     def runs(self) -> dict[str, dict[Device, Runs]]:
         """Each package's verdicts, with the faults that it has."""
         found = {name: {d: v.runs for d, v in each.items()} for name, each in self.judgement.verdicts.items()}
-        for fault in self.judgement.faults:
-            runs = Runs.NO
-            if self.is_tolerable(fault):
-                runs = Runs.PARTIAL if fault.devices else Runs.UNKNOWN
+        outcomes = [(self._outcome(fault), fault) for fault in self.judgement.faults]
+        for runs, fault in sorted(outcomes, key=lambda pair: pair[0].severity):  # the worst is written last
             for name in fault.packages:
                 found.setdefault(name, {}).update(dict.fromkeys(fault.devices or self.devices, runs))
         return found
+
+    def _outcome(self, fault: Fault) -> Runs:
+        if not self.is_tolerable(fault):
+            return Runs.NO
+        return Runs.PARTIAL if fault.devices else Runs.UNKNOWN
 
     @property
     def cuda(self) -> CudaVersion | None:
@@ -118,15 +121,20 @@ class Survey:
         self.devices = policy.target.devices
         self.torch_cuda = torch_cuda
 
-    def judge(self, packages: Sequence[Package]) -> Findings:
-        """Judge the packages together. The stack's own GPU code is left out: the search has judged it."""
+    def judge(self, packages: Sequence[Package], *, whole: bool = True) -> Findings:
+        """Judge the packages together. The stack's own GPU code is left out: the search has judged it.
+
+        `whole` says that they include all that they require, with `required_by` set.
+        """
         by_name = {package.name: package for package in packages if package.source != "bundled"}
         spare = [name for name, package in by_name.items() if self._is_spare(package, by_name)]
         by_name = {name: package for name, package in by_name.items() if name not in spare}
         parents = {p for each in packages if _hints_at_gpu(each.name) for p in each.required_by}
         passive = [package for package in by_name.values() if self._is_passive(package)]
         active = [package for package in by_name.values() if package not in passive]
-        read = in_parallel(lambda each: self._facts(each, each.name in parents), active, _AT_ONCE)
+        read = in_parallel(
+            lambda each: self._facts(each, each.name in parents or not whole), active, _AT_ONCE
+        )
         facts = {each.name: each for each in read}
         facts |= {package.name: PackageFacts(package.name, package.version) for package in passive}
         users = [each for each in read if each.uses_gpu or (each.files and by_name[each.name].in_stack)]
@@ -195,7 +203,7 @@ class Survey:
             return facts
         return replace(facts, provides=read.provides, files=read.files)
 
-    def _facts(self, package: Package, has_gpu_dependency: bool) -> PackageFacts:
+    def _facts(self, package: Package, may_require_gpu: bool) -> PackageFacts:
         name = package.name
         facts = PackageFacts(name, package.version)
         if not (self.devices or package.location) or package.source == "build":
@@ -206,7 +214,7 @@ class Survey:
                 return facts if package.in_stack else self._of_source(package)
             if package.in_stack:
                 return self._of_stack_member(package, wheel)
-            if has_gpu_dependency or _hints_at_gpu(name):
+            if may_require_gpu or _hints_at_gpu(name):
                 facts = self.declared(name, wheel, package.extras)
             facts = self._with_optional_libraries(self.measured(facts, wheel), wheel)
             if "gpu" in name.split("-") and not (facts.uses_gpu or facts.unread or wheel.wheel_name.is_pure):
@@ -241,7 +249,13 @@ class Survey:
         location = package.location or (file and location_of(file))
         if location is None:
             return replace(facts, unread="no index in use lists it")
-        if facts.cuda or self.repository.source_info(location).has_gpu_code:
+        try:
+            has_gpu_code = facts.cuda or self.repository.source_info(location).has_gpu_code
+        except (InputError, NetworkError) as error:
+            if package.location is None:
+                raise
+            return replace(facts, unread=error.message)  # a lock is often checked away from its sources
+        if has_gpu_code:
             return replace(facts, unread="it is compiled or fetched as it is installed")
         return facts
 
@@ -274,8 +288,10 @@ class Survey:
     def measured(self, declared: PackageFacts, wheel: DistFile) -> PackageFacts:
         """Add what a wheel's files hold, unless its metadata has ruled it out already."""
         name = declared.name
-        is_small = (wheel.size or 0) < _SMALL_PURE_WHEEL and not wheel.url.startswith("file:")
-        if (wheel.wheel_name.is_pure and is_small) or self.faults_alone(declared):
+        # Some indexes give no sizes. There, a wheel for any platform is read if it is known to use the GPU.
+        is_large = declared.uses_gpu if wheel.size is None else wheel.size >= _SMALL_PURE_WHEEL
+        may_hold_code = not wheel.wheel_name.is_pure or is_large or wheel.url.startswith("file:")
+        if not may_hold_code or self.faults_alone(declared):
             return declared
         is_library = name.startswith("nvidia-") and is_gpu_runtime(name)
         # NVIDIA's libraries support the GPUs that their CUDA does, or serve features that check the GPU.

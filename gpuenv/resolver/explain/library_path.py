@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
-from gpuenv.compat import library_path
+from gpuenv.compat import CudaVersion, library_path
 from gpuenv.compat.packages import CUDA_MAJORS, provider_of
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.resolver.policy import Policy
@@ -24,7 +24,9 @@ def _folders(findings: Findings, libraries: frozenset[str]) -> dict[str, str]:
     return folders
 
 
-def library_path_warnings(policy: Policy, findings: Findings) -> Iterator[Diagnostic]:
+def library_path_warnings(
+    policy: Policy, findings: Findings, torch_cuda: CudaVersion | None
+) -> Iterator[Diagnostic]:
     if not (policy.target.devices and policy.target.platform.is_linux):
         return
     torch, python = findings.packages.get("torch"), policy.target.python
@@ -33,13 +35,14 @@ def library_path_warnings(policy: Policy, findings: Findings) -> Iterator[Diagno
         folders = _folders(findings, facts.links | facts.opens)
         if not folders or facts.finds_wheels or facts.needs_torch:
             continue
-        if torch and not set(package.required_by).isdisjoint(torch.required_by):
+        by_torch = torch_cuda is not None and all(provider_of(each, torch_cuda.major) for each in folders)
+        if torch and by_torch and not set(package.required_by).isdisjoint(torch.required_by):
             continue  # what uses it imports torch too
         wheel = Survey(policy, None).wheel(package)
         requires = policy.context.repository.metadata(wheel).requires_dist if wheel else ()
         if library_path.finds_wheels(requires):
             continue
-        exception = library_path.exception_for(requires, beside_torch=torch is not None)
+        exception = library_path.exception_for(requires, beside_torch=by_torch)
         site = f"$VIRTUAL_ENV/lib/python{python.major}.{python.minor}{'t' if python.free_threaded else ''}"
         value = ":".join(f"{site}/site-packages/{folder}" for folder in dict.fromkeys(folders.values()))
         setting = f'export LD_LIBRARY_PATH="{value}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'

@@ -181,7 +181,8 @@ class Explainer:
         if findings is None:
             return
         yield from findings.warnings()
-        yield from library_path_warnings(self.policy, findings)
+        torch = solution.stack.torch if solution.stack else None
+        yield from library_path_warnings(self.policy, findings, torch.variant.cuda if torch else None)
         for name, stub in solution.amendments.stand_ins.items():
             yield Diagnostic.warning(
                 "stand-in",

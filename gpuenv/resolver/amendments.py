@@ -31,9 +31,9 @@ from gpuenv.model.links import DistFile
 from gpuenv.model.request import InstallRequirement
 from gpuenv.model.requirements import parse_requirement
 from gpuenv.model.tree import Stub, ancestors
-from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.model import Amendments
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Solution
 from gpuenv.resolver.survey import Survey
 from gpuenv.resolver.transitive import files_by_version
 

@@ -17,12 +17,12 @@ from gpuenv.model.target import PythonVersion, Target
 from gpuenv.model.variants import public_version
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.environment import solve
-from gpuenv.resolver.fixpoint import Conflict, Solution
 from gpuenv.resolver.model import ANY_VERSION, Cost, Query, Relaxed, Stack
 from gpuenv.resolver.plan import make_plan
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.repository import Repository
 from gpuenv.resolver.restrictions import check_request, restricted
+from gpuenv.resolver.solution import Conflict, Solution
 
 _Rank = tuple[int, list[Version], int, Version]
 

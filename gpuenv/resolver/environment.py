@@ -14,9 +14,10 @@ from gpuenv.model.request import Request
 from gpuenv.model.tree import ancestors
 from gpuenv.resolver.amendments import Amender
 from gpuenv.resolver.classify import adopt
-from gpuenv.resolver.fixpoint import MAX_ROUNDS, Conflict, Solution, Solver
+from gpuenv.resolver.fixpoint import MAX_ROUNDS, Solver
 from gpuenv.resolver.model import Amendments, unsettled
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Conflict, Solution
 from gpuenv.resolver.survey import Survey
 
 # A package's own fault comes first, since another release of it may well have none of the others.

@@ -7,18 +7,15 @@ to resolvelib, and each release whose limits cannot be met goes back to uv, unti
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
-from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from gpuenv.base.errors import NetworkError
 from gpuenv.base.tasks import in_parallel
-from gpuenv.compat.environment import Fault
 from gpuenv.data.frameworks import TORCH
-from gpuenv.data.known_issues import Effect, Issue, judge
+from gpuenv.data.known_issues import Issue, judge
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.model.request import Request
 from gpuenv.model.tree import Compiled, CompileInput, Stub, Tree, requirement_line
@@ -43,60 +40,13 @@ from gpuenv.resolver.model import (
     unsettled,
 )
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Conflict, Solution
 from gpuenv.resolver.transitive import Dependents
 from gpuenv.resolver.uv_input import compile_input, triton_for_windows, without_stand_ins
 from gpuenv.settings.uv_output import UvFailure
 
-if TYPE_CHECKING:
-    from gpuenv.resolver.survey import Findings
-
 MAX_ROUNDS = 80
 _AT_ONCE = 16
-
-
-class Conflict(Exception):
-    """Raised when the stack's `query` is unsatisfiable, uv fails with `failure`, or nothing mends `fault`."""
-
-    def __init__(
-        self,
-        policy: Policy,
-        tree: Tree,
-        query: Query,
-        failure: UvFailure | None = None,
-        fault: Fault | None = None,
-    ) -> None:
-        self.policy = policy
-        self.tree = tree
-        self.fault = fault
-        self.query = query
-        self.failure = failure
-
-
-@dataclass(frozen=True)
-class Solution:
-    classified: Classified
-    query: Query
-    """The request's query, with the limits that the tree added."""
-    stack: Stack | None
-    tree: Tree | None
-    """None where uv could not be asked."""
-    held_back: Mapping[str, list[Constraint]] = field(default_factory=dict)
-    """By ordinary package: the constraints of a newer release that could not be satisfied."""
-    warnings: tuple[Diagnostic, ...] = ()
-    issues: tuple[Issue, ...] = ()
-    """The known ones that could not be avoided."""
-    requires: Mapping[str, tuple[Requirement, ...]] = field(default_factory=dict)
-    """By ordinary package that depends on the stack: all its requirements."""
-    missing_extras: frozenset[tuple[str, str]] = frozenset()
-    amendments: Amendments = field(default_factory=Amendments)
-    left_out: frozenset[str] = frozenset()
-    """The packages that are required, and that others stand in for."""
-    findings: Findings | None = None
-    """The judgement on the whole tree, once it has been made."""
-
-    @property
-    def is_partial(self) -> bool:
-        return any(issue.effect is Effect.PARTIAL for issue in self.issues)
 
 
 class Solver:

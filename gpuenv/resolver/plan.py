@@ -24,9 +24,9 @@ from gpuenv.resolver.candidates.framework import running_variants
 from gpuenv.resolver.candidates.verdicts import issue_verdicts
 from gpuenv.resolver.completeness import insist_on_complete
 from gpuenv.resolver.explain.warnings import Explainer
-from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.model import Selection
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Solution
 
 
 def make_plan(policy: Policy, solution: Solution, torch_reason: str | None = None) -> Plan:

@@ -18,9 +18,9 @@ from gpuenv.model.variants import public_version
 from gpuenv.resolver.context import split_local
 from gpuenv.resolver.environment import solve
 from gpuenv.resolver.explain.conflicts import minimal_core
-from gpuenv.resolver.fixpoint import Conflict, Solution
 from gpuenv.resolver.model import Compromise, Constraint, Cost, Query, Relaxed, Stack, highest_named
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Conflict, Solution
 from gpuenv.resolver.transitive import files_by_version
 
 Changes = dict[str, str]

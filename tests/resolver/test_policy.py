@@ -16,8 +16,8 @@ from gpuenv.model.target import Machine, Platform, PythonVersion, Target
 from gpuenv.operations.repository import IndexRepository
 from gpuenv.resolver.context import Context
 from gpuenv.resolver.environment import solve
-from gpuenv.resolver.fixpoint import Conflict
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Conflict
 from gpuenv.settings.model import IndexSettings
 
 CAPABILITIES = [

@@ -25,10 +25,10 @@ from gpuenv.resolver.context import Context
 from gpuenv.resolver.environment import solve
 from gpuenv.resolver.explain.conflicts import Reasons, minimal_core
 from gpuenv.resolver.explain.framework_conflicts import Reason
-from gpuenv.resolver.fixpoint import Conflict, Solution
 from gpuenv.resolver.model import Cost, Relaxed, Stack
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.relax import relax, solve_on_each
+from gpuenv.resolver.solution import Conflict, Solution
 from gpuenv.settings.model import TORCH_INDEX
 
 PYTHONS = tuple(PythonVersion(3, minor) for minor in range(6, 16))

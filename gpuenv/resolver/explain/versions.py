@@ -17,9 +17,9 @@ from gpuenv.model.builds import Build
 from gpuenv.model.dependencies import parse_version
 from gpuenv.model.diagnostics import Diagnostic
 from gpuenv.resolver.candidates.companion_files import upload_date
-from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.model import Constraint, Selection, Stack, all_admit, constraints_on
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Solution
 from gpuenv.resolver.transitive import files_by_version
 
 LONG_BEHIND = timedelta(days=365)

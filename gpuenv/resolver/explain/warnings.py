@@ -16,9 +16,9 @@ from gpuenv.resolver.candidates.verdicts import issue_warning, verdict_warning
 from gpuenv.resolver.classify import variant_in_tag
 from gpuenv.resolver.explain.library_path import library_path_warnings
 from gpuenv.resolver.explain.versions import VersionExplainer, is_long_behind
-from gpuenv.resolver.fixpoint import Solution
 from gpuenv.resolver.model import Constraint, Selection, Stack
 from gpuenv.resolver.policy import Policy
+from gpuenv.resolver.solution import Solution
 
 
 def selection_warnings(selection: Selection) -> Iterator[Diagnostic]:

@@ -27,7 +27,6 @@ from gpuenv.resolver.candidates.followers import (
     prefetch_triton,
 )
 from gpuenv.resolver.classify import Classified, adopt, classify
-from gpuenv.resolver.hollow import omits_its_needs
 from gpuenv.resolver.model import (
     Amendments,
     Constraint,
@@ -42,6 +41,7 @@ from gpuenv.resolver.model import (
 from gpuenv.resolver.policy import Policy
 from gpuenv.resolver.solution import Conflict, Solution
 from gpuenv.resolver.transitive import Dependents
+from gpuenv.resolver.undeclared import omits_dependencies
 from gpuenv.resolver.uv_input import compile_input, triton_for_windows, without_stand_ins
 from gpuenv.settings.uv_output import UvFailure
 
@@ -68,7 +68,7 @@ class Solver:
         self.held_back: dict[str, list[Constraint]] = {}
         self.needed: set[str] = set()
         """The requested ordinary packages that depended on the stack in some round."""
-        self.hollow: dict[str, str] = {}
+        self.undeclared: dict[str, str] = {}
         """By requested package: why its old releases are excluded."""
         self.waived: set[Constraint] = set()
         """Limits that a package only checks on import, and that nothing could meet."""
@@ -211,7 +211,7 @@ class Solver:
                 )
         causes = [issue for issue in self.averted if issue.needs and issue.needs.name in failure.names]
         failure.details[:0] = [str(issue._replace(found=None)) for issue in causes]
-        failure.details[:0] = [why for name, why in self.hollow.items() if name in failure.names]
+        failure.details[:0] = [why for name, why in self.undeclared.items() if name in failure.names]
         failure.names.update(issue.package for issue in causes)
         raise Conflict(self.policy, self.tree, query, failure)
 
@@ -257,7 +257,7 @@ class Solver:
                 name: constraints for name, constraints in self.limits.items() if name not in adopted
             }
             return True
-        if not self.lowest and self._exclude_hollow(found, classified):
+        if not self.lowest and self._exclude_undeclared(found, classified):
             return True
         for selection in stack.selections.values() if stack else ():
             if selection.name in TORCH.members:
@@ -290,7 +290,7 @@ class Solver:
         self.limits = limits
         return True
 
-    def _exclude_hollow(self, found: Mapping[str, list[Constraint]], classified: Classified) -> bool:
+    def _exclude_undeclared(self, found: Mapping[str, list[Constraint]], classified: Classified) -> bool:
         """Exclude each requested package's release that escapes a newer one's limits by declaring none."""
         names = {req.name for req in classified.ordinary if req.name and req.name in self.tree}
         self.needed |= {name for name in names if any(c.required for c in found.get(name, ()))}
@@ -300,23 +300,25 @@ class Solver:
             if not (any(c.required for c in found.get(name, ())) or self.context.stack_name(name))
             if not self._is_fixed(name, classified)
         ]
-        hollow = in_parallel(lambda name: self._hollow_versions(name, classified.query), silent, _AT_ONCE)
-        for name, versions in zip(silent, hollow, strict=True):
+        undeclared = in_parallel(
+            lambda name: self._undeclared_versions(name, classified.query), silent, _AT_ONCE
+        )
+        for name, versions in zip(silent, undeclared, strict=True):
             if versions:
                 self.excluded.setdefault(name, []).extend(versions)
-                self.hollow[name] = f"{name} {self.tree[name].version} does not declare its dependencies"
-        return any(hollow)
+                self.undeclared[name] = f"{name} {self.tree[name].version} does not declare its dependencies"
+        return any(undeclared)
 
-    def _hollow_versions(self, name: str, query: Query) -> list[str]:
+    def _undeclared_versions(self, name: str, query: Query) -> list[str]:
         node, allowed = self.tree[name], query.ordinary.get(name, SpecifierSet())
         is_free = not (
             query.until or name in query.preferred or self.context.settings.restrictions.cutoff(name)
         )
         may_look = is_free and self.policy.target.devices and not self.context.settings.offline
         if name in self.needed or (
-            may_look and omits_its_needs(self.context, self.target_python, name, node, allowed)
+            may_look and omits_dependencies(self.context, self.target_python, name, node, allowed)
         ):
-            return self.dependents.hollow_versions(name, node)
+            return self.dependents.undeclared_versions(name, node)
         return []
 
     def _can_meet(

@@ -252,7 +252,7 @@ class Dependents:
         if not chosen.is_prerelease:  # uv would turn to them, now that nothing else is left
             yield from (str(version) for version in releases if version.is_prerelease)
 
-    def hollow_versions(self, name: str, node: Node) -> list[str]:
+    def undeclared_versions(self, name: str, node: Node) -> list[str]:
         """Return `node`'s version and all older ones, unless it is a compiled wheel, which can be read."""
         file = self._file(name, node)
         if file is None or (file.is_wheel and not file.wheel_name.is_pure):

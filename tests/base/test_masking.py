@@ -92,9 +92,12 @@ def test_nothing_shown_or_stored_has_the_secret(gpuenv, private, server, monkeyp
     Path("pyproject.toml").write_text('[project]\nname = "a"\nversion = "1"\ndependencies = []\n')
     commands = [["lock", *request, "-o", name] for name in LOCKS]
     commands += [["lock", *request, "--json", "--wheelhouse", "wheels"], ["resolve", *request]]
-    commands += [["resolve", *request, "--json"], ["check", "lock.txt", *TARGET]]
+    commands += [["resolve", *request, "--json"]]
     results = [gpuenv(*command) for command in commands]
     assert [result.err for result in results if result.code] == []
+    results += [checked := gpuenv("check", "lock.txt", *TARGET)]
+    # A password that only the input file held is not in the lock, so the index refuses `check`.
+    assert checked.code == (3 if place in ("password in a file", "password with a space") else 0)
     assert leaking_files() == []
 
     gpuenv("cache", "clear")

@@ -13,7 +13,7 @@ from gpuenv.resolver.candidates.companion_files import is_quick_to_read
 from gpuenv.resolver.context import Context
 
 
-def omits_its_needs(
+def omits_dependencies(
     context: Context, target_python: TargetPython, name: str, node: Node, allowed: SpecifierSet
 ) -> bool:
     """Return whether the latest release requires the stack, and `node` does in an extra or requires nothing.

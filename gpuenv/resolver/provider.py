@@ -126,7 +126,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
             return lambda: (
                 r
                 for r in self.releases(identifier, constraints)
-                if r not in excluded and self._is_viable(r) and not self.is_hollow(r, constraints)
+                if r not in excluded and self._is_viable(r) and not self.declares_nothing(r, constraints)
             )
         chosen = {constraint.release.companion.name for constraint in constraints if constraint.release}
         # Looking ahead to the companions still to be pinned spares resolvelib nearly all backtracking.
@@ -270,7 +270,7 @@ class Provider(AbstractProvider[Constraint, Candidate, str]):
                 self.companions.prefetch(islice(found, position, position + _METADATA_LOOKAHEAD))
             yield release
 
-    def is_hollow(self, release: Release, constraints: Sequence[Constraint]) -> bool:
+    def declares_nothing(self, release: Release, constraints: Sequence[Constraint]) -> bool:
         """Return whether a release omits the need of the stack that the newest admitted one declares."""
         newest = next(self.releases(release.companion.name, constraints))
         return (

@@ -245,8 +245,8 @@ class Dependents:
                 return
             floors = map(Constraint.floor, checked_on_import(self.context, self.target_python, name, file))
             declared = self.context.constraints_in(stated, Parent(name, str(version)))
-            is_hollow = needs_stack and not declared and file.wheel_name.is_pure
-            if not is_hollow and fits([*declared, *floors]):
+            declares_nothing = needs_stack and not declared and file.wheel_name.is_pure
+            if not declares_nothing and fits([*declared, *floors]):
                 return
             yield str(version)
         if not chosen.is_prerelease:  # uv would turn to them, now that nothing else is left

@@ -91,8 +91,8 @@ class Reasons:
         beside = f"with {listing(others)} " if others else ""
         message = f"no release of {subject} works {beside}on {self._target()}"
         reasons = [
-            Reason("", (f"{release} does not declare its dependencies",), kind="hollow")
-            if self.search.is_hollow(release, constraints)
+            Reason("", (f"{release} does not declare its dependencies",), kind="undeclared")
+            if self.search.declares_nothing(release, constraints)
             else self.release(release, framework_constraints)
             for release in islice(releases, _RELEASES_TRIED)
         ]

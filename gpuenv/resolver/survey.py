@@ -12,7 +12,15 @@ from packaging.requirements import Requirement
 from gpuenv.base.errors import InputError, NetworkError
 from gpuenv.base.tasks import in_parallel
 from gpuenv.compat import CudaVersion, Device, Runs, Verdict
-from gpuenv.compat.environment import Fault, Judgement, PackageFacts, Rule, judge_environment, library_stem
+from gpuenv.compat.environment import (
+    TRITON_FROM,
+    Fault,
+    Judgement,
+    PackageFacts,
+    Rule,
+    judge_environment,
+    library_stem,
+)
 from gpuenv.compat.packages import (
     declared_cuda,
     is_for_local_toolkit,
@@ -250,14 +258,17 @@ class Survey:
         if location is None:
             return replace(facts, unread="no index in use lists it")
         try:
-            has_gpu_code = facts.cuda or self.repository.source_info(location).has_gpu_code
+            info = None if facts.cuda else self.repository.source_info(location)
         except (InputError, NetworkError) as error:
             if package.location is None:
                 raise
             return replace(facts, unread=error.message)  # a lock is often checked away from its sources
-        if has_gpu_code:
+        if info is None or info.has_gpu_code:
             return replace(facts, unread="it is compiled or fetched as it is installed")
-        return facts
+        # An sdist lists what its author's platform needed, so it may well have a way round Triton.
+        too_old = [d for d in self.devices if d.capability < TRITON_FROM and is_triton_only(info.requires)]
+        verdict = Verdict(Runs.UNKNOWN, f"it requires Triton, which needs {TRITON_FROM} or newer")
+        return replace(facts, verdicts=dict.fromkeys(too_old, verdict))
 
     def _of_stack_member(self, package: Package, wheel: DistFile) -> PackageFacts:
         read = self._read(package.name, wheel, ())

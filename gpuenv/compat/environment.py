@@ -105,9 +105,8 @@ def judge_environment(
     faults: list[Fault] = []
     for package in packages:
         faults += _code_faults(package, verdicts[package.name])
-        if glibc and package.glibc and package.glibc > glibc:
-            needed, have = ("{}.{}".format(*version) for version in (package.glibc, glibc))
-            faults.append(Fault(Rule.GLIBC, (package.name,), f"{package} needs glibc {needed}, not {have}"))
+        if shortfall := glibc_shortfall(package.glibc, glibc):
+            faults.append(Fault(Rule.GLIBC, (package.name,), f"{package} {shortfall}"))
         if devices:
             faults += _library_faults(package, provided)
         if devices and package.triton_only and not has_triton:
@@ -119,6 +118,13 @@ def judge_environment(
         tuple(faults),
         {package.name: package.unread for package in packages if package.unread},
     )
+
+
+def glibc_shortfall(needed: tuple[int, int] | None, have: tuple[int, int] | None) -> str | None:
+    """Return "needs glibc 2.32, not 2.28" if both versions are known and the machine's is too old."""
+    if needed and have and needed > have:
+        return f"needs glibc {needed[0]}.{needed[1]}, not {have[0]}.{have[1]}"
+    return None
 
 
 def _verdicts(package: PackageFacts, devices: Sequence[Device], toolkits: Toolkits) -> dict[Device, Verdict]:

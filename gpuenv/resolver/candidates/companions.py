@@ -13,6 +13,7 @@ from gpuenv.base.errors import NetworkError
 from gpuenv.base.tasks import submit
 from gpuenv.base.text import listing, redact
 from gpuenv.compat import Cause, Runs, Variant, Verdict
+from gpuenv.compat.environment import glibc_shortfall
 from gpuenv.compat.packages import declared_cuda
 from gpuenv.compat.pairing import BuildFacts, BuildTag, Rejection, pairs_with
 from gpuenv.data.companions import admits
@@ -283,10 +284,9 @@ class CompanionFinder:
         if not (have and file.wheel_name.platform.startswith("linux_")):
             return None
         needed = self.context.repository.facts({name: file}, (), None)[name].glibc
-        if needed is None or needed <= have:
-            return None
-        versions = f"{needed[0]}.{needed[1]}, not {self.target_python.glibc_text}"
-        return Rejection("glibc", f"the wheel of {selection} needs glibc {versions}")
+        if shortfall := glibc_shortfall(needed, have):
+            return Rejection("glibc", f"the wheel of {selection} {shortfall}")
+        return None
 
     def _linkage(self, file: DistFile) -> Linkage:
         try:
